@@ -1,0 +1,61 @@
+cmake_minimum_required(VERSION 3.24)
+project(wring VERSION 0.1.0 LANGUAGES CXX)
+
+option(WRING_TESTS "Build the C++ tests" ON)
+option(WRING_WERROR "Treat warnings in the source as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(CLI11 REQUIRED)
+find_package(dnnl 3.1 REQUIRED)
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(indicators REQUIRED)
+find_package(JPEG REQUIRED)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(nlohmann_json REQUIRED)
+find_package(OpenMP REQUIRED)
+find_package(PkgConfig REQUIRED)
+find_package(PNG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(ONNX REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(Threads REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(ZLIB REQUIRED)
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+
+include(cmake/layers.cmake)
+
+# Lowest first. A folder may include only the folders that it USES, and theirs.
+wring_layer(core/base PUBLIC fmt::fmt PRIVATE spdlog::spdlog)
+wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
+wring_layer(core/graph USES core/tensor PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+wring_layer(core/data USES core/tensor
+  PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
+wring_layer(core/stats USES core/tensor)
+wring_layer(core/runtime USES core/graph)
+wring_layer(quant USES core/runtime core/stats)
+wring_layer(worker USES core/runtime core/data core/stats PRIVATE MPI::MPI_CXX Threads::Threads)
+wring_layer(compression USES quant worker PRIVATE yaml-cpp::yaml-cpp)
+wring_layer(coordinator USES compression
+  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
+
+target_compile_definitions(coordinator PRIVATE WRING_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(worker PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
+
+add_executable(wring coordinator/main.cpp)
+target_link_libraries(wring PRIVATE coordinator wring_warnings)
+
+if(WRING_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

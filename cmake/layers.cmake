@@ -1,0 +1,25 @@
+add_library(wring_warnings INTERFACE)
+# Leaving members of an aggregate at their defaults is how options are passed here.
+target_compile_options(wring_warnings INTERFACE
+  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WRING_WERROR}>:-Werror>)
+
+# wring_layer(<folder> [USES <folder>...] [PUBLIC <library>...] [PRIVATE <library>...])
+# Builds a folder's sources into a library named after it: core/graph becomes core_graph.
+function(wring_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;PUBLIC;PRIVATE")
+  string(REPLACE "/" "_" target ${folder})
+  string(REPLACE "/" "_" used_targets "${layer_USES}")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+
+  if(NOT sources)
+    set(sources ${PROJECT_SOURCE_DIR}/core/base/text.cpp)
+  endif()
+  add_library(${target} STATIC ${sources})
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${target}
+    PUBLIC ${used_targets} ${layer_PUBLIC} PRIVATE ${layer_PRIVATE} wring_warnings)
+  # A fused multiply-add would round quantizers differently from one CPU or device to the next.
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+  set_property(GLOBAL APPEND PROPERTY WRING_LAYERS ${folder})
+endfunction()

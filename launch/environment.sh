@@ -1,0 +1,26 @@
+# shellcheck shell=bash
+# Sourced by the other launchers. Sets $root, the checkout, and $toolchain, its conda environment.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+toolchain=${WRING_ENV:-$root/.env}
+
+# install_environment FOLDER FILE [REQUIREMENTS]
+# Makes FOLDER hold the conda environment of FILE, and the pip REQUIREMENTS, unless it already does.
+install_environment() {
+  local folder=$1 file=$2 requirements=${3:-} wanted installer
+  wanted=$(cat "${@:2}")
+  if [[ -f $folder/wring-installed && $(<"$folder/wring-installed") == "$wanted" ]]; then
+    return
+  fi
+  if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
+    echo "wring installs its dependencies with micromamba, mamba or conda, and found none." >&2
+    echo "Install one of them, or build with plain CMake as docs/building.md describes." >&2
+    exit 1
+  fi
+  echo "Installing ${file#"$root"/} into $folder" >&2
+  "$installer" env create --yes --quiet --prefix "$folder" --file "$file" >&2
+  if [[ -n $requirements ]]; then
+    "$folder/bin/python" -m pip install --quiet --root-user-action=ignore -r "$requirements" >&2
+  fi
+  printf '%s\n' "$wanted" >"$folder/wring-installed"
+}

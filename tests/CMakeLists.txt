@@ -1,0 +1,16 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Tests spend their time in the libraries, so they are built for a quick compile.
+add_compile_options(-O0)
+
+# One program for each layer, from tests/<folder>/*.cpp.
+get_property(layers GLOBAL PROPERTY WRING_LAYERS)
+foreach(folder IN LISTS layers)
+  string(REPLACE "/" "_" layer ${folder})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(sources)
+    add_executable(${layer}_test ${sources})
+    target_link_libraries(${layer}_test PRIVATE ${layer} GTest::gmock GTest::gtest_main)
+    add_test(NAME ${folder} COMMAND ${layer}_test --gtest_brief=1)
+  endif()
+endforeach()
