@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "compression/settings.h"
+#include "core/graph/graph.h"
+
+namespace wring {
+
+class Dataset;
+class Worker;
+struct Target;
+
+// What a step did to one layer, or why it did nothing.
+struct LayerOutcome {
+  std::string name;
+  std::string op;
+  bool compressed = false;
+  std::string detail;  // "8-bit weights, 8-bit activations", or the reason
+};
+
+// The grid that an activation was given.
+struct TensorOutcome {
+  std::string name;
+  double observed_min = 0;
+  double observed_max = 0;
+  double scale = 0;
+  int64_t zero_point = 0;
+  int64_t non_finite = 0;
+};
+
+struct StepOutcome {
+  std::vector<LayerOutcome> layers;
+  std::vector<TensorOutcome> tensors;
+};
+
+struct StepPlan {
+  std::string summary;  // one line, for `wring check`
+  int calibration_passes = 0;
+  std::vector<LayerOutcome> layers;  // as far as they can be known without data
+};
+
+struct StepContext {
+  Worker& worker;
+  const Target& target;
+  const Dataset* calibration;  // not null if the step's plan has calibration passes
+  uint64_t seed;
+};
+
+// One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.
+class Step {
+ public:
+  virtual ~Step() = default;
+
+  // Finds every mistake that needs no data, and throws InputError. It gives `model` the structure
+  // that run() would, with placeholder values, so that later steps are checked before any starts.
+  virtual StepPlan plan(Model& model, const Target& target) const = 0;
+
+  virtual StepOutcome run(Model& model, const StepContext& context) const = 0;
+};
+
+std::vector<std::string> step_kinds();
+
+// Reads the step's own keys, `name` aside, from `settings`. `kind` is one of step_kinds().
+std::unique_ptr<Step> make_step(const std::string& kind, const Settings& settings,
+                                const Target& target);
+
+}  // namespace wring

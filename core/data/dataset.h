@@ -1,0 +1,98 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/tensor/tensor.h"
+
+namespace wring {
+
+enum class Fit : uint8_t { kStretch, kLetterbox };
+enum class Interpolation : uint8_t { kBilinear, kBicubic, kLanczos, kNearest };
+enum class Channels : uint8_t { kRgb, kBgr, kGray };
+enum class ImageLayout : uint8_t { kNchw, kNhwc };
+
+// Turns an image into (pixel * scale - mean) / std. What is absent follows the model's input.
+struct Preprocess {
+  // The short side, or {height, width}. With neither this nor a crop, the model's size, if fixed.
+  std::variant<std::monostate, int64_t, std::array<int64_t, 2>> resize;
+  Fit fit = Fit::kStretch;
+  double pad_value = 0;  // of a letterbox's border, as a pixel value
+  Interpolation interpolation = Interpolation::kBilinear;
+  std::optional<std::array<int64_t, 2>> crop;  // {height, width}, from the centre
+  std::optional<Channels> channels;
+  std::optional<ImageLayout> layout;
+  std::optional<double> scale;  // 1/255, or 1 for a model that takes integers
+  std::vector<double> mean;     // none, one value, or one a channel in the order of `channels`
+  std::vector<double> std;
+};
+
+struct DatasetOptions {
+  std::filesystem::path path;
+  std::filesystem::path labels;  // a separate label file, if any
+  // Absent: the model's fixed batch size, or a size that depends only on the size of a sample.
+  std::optional<int64_t> batch_size;
+  std::optional<int64_t> limit;  // a sample of this many, chosen by `seed`, kept in file order
+  uint64_t seed = 0;
+  Preprocess preprocess;
+  // A model input's array, if it has another name, or a constant: a scalar is broadcast to the
+  // input's shape, and anything else is passed as it is.
+  std::map<std::string, std::variant<std::string, Tensor>> inputs;
+  std::string mask;  // the array that is zero at padding, if any
+  // Arrays to deliver in Batch::labels, beside "labels".
+  std::vector<std::string> label_arrays;
+};
+
+// What a model takes.
+struct InputSpec {
+  std::string name;
+  DType dtype;
+  std::optional<Shape> shape;  // -1 for a dynamic axis; absent if the rank is unknown
+};
+
+// Host tensors, converted to the model's types.
+struct Batch {
+  int64_t index = 0;
+  int64_t first_sample = 0;  // its position among the data set's samples
+  int64_t samples = 0;
+  // More than `samples` only if a model's fixed batch size made the last batch repeat a sample.
+  // Those rows of `inputs` and `mask` must count in no statistic or metric; `labels` lacks them.
+  int64_t rows = 0;
+  NamedTensors inputs;
+  NamedTensors labels;
+  Tensor mask;  // bool, false at padding; undefined if there is none
+};
+
+// Samples in numbered batches. The numbering depends only on the options and the files, and reading
+// a batch touches only that batch's data. Threads may read at once.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t sample_count() const = 0;
+  virtual int64_t batch_count() const = 0;
+  virtual int64_t batch_size() const = 0;  // of the largest batch
+  virtual bool has_labels(const std::string& array) const = 0;
+
+  // Throws InputError for a file that is damaged or does not fit the model.
+  virtual Batch read(int64_t batch) const = 0;
+  // A batch's labels alone, which costs no decoding: for checking them before the long work.
+  virtual NamedTensors read_labels(int64_t batch) const = 0;
+
+  // Where a sample's label is written, for messages: "val.txt:17", "eval.npz: labels[16]".
+  virtual std::string locate_label(int64_t sample) const = 0;
+};
+
+// Finds the kind of source from the path, and checks all that headers and listings can show: that
+// files exist, are whole, and fit `inputs`. Throws InputError.
+std::unique_ptr<Dataset> open_dataset(const DatasetOptions& options,
+                                      const std::vector<InputSpec>& inputs);
+
+}  // namespace wring

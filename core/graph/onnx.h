@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "core/graph/graph.h"
+
+namespace wring {
+
+// Older models are converted as they load, so no other code meets an older operator.
+constexpr int64_t kOldestOpset = 13;
+
+// Loads a model, checks it, inlines its local functions and infers its types. External data is
+// mapped, not copied. Batch norms are left as they are. Throws InputError.
+Model load_onnx(const std::filesystem::path& path);
+
+// The same, from ONNX's text syntax.
+Model parse_onnx(const std::string& text);
+
+// Writes `path`, and beside it `<file name>.data` if the constants take more than
+// `inline_limit` bytes. Equal models give equal bytes. Returns the files that it wrote.
+std::vector<std::filesystem::path> save_onnx(const Model& model, const std::filesystem::path& path,
+                                             int64_t inline_limit = int64_t{1800} << 20U);
+
+// The size of a model file and its external data.
+int64_t onnx_size_bytes(const std::filesystem::path& path);
+
+// Converts the model to `opset`, unless it is there or beyond already. Names are kept.
+void raise_opset(Model& model, int64_t opset);
+
+// Brings Model::types up to date after an edit. A quantizer's output has its input's type.
+void infer_types(Model& model);
+
+// ONNX's own definition of `node` as a graph of simpler operators, at `opset`, with the node's
+// input and output names. `input_types` has an entry for each input. Absent if ONNX defines none.
+std::optional<Graph> function_body(const Node& node, int64_t opset,
+                                   const std::vector<std::optional<TensorType>>& input_types);
+
+// The type for a TensorProto.DataType number, as in Cast's `to`, and back. Throws InputError,
+// naming the type, if wring has no such type.
+DType dtype_from_onnx(int64_t code);
+int64_t dtype_to_onnx(DType dtype);
+
+std::string onnx_library_version();
+
+}  // namespace wring

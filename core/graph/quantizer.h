@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/graph/graph.h"
+
+namespace wring {
+
+// Rounding onto a grid, whatever the target: y = (clamp(round(x / scale) + zero, codes) - zero) *
+// scale. Between steps a quantizer is a node in wring's own domain, which reads x, the scale and
+// the zero point, so that weights stay float and training can reach all three. Only writing turns
+// it into a target's operators.
+struct Quantizer {
+  Tensor scale;       // float32, finite and positive: a scalar, or a vector along `axis`
+  Tensor zero_point;  // float32 holding whole numbers, shaped as `scale`
+  IntegerRange codes{};
+  int64_t axis = 0;
+};
+
+inline constexpr const char* kWringDomain = "wring";
+inline constexpr const char* kQuantizerOp = "Quantizer";  // attributes: lowest, highest, axis
+
+class GraphIndex;
+class NameMaker;
+
+bool is_quantizer(const Node& node);
+
+// Appends a node that quantizes `input` into `output`, with its constants. Call sort_nodes after.
+void add_quantizer(Graph& graph, NameMaker& names, const std::string& input,
+                   const std::string& output, const Quantizer& quantizer);
+
+// The quantizer that produces `tensor`, if one does.
+std::optional<Quantizer> find_quantizer(const GraphIndex& index, const std::string& tensor);
+
+}  // namespace wring

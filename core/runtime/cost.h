@@ -1,0 +1,18 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/graph/graph.h"
+
+namespace wring {
+
+// Multiply-adds of each convolution, product and recurrent node in one run, by node name.
+//
+// With `inputs`, the model is run on them, so every shape and trip count is real. Without, shapes
+// are inferred with every dynamic axis of the inputs at 1, and a node whose shapes stay unknown is
+// left out.
+std::map<std::string, int64_t> count_multiply_adds(const Model& model, const NamedTensors& inputs);
+std::map<std::string, int64_t> count_multiply_adds(const Model& model);
+
+}  // namespace wring

@@ -1,0 +1,80 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/stats/exact_sum.h"
+#include "core/tensor/histogram.h"
+
+namespace wring {
+
+// What a method wants to know of one tensor. Each figure costs one more read of the tensor.
+struct StatsRequest {
+  std::string tensor;
+  bool histogram = true;
+  bool sample_extremes = false;
+  std::optional<int64_t> channel_axis;  // asks for the mean of each channel along this axis
+};
+
+// All that is known of a tensor after some batches. Merging is exact, so it is the same whichever
+// ranks and threads saw which batches.
+struct TensorStats {
+  Histogram histogram;
+
+  // Sums of each sample's least and greatest value, and greatest magnitude, where finite.
+  ExactSum sample_min_sum;
+  ExactSum sample_max_sum;
+  ExactSum sample_magnitude_sum;
+  int64_t samples = 0;
+
+  // Empty if not asked for, or if the number of channels varied.
+  std::vector<ExactSum> channel_sums;
+  int64_t values_per_channel = 0;
+  bool channels_varied = false;
+
+  void merge(const TensorStats& other);
+  bool operator==(const TensorStats&) const = default;
+};
+
+int64_t finite_count(const Histogram& histogram);
+
+// Combines `values`, element by element, with those of every other rank, in place.
+struct IntegerAllReduce {
+  std::function<void(std::span<int64_t> values)> sum;
+  std::function<void(std::span<int64_t> values)> max;
+};
+
+// Merges each record with its counterpart on every other rank, in two collectives whatever their
+// number. Only octaves that some rank occupies are sent.
+void merge_across_ranks(std::span<TensorStats> records, const IntegerAllReduce& all_reduce);
+
+// Gathers one tensor's statistics on a device. One thread may use it at a time.
+class StatsCollector {
+ public:
+  StatsCollector(StatsRequest request, Device& device);
+
+  // `x` has a floating type, and is one batch's value of the tensor (or one iteration's). If its
+  // first axis has `samples` entries they are the samples; otherwise it counts as one.
+  void add(const Tensor& x, int64_t samples);
+
+  // The same for a tensor that holds padding: `valid` is bool, and broadcasts to `x`.
+  void add(const Tensor& x, int64_t samples, const Tensor& valid);
+
+  TensorStats finish();
+
+ private:
+  void add_extremes(const Tensor& lowest, const Tensor& highest, int64_t samples);
+  void add_channel_sums(const Tensor& x, int64_t counted);
+
+  StatsRequest request_;
+  Device* device_;
+  std::unique_ptr<HistogramCounter> counter_;
+  int64_t padding_count_ = 0;
+  TensorStats stats_;
+};
+
+}  // namespace wring

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "core/tensor/histogram.h"
+#include "core/tensor/layers.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+
+// Memory, and the few primitives that every operation is built from. Threads may share a device.
+//
+// Only core/tensor calls the primitives. It has checked the arguments, broadcast them, moved them
+// to this device, allocated the output, and dealt with empty tensors. Gradients are written above
+// this interface, so they work on every device.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+
+  // Aligned to 64 bytes. Released blocks are kept for reuse.
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* block, size_t bytes) = 0;
+  // Each address is in this device's memory or the host's. Host memory is ready on return.
+  virtual void transfer(void* destination, const void* source, size_t bytes) = 0;
+
+  // All tensors have one shape, with axes sorted and merged so that the last is innermost in the
+  // output. kCopy and kSelect take any type, logic takes bool, and arithmetic takes float32,
+  // float64 or int64. `output` may be one of the inputs.
+  virtual void map(MapOp op, const Tensors& inputs, const MapScalars& scalars,
+                   const Tensor& output) = 0;
+
+  // Reduces the middle axis of `input` [outer, count, inner] into `output` [outer, inner].
+  virtual void reduce(ReduceOp op, const Tensor& input, const Tensor& output) = 0;
+
+  // `indices` is int64, in range, and has the shape of `output` or `updates`.
+  virtual void gather(const Tensor& input, const Tensor& indices, int64_t axis,
+                      const Tensor& output) = 0;
+  virtual void scatter(ScatterOp op, const Tensor& updates, const Tensor& indices, int64_t axis,
+                       const Tensor& output) = 0;
+
+  // The rest take float32. Spatial tensors are channels-last. A residual has the shape and strides
+  // of `output`, and may be `output` itself.
+  //
+  // Operands have one rank, with batch axes of equal size or 1; either may be transposed.
+  virtual void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
+                      const Tensor& output) = 0;
+  virtual void conv(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
+                    const Epilogue& epilogue, const Tensor& output) = 0;
+  virtual void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
+                               int64_t groups, const Tensor& output) = 0;
+  // `indices` may be undefined.
+  virtual void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
+                    const Tensor& indices) = 0;
+  virtual std::unique_ptr<HistogramCounter> make_histogram() = 0;
+
+  // Optional, over the rows of a row-major matrix. A device that returns false gets them composed
+  // from map and reduce.
+  virtual bool softmax(const Tensor& /*input*/, const Tensor& /*output*/) { return false; }
+  virtual bool layer_norm(const Tensor& /*input*/, const Tensor& /*scale*/, const Tensor& /*bias*/,
+                          float /*epsilon*/, const Tensor& /*output*/) {
+    return false;
+  }
+};
+
+// Work that the calling thread gives the CPU device is spread over `count` threads; the default is
+// one. With one, results depend on nothing but the inputs, the build and the model of CPU.
+void set_cpu_threads(int count);
+
+// The CPU device's libraries and instruction set, for --version and for noticing mixed hardware.
+std::string describe_cpu();
+
+}  // namespace wring

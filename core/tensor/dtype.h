@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+namespace wring {
+
+// Bool and the 4-bit types take one byte an element in memory; only files pack the latter.
+enum class DType : uint8_t {
+  kFloat32,
+  kFloat64,
+  kFloat16,
+  kBFloat16,
+  kInt64,
+  kInt32,
+  kInt16,
+  kInt8,
+  kInt4,
+  kUInt64,
+  kUInt32,
+  kUInt16,
+  kUInt8,
+  kUInt4,
+  kBool,
+};
+
+size_t size_of(DType type);
+const char* name_of(DType type);  // NumPy's spelling: "float32"
+bool is_floating(DType type);
+
+// The least and greatest value of an integer type of at most 32 bits.
+struct IntegerRange {
+  int64_t lowest;
+  int64_t highest;
+  bool operator==(const IntegerRange&) const = default;
+};
+IntegerRange range_of(DType type);
+
+template <typename T>
+consteval DType dtype_of() {
+  if constexpr (std::is_same_v<T, float>) return DType::kFloat32;
+  if constexpr (std::is_same_v<T, double>) return DType::kFloat64;
+  if constexpr (std::is_same_v<T, int64_t>) return DType::kInt64;
+  if constexpr (std::is_same_v<T, int32_t>) return DType::kInt32;
+  if constexpr (std::is_same_v<T, int16_t>) return DType::kInt16;
+  if constexpr (std::is_same_v<T, int8_t>) return DType::kInt8;
+  if constexpr (std::is_same_v<T, uint64_t>) return DType::kUInt64;
+  if constexpr (std::is_same_v<T, uint32_t>) return DType::kUInt32;
+  if constexpr (std::is_same_v<T, uint16_t>) return DType::kUInt16;
+  if constexpr (std::is_same_v<T, uint8_t>) return DType::kUInt8;
+  if constexpr (std::is_same_v<T, bool>) return DType::kBool;
+}
+
+}  // namespace wring

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "core/tensor/map_op.h"
+#include "core/tensor/tensor.h"
+
+// The heavy operations of a network, under the conventions of math.h. They take any floating type
+// and compute in float32. Spatial operations take [N, C, ...] with one to three spatial axes, in
+// any strides, and return channels-last.
+namespace wring {
+
+// One entry for each spatial axis.
+struct Window {
+  std::vector<int64_t> strides;
+  std::vector<int64_t> dilations;  // 1 is dense
+  std::vector<int64_t> pads_before;
+  std::vector<int64_t> pads_after;
+};
+
+struct Activation {
+  MapOp op;  // any function of one input
+  MapScalars scalars;
+};
+
+// Applied to a product in this order; every part is optional.
+struct Epilogue {
+  Tensor bias;      // one value for each output channel or column
+  Tensor residual;  // broadcast to the result; overwritten if it is its storage's only owner
+  std::optional<Activation> activation;
+};
+
+// NumPy's matmul, for integers too. A frozen `b` is packed once.
+Tensor matmul(const Tensor& a, const Tensor& b, Epilogue epilogue = {});
+
+// `weight` is [output channels, input channels / groups, kernel...]; if frozen, it is packed once.
+Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t groups,
+            Epilogue epilogue = {});
+
+// The gradient of conv with respect to an input of `input_shape`; also transposed convolution.
+Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
+                       int64_t groups, const Shape& input_shape);
+
+enum class PoolOp : uint8_t { kMax, kAverage, kAverageWithPadding };
+
+struct Pooling {
+  PoolOp op;
+  std::vector<int64_t> kernel;
+  Window window;
+  bool round_up = false;  // keeps a last, partial window unless it starts in the padding
+};
+
+// kMax also takes integers. If `indices` is given, it receives the row-major position of each
+// maximum among the input's spatial positions, as int64.
+Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices = nullptr);
+
+Tensor softmax(const Tensor& x, int64_t axis);
+
+// Normalizes over the last axis. `scale` and `bias` are optional vectors of its length.
+Tensor layer_norm(const Tensor& x, const Tensor& scale, const Tensor& bias, float epsilon);
+
+}  // namespace wring

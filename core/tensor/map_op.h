@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+namespace wring {
+
+// Element-wise functions of up to four inputs (x, y, z, w) and the scalars alpha and beta.
+// clang-format off
+enum class MapOp : uint8_t {
+  // No input.
+  kFill,           // alpha
+  kIota,           // the row-major index
+  kRandomUniform,  // in [0, 1), from the seed and the row-major index
+
+  // One input.
+  kCopy,  // converts to the output's type
+  kAbs, kNeg, kSign, kFloor, kCeil, kRound /* ties to even */, kSqrt, kReciprocal, kSquare,
+  kExp, kLog, kErf, kSin, kCos, kTan, kAsin, kAcos, kAtan, kSinh, kCosh, kTanh,
+  kAsinh, kAcosh, kAtanh, kRelu, kSigmoid, kSoftplus, kGelu, kGeluTanh, kHardSwish,
+  kAffine,       // alpha * x + beta
+  kClamp,        // min(max(x, alpha), beta)
+  kLeakyRelu,    // x < 0 ? alpha * x : x
+  kElu,          // x < 0 ? alpha * (exp(x) - 1) : x
+  kHardSigmoid,  // clamp(alpha * x + beta, 0, 1)
+  kSwish,        // x * sigmoid(alpha * x)
+  kIsNan, kIsInf, kNot, kBitNot,
+
+  // Two inputs.
+  kAdd, kSub, kMul, kDiv /* integers truncate; by zero gives zero */, kPow, kMin, kMax,
+  kMod /* sign of y */, kFmod /* sign of x */, kPRelu,
+  kEqual, kLess, kLessEqual, kAnd, kOr, kXor, kBitAnd, kBitOr, kBitXor, kShiftLeft, kShiftRight,
+
+  // Three inputs.
+  kSelect,        // x ? y : z
+  kMultiplyAdd,   // x * y + z
+  kQuantize,      // clamp(round(x / y) + z, alpha, beta), in x's type
+  kDequantize,    // (x - z) * y
+  kFakeQuantize,  // kQuantize, then kDequantize
+};
+// clang-format on
+
+struct MapScalars {
+  double alpha = 0;
+  double beta = 0;
+  uint64_t seed = 0;
+};
+
+enum class ReduceOp : uint8_t { kSum, kProduct, kMin, kMax, kArgMin, kArgMax };
+
+}  // namespace wring
