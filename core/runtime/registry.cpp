@@ -1,0 +1,43 @@
+#include "core/runtime/registry.h"
+
+#include <unordered_map>
+
+#include "core/base/error.h"
+#include "core/graph/quantizer.h"
+
+namespace wring {
+namespace {
+
+std::vector<OperatorTable> all_tables() {
+  return {
+      // Shapes, layout and quantization.
+      shape_operators(),
+
+      // Arithmetic, reductions and indexing.
+
+      // Layers.
+  };
+}
+
+std::unordered_map<std::string, Operator> index_tables() {
+  std::unordered_map<std::string, Operator> operators;
+  for (const OperatorTable& table : all_tables()) {
+    for (const Operator& entry : table) {
+      if (!operators.emplace(entry.op, entry).second) {
+        throw Error("operator {} is registered twice", entry.op);
+      }
+    }
+  }
+  return operators;
+}
+
+}  // namespace
+
+const Operator* find_operator(const Node& node) {
+  static const std::unordered_map<std::string, Operator> kOperators = index_tables();
+  if (node.domain != (node.op == kQuantizerOp ? kWringDomain : "")) return nullptr;
+  const auto found = kOperators.find(node.op);
+  return found == kOperators.end() ? nullptr : &found->second;
+}
+
+}  // namespace wring

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "core/runtime/operator.h"
+
+namespace wring {
+
+// The operator that runs `node`, or null if wring has no kernel for it.
+const Operator* find_operator(const Node& node);
+
+// The tables, one for each file in operators/. A new one also needs a line in registry.cpp.
+
+// Shapes, layout and quantization.
+OperatorTable shape_operators();
+
+// Arithmetic, reductions and indexing.
+
+// Layers.
+
+}  // namespace wring
