@@ -1,0 +1,38 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "compression/step.h"
+
+namespace wring {
+
+struct NamedStep {
+  std::string kind;
+  std::string name;
+  std::unique_ptr<Step> step;
+};
+
+struct StepRecord {
+  std::string kind;
+  std::string name;
+  double seconds = 0;
+  StepOutcome outcome;
+};
+
+// Checks every step against the model that it will meet, with no data. Throws InputError.
+std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& steps,
+                                 const Target& target);
+
+// A collective.
+std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
+                                  const StepContext& context);
+
+// The model in standard operators, in the form that `target` runs best: ready to save.
+Model deployable(Model model, const Target& target);
+
+// Whether the model holds ONNX's or a runtime's quantized operators.
+bool is_quantized(const Model& model);
+
+}  // namespace wring

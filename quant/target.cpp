@@ -1,0 +1,86 @@
+#include "quant/target.h"
+
+#include "core/base/error.h"
+#include "core/base/text.h"
+
+namespace wring {
+namespace {
+
+Target onnxruntime_vnni() {
+  return {.name = "onnxruntime-vnni",
+          .stores_packed_weights = true,
+          .stores_integer_bias = true,
+          .fuses_output_quantizer = true,
+          .quantizes_float_layers = true,
+          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul",
+                          "Sigmoid"}};
+}
+
+// 2 * 255 * 64 fits in 16 bits. Its depthwise kernels widen before they add, so cannot saturate.
+Target onnxruntime() {
+  Target target = onnxruntime_vnni();
+  target.name = "onnxruntime";
+  target.weight_limit = 64;
+  return target;
+}
+
+Target tensorrt() {
+  return {.name = "tensorrt",
+          .activation_type = DType::kInt8,
+          .needs_symmetric_activations = true,
+          .fewest_bits = 8,
+          .stores_float_weights = true,
+          .has_integer_conv_transpose = true,
+          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
+}
+
+Target openvino() {
+  return {.name = "openvino",
+          .weight_limit = 63,
+          .depthwise_weight_limit = 63,
+          .has_integer_conv_transpose = true,
+          .conv_transpose_per_channel = true,
+          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
+}
+
+// oneDNN's primitives requantize their own output, so outputs get quantizers too.
+Target onednn() {
+  Target target = openvino();
+  target.name = "onednn";
+  target.fuses_output_quantizer = true;
+  return target;
+}
+
+// Signed activations, since XNNPACK takes per-channel weights with nothing else.
+Target arm() {
+  return {.name = "arm",
+          .activation_type = DType::kInt8,
+          .stores_integer_bias = true,
+          .fuses_output_quantizer = true,
+          .quantizes_float_layers = true,
+          .has_integer_conv_transpose = true,
+          .integer_ops = onnxruntime().integer_ops};
+}
+
+const std::vector<Target>& targets() {
+  static const std::vector<Target> kTargets{onnxruntime(), onnxruntime_vnni(), tensorrt(),
+                                            openvino(),    onednn(),           arm()};
+  return kTargets;
+}
+
+}  // namespace
+
+std::vector<std::string> target_names() {
+  std::vector<std::string> names;
+  for (const Target& target : targets()) names.push_back(target.name);
+  return names;
+}
+
+const Target& find_target(const std::string& name) {
+  for (const Target& target : targets()) {
+    if (target.name == name) return target;
+  }
+  throw InputError("no target is called '{}'; {}", name, suggest(name, target_names()));
+}
+
+}  // namespace wring

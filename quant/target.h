@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/tensor/dtype.h"
+
+namespace wring {
+
+// What a deployment runtime demands of a quantized model, to run it right and in integers.
+struct Target {
+  std::string name;
+
+  DType activation_type = DType::kUInt8;
+  bool needs_symmetric_activations = false;  // and a zero point of 0
+  int fewest_bits = 2;
+
+  // The largest weight code. Without VNNI, x86 adds pairs of products in 16 bits, and saturates
+  // unless weights keep to half their range.
+  int64_t weight_limit = 127;
+  int64_t depthwise_weight_limit = 127;
+
+  bool stores_float_weights = false;   // behind Q and DQ; otherwise integers behind DQ
+  bool stores_packed_weights = false;  // four bits or fewer as int4
+  bool stores_integer_bias = false;
+
+  // A convolution runs in integers only if its output is quantized too. Otherwise outputs stay
+  // float, and a residual Add has only its skip input quantized.
+  bool fuses_output_quantizer = false;
+  // It would quantize a float layer by itself, on finding quantizers on both sides.
+  bool quantizes_float_layers = false;
+
+  bool has_integer_conv_transpose = false;
+  bool conv_transpose_per_channel = false;
+  // Operators without weights that it can run in integers.
+  std::set<std::string> integer_ops;
+};
+
+std::vector<std::string> target_names();
+
+// `name` is one of target_names().
+const Target& find_target(const std::string& name);
+
+}  // namespace wring
