@@ -1,4 +1,4 @@
-"""Trains the quickstart's model on Fashion-MNIST and cuts its data slices. Needs bench/requirements.txt."""
+"""Trains the quickstart's model on Fashion-MNIST and cuts its data slices."""
 
 import argparse
 import gzip
@@ -19,7 +19,9 @@ EPOCHS, BATCH_SIZE = 4, 64
 def read_idx(path: Path) -> NDArray[np.uint8]:
     raw = gzip.decompress(path.read_bytes())
     rank = raw[3]
-    return np.frombuffer(raw, np.uint8, offset=4 + 4 * rank).reshape(struct.unpack_from(f">{rank}I", raw, 4))
+    return np.frombuffer(raw, np.uint8, offset=4 + 4 * rank).reshape(
+        struct.unpack_from(f">{rank}I", raw, 4)
+    )
 
 
 def write_idx(path: Path, array: NDArray[np.uint8]) -> None:
@@ -27,11 +29,16 @@ def write_idx(path: Path, array: NDArray[np.uint8]) -> None:
     path.write_bytes(gzip.compress(header + array.tobytes(), mtime=0))
 
 
-def convolution(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False), nn.BatchNorm2d(outputs)]
+def convolution(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1
+) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
 
 
-class InvertedResidual(nn.Module):
+class InvertedResidual(nn.Module):  # type: ignore[misc, unused-ignore]
     """MobileNetV2's block: widen, filter each channel, narrow."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -47,13 +54,15 @@ class InvertedResidual(nn.Module):
         return features + result if self.has_shortcut else result
 
 
-class Classifier(nn.Module):
+class Classifier(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()
         self.stem = nn.Sequential(*convolution(1, 16, 3, stride=2), nn.ReLU6())
         widths_and_strides = [(16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)]
         self.blocks = nn.Sequential(*(InvertedResidual(*block) for block in widths_and_strides))
-        self.widen = nn.Sequential(*convolution(64, 128, 1), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        self.widen = nn.Sequential(
+            *convolution(64, 128, 1), nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        )
         self.head = nn.Linear(128, 10)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
@@ -82,7 +91,7 @@ def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: 
 
 
 def export(model: nn.Module, path: Path) -> None:
-    """Leaves the batch norms in the file, for wring to fold. This exporter records no stack traces."""
+    """Leaves the batch norms for wring to fold. This exporter records no stack traces."""
     torch.onnx.export(
         model,
         (torch.zeros(2, 1, 28, 28),),
@@ -100,7 +109,9 @@ def export(model: nn.Module, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="the IDX files")
+    parser.add_argument(
+        "--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="the IDX files"
+    )
     data = parser.parse_args().data
     here = Path(__file__).parent
     train_images = read_idx(data / "train-images-idx3-ubyte.gz")

@@ -1,0 +1,84 @@
+"""Counts what runs in integers in ONNX Runtime's optimized graph. Sub-graphs are not entered."""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from harness.data import Arrays
+from harness.runtime import open_session
+
+# Each operator's weight input.
+FLOAT_OPERATORS = {"Conv": 1, "MatMul": 1, "Gemm": 1}
+INTEGER_OPERATORS = {
+    "QLinearConv": 3,
+    "ConvInteger": 1,
+    "QLinearMatMul": 3,
+    "QGemm": 3,
+    "MatMulInteger": 1,
+    "MatMulIntegerToFloat": 1,
+    "DynamicQuantizeMatMul": 1,
+    "QAttention": 1,
+}
+UNOPTIMIZED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+
+@dataclass(frozen=True)
+class Kernels:
+    integer_convolutions: int
+    float_convolutions: int
+    integer_share: float  # of the float model's weighted multiply-adds
+
+
+def output_shapes(model: onnx.ModelProto, inputs: Arrays, scratch: Path) -> dict[str, list[int]]:
+    """From a profiled run: shape inference does not know ONNX Runtime's own operators."""
+    for index, node in enumerate(model.graph.node):
+        node.name = str(index)
+    onnx.save(model, scratch / "named.onnx")
+    profiling = {"enable_profiling": True, "profile_file_prefix": str(scratch / "profile")}
+    session = open_session(
+        scratch / "named.onnx", graph_optimization_level=UNOPTIMIZED, **profiling
+    )
+    session.run(None, inputs)
+    shapes = {}
+    for event in json.loads(Path(session.end_profiling()).read_text()):
+        name = event["name"].removesuffix("_kernel_time")
+        if name.isdigit() and (outputs := event["args"]["output_type_shape"]):
+            shapes[model.graph.node[int(name)].output[0]] = next(iter(outputs[0].values()))
+    return shapes
+
+
+def weighted_macs(
+    model: onnx.ModelProto, inputs: Arrays, operators: dict[str, int], scratch: Path
+) -> Iterator[int]:
+    """The multiply-adds of each of `operators` whose weight is a constant."""
+    shapes = output_shapes(model, inputs, scratch) | {
+        each.name: list(each.dims) for each in model.graph.initializer
+    }
+    constants = {each.name for each in model.graph.initializer} | {""}
+    for node in model.graph.node:
+        if constants.issuperset(node.input):
+            constants.update(node.output)
+        elif (
+            node.op_type in operators and (name := node.input[operators[node.op_type]]) in constants
+        ):
+            weight, output = shapes[name], shapes[node.output[0]]
+            channels = weight[0] if "Conv" in node.op_type else output[-1]
+            yield math.prod(output) * math.prod(weight) // channels
+
+
+def count_kernels(float_model: Path, quantized: Path, inputs: Arrays) -> Kernels:
+    with tempfile.TemporaryDirectory() as directory:
+        scratch = Path(directory)
+        open_session(quantized, optimized_model_filepath=str(scratch / "optimized.onnx"))
+        optimized = onnx.load(scratch / "optimized.onnx")
+        integer_macs = sum(weighted_macs(optimized, inputs, INTEGER_OPERATORS, scratch))
+        all_macs = sum(weighted_macs(onnx.load(float_model), inputs, FLOAT_OPERATORS, scratch))
+    convolutions = [node.op_type for node in optimized.graph.node if "Conv" in node.op_type]
+    integer = sum(operator in INTEGER_OPERATORS for operator in convolutions)
+    return Kernels(integer, len(convolutions) - integer, integer_macs / all_macs)

@@ -1,0 +1,76 @@
+"""Drives wring through its command line."""
+
+import json
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from harness import REPOSITORY
+from harness.data import BATCH_SIZE, Arrays, split_path
+
+type Recipe = dict[str, Any]
+
+GATE_MISSED = 3
+
+
+class WringError(Exception):
+    """wring wrote no result."""
+
+
+def quantize_recipe(
+    folder: Path, target: str = "onnxruntime", evaluate: bool = False, **options: object
+) -> Recipe:
+    def split(name: str) -> Recipe:
+        path = split_path(folder, name)
+        return {"path": str(path)} | ({} if path.is_dir() else {"batch_size": BATCH_SIZE})
+
+    recipe: Recipe = {"model": str(folder / "model.onnx"), "target": target}
+    recipe |= {"data": {"calibration": split("calibration")}, "steps": [{"quantize": options}]}
+    if evaluate:
+        recipe["data"]["eval"] = split("eval")
+        recipe["evaluate"] = {"metric": "top1"}
+    return recipe
+
+
+@dataclass(frozen=True)
+class Output:
+    model: Path
+    report: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Wring:
+    scratch: Path
+    ranks: int
+
+    def command(self, name: str, recipe: Recipe) -> list[str]:
+        """The command that runs `recipe` from the start, into the scratch folder's `name`."""
+        path, output = self.scratch / f"{name}.yaml", self.scratch / name
+        path.write_text(yaml.safe_dump(recipe, sort_keys=False))
+        shutil.rmtree(output, ignore_errors=True)
+        launcher = [str(REPOSITORY / "launch/local"), "-n", str(self.ranks)]
+        return [*launcher, "run", str(path), "--output", str(output)]
+
+    def run(self, name: str, recipe: Recipe) -> Output:
+        """A missed gate is no error here: the benchmarks judge the figures themselves."""
+        self.execute(name, self.command(name, recipe))
+        output = self.scratch / name
+        return Output(output / "model.onnx", json.loads((output / "report.json").read_text()))
+
+    def predict(self, model: Path, inputs: Arrays) -> Arrays:
+        files = [self.scratch / "inputs.npz", self.scratch / "outputs.npz"]
+        np.savez(files[0], allow_pickle=False, **inputs)
+        self.execute("predict", [REPOSITORY / "build/wring", "predict", model, *files])
+        return dict(np.load(files[1]))
+
+    def execute(self, name: str, command: list[Any]) -> None:
+        log = self.scratch / f"{name}.log"
+        with log.open("w") as file:
+            status = subprocess.run(command, stdout=file, stderr=file, check=False).returncode
+        if status not in (0, GATE_MISSED):
+            raise WringError(f"exit status {status}; see {log}")
