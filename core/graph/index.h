@@ -40,6 +40,8 @@ class GraphIndex {
     bool is_output = false;
     bool is_captured = false;
   };
+  void add_definitions(const Graph& graph);
+  void add_uses(const Graph& graph);
   const Entry& find(const std::string& tensor) const;
 
   std::unordered_map<std::string, Entry> entries_;

@@ -18,6 +18,9 @@ Model load_onnx(const std::filesystem::path& path);
 // The same, from ONNX's text syntax.
 Model parse_onnx(const std::string& text);
 
+// Loads a file that holds one TensorProto, as ONNX's test cases do. Throws InputError.
+Tensor load_onnx_tensor(const std::filesystem::path& path);
+
 // Writes `path`, and beside it `<file name>.data` if the constants take more than
 // `inline_limit` bytes. Equal models give equal bytes. Returns the files that it wrote.
 std::vector<std::filesystem::path> save_onnx(const Model& model, const std::filesystem::path& path,
@@ -34,6 +37,8 @@ void infer_types(Model& model);
 
 // ONNX's own definition of `node` as a graph of simpler operators, at `opset`, with the node's
 // input and output names. `input_types` has an entry for each input. Absent if ONNX defines none.
+// Its inputs are the node's, each once and without the absent ones; its other names are unique only
+// within it.
 std::optional<Graph> function_body(const Node& node, int64_t opset,
                                    const std::vector<std::optional<TensorType>>& input_types);
 
