@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "compression/settings.h"
+
+namespace wring {
+
+// A YAML recipe with its overrides. Every error is an InputError that says where the cause is.
+class SettingsDocument {
+ public:
+  // `name` is the file's name in messages; relative paths start from `folder`, which is absolute.
+  SettingsDocument(const std::string& text, const std::string& name,
+                   const std::filesystem::path& folder);
+
+  // Applies "KEY=VALUE", where the key is dotted and the value is YAML whose relative paths start
+  // from `folder`. A list's items go by index, and steps also by kind or name.
+  void set(const std::string& assignment, const std::filesystem::path& folder);
+  // Sets a top-level key to exactly `text`, on behalf of the option `--key`.
+  void set_text(const std::string& key, const std::string& text,
+                const std::filesystem::path& folder);
+
+  // Gives `reader` the top level, then rejects any key that it did not ask for. If it throws, a key
+  // that is plainly misspelt is reported instead, as the likely cause.
+  void read(const std::function<void(const Settings&)>& reader);
+
+  // After read(): YAML that reads the same from any folder, whatever the defaults become.
+  std::string filled_in() const;
+
+ private:
+  std::shared_ptr<SettingsValue> root_;
+};
+
+}  // namespace wring

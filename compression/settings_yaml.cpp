@@ -1,0 +1,186 @@
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "compression/settings_value.h"
+#include "core/base/error.h"
+
+namespace wring {
+namespace {
+
+using Kind = SettingsValue::Kind;
+
+// Aliases can make a short file endless, or vast.
+constexpr int kDeepestNesting = 64;
+constexpr int kMostValues = 1'000'000;
+
+[[noreturn]] void refuse(SettingsValue& value, int line, const std::string& problem) {
+  value.line = line;
+  throw InputError("{}: {}", value.origin(), problem);
+}
+
+// yaml-cpp reads some tab-indented lines as something else, without complaint.
+void reject_tab_indentation(const std::string& text, SettingsValue& value) {
+  if (text.starts_with('{')) return;  // JSON, where indentation means nothing
+  std::istringstream lines(text);
+  int number = 1;
+  for (std::string line; std::getline(lines, line); ++number) {
+    const size_t content = line.find_first_not_of(" \t\r");
+    if (content != std::string::npos && line[content] != '#' && line.find('\t') < content) {
+      refuse(value, number, "this line is indented with a tab, which YAML forbids; use spaces");
+    }
+  }
+}
+
+const char* syntax_remedy(const std::string& problem) {
+  const auto mentions = [&](const char* word) { return problem.find(word) != std::string::npos; };
+  if (mentions("alias") || mentions("anchor"))
+    return "put quotes round text that starts with * or &";
+  if (mentions("escape") || mentions("hex")) return "use single quotes round text with backslashes";
+  if (mentions("flow")) return "close each [ and {, and put commas between their items";
+  if (mentions("scalar")) return "close each quote";
+  return "check the indentation and the space after each colon, here and on the line above";
+}
+
+// Copies yaml-cpp's nodes, with aliases and merge keys resolved.
+class TreeBuilder {
+ public:
+  void build(const YAML::Node& node, SettingsValue& value, int depth) {
+    if (depth > kDeepestNesting || ++values_ > kMostValues) {
+      refuse(value, value.line, "this nests too deeply; an alias must not contain itself");
+    }
+    const std::string& tag = node.Tag();
+    if (tag.size() > 1 && !tag.starts_with("tag:yaml.org,2002:")) {
+      refuse(value, value.line,
+             fmt::format("unknown tag '{}'; put quotes round it if it is text", tag));
+    }
+    if (node.IsNull()) return;
+    note_use(node, &value);
+    if (node.IsScalar()) {
+      value.kind = Kind::kScalar;
+      value.scalar = node.Scalar();
+      value.quoted = tag == "!" || tag.ends_with(":str");
+    } else if (node.IsSequence()) {
+      value.kind = Kind::kList;
+      for (const YAML::Node& item : node) {
+        SettingsValue& child = value.add(std::to_string(value.children.size()));
+        child.line = item.Mark().line + 1;
+        build(item, child, depth + 1);
+      }
+    } else {
+      value.kind = Kind::kMapping;
+      add_entries(node, value, depth);
+    }
+  }
+
+ private:
+  // An alias is the very node that it refers to, so it starts at the same place.
+  void note_use(const YAML::Node& node, SettingsValue* value) {
+    const auto [first, is_new] = first_uses_.try_emplace({node.Mark().pos, node.Type()}, value);
+    if (!is_new && first->second != nullptr) first->second->aliased = true;
+  }
+
+  // Keys that `value` has already win, as YAML's merge key demands.
+  void add_entries(const YAML::Node& mapping, SettingsValue& value, int depth) {
+    std::map<std::string, int> lines;
+    std::vector<YAML::Node> merged;
+    for (const auto& entry : mapping) {
+      const int line = entry.first.Mark().line + 1;
+      if (!entry.first.IsScalar())
+        refuse(value, line, "a key must be plain text; put it in quotes");
+      const std::string& key = entry.first.Scalar();
+      if (key == "<<") {
+        merged.push_back(entry.second);
+      } else if (const auto [first, is_new] = lines.try_emplace(key, line); !is_new) {
+        refuse(value, line,
+               fmt::format("the key '{}' is given twice, first on line {}; keep one", key,
+                           first->second));
+      } else if (value.find(key) == nullptr) {
+        SettingsValue& child = value.add(key);
+        child.line = line;
+        build(entry.second, child, depth + 1);
+      }
+    }
+    for (const YAML::Node& source : merged) merge(source, value, depth + 1);
+  }
+
+  void merge(const YAML::Node& source, SettingsValue& value, int depth) {
+    if (depth > kDeepestNesting || ++values_ > kMostValues ||
+        !(source.IsMap() || source.IsSequence())) {
+      refuse(value, source.Mark().line + 1, "<< takes the alias of another mapping: `<<: *name`");
+    }
+    note_use(source, nullptr);
+    if (source.IsMap()) {
+      add_entries(source, value, depth);
+    } else {
+      for (const YAML::Node& item : source) merge(item, value, depth + 1);
+    }
+  }
+
+  std::map<std::pair<int, YAML::NodeType::value>, SettingsValue*> first_uses_;
+  int values_ = 0;
+};
+
+bool is_shown(const SettingsValue& value) {
+  return value.asked && (value.written || value.filled_scalar || value.filled_list ||
+                         std::ranges::any_of(value.children, is_shown));
+}
+
+void emit(YAML::Emitter& out, const SettingsValue& value) {
+  if (value.filled_list) {
+    out << YAML::Flow << *value.filled_list;
+  } else if (value.filled_scalar) {
+    out << *value.filled_scalar;
+  } else if (value.kind == Kind::kScalar) {
+    out << (value.quoted ? YAML::DoubleQuoted : YAML::Auto) << value.scalar;
+  } else if (value.kind == Kind::kList) {
+    const bool is_flat = std::ranges::all_of(
+        value.children, [](const SettingsValue& item) { return item.children.empty(); });
+    out << (is_flat ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
+    for (const SettingsValue& item : value.children) emit(out, item);
+    out << YAML::EndSeq;
+  } else if (value.kind == Kind::kMapping || std::ranges::any_of(value.children, is_shown)) {
+    out << YAML::BeginMap;
+    for (const SettingsValue& child : value.children) {
+      if (is_shown(child)) emit(out << YAML::Key << child.key << YAML::Value, child);
+    }
+    out << YAML::EndMap;
+  } else {
+    out << YAML::Null;
+  }
+}
+
+}  // namespace
+
+void parse_yaml(const std::string& text, SettingsValue& value) {
+  reject_tab_indentation(text, value);
+  std::vector<YAML::Node> documents;
+  try {
+    documents = YAML::LoadAll(text);
+  } catch (const YAML::Exception& error) {
+    refuse(value, error.mark.line + 1,
+           fmt::format("this is not valid YAML ({}); {}", error.msg, syntax_remedy(error.msg)));
+  }
+
+  value.kind = Kind::kNull;
+  value.children.clear();
+  for (const YAML::Node& document : documents) {
+    if (document.IsNull()) continue;
+    if (value.kind != Kind::kNull) {
+      refuse(value, document.Mark().line + 1,
+             "a second YAML document starts here; remove the --- above, or the extra indentation "
+             "of the first line");
+    }
+    TreeBuilder().build(document, value, 0);
+  }
+}
+
+std::string emit_yaml(const SettingsValue& root) {
+  YAML::Emitter out;
+  emit(out, root);
+  return std::string(out.c_str()) + "\n";
+}
+
+}  // namespace wring
