@@ -12,6 +12,8 @@ std::vector<OperatorTable> all_tables() {
   return {
       // Shapes, layout and quantization.
       shape_operators(),
+      assembly_operators(),
+      quantization_operators(),
 
       // Arithmetic, reductions and indexing.
 

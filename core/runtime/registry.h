@@ -11,6 +11,8 @@ const Operator* find_operator(const Node& node);
 
 // Shapes, layout and quantization.
 OperatorTable shape_operators();
+OperatorTable assembly_operators();
+OperatorTable quantization_operators();
 
 // Arithmetic, reductions and indexing.
 

@@ -1,0 +1,128 @@
+// Operators that round onto a grid of integer codes, and back.
+#include "core/base/error.h"
+#include "core/graph/onnx.h"
+#include "core/graph/quantizer.h"
+#include "core/runtime/registry.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+namespace {
+
+// Which elements share a scale and zero point: all, a slice along `axis`, or a block along it.
+struct Granularity {
+  int64_t axis;
+  int64_t block_size = 0;
+
+  // A scale or zero point as float32 that broadcasts to `x`; zero if it is absent.
+  Tensor spread(const Tensor& parameter, const Tensor& x) const {
+    if (!parameter.defined()) return Tensor::scalar(0.0F);
+    const Tensor values = cast(parameter, DType::kFloat32);
+    if (values.size() == 1) return reshape(values, {});
+    if (block_size == 0 && values.shape() == Shape{x.dim(axis)}) {
+      return along_axis(values, axis, x.rank());
+    }
+    if (block_size > 0) {
+      Shape blocks = x.shape();
+      blocks[normalize_axis(axis, x.rank())] = (x.dim(axis) + block_size - 1) / block_size;
+      if (values.shape() == blocks) {
+        return take(values, iota(x.dim(axis)) / Tensor::scalar(block_size), axis);
+      }
+    }
+    throw InputError("a scale or zero point of shape {} does not fit axis {} of the input",
+                     to_string(values.shape()), axis);
+  }
+};
+
+Granularity read_granularity(NodeReader& node) {
+  const Granularity granularity{node.get<int64_t>("axis", 1), node.get<int64_t>("block_size", 0)};
+  if (granularity.block_size < 0) node.refuse("block_size", "is negative");
+  return granularity;
+}
+
+std::optional<DType> read_type(NodeReader& node, const std::string& attribute) {
+  const auto code = node.get<int64_t>(attribute, 0);
+  return code == 0 ? std::nullopt : std::optional(dtype_from_onnx(code));
+}
+
+MapScalars bounds(IntegerRange codes) {
+  return {static_cast<double>(codes.lowest), static_cast<double>(codes.highest)};
+}
+
+Tensor quantize(Tensor x, Tensor scale, Tensor zero_point, DType code_type) {
+  return cast(map(MapOp::kQuantize, cast(std::move(x), DType::kFloat32), std::move(scale),
+                  std::move(zero_point), bounds(range_of(code_type))),
+              code_type);
+}
+
+Kernel build_quantize_linear(NodeReader& node) {
+  const Granularity granularity = read_granularity(node);
+  const DType default_type = read_type(node, "output_dtype").value_or(DType::kUInt8);
+  const std::optional<DType> precision = read_type(node, "precision");
+  node.flag("saturate", true);  // concerns only 8-bit floats; integers always saturate
+  return [=](Tensors& inputs) {
+    Tensor x = std::move(inputs[0]);
+    const Tensor zero_point = optional_input(inputs, 2);
+    Tensor scale = granularity.spread(inputs[1], x);
+    Tensor zero = granularity.spread(zero_point, x);
+    const DType quotient_type = precision.value_or(inputs[1].dtype());
+    if (is_floating(quotient_type) && quotient_type != DType::kFloat32) {
+      x = cast(std::move(x), quotient_type) / cast(std::move(scale), quotient_type);
+      scale = Tensor::scalar(1.0F);
+    }
+    return single(quantize(std::move(x), std::move(scale), std::move(zero),
+                           zero_point.defined() ? zero_point.dtype() : default_type));
+  };
+}
+
+Kernel build_dequantize_linear(NodeReader& node) {
+  const Granularity granularity = read_granularity(node);
+  const std::optional<DType> output_type = read_type(node, "output_dtype");
+  return [=](Tensors& inputs) {
+    Tensor x = cast(std::move(inputs[0]), DType::kFloat32);
+    Tensor scale = granularity.spread(inputs[1], x);
+    Tensor zero = granularity.spread(optional_input(inputs, 2), x);
+    return single(cast(map(MapOp::kDequantize, std::move(x), std::move(scale), std::move(zero)),
+                       output_type.value_or(inputs[1].dtype())));
+  };
+}
+
+Kernel build_dynamic_quantize_linear(NodeReader& /*node*/) {
+  return [](Tensors& inputs) {
+    Tensor x = std::move(inputs[0]);
+    const float lowest = std::min(reduce(ReduceOp::kMin, x, all_axes(x)).item<float>(), 0.0F);
+    const float highest = std::max(reduce(ReduceOp::kMax, x, all_axes(x)).item<float>(), 0.0F);
+    const Tensor scale = Tensor::scalar(highest == lowest ? 1.0F : (highest - lowest) / 255.0F);
+    const Tensor zero_point =
+        quantize(Tensor::scalar(-lowest), scale, Tensor::scalar(0.0F), DType::kUInt8);
+    return Tensors{quantize(std::move(x), scale, cast(zero_point, DType::kFloat32), DType::kUInt8),
+                   scale, zero_point};
+  };
+}
+
+Kernel build_quantizer(NodeReader& node) {
+  const Granularity granularity{node.get<int64_t>("axis", 0)};
+  const IntegerRange codes{node.require<int64_t>("lowest"), node.require<int64_t>("highest")};
+  return [=](Tensors& inputs) {
+    const DType dtype = inputs[0].dtype();
+    Tensor x = cast(std::move(inputs[0]), DType::kFloat32);
+    Tensor scale = granularity.spread(inputs[1], x);
+    Tensor zero = granularity.spread(inputs[2], x);
+    return single(cast(
+        map(MapOp::kFakeQuantize, std::move(x), std::move(scale), std::move(zero), bounds(codes)),
+        dtype));
+  };
+}
+
+}  // namespace
+
+OperatorTable quantization_operators() {
+  return {
+      {"DequantizeLinear", build_dequantize_linear},
+      {"DynamicQuantizeLinear", build_dynamic_quantize_linear},
+      {"QuantizeLinear", build_quantize_linear},
+      {kQuantizerOp, build_quantizer},
+  };
+}
+
+}  // namespace wring

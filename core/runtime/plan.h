@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/runtime/value.h"
+
+namespace wring {
+
+// One graph as a list of kernels that read and write numbered slots. Threads may run it at once.
+struct Plan {
+  static constexpr int kNoSlot = -1;
+
+  // A slot, a constant, or neither for an absent input.
+  struct Operand {
+    int slot = kNoSlot;
+    bool is_last_use = false;  // the value is moved out, so that a kernel may work in place
+    Tensor constant;
+  };
+
+  struct Result {
+    int slot = kNoSlot;            // none if nothing reads it
+    std::vector<size_t> observed;  // its positions in the executor's list
+  };
+
+  struct Step {
+    std::string description;  // for errors: "node 'a' (Conv)"
+    ValueKernel kernel;
+    std::vector<Operand> inputs;
+    std::vector<Result> outputs;
+  };
+
+  // Moves from `values`, which has one entry for each of `arguments`.
+  Values run(Values& values, const Observer& observer) const;
+
+  std::vector<Result> arguments;
+  std::vector<Step> steps;
+  std::vector<Operand> outputs;
+  int slot_count = 0;
+};
+
+// Plans the main graph of a model that is pruned and has only supported nodes.
+Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed);
+
+// `x` on `device`, unless it is a few integers: shapes and indices are read by the host.
+Tensor place(const Tensor& x, Device& device);
+
+}  // namespace wring
