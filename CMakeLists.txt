@@ -49,6 +49,10 @@ wring_layer(compression USES quant worker PRIVATE yaml-cpp::yaml-cpp)
 wring_layer(coordinator USES compression
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
 
+# These let the compiler vectorize selects, square roots and rounding; no result changes.
+set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
+
 target_compile_definitions(coordinator PRIVATE WRING_VERSION="${PROJECT_VERSION}")
 target_compile_definitions(worker PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
 

@@ -29,14 +29,16 @@ class Device {
 
   // All tensors have one shape, with axes sorted and merged so that the last is innermost in the
   // output. kCopy and kSelect take any type, logic takes bool, and arithmetic takes float32,
-  // float64 or int64. `output` may be one of the inputs.
+  // float64, int64 or uint64. `output` may be one of the inputs; with no inputs it is row-major.
   virtual void map(MapOp op, const Tensors& inputs, const MapScalars& scalars,
                    const Tensor& output) = 0;
 
-  // Reduces the middle axis of `input` [outer, count, inner] into `output` [outer, inner].
+  // Reduces the middle axis of `input` [outer, count, inner] into `output` [outer, inner]. Both
+  // are row-major, and `input` has a type that arithmetic takes.
   virtual void reduce(ReduceOp op, const Tensor& input, const Tensor& output) = 0;
 
-  // `indices` is int64, in range, and has the shape of `output` or `updates`.
+  // `indices` is int64, in range, and has the shape of `output` or `updates`; so has the indexed
+  // tensor, but for `axis`. gather and kAssign take any type, the rest those of arithmetic.
   virtual void gather(const Tensor& input, const Tensor& indices, int64_t axis,
                       const Tensor& output) = 0;
   virtual void scatter(ScatterOp op, const Tensor& updates, const Tensor& indices, int64_t axis,

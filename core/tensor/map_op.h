@@ -38,6 +38,7 @@ enum class MapOp : uint8_t {
   kFakeQuantize,  // kQuantize, then kDequantize
 };
 // clang-format on
+inline constexpr int kMapOpCount = static_cast<int>(MapOp::kFakeQuantize) + 1;
 
 struct MapScalars {
   double alpha = 0;
@@ -46,5 +47,11 @@ struct MapScalars {
 };
 
 enum class ReduceOp : uint8_t { kSum, kProduct, kMin, kMax, kArgMin, kArgMax };
+
+constexpr bool gives_index(ReduceOp op) {
+  return op == ReduceOp::kArgMin || op == ReduceOp::kArgMax;
+}
+
+enum class ScatterOp : uint8_t { kAssign, kAdd, kMultiply, kMin, kMax };
 
 }  // namespace wring

@@ -18,6 +18,9 @@ Tensor map(MapOp op, Tensor x, Tensor y, Tensor z, MapScalars scalars = {});
 // Returns `x` itself if it has that type. Floats become integers by truncation.
 Tensor cast(Tensor x, DType dtype);
 
+// The type that devices do arithmetic in for `dtype`: float32, float64, int64 or uint64.
+DType compute_type(DType dtype);
+
 Tensor full(Shape shape, double value, DType dtype, Device& device = host());
 Tensor iota(int64_t count, Device& device = host());  // int64: 0, 1, ...
 Tensor random_uniform(Shape shape, uint64_t seed, Device& device = host());
@@ -39,12 +42,13 @@ std::vector<int64_t> all_axes(const Tensor& x);
 
 // A negative index counts from the end of the axis; one out of range throws InputError.
 //
+// The indices as int64 in [0, size).
+Tensor normalize_indices(const Tensor& indices, int64_t size);
 // NumPy's take: `axis` is replaced by the axes of `indices`.
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis);
 // result[i, j, k] = x[i, indices[i, j, k], k] for axis 1. Other axes broadcast.
 Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis);
 // The adjoint of gather: `x` with x[i, indices[i, j, k], k] combined with updates[i, j, k].
-enum class ScatterOp : uint8_t { kAssign, kAdd };
 Tensor scatter(ScatterOp op, Tensor x, const Tensor& indices, const Tensor& updates, int64_t axis);
 
 }  // namespace wring

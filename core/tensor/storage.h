@@ -40,6 +40,7 @@ class Storage {
   void* data_;
   size_t bytes_;
   std::shared_ptr<const void> owner_;
+  bool borrowed_ = false;
   std::atomic<bool> frozen_ = false;
   std::mutex derived_mutex_;
   std::map<std::string, std::shared_ptr<void>> derived_;

@@ -1,0 +1,42 @@
+#include "core/tensor/cpu/threads.h"
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "core/tensor/device.h"
+
+namespace wring {
+namespace {
+
+thread_local int thread_count = 0;  // zero until OpenMP has been told
+
+}  // namespace
+
+void set_cpu_threads(int count) {
+  thread_count = std::max(count, 1);
+  omp_set_num_threads(thread_count);
+}
+
+int cpu::threads() {
+  if (thread_count == 0) set_cpu_threads(1);
+  return thread_count;
+}
+
+void cpu::parallel_for(int64_t count, int64_t item_size,
+                       const std::function<void(int64_t, int64_t)>& body) {
+  constexpr int64_t kLeastElementsPerThread = 1 << 15;
+  const int64_t parts =
+      std::min({int64_t{threads()}, count, count * item_size / kLeastElementsPerThread});
+  if (parts <= 1) {
+    body(0, count);
+    return;
+  }
+  // The whole team starts, because OpenMP would end the threads that a smaller team left out.
+#pragma omp parallel for schedule(static)
+  for (int64_t part = 0; part < parts; ++part) {
+    body(count * part / parts, count * (part + 1) / parts);
+  }
+}
+
+}  // namespace wring
