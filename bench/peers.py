@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from statistics import median
 
 from harness.data import inputs_of
 from harness.kernels import count_kernels
@@ -34,15 +33,21 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
         row |= {"latency_ms": latency[name]} | ({} if name == "float" else {"our_lead_db": lead})
         results.rows.append(row)
 
+    # ORT's matched models differ only in their scales, so their spread is this run's noise.
+    alike = [latency[name] for name in matched if name.startswith("ORT")]
+    noise = max(alike) / min(alike) - 1
+    results.at_most("noise in the latencies, %", 100 * noise, 10)
     sqnr = quality[OURS].sqnr_db
     for peer in ("ORT", "NNCF"):
         versions = [name for name in matched if name.startswith(peer)]
         best = max(versions, key=lambda name: quality[name].sqnr_db)
         results.at_least(f"SQNR against {best}, dB", sqnr, quality[best].sqnr_db)
-        # The most integer of a peer's graphs; those differ only in their scales, and by noise.
-        most = max(kernels[name].integer_share for name in versions)
-        theirs = median(latency[name] for name in versions if kernels[name].integer_share == most)
-        results.at_most(f"latency against {peer}, matched, ms", latency[OURS], theirs)
+        fastest = min(latency[name] for name in versions)
+        results.at_most(
+            f"latency against {peer} plus {noise:.1%} of noise, ms",
+            latency[OURS],
+            fastest * (1 + noise),
+        )
     results.at_most("float convolutions", kernels[OURS].float_convolutions, 0)
     results.at_most("error of the reported SQNR, dB", abs(ours.report["sqnr_db"] - sqnr), 0.5)
 

@@ -1,6 +1,7 @@
 """Time and memory to calibrate on 256 samples and write the model, against the peers.
 
-wring's time is its whole process, mpirun included. A peer's leaves out Python's start and imports.
+wring's time is its whole process, mpirun included. A peer's time leaves out Python's start and
+imports, but its memory includes them.
 """
 
 import sys
@@ -20,7 +21,8 @@ IMAGE_PEERS = [
     "ORT percentile",
     "ORT percentile, strided",
 ]
-TEXT_PEERS = ["ORT forward pass", "ORT min-max", "ORT min-max, products only"]
+TEXT_QUANTIZERS = ["ORT min-max", "ORT min-max, products only"]
+TEXT_PEERS = ["ORT forward pass", "ORT min-max, ranges only", *TEXT_QUANTIZERS]
 SPEEDUP_OVER_PERCENTILE = {"resnet18": 3, "mobilenet_v1": 8}
 
 
@@ -63,7 +65,7 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
             {"run": name, **figures, "peak_private_mb": round(usage.peak_private_mb)}
         )
 
-    for peer in ["ORT percentile"] if is_image_model else TEXT_PEERS[1:]:
+    for peer in ["ORT percentile"] if is_image_model else TEXT_QUANTIZERS:
         speedup = usages[peer].seconds / ours.seconds
         results.at_least(
             f"speed-up over {peer}", speedup, SPEEDUP_OVER_PERCENTILE.get(folder.name, 1)

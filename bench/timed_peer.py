@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.data import BATCH_SIZE, read_batches
-from harness.quantizers import quantize_with_nncf, quantize_with_ort
+from harness.quantizers import PRODUCTS, calibrate_with_ort, quantize_with_nncf, quantize_with_ort
 from harness.runtime import run_model
 
 
@@ -19,9 +19,8 @@ with_ort = partial(quantize_with_ort, matched=True)
 PEERS: dict[str, Callable[[Path, Path], None]] = {
     "ORT forward pass": forward_pass,
     "ORT min-max": partial(with_ort, calibrator="min-max"),
-    "ORT min-max, products only": partial(
-        with_ort, calibrator="min-max", operators=["MatMul", "Gemm"]
-    ),
+    "ORT min-max, products only": partial(with_ort, calibrator="min-max", operators=PRODUCTS),
+    "ORT min-max, ranges only": calibrate_with_ort,
     "ORT percentile": partial(with_ort, calibrator="percentile"),
     "ORT percentile, strided": partial(with_ort, calibrator="percentile", strided=True),
     "NNCF": partial(quantize_with_nncf, matched=True, batch_size=BATCH_SIZE),

@@ -30,6 +30,7 @@ ORT_CALIBRATORS: dict[str, tuple[Any, dict[str, object]]] = {
     "entropy": (quantization.CalibrationMethod.Entropy, {}),
     "percentile": (quantization.CalibrationMethod.Percentile, {}),
 }
+PRODUCTS = ["MatMul", "Gemm"]
 ORT_MATCHED = {
     "per_channel": True,
     "reduce_range": True,
@@ -78,6 +79,13 @@ def quantize_with_ort(
             calibration_cache_path=ranges,
             **(ORT_MATCHED if matched else {}),
         )
+
+
+def calibrate_with_ort(folder: Path, augmented: Path) -> None:
+    """Only finds the min-max ranges around the products: no pre-processing, no quantized model."""
+    calibrator = quantization.create_calibrator(folder / "model.onnx", PRODUCTS, str(augmented))
+    calibrator.collect_data(BatchReader(read_batches(folder, "calibration")))
+    calibrator.compute_data()
 
 
 def quantize_with_nncf(

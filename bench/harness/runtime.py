@@ -100,7 +100,8 @@ def median_latencies_ms(
                 0.1
             )  # the previous session's threads spin for a while, and would take this one's cores
             session.run(None, inputs)
-            for _ in range(5):
+            end_of_turn = time.perf_counter() + 0.2
+            while time.perf_counter() < end_of_turn:
                 start = time.perf_counter()
                 session.run(None, inputs)
                 seconds[name].append(time.perf_counter() - start)
