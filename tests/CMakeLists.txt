@@ -14,3 +14,6 @@ foreach(folder IN LISTS layers)
     add_test(NAME ${folder} COMMAND ${layer}_test --gtest_brief=1)
   endif()
 endforeach()
+
+# It reads ONNX's test cases itself, to choose among them whether or not wring can load them.
+target_link_libraries(core_runtime_test PRIVATE ONNX::onnx_proto protobuf::libprotobuf)

@@ -1,0 +1,159 @@
+#include "core/runtime/cost.h"
+
+#include <algorithm>
+#include <cctype>
+#include <unordered_map>
+
+#include "core/graph/index.h"
+#include "core/graph/onnx.h"
+#include "core/runtime/executor.h"
+#include "core/runtime/preparation.h"
+
+namespace wring {
+namespace {
+
+// The shapes that decide a node's cost: those of some inputs, then of its first output.
+using Shapes = std::vector<Shape>;
+
+struct CostRule {
+  std::vector<size_t> inputs;
+  int64_t (*count)(const Node& node, const Shapes& shapes);
+  bool reads_output = true;
+};
+
+// The elements for each index of the first axis.
+int64_t row_size(const Shape& shape) {
+  return shape.empty() ? 1 : element_count({shape.begin() + 1, shape.end()});
+}
+
+// Each element of the last tensor meets one row of the weight.
+int64_t count_conv(const Node& /*node*/, const Shapes& shapes) {
+  return row_size(shapes[0]) * element_count(shapes[1]);
+}
+
+int64_t count_matmul(const Node& /*node*/, const Shapes& shapes) {
+  return shapes[0].empty() ? 0 : shapes[0].back() * element_count(shapes[1]);
+}
+
+int64_t count_gemm(const Node& /*node*/, const Shapes& shapes) {
+  return element_count(shapes[0]) * row_size(shapes[1]);
+}
+
+// Every weight is used once for each step of each sequence.
+int64_t count_recurrent(const Node& /*node*/, const Shapes& shapes) {
+  if (shapes[0].size() != 3) return 0;
+  return shapes[0][0] * shapes[0][1] * (element_count(shapes[1]) + element_count(shapes[2]));
+}
+
+// For two operands: the output's elements, times the sizes of the labels that they share and sum.
+int64_t count_einsum(const Node& node, const Shapes& shapes) {
+  std::string equation = node.text("equation", "");
+  std::erase(equation, ' ');
+  const size_t comma = equation.find(',');
+  const size_t arrow = std::min(equation.find("->"), equation.size());
+  if (node.inputs.size() != 2 || comma > arrow) return 0;
+  const Shape& first = shapes[0];
+  int64_t count = element_count(shapes[1]);
+  for (size_t i = 0; i < comma; ++i) {
+    const char label = equation[i];
+    const size_t axis = equation.find('.') < i ? first.size() - (comma - i) : i;
+    const bool is_summed = std::isalpha(label) != 0 && equation.find(label, comma) < arrow &&
+                           equation.find(label, arrow) == std::string::npos;
+    if (is_summed && axis < first.size()) count *= first[axis];
+  }
+  return count;
+}
+
+const CostRule* find_rule(const Node& node) {
+  static const std::unordered_map<std::string, CostRule> kRules = {
+      {"Conv", {{1}, count_conv}},
+      {"ConvInteger", {{1}, count_conv}},
+      {"QLinearConv", {{3}, count_conv}},
+      {"ConvTranspose", {{1, 0}, count_conv, false}},
+      {"MatMul", {{0}, count_matmul}},
+      {"MatMulInteger", {{0}, count_matmul}},
+      {"QLinearMatMul", {{0}, count_matmul}},
+      {"Gemm", {{0}, count_gemm}},
+      {"Einsum", {{0}, count_einsum}},
+      {"RNN", {{0, 1, 2}, count_recurrent, false}},
+      {"GRU", {{0, 1, 2}, count_recurrent, false}},
+      {"LSTM", {{0, 1, 2}, count_recurrent, false}},
+  };
+  const auto found = kRules.find(node.op);
+  return node.domain.empty() && found != kRules.end() ? &found->second : nullptr;
+}
+
+const std::string& first_output(const Node& node) {
+  return *std::ranges::find_if(node.outputs, [](const std::string& name) { return !name.empty(); });
+}
+
+std::vector<std::string> deciding_tensors(const Node& node, const CostRule& rule) {
+  std::vector<std::string> names;
+  names.reserve(rule.inputs.size() + 1);
+  for (size_t input : rule.inputs) names.push_back(node.input(input));
+  if (rule.reads_output) names.push_back(first_output(node));
+  return names;
+}
+
+Model expanded(Model model) {
+  prune(model.graph, {});
+  expand_functions(model);
+  return model;
+}
+
+}  // namespace
+
+std::map<std::string, int64_t> count_multiply_adds(const Model& model, const NamedTensors& inputs) {
+  const Model counted = expanded(model);
+  // A node is counted when its output appears, from the latest shapes of its inputs.
+  std::vector<std::string> observed;
+  std::vector<const Node*> completed_by;
+  std::map<std::string, int64_t> counts;
+  for_each_node(counted.graph, [&](const Node& node) {
+    const CostRule* rule = find_rule(node);
+    if (rule == nullptr) return;
+    counts[node.name] = 0;
+    for (size_t input : rule->inputs) observed.push_back(node.input(input));
+    observed.push_back(first_output(node));
+    completed_by.resize(observed.size());
+    completed_by.back() = &node;
+  });
+  std::unordered_map<std::string, Shape> latest;
+  Executor(counted, host(), observed).run(inputs, [&](size_t position, const Tensor& value) {
+    latest[observed[position]] = value.shape();
+    const Node* node = completed_by[position];
+    if (node == nullptr) return;
+    const CostRule& rule = *find_rule(*node);
+    Shapes shapes;
+    for (const std::string& name : deciding_tensors(*node, rule)) shapes.push_back(latest.at(name));
+    counts[node->name] += rule.count(*node, shapes);
+  });
+  return counts;
+}
+
+std::map<std::string, int64_t> count_multiply_adds(const Model& model) {
+  Model counted = expanded(model);
+  for (const std::string& input : counted.graph.inputs) {
+    auto& shape = counted.types.at(input).shape;
+    if (!shape) continue;
+    for (Dimension& size : *shape) size = {size.size < 0 ? 1 : size.size};
+  }
+  infer_types(counted);
+  const GraphIndex index(counted.graph);
+  std::map<std::string, int64_t> counts;
+  for_each_node(counted.graph, [&](const Node& node) {
+    const CostRule* rule = find_rule(node);
+    if (rule == nullptr) return;
+    Shapes shapes;
+    for (const std::string& name : deciding_tensors(node, *rule)) {
+      const Tensor* constant = index.constant(name);
+      const auto shape = constant != nullptr ? constant->shape() : known_shape(counted, name);
+      if (!shape || std::ranges::count(*shape, -1) > 0) return;
+      shapes.push_back(*shape);
+    }
+    counts[node.name] = rule->count(node, shapes);
+  });
+  return counts;
+}
+
+}  // namespace wring

@@ -1,0 +1,162 @@
+// ONNX's own operator tests. WRING_ONNX_CASES is the onnx package's backend/test/data/node folder.
+// WRING_ONNX_FILTER, a glob such as "test_conv*", runs only some and prints how each ended.
+#include <gtest/gtest.h>
+#include <onnx/onnx_pb.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <regex>
+#include <set>
+
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "core/graph/onnx.h"
+#include "core/runtime/executor.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kCommonCases = 1398;  // in onnx 1.22
+constexpr size_t kLeastPasses = 1200;
+
+// The tolerances of ONNX's own runner.
+constexpr double kRelativeTolerance = 1e-3;
+constexpr double kAbsoluteTolerance = 1e-7;
+
+// Whether a case uses only the default domain, and tensors of the types that real models use.
+bool is_common(const fs::path& folder) {
+  using Proto = onnx::TensorProto;
+  static const std::set<int> kTypes = {Proto::FLOAT, Proto::FLOAT16, Proto::BOOL,  Proto::INT8,
+                                       Proto::UINT8, Proto::INT16,   Proto::INT32, Proto::INT64};
+  onnx::ModelProto model;
+  std::ifstream file(folder / "model.onnx", std::ios::binary);
+  if (!model.ParseFromIstream(&file)) throw Error("cannot read the model in {}", folder.string());
+  const auto has_common_type = [](const onnx::ValueInfoProto& value) {
+    return kTypes.contains(value.type().tensor_type().elem_type());
+  };
+  const auto has_default_domain = [](const onnx::NodeProto& node) { return node.domain().empty(); };
+  return std::ranges::all_of(model.graph().input(), has_common_type) &&
+         std::ranges::all_of(model.graph().output(), has_common_type) &&
+         std::ranges::all_of(model.graph().node(), has_default_domain);
+}
+
+template <typename T, typename Agree>
+std::string first_difference(const Tensor& actual, const Tensor& expected, Agree agree) {
+  const std::vector<T> values = actual.to_vector<T>();
+  const std::vector<T> wanted = expected.to_vector<T>();
+  const auto [value, want] = std::ranges::mismatch(values, wanted, agree);
+  if (value == values.end()) return "";
+  return fmt::format("element {} is {}, not {}", value - values.begin(), *value, *want);
+}
+
+// Empty if the tensors agree.
+std::string difference(const Tensor& actual, const Tensor& expected) {
+  if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) {
+    return fmt::format("is {} {}, not {} {}", name_of(actual.dtype()), to_string(actual.shape()),
+                       name_of(expected.dtype()), to_string(expected.shape()));
+  }
+  if (!is_floating(actual.dtype())) {
+    return first_difference<int64_t>(actual, expected, std::equal_to());
+  }
+  return first_difference<double>(actual, expected, [](double value, double want) {
+    if (!std::isfinite(want)) return value == want || (std::isnan(value) && std::isnan(want));
+    return std::abs(value - want) <= kAbsoluteTolerance + kRelativeTolerance * std::abs(want);
+  });
+}
+
+// How the outputs differ from the case's; empty if they do not.
+std::string run_case(const fs::path& folder) {
+  const Model model = load_onnx(folder / "model.onnx");
+  const Executor executor(model, host());
+  const auto load = [&](const char* kind, size_t index) {
+    return load_onnx_tensor(folder / "test_data_set_0" / fmt::format("{}_{}.pb", kind, index));
+  };
+  NamedTensors inputs;
+  for (size_t i = 0; i < model.graph.inputs.size(); ++i) {
+    inputs[model.graph.inputs[i]] = load("input", i);
+  }
+  const Tensors outputs = executor.run(inputs);
+  for (size_t i = 0; i < model.graph.outputs.size(); ++i) {
+    const std::string problem = difference(outputs.at(i), load("output", i));
+    if (!problem.empty()) return fmt::format("output {} {}", i, problem);
+  }
+  return "";
+}
+
+// A refusal without the names of files, nodes and tensors, so that like ones are counted together.
+std::string cause_of(const std::string& refusal) {
+  static const std::regex kParticulars(
+      R"(^\S*model\.onnx:? |wring cannot run[^\n]*\n *| \(nodes? '[^\n]*|(node|tensor|input|output) '[^']*' ?|\n)");
+  return std::regex_replace(refusal, kParticulars, "");
+}
+
+class Conformance : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (std::getenv("WRING_ONNX_CASES") == nullptr) {
+      GTEST_SKIP() << "WRING_ONNX_CASES is not set; launch/test sets it";
+    }
+  }
+
+  static std::vector<fs::path> cases(bool common) {
+    std::vector<fs::path> folders;
+    for (const auto& entry : fs::directory_iterator(std::getenv("WRING_ONNX_CASES"))) {
+      if (is_common(entry.path()) == common) folders.push_back(entry.path());
+    }
+    std::ranges::sort(folders);
+    return folders;
+  }
+
+  // Fails for each case that neither passes nor is refused. Returns how many passed.
+  size_t run(const std::vector<fs::path>& folders) const {
+    size_t tried = 0;
+    size_t passes = 0;
+    std::map<std::string, std::vector<std::string>> refusals;
+    for (const fs::path& folder : folders) {
+      const std::string name = folder.filename();
+      if (filter_ != nullptr && !matches_glob(filter_, name)) continue;
+      ++tried;
+      try {
+        const std::string problem = run_case(folder);
+        if (!problem.empty()) throw Error(problem);
+        if (filter_ != nullptr) fmt::print("passed {}\n", name);
+        ++passes;
+      } catch (const InputError& refusal) {
+        if (filter_ != nullptr) fmt::print("refused {}: {}\n", name, refusal.what());
+        refusals[cause_of(refusal.what())].push_back(name);
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << name << ": " << error.what();
+      }
+    }
+    fmt::print("{} of {} cases pass\n", passes, tried);
+    for (const auto& [cause, names] : refusals) {
+      fmt::print("{:5} refused: {} [{}]\n", names.size(), cause, join(names, 1));
+    }
+    return passes;
+  }
+
+  const char* filter_ = std::getenv("WRING_ONNX_FILTER");
+};
+
+TEST_F(Conformance, CommonCasesMostlyPassAndAreOtherwiseRefused) {
+  const std::vector<fs::path> common = cases(true);
+  ASSERT_EQ(common.size(), kCommonCases);
+  const size_t passes = run(common);
+  if (filter_ == nullptr) {
+    EXPECT_GE(passes, kLeastPasses);
+  }
+}
+
+TEST_F(Conformance, OtherCasesPassOrAreRefused) {
+  const std::vector<fs::path> others = cases(false);
+  ASSERT_FALSE(others.empty());
+  run(others);
+}
+
+}  // namespace
+}  // namespace wring
