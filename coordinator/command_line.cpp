@@ -1,0 +1,120 @@
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "coordinator/commands.h"
+#include "coordinator/logging.h"
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "core/graph/onnx.h"
+#include "core/tensor/device.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+struct Arguments {
+  std::string command;  // empty for --help and --version, which only print `text`
+  std::string text;
+  RecipeArguments recipe;
+  std::string model;
+  std::string input_arrays;
+  std::string output_arrays;
+};
+
+std::string describe_version() {
+  return fmt::format("wring {}\ndevices: cpu ({})\nONNX {}\n{}", WRING_VERSION, describe_cpu(),
+                     onnx_library_version(), mpi_library_version());
+}
+
+void add_recipe_options(CLI::App& command, RecipeArguments& recipe) {
+  command.add_option("RECIPE", recipe.file, "A YAML recipe")->required();
+  command.add_option("--set", recipe.overrides, "Override a key: steps.quantize.calibrator=mse")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false)
+      ->take_all();
+  command.add_option("--output", recipe.output, "Override the output folder")->type_name("DIR");
+  command.add_flag("--fresh", "Start from the beginning, whatever the output folder holds");
+}
+
+void add_commands(CLI::App& app, Arguments& arguments) {
+  add_recipe_options(*app.add_subcommand("run", "Compress, evaluate and report"), arguments.recipe);
+  add_recipe_options(*app.add_subcommand("check", "Check recipe, model and data; print the plan"),
+                     arguments.recipe);
+
+  CLI::App& inspect = *app.add_subcommand("inspect", "Show a model's inputs, operators and sizes");
+  inspect.add_option("MODEL", arguments.model, "An ONNX file")->required();
+
+  CLI::App& predict = *app.add_subcommand("predict", "Run a model once");
+  predict.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  predict.add_option("IN", arguments.input_arrays, "An .npz, keyed by input name")->required();
+  predict.add_option("OUT", arguments.output_arrays, "The .npz to write")->required();
+}
+
+[[noreturn]] void reject_command(CLI::App& app) {
+  std::vector<std::string> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+  const std::vector<std::string> words = app.remaining();
+  if (words.empty()) throw InputError("give a command: {}; see `wring --help`", join(names));
+  throw InputError("unknown command '{}'; {}", words.front(), suggest(words.front(), names));
+}
+
+Arguments parse_arguments(int argc, const char* const* argv) {
+  CLI::App app("Compresses a trained model, on as many MPI ranks as it is given.", "wring");
+  app.footer("Exit status: 0 done, 1 failure while running, 2 bad input, 3 a gate was missed.");
+  app.set_version_flag("--version", describe_version, "Print the version, devices and libraries");
+  app.require_subcommand(1);
+  Arguments arguments;
+  add_commands(app, arguments);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return {.text = app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return {.text = std::string(version.what()) + "\n"};
+  } catch (const CLI::ParseError& error) {
+    if (app.get_subcommands().empty()) reject_command(app);
+    throw InputError("{}; see `wring {} --help`", error.what(),
+                     app.get_subcommands().front()->get_name());
+  }
+  arguments.command = app.get_subcommands().front()->get_name();
+  return arguments;
+}
+
+ExitStatus dispatch(Team& team, const Arguments& arguments) {
+  if (arguments.command == "run") return run_recipe(team, arguments.recipe);
+  if (arguments.command == "check") {
+    check_recipe(team, arguments.recipe);
+  } else if (arguments.command == "predict") {
+    const int threads = team.share_of_cores();
+    if (team.is_coordinator()) {
+      predict(arguments.model, arguments.input_arrays, arguments.output_arrays, threads);
+    }
+  } else if (team.is_coordinator()) {
+    fmt::print("{}",
+               arguments.command == "inspect" ? describe_model(arguments.model) : arguments.text);
+  }
+  return ExitStatus::kDone;
+}
+
+}  // namespace
+
+ExitStatus run_command_line(int argc, const char* const* argv) {
+  // It outlives the error message: mpirun stops every rank once one has left with a bad status.
+  std::unique_ptr<Team> team;
+  try {
+    team = Team::join();
+    start_logging(team->is_coordinator());
+    ExitStatus status = ExitStatus::kDone;
+    team->guard([&] {
+      status = dispatch(*team, parse_arguments(argc, argv));
+      if (std::fflush(stdout) != 0) throw Error("cannot write to standard output");
+    });
+    return status;
+  } catch (const std::exception& error) {
+    if (!team || team->is_coordinator()) std::fprintf(stderr, "error: %s\n", error.what());
+    const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
+    return is_bad_input ? ExitStatus::kBadInput : ExitStatus::kFailed;
+  }
+}
+
+}  // namespace wring

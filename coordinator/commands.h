@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace wring {
+
+class Team;
+
+enum class ExitStatus : uint8_t { kDone = 0, kFailed = 1, kBadInput = 2, kGateMissed = 3 };
+
+// Reads the command line and does what it says, on every rank. Rank 0 prints any error.
+ExitStatus run_command_line(int argc, const char* const* argv);
+
+struct RecipeArguments {
+  std::string file;
+  std::vector<std::string> overrides;
+  std::string output;
+};
+
+// Collectives, to be called inside Team::guard. Rank 0 prints the result.
+ExitStatus run_recipe(Team& team, const RecipeArguments& arguments);
+void check_recipe(Team& team, const RecipeArguments& arguments);
+
+// These are for one rank.
+std::string describe_model(const std::filesystem::path& path);
+void predict(const std::filesystem::path& model_path, const std::filesystem::path& input_path,
+             const std::filesystem::path& output_path, int threads);
+
+}  // namespace wring

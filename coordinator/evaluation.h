@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/recipe.h"
+#include "worker/worker.h"
+
+namespace wring {
+
+// The metrics that the recipe names, then those that it gets unasked. `outputs` are the model's, on
+// some samples of `data`.
+std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Dataset& data,
+                                             const Tensors& outputs);
+
+std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries);
+
+struct MetricResult {
+  MetricEntry entry;
+  Scores scores;
+  double drop;                 // positive is worse; not finite for sqnr
+  std::optional<bool> passed;  // absent if there is no gate
+};
+
+// A drop that is exactly at a gate passes, and one that is not a finite number misses.
+MetricResult judge(const MetricEntry& entry, const Scores& scores);
+
+// "top1", or "top1 of logits" if the entry names an output.
+std::string describe_metric(const MetricEntry& entry);
+// "max_drop 0.01"; empty if there is no gate.
+std::string describe_gate(const MetricEntry& entry);
+
+}  // namespace wring

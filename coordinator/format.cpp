@@ -1,0 +1,41 @@
+#include "coordinator/format.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace wring {
+
+std::string count_of(int64_t count, const std::string& singular, const std::string& plural) {
+  if (count == 1) return "1 " + singular;
+  return fmt::format("{} {}", count, plural.empty() ? singular + "s" : plural);
+}
+
+std::string abbreviate(int64_t amount, const std::string& unit) {
+  auto scaled = static_cast<double>(amount);
+  std::string prefix;
+  for (const char next : std::string_view("kMGTPE")) {
+    if (scaled < 999.5) break;
+    scaled /= 1000;
+    prefix = next;
+  }
+  const std::string suffix = prefix + unit;
+  return fmt::format("{:.3g}{}{}", scaled, suffix.empty() ? "" : " ", suffix);
+}
+
+std::string format_table(const Table& rows, const std::string& indent) {
+  std::vector<size_t> widths;
+  for (const std::vector<std::string>& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i + 1 < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const std::vector<std::string>& row : rows) {
+    std::string line = indent;
+    for (size_t i = 0; i < row.size(); ++i) line += fmt::format("{:{}}  ", row[i], widths[i]);
+    text += line.substr(0, line.find_last_not_of(' ') + 1) + "\n";
+  }
+  return text;
+}
+
+}  // namespace wring

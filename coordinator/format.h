@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// Numbers and tables for people to read.
+namespace wring {
+
+// "1 rank", "2 ranks". The plural defaults to the singular with an s.
+std::string count_of(int64_t count, const std::string& singular, const std::string& plural = "");
+
+// With a decimal prefix: "46.8 MB" for the unit "B", "1.81 G" for none.
+std::string abbreviate(int64_t amount, const std::string& unit = "");
+
+// Left-aligned columns, a line for each row. Rows may differ in length; a row's last cell is free
+// to overrun its column.
+using Table = std::vector<std::vector<std::string>>;
+std::string format_table(const Table& rows, const std::string& indent = "");
+
+}  // namespace wring

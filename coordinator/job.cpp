@@ -1,0 +1,181 @@
+#include "coordinator/job.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "coordinator/evaluation.h"
+#include "coordinator/format.h"
+#include "coordinator/output_folder.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/graph/onnx.h"
+#include "core/runtime/executor.h"
+#include "core/tensor/device.h"
+#include "quant/target.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+std::vector<std::string> distinct_across_ranks(Team& team, const std::string& own) {
+  std::vector<std::string> distinct;
+  for (std::string& value : team.all_gather(own)) {
+    if (std::ranges::find(distinct, value) == distinct.end()) distinct.push_back(std::move(value));
+  }
+  return distinct;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+void warn_of_mixed_hardware(Team& team) {
+  const std::vector<std::string> kinds = distinct_across_ranks(team, describe_cpu());
+  if (kinds.size() == 1) return;
+  log_warning(
+      fmt::format("the ranks run on different kinds of CPU ({}), so the result may depend "
+                  "on the number of ranks",
+                  join(kinds)));
+}
+
+// Says which file or key an InputError of `check` is about.
+void in_context(const std::string& where, const std::function<void()>& check) {
+  try {
+    check();
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", where, error.what());
+  }
+}
+
+void require_data_for_metrics(const Recipe& recipe) {
+  for (const MetricEntry& entry : recipe.metrics) {
+    if (entry.needs_data() && !recipe.splits.contains("eval")) {
+      throw InputError("{}: {} cannot be computed without data; add `eval: PATH` under `data`",
+                       entry.where, entry.options.name);
+    }
+  }
+}
+
+// Opens a split and tries the model on it.
+std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
+  std::unique_ptr<Dataset> data;
+  in_context(split.where, [&] {
+    data = open_dataset(split.options, input_specs(job.model));
+    job.trial = run_trial(job.model, *job.recipe.device, *data);
+  });
+  return data;
+}
+
+void prepare_evaluation(Job& job) {
+  job.metrics = job.recipe.metrics;
+  const auto found = job.recipe.splits.find("eval");
+  if (found == job.recipe.splits.end()) return;
+
+  Split split = found->second;
+  std::vector<std::string>& arrays = split.options.label_arrays;
+  for (const MetricEntry& entry : job.metrics) {
+    const std::string& labels = entry.options.labels;
+    if (labels != "labels" && std::ranges::find(arrays, labels) == arrays.end())
+      arrays.push_back(labels);
+  }
+  job.eval = open_split(job, split);
+  job.metrics = add_default_metrics(job.metrics, *job.eval, job.trial->outputs);
+  in_context(split.where,
+             [&] { job.worker.check_metrics(job.model, *job.eval, options_of(job.metrics)); });
+}
+
+void prepare_calibration(Job& job) {
+  const auto reader = std::ranges::find_if(
+      job.plans, [](const StepPlan& plan) { return plan.calibration_passes > 0; });
+  if (reader == job.plans.end()) return;
+  const auto found = job.recipe.splits.find("calibration");
+  if (found == job.recipe.splits.end()) {
+    throw InputError(
+        "{}: the step '{}' needs samples of real inputs; add `calibration: PATH` under `data`",
+        job.recipe.file, job.recipe.steps[reader - job.plans.begin()].name);
+  }
+  job.calibration = open_split(job, found->second);
+}
+
+std::string describe_split(const Job& job, const std::string& name) {
+  const Dataset* data = nullptr;
+  if (name == "calibration") data = job.calibration.get();
+  if (name == "eval") data = job.eval.get();
+  if (data == nullptr) return "not read by any step";
+  return fmt::format("{} in {} of up to {}", count_of(data->sample_count(), "sample"),
+                     count_of(data->batch_count(), "batch", "batches"), data->batch_size());
+}
+
+std::string describe_metrics(const std::vector<MetricEntry>& metrics) {
+  std::vector<std::string> names;
+  for (const MetricEntry& entry : metrics) {
+    const std::string gate = entry.has_gate() ? " (" + describe_gate(entry) + ")" : "";
+    names.push_back(describe_metric(entry) + gate);
+  }
+  return names.empty() ? "none, since the recipe has no data.eval" : join(names);
+}
+
+std::string describe_step(size_t index, const NamedStep& step, const StepPlan& plan) {
+  Table left_alone;
+  for (const LayerOutcome& layer : plan.layers) {
+    if (!layer.compressed) left_alone.push_back({layer.name, layer.op, layer.detail});
+  }
+  return fmt::format("\nstep {}, {}: {}\n  {}; {} to compress, {} left alone\n{}", index + 1,
+                     step.name, plan.summary,
+                     count_of(plan.calibration_passes, "calibration pass", "calibration passes"),
+                     count_of(std::ssize(plan.layers) - std::ssize(left_alone), "layer"),
+                     left_alone.size(), format_table(left_alone, "    "));
+}
+
+}  // namespace
+
+Job::Job(Team& job_team, Recipe job_recipe)
+    : team(job_team),
+      recipe(std::move(job_recipe)),
+      threads(recipe.threads ? *recipe.threads : team.share_of_cores()),
+      scheduler(team.rank(), team.size()),
+      worker(team, scheduler, *recipe.device, threads),
+      hosts(distinct_across_ranks(team, host_name())) {
+  warn_of_mixed_hardware(team);
+  require_data_for_metrics(recipe);
+  if (team.is_coordinator())
+    check_output_folder(recipe.output, recipe.model, !recipe.steps.empty());
+
+  model = load_onnx(recipe.model);
+  in_context(recipe.model.string(), [&] { require_supported(model); });
+  plans = plan_steps(model, recipe.steps, *recipe.target);
+  prepare_evaluation(*this);
+  prepare_calibration(*this);
+  team.barrier();
+}
+
+std::string describe_plan(const Job& job) {
+  const Recipe& recipe = job.recipe;
+  Table facts{
+      {"model", recipe.model.string()},
+      {"target", recipe.target->name},
+      {"device", fmt::format("{}, {} of {}", recipe.device->name(),
+                             count_of(job.team.size(), "rank"), count_of(job.threads, "thread"))}};
+  for (const auto& [name, split] : recipe.splits) {
+    facts.push_back({"data." + name, describe_split(job, name)});
+  }
+  int passes = 0;
+  std::string steps;
+  for (size_t i = 0; i < job.plans.size(); ++i) {
+    passes += job.plans[i].calibration_passes;
+    steps += describe_step(i, recipe.steps[i], job.plans[i]);
+  }
+  facts.push_back(
+      {"passes", fmt::format("{} to calibrate, {} to evaluate", passes, job.eval ? 1 : 0)});
+  facts.push_back({"metrics", describe_metrics(job.metrics)});
+  facts.push_back({"output", recipe.output.string()});
+  return format_table(facts) +
+         (steps.empty() ? "\nno steps: the model is only evaluated\n" : steps);
+}
+
+}  // namespace wring

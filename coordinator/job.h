@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/recipe.h"
+#include "coordinator/scheduler.h"
+#include "coordinator/trial.h"
+#include "worker/worker.h"
+
+namespace wring {
+
+// A recipe with its model and data, checked and ready for the long work.
+struct Job {
+  // A collective. Makes every check that can be made in seconds, throws InputError, and writes
+  // nothing. `job_team` must outlive the job.
+  Job(Team& job_team, Recipe job_recipe);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  Team& team;
+  Recipe recipe;
+  int threads;
+  RoundRobinScheduler scheduler;
+  Worker worker;
+  std::vector<std::string> hosts;  // each once, in the order of their ranks
+
+  Model model;
+  std::vector<StepPlan> plans;           // one for each step
+  std::unique_ptr<Dataset> calibration;  // null if no step reads it
+  std::unique_ptr<Dataset> eval;         // null if the recipe has none
+  std::vector<MetricEntry> metrics;      // with the defaults; empty if there is no evaluation
+  std::optional<Trial> trial;            // on `calibration`, or else on `eval`
+};
+
+// What `wring check` prints.
+std::string describe_plan(const Job& job);
+
+}  // namespace wring

@@ -1,0 +1,146 @@
+#include <algorithm>
+
+#include "compression/pipeline.h"
+#include "coordinator/commands.h"
+#include "coordinator/format.h"
+#include "coordinator/trial.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/data/npz.h"
+#include "core/graph/onnx.h"
+#include "core/runtime/executor.h"
+#include "core/tensor/device.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string describe_shape(const TensorType& type) {
+  if (!type.shape) return "any shape";
+  std::vector<std::string> sizes;
+  for (const Dimension& axis : *type.shape) {
+    const std::string dynamic = axis.symbol.empty() ? "?" : axis.symbol;
+    sizes.push_back(axis.size >= 0 ? std::to_string(axis.size) : dynamic);
+  }
+  return "[" + join(sizes) + "]";
+}
+
+std::string describe_tensors(const Model& model, const std::vector<std::string>& names) {
+  Table rows;
+  for (const std::string& name : names) {
+    const TensorType& type = model.types.at(name);
+    rows.push_back({name, name_of(type.dtype), describe_shape(type)});
+  }
+  return format_table(rows, "  ");
+}
+
+// The commonest first.
+std::string describe_operators(const Model& model) {
+  std::map<std::string, int64_t> counts;
+  for_each_node(model.graph, [&](const Node& node) {
+    ++counts[node.domain.empty() ? node.op : node.domain + "." + node.op];
+  });
+  std::vector<std::pair<std::string, int64_t>> sorted(counts.begin(), counts.end());
+  std::ranges::stable_sort(sorted, std::greater(), [](const auto& entry) { return entry.second; });
+  Table rows;
+  for (const auto& [op, count] : sorted) rows.push_back({op, std::to_string(count)});
+  return format_table(rows, "  ");
+}
+
+// Constants of int64 and bool hold shapes, indices and masks, which nobody trained.
+int64_t count_parameters(const Model& model) {
+  int64_t count = 0;
+  for_each_graph(model.graph, [&](const Graph& graph) {
+    for (const auto& [name, constant] : graph.constants) {
+      if (constant.dtype() != DType::kInt64 && constant.dtype() != DType::kBool)
+        count += constant.size();
+    }
+  });
+  return count;
+}
+
+// Floats may be rounded to other floats. Any other conversion must keep every value.
+Tensor convert_input(const Tensor& array, DType wanted, const std::string& where) {
+  if (array.dtype() == wanted) return array;
+  Tensor converted = cast(array, wanted);
+  if (is_floating(array.dtype()) && is_floating(wanted)) return converted;
+  if (converted.to_vector<double>() != array.to_vector<double>()) {
+    throw InputError(
+        "{0} is {1}, with values that the model's {2} input cannot hold; save it as {2}", where,
+        name_of(array.dtype()), name_of(wanted));
+  }
+  return converted;
+}
+
+NamedTensors read_inputs(const Model& model, const fs::path& path) {
+  NamedTensors arrays = read_npz(path);
+  std::vector<std::string> names;
+  for (const auto& [name, array] : arrays) names.push_back(name);
+
+  NamedTensors inputs;
+  for (const std::string& name : model.graph.inputs) {
+    const auto array = arrays.extract(name);
+    if (array.empty()) {
+      throw InputError(
+          "{}: no array for the model's input '{}'; it holds [{}], so name each array "
+          "after its input",
+          path.string(), name, join(names));
+    }
+    inputs[name] = convert_input(array.mapped(), model.types.at(name).dtype,
+                                 fmt::format("{}: the array '{}'", path.string(), name));
+  }
+  for (const auto& [name, array] : arrays) {
+    log_warning(fmt::format("{}: the array '{}' is not used, since the model has no such input",
+                            path.string(), name));
+  }
+  return inputs;
+}
+
+}  // namespace
+
+std::string describe_model(const fs::path& path) {
+  const Model model = load_onnx(path);
+  const std::vector<std::string> unsupported = unsupported_nodes(model);
+  const int64_t parameters = count_parameters(model);
+  const int64_t bytes = onnx_size_bytes(path);
+  const int64_t multiply_adds = multiply_adds_per_sample(model, std::nullopt);
+
+  const Table facts{
+      {"model", path.string()},
+      {"opset", std::to_string(model.opset)},
+      {"size", fmt::format("{} ({})", bytes, abbreviate(bytes, "B"))},
+      {"parameters", fmt::format("{} ({})", parameters, abbreviate(parameters))},
+      {"multiply-adds",
+       fmt::format("{} ({}) a sample{}", multiply_adds, abbreviate(multiply_adds),
+                   has_fixed_sample_shape(model) ? "" : ", with every dynamic axis at 1")},
+      {"quantized", is_quantized(model) ? "yes" : "no"}};
+  std::string text =
+      fmt::format("{}\ninputs\n{}\noutputs\n{}\noperators\n{}", format_table(facts),
+                  describe_tensors(model, model.graph.inputs),
+                  describe_tensors(model, model.graph.outputs), describe_operators(model));
+  if (!unsupported.empty()) text += "\nunsupported\n";
+  for (const std::string& line : unsupported) text += "  " + line + "\n";
+  return text;
+}
+
+void predict(const fs::path& model_path, const fs::path& input_path, const fs::path& output_path,
+             int threads) {
+  for (const fs::path& input : {model_path, input_path}) {
+    if (std::error_code absent; fs::equivalent(input, output_path, absent)) {
+      throw InputError("{}: the outputs would overwrite this input; name another file",
+                       input.string());
+    }
+  }
+  set_cpu_threads(threads);
+  const Model model = load_onnx(model_path);
+  const Executor executor(model, host());
+  const Tensors outputs = executor.run(read_inputs(model, input_path));
+
+  NamedTensors arrays;
+  for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];
+  write_npz(output_path, arrays);
+}
+
+}  // namespace wring

@@ -1,0 +1,150 @@
+#include "coordinator/output_folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+
+#include "coordinator/report.h"
+#include "core/base/error.h"
+#include "core/base/mapped_file.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The staging folder takes this name once it is whole and on disk.
+constexpr const char* kReadyFolder = ".wring-ready";
+constexpr const char* kReplacedReport = ".replaced-report.json";
+
+[[noreturn]] void refuse(const fs::path& path, const std::string& problem) {
+  throw InputError("{}: {}; choose another folder with `output:` or --output", path.string(),
+                   problem);
+}
+
+void check_writable(const fs::path& folder) {
+  fs::path existing = folder;
+  std::error_code hidden;
+  while (!fs::exists(fs::symlink_status(existing, hidden))) existing = existing.parent_path();
+  if (!fs::is_directory(existing, hidden)) {
+    refuse(folder,
+           fmt::format("cannot be the output, since {} is not a folder", existing.string()));
+  }
+  if (access(existing.c_str(), W_OK | X_OK) != 0) {
+    refuse(folder, fmt::format("cannot write in {} ({})", existing.string(), std::strerror(errno)));
+  }
+}
+
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    names.push_back(entry.path().filename().string());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+void sync_to_disk(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  // EINVAL: this file system does not sync folders.
+  const int cause = descriptor < 0 || (fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
+  if (descriptor >= 0) close(descriptor);
+  if (cause != 0) throw Error("{}: cannot write to disk ({})", path.string(), std::strerror(cause));
+}
+
+// May be repeated after being stopped anywhere. Every old file is gone before a new one arrives.
+void move_ready_result(const fs::path& folder) {
+  const fs::path ready = folder / kReadyFolder;
+  if (fs::exists(ready / kReportFile)) {
+    if (fs::exists(folder / kReportFile)) fs::rename(folder / kReportFile, ready / kReplacedReport);
+    for (const std::string& name : files_in_report(ready / kReplacedReport))
+      fs::remove(folder / name);
+    fs::remove(ready / kReplacedReport);
+
+    const std::vector<std::string> names = names_in(ready);
+    for (const std::string& name : names) fs::remove(folder / name);
+    for (const std::string& name : names) {
+      if (name != kReportFile) fs::rename(ready / name, folder / name);
+    }
+    sync_to_disk(folder);
+    fs::rename(ready / kReportFile, folder / kReportFile);
+    sync_to_disk(folder);
+  }
+  fs::remove_all(ready);
+}
+
+}  // namespace
+
+void check_output_folder(const fs::path& folder, const fs::path& input_model, bool writes_model) {
+  check_writable(folder);
+
+  std::vector<std::string> replaced = files_in_report(folder / kReportFile);
+  replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile});
+  if (writes_model) replaced.emplace_back(kModelFile);
+  for (const std::string& name : replaced) {
+    std::error_code absent;
+    if (fs::equivalent(folder / name, input_model, absent)) {
+      refuse(folder / name, "this is the input model, and the result would overwrite it");
+    }
+    if (fs::is_directory(folder / name, absent)) {
+      refuse(folder / name, "this is a folder, and the result has a file of that name");
+    }
+  }
+
+  const fs::path recipe = folder / kRecipeFile;
+  if (fs::exists(recipe) && !MappedFile(recipe).bytes().starts_with(kFilledInHeader)) {
+    refuse(recipe, "wring did not write this recipe, and the filled-in one would overwrite it");
+  }
+}
+
+fs::path staging_folder(const fs::path& folder) { return folder / ".wring-staging"; }
+
+OutputFolder::OutputFolder(fs::path folder) : folder_(std::move(folder)) {
+  std::error_code failure;
+  is_new_ = fs::create_directories(folder_, failure);
+  if (failure) refuse(folder_, fmt::format("cannot make the folder ({})", failure.message()));
+
+  // Some cluster file systems have no locks; there the run goes ahead without one.
+  lock_ = open(folder_.c_str(), O_RDONLY | O_CLOEXEC);
+  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    close(lock_);
+    refuse(folder_, "another run of wring is writing there");
+  }
+  move_ready_result(folder_);
+  fs::remove_all(staging_folder(folder_));
+  fs::create_directory(staging_folder(folder_));
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;
+  fs::remove_all(staging_folder(folder_), ignored);
+  if (is_new_) fs::remove(folder_, ignored);  // only if it is empty
+  close(lock_);
+}
+
+void OutputFolder::stage(const std::string& name, const std::string& content) const {
+  const fs::path path = staging_folder(folder_) / name;
+  std::ofstream file(path, std::ios::binary);
+  file << content;
+  file.close();
+  if (!file) throw Error("{}: cannot write the file ({})", path.string(), std::strerror(errno));
+}
+
+std::vector<std::string> OutputFolder::staged_names() const {
+  return names_in(staging_folder(folder_));
+}
+
+void OutputFolder::publish() const {
+  const fs::path staging = staging_folder(folder_);
+  for (const std::string& name : staged_names()) sync_to_disk(staging / name);
+  sync_to_disk(staging);
+  fs::rename(staging, folder_ / kReadyFolder);
+  move_ready_result(folder_);
+}
+
+}  // namespace wring

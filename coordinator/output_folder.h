@@ -1,0 +1,50 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace wring {
+
+inline constexpr const char* kModelFile = "model.onnx";
+inline constexpr const char* kRecipeFile = "recipe.yaml";
+inline constexpr const char* kLogFile = "wring.log";
+inline constexpr const char* kReportFile = "report.json";
+
+// The first line of a filled-in recipe, which tells it from one that somebody wrote.
+inline constexpr const char* kFilledInHeader =
+    "# Filled in by wring, and replaced by the next run into this folder.\n";
+
+// Throws InputError if `folder` cannot be written, or if a result there would replace `input_model`
+// or a recipe that wring did not write. Changes nothing.
+void check_output_folder(const std::filesystem::path& folder,
+                         const std::filesystem::path& input_model, bool writes_model);
+
+// Where a result is put together, inside `folder`.
+std::filesystem::path staging_folder(const std::filesystem::path& folder);
+
+// One run's hold on an output folder, on rank 0. Until publish(), an earlier result is untouched.
+class OutputFolder {
+ public:
+  // Makes the folder and an empty staging folder. Throws InputError if another run holds it.
+  explicit OutputFolder(std::filesystem::path folder);
+  // Discards whatever was staged and not published.
+  ~OutputFolder();
+  OutputFolder(const OutputFolder&) = delete;
+  OutputFolder& operator=(const OutputFolder&) = delete;
+
+  void stage(const std::string& name, const std::string& content) const;
+  std::vector<std::string> staged_names() const;  // sorted
+
+  // Replaces the earlier result by the staged files. The report, whose `files` must list them, goes
+  // first and comes last, so a folder with a report is whole. If the process dies meanwhile, the
+  // next run into the folder completes the move.
+  void publish() const;
+
+ private:
+  std::filesystem::path folder_;
+  int lock_ = -1;
+  bool is_new_ = false;
+};
+
+}  // namespace wring

@@ -1,0 +1,125 @@
+#include "coordinator/recipe.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "compression/settings_document.h"
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "quant/target.h"
+
+namespace wring {
+namespace {
+
+constexpr int64_t kRecipeVersion = 1;
+constexpr int64_t kMostThreads = 1024;
+
+void check_version(const Settings& version) {
+  const int64_t number = version.integer(1, std::numeric_limits<int64_t>::max(), kRecipeVersion);
+  if (number != kRecipeVersion) {
+    version.fail(fmt::format("this wring reads recipes of version {}, not {}; upgrade wring",
+                             kRecipeVersion, number));
+  }
+}
+
+std::filesystem::path read_model_path(const Settings& model) {
+  if (!model.is_mapping()) return model.path();
+  std::filesystem::path path = model["path"].path();
+  if (model["params"].present()) {
+    model["params"].fail("Paddle models are not supported yet; export the model to ONNX");
+  }
+  return path;
+}
+
+void check_format(const Settings& format) {
+  if (format.choice({"onnx", "paddle"}, "onnx") == "paddle") {
+    format.fail("paddle is not supported yet; use onnx");
+  }
+}
+
+Device& choose_device(const Settings& device) {
+  if (device.choice({"auto", "cpu", "cuda"}, "auto") == "cuda") {
+    device.fail("this build of wring has no CUDA device; use cpu or auto");
+  }
+  return host();
+}
+
+// A step is a mapping with one key, its kind.
+std::string read_step_kind(const Settings& item) {
+  const std::vector<std::string> kinds = step_kinds();
+  const std::vector<std::string> keys = item.expand_as_key().keys();
+  if (keys.empty()) item.fail("a step is empty; write its kind, one of " + join(kinds));
+
+  const auto kind = std::ranges::find_first_of(keys, kinds);
+  if (kind == keys.end()) {
+    item.fail(fmt::format("unknown step '{}'; {}", keys.front(), suggest(keys.front(), kinds)));
+  }
+  for (const std::string& key : keys) {
+    if (key == *kind) continue;
+    if (std::ranges::find(kinds, key) != kinds.end()) {
+      item[key].fail("two steps share one item of the list; start each with `- `");
+    }
+    item[key].fail(
+        fmt::format("'{0}' stands beside '{1}'; indent it further, so that it is under "
+                    "'{1}'",
+                    key, *kind));
+  }
+  return *kind;
+}
+
+std::vector<NamedStep> read_steps(const Settings& list, const Target& target) {
+  std::vector<NamedStep> steps;
+  std::vector<std::string> given_names;
+  for (const Settings& item : list.items()) {
+    const std::string kind = read_step_kind(item);
+    const Settings options = item[kind];
+    std::string name = kind;
+    if (options["name"].present()) {
+      name = options["name"].text();
+      if (std::ranges::find(given_names, name) != given_names.end()) {
+        options["name"].fail(fmt::format("an earlier step is named '{}' too; rename one", name));
+      }
+      given_names.push_back(name);
+    }
+    steps.push_back({kind, name, make_step(kind, options, target)});
+  }
+  return steps;
+}
+
+Recipe read_keys(const Settings& settings, const std::string& default_output) {
+  Recipe recipe;
+  check_version(settings["version"]);
+  recipe.model = read_model_path(settings["model"]);
+  recipe.output = settings["output"].path(default_output);
+  check_format(settings["format"]);
+  recipe.target = &find_target(settings["target"].choice(target_names(), "onnxruntime"));
+  recipe.device = &choose_device(settings["device"]);
+  recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);
+  if (settings["threads"].present()) recipe.threads = settings["threads"].integer(1, kMostThreads);
+  recipe.splits = read_splits(settings["data"], recipe.seed);
+  recipe.steps = read_steps(settings["steps"], *recipe.target);
+  recipe.metrics = read_metrics(settings);
+  return recipe;
+}
+
+}  // namespace
+
+Recipe read_recipe(const RecipeSource& source) {
+  const std::filesystem::path file = source.working_folder / source.file;
+  SettingsDocument document(source.text, source.file,
+                            std::filesystem::weakly_canonical(file.parent_path()));
+  for (const std::string& assignment : source.overrides) {
+    document.set(assignment, source.working_folder);
+  }
+  if (!source.output.empty()) document.set_text("output", source.output, source.working_folder);
+
+  Recipe recipe;
+  document.read([&](const Settings& settings) {
+    recipe = read_keys(settings, "out/" + file.stem().string());
+  });
+  recipe.file = source.file;
+  recipe.filled_in = document.filled_in();
+  return recipe;
+}
+
+}  // namespace wring

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "compression/pipeline.h"
+#include "core/data/dataset.h"
+#include "core/stats/metric.h"
+
+namespace wring {
+
+// All that a recipe's meaning depends on, so that every rank can read it without the file.
+struct RecipeSource {
+  std::string file;  // as the user typed it
+  std::string text;
+  std::filesystem::path working_folder;
+  std::vector<std::string> overrides;  // KEY=VALUE
+  std::string output;                  // of --output; empty if not given
+};
+
+struct Split {
+  DatasetOptions options;
+  std::string where;  // in the recipe, for messages
+};
+
+struct MetricEntry {
+  MetricOptions options;
+  std::optional<double> max_drop;
+  std::optional<double> max_relative_drop;
+  std::string where;
+
+  bool has_gate() const { return max_drop || max_relative_drop; }
+  bool needs_data() const { return options.name != "command"; }
+};
+
+struct Recipe {
+  std::string file;  // for messages
+  std::filesystem::path model;
+  std::filesystem::path output;
+  const Target* target = nullptr;
+  Device* device = nullptr;
+  uint64_t seed = 0;
+  std::optional<int> threads;           // of each rank
+  std::map<std::string, Split> splits;  // those that the recipe gives, by their keys under `data`
+  std::vector<NamedStep> steps;
+  std::vector<MetricEntry> metrics;  // those that the recipe names
+  std::string filled_in;             // YAML, with every default and absolute paths
+};
+
+// Finds every mistake that shows without the model or the data, and throws InputError.
+Recipe read_recipe(const RecipeSource& source);
+
+// Parts of read_recipe: the value of `data`, and `evaluate` or `metrics` from the top level.
+std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
+std::vector<MetricEntry> read_metrics(const Settings& recipe);
+
+}  // namespace wring

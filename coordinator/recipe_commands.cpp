@@ -1,0 +1,168 @@
+#include <algorithm>
+
+#include "coordinator/commands.h"
+#include "coordinator/format.h"
+#include "coordinator/job.h"
+#include "coordinator/logging.h"
+#include "coordinator/output_folder.h"
+#include "coordinator/report.h"
+#include "coordinator/stopwatch.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/mapped_file.h"
+#include "core/graph/onnx.h"
+#include "core/tensor/device.h"
+#include "quant/target.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string read_recipe_file(const fs::path& path) {
+  if (path.extension() == ".onnx") {
+    throw InputError("{0}: this is a model; give a YAML recipe, with the line `model: {0}`",
+                     path.string());
+  }
+  return std::string(MappedFile(path).bytes());
+}
+
+// Only rank 0's file, arguments and working folder count.
+Recipe share_recipe(Team& team, const RecipeArguments& arguments) {
+  RecipeSource source;
+  source.text = team.broadcast(team.is_coordinator() ? read_recipe_file(arguments.file) : "");
+  source.file = team.broadcast(arguments.file);
+  source.working_folder = team.broadcast(fs::current_path().string());
+  source.output = team.broadcast(arguments.output);
+  source.overrides = arguments.overrides;
+  source.overrides.resize(std::stoul(team.broadcast(std::to_string(source.overrides.size()))));
+  for (std::string& assignment : source.overrides) assignment = team.broadcast(assignment);
+  return read_recipe(source);
+}
+
+// Every rank will read back the model that rank 0 writes. Call it once the recipe is staged.
+void require_shared_folder(const Job& job) {
+  job.team.barrier();
+  if (job.recipe.steps.empty() || job.metrics.empty()) return;
+  if (!fs::exists(staging_folder(job.recipe.output) / kRecipeFile)) {
+    throw InputError(
+        "{}: rank {} cannot see what rank 0 writes there, and every rank reads the written model "
+        "to evaluate it; choose an output folder on a file system that all hosts share",
+        job.recipe.output.string(), job.team.rank());
+  }
+  job.team.barrier();
+}
+
+// What is known before the steps. Until one has run, the compressed model is the original.
+Report begin_report(const Job& job) {
+  Report report{.model = job.recipe.model,
+                .output = job.recipe.output,
+                .eval_samples = job.eval ? job.eval->sample_count() : 0,
+                .target = job.recipe.target->name,
+                .device = job.recipe.device->name(),
+                .ranks = job.team.size(),
+                .threads = job.threads,
+                .hosts = job.hosts};
+  if (job.team.is_coordinator()) {
+    const int64_t bytes = onnx_size_bytes(job.recipe.model);
+    const int64_t multiply_adds = multiply_adds_per_sample(job.model, job.trial);
+    report.size_bytes = {bytes, bytes};
+    report.multiply_adds = {multiply_adds, multiply_adds};
+  }
+  return report;
+}
+
+// Runs the steps, and writes their result to `file`.
+void compress(Job& job, const fs::path& file, Report& report) {
+  const Recipe& recipe = job.recipe;
+  const Stopwatch steps;
+  // Without an evaluation, the original's weights can be freed as the steps replace them.
+  Model model = job.metrics.empty() ? std::move(job.model) : job.model;
+  report.steps = run_steps(model, recipe.steps,
+                           {job.worker, *recipe.target, job.calibration.get(), recipe.seed});
+  report.timings.steps = steps.seconds();
+
+  const Stopwatch writing;
+  if (job.team.is_coordinator()) {
+    model = deployable(std::move(model), *recipe.target);
+    save_onnx(model, file);
+    report.size_bytes.compressed = onnx_size_bytes(file);
+    report.multiply_adds.compressed = multiply_adds_per_sample(model, job.trial);
+  }
+  job.team.barrier();
+  report.timings.writing = writing.seconds();
+}
+
+// Measures `file` as it was written, or, with no steps, the original alone.
+std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
+  if (job.metrics.empty()) return {};
+  const Candidate baseline{&job.model, job.recipe.model};
+  const std::optional<Model> written =
+      job.recipe.steps.empty() ? std::nullopt : std::optional(load_onnx(file));
+  const std::vector<Scores> scores =
+      job.worker.evaluate(baseline, written ? Candidate{&*written, file} : baseline, job.eval.get(),
+                          options_of(job.metrics));
+  std::vector<MetricResult> results(scores.size());
+  std::ranges::transform(job.metrics, scores, results.begin(), judge);
+  return results;
+}
+
+ExitStatus check_gates(const std::vector<MetricResult>& results) {
+  ExitStatus status = ExitStatus::kDone;
+  for (const MetricResult& result : results) {
+    if (result.passed.value_or(true)) continue;
+    status = ExitStatus::kGateMissed;
+    log_warning(fmt::format("{}: gate missed: {} dropped by {:.6g}, against {}", result.entry.where,
+                            describe_metric(result.entry), result.drop,
+                            describe_gate(result.entry)));
+  }
+  return status;
+}
+
+void publish(const OutputFolder& folder, Report report) {
+  const std::string summary = report_summary(report);
+  log_debug("result:\n" + summary);
+  folder.stage(kLogFile, log_transcript());
+  report.files = folder.staged_names();
+  report.files.emplace_back(kReportFile);
+  folder.stage(kReportFile, report_json(report));
+  folder.publish();
+  fmt::print("{}", summary);
+}
+
+}  // namespace
+
+void check_recipe(Team& team, const RecipeArguments& arguments) {
+  const Job job(team, share_recipe(team, arguments));
+  if (team.is_coordinator()) fmt::print("{}", describe_plan(job));
+}
+
+ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
+  const Stopwatch whole;
+  Job job(team, share_recipe(team, arguments));
+  log_debug("plan:\n" + describe_plan(job));
+  Report report = begin_report(job);
+
+  std::optional<OutputFolder> folder;
+  if (team.is_coordinator()) {
+    folder.emplace(job.recipe.output);
+    folder->stage(kRecipeFile, kFilledInHeader + job.recipe.filled_in);
+  }
+  require_shared_folder(job);
+  report.timings.checks = whole.seconds();
+
+  const fs::path model_file = staging_folder(job.recipe.output) / kModelFile;
+  if (!job.recipe.steps.empty()) compress(job, model_file, report);
+  const Stopwatch evaluation;
+  report.metrics = evaluate(job, model_file);
+  team.barrier();  // no rank has failed, and none still reads the staged model
+  report.timings.evaluation = evaluation.seconds();
+  report.timings.total = whole.seconds();
+
+  const ExitStatus status = check_gates(report.metrics);
+  if (folder) publish(*folder, std::move(report));
+  return status;
+}
+
+}  // namespace wring

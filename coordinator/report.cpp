@@ -1,0 +1,165 @@
+#include "coordinator/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "coordinator/format.h"
+#include "coordinator/output_folder.h"
+
+namespace wring {
+namespace {
+
+// It writes NaN and infinity as null.
+using Json = nlohmann::ordered_json;
+
+constexpr int kReportFormat = 1;
+
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json metric_json(const MetricResult& result) {
+  const MetricOptions& options = result.entry.options;
+  return {{"name", options.name},
+          {"output", options.output.empty() ? Json() : Json(options.output)},
+          {"baseline", result.scores.baseline},
+          {"compressed", result.scores.compressed},
+          {"drop", result.drop},
+          {"higher_is_better", metric_traits(options).higher_is_better},
+          {"max_drop", or_null(result.entry.max_drop)},
+          {"max_relative_drop", or_null(result.entry.max_relative_drop)},
+          {"passed", or_null(result.passed)}};
+}
+
+Json step_json(const StepRecord& step) {
+  Json layers = Json::array();
+  for (const LayerOutcome& layer : step.outcome.layers) {
+    layers.push_back({{"name", layer.name},
+                      {"op", layer.op},
+                      {"compressed", layer.compressed},
+                      {"detail", layer.detail}});
+  }
+  Json tensors = Json::array();
+  for (const TensorOutcome& tensor : step.outcome.tensors) {
+    tensors.push_back({{"name", tensor.name},
+                       {"observed_min", tensor.observed_min},
+                       {"observed_max", tensor.observed_max},
+                       {"scale", tensor.scale},
+                       {"zero_point", tensor.zero_point},
+                       {"non_finite", tensor.non_finite}});
+  }
+  return {{"kind", step.kind},
+          {"name", step.name},
+          {"seconds", step.seconds},
+          {"layers", layers},
+          {"tensors", tensors}};
+}
+
+Json pair_json(const BeforeAndAfter& pair) {
+  return {{"baseline", pair.baseline}, {"compressed", pair.compressed}};
+}
+
+Json timings_json(const Timings& timings) {
+  return {{"checks", timings.checks},
+          {"steps", timings.steps},
+          {"writing", timings.writing},
+          {"evaluation", timings.evaluation},
+          {"total", timings.total}};
+}
+
+std::string format_score(double score) {
+  if (std::isinf(score)) return "-";
+  return std::abs(score) < 1e-3 && score != 0 ? fmt::format("{:.2e}", score)
+                                              : fmt::format("{:.4f}", score);
+}
+
+std::vector<std::string> metric_row(const MetricResult& result) {
+  const std::string name = describe_metric(result.entry);
+  if (result.entry.options.name == "sqnr") {
+    return {name, "-", fmt::format("{:.1f} dB", result.scores.compressed), ""};
+  }
+  std::vector<std::string> row{name, format_score(result.scores.baseline),
+                               format_score(result.scores.compressed), format_score(result.drop)};
+  if (result.passed) {
+    row.push_back((*result.passed ? "passed " : "MISSED ") + describe_gate(result.entry));
+  }
+  return row;
+}
+
+}  // namespace
+
+std::string report_json(const Report& report) {
+  Json metrics = Json::array();
+  Json sqnr_db;
+  for (const MetricResult& result : report.metrics) {
+    metrics.push_back(metric_json(result));
+    const MetricOptions& options = result.entry.options;
+    if (options.name == "sqnr" && options.output.empty()) sqnr_db = result.scores.compressed;
+  }
+  Json steps = Json::array();
+  for (const StepRecord& step : report.steps) steps.push_back(step_json(step));
+
+  const Json json{{"format", kReportFormat},
+                  {"version", WRING_VERSION},
+                  {"model", report.model.string()},
+                  {"target", report.target},
+                  {"files", report.files},
+                  {"metric", metrics.empty() ? Json() : metrics.front()},
+                  {"metrics", metrics},
+                  {"sqnr_db", sqnr_db},
+                  {"eval_samples", report.eval_samples},
+                  {"size_bytes", pair_json(report.size_bytes)},
+                  {"macs", pair_json(report.multiply_adds)},
+                  {"device", report.device},
+                  {"ranks", report.ranks},
+                  {"threads", report.threads},
+                  {"hosts", report.hosts},
+                  {"timings", timings_json(report.timings)},
+                  {"steps", steps}};
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string report_summary(const Report& report) {
+  Table table{{"", "baseline", "compressed", report.metrics.empty() ? "" : "drop", ""}};
+  for (const MetricResult& result : report.metrics) table.push_back(metric_row(result));
+  table.push_back({"size", abbreviate(report.size_bytes.baseline, "B"),
+                   abbreviate(report.size_bytes.compressed, "B")});
+  table.push_back({"multiply-adds", abbreviate(report.multiply_adds.baseline),
+                   abbreviate(report.multiply_adds.compressed)});
+
+  std::string text = format_table(table) + "\n";
+  for (const StepRecord& step : report.steps) {
+    const std::vector<LayerOutcome>& layers = step.outcome.layers;
+    text += fmt::format("{}: compressed {} of {}\n", step.name,
+                        std::ranges::count(layers, true, &LayerOutcome::compressed),
+                        count_of(std::ssize(layers), "layer"));
+  }
+  if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
+  if (report.steps.empty()) {
+    text += "no steps, so no model was written\n";
+  } else {
+    text += fmt::format("model:  {}\n", (report.output / kModelFile).string());
+  }
+  return text + fmt::format("report: {}\n", (report.output / kReportFile).string());
+}
+
+std::vector<std::string> files_in_report(const std::filesystem::path& path) {
+  if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return {};
+  const Json report = Json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  if (!report.contains("format") || !report.contains("macs") || !report.contains("files"))
+    return {};
+  std::vector<std::string> names;
+  for (const Json& file : report["files"]) {
+    const std::string name = file.is_string() ? file.get<std::string>() : "";
+    if (!name.empty() && name[0] != '.' && name.find('/') == std::string::npos)
+      names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace wring

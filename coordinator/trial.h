@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/data/dataset.h"
+#include "core/graph/graph.h"
+
+// Small runs of a model, which show that it fits its data and what it costs.
+namespace wring {
+
+// The first few samples of a data set.
+struct Trial {
+  NamedTensors inputs;
+  int64_t rows = 1;
+  Tensors outputs;
+};
+
+// Reads the first batch and runs the model on as little of it as proves the point. Throws
+// InputError.
+Trial run_trial(const Model& model, Device& device, const Dataset& data);
+
+// Whether only the first axis of each input may vary, so that the cost of a sample is fixed.
+bool has_fixed_sample_shape(const Model& model);
+
+// From shapes alone where they suffice. Otherwise by running `trial`, or, without one, with every
+// dynamic axis at 1.
+int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial);
+
+}  // namespace wring
