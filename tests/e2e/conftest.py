@@ -1,0 +1,152 @@
+"""Fixtures that run the built program, and make small seeded models, data and recipes."""
+
+import json
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import yaml
+from onnx import helper, numpy_helper
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = ROOT / "build" / "wring"
+
+
+@pytest.fixture
+def start_wring(tmp_path):
+    """start_wring(*arguments, ranks=None, **popen_options) gives the running process.
+
+    It starts in tmp_path: directly, or with `ranks` through launch/local and mpirun.
+    """
+    processes = []
+
+    def start(*arguments, ranks=None, **options):
+        launcher = [PROGRAM] if ranks is None else [ROOT / "launch" / "local", "-n", ranks]
+        defaults = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = subprocess.Popen(
+            [str(word) for word in [*launcher, *arguments]],
+            stdin=subprocess.DEVNULL,
+            errors="replace",
+            start_new_session=True,
+            **(defaults | options),
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)  # mpirun passes it on to the ranks
+            process.communicate(timeout=30)
+
+
+@pytest.fixture
+def wring(start_wring):
+    """wring(*arguments, ranks=None, status=0, timeout=120) gives a CompletedProcess.
+
+    The test fails on a time-out, and on any exit status but `status`, unless that is None.
+    """
+
+    def run(*arguments, status=0, timeout=120, **options):
+        process = start_wring(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=timeout)
+        assert status in (None, process.returncode), f"status {process.returncode}\n{stderr}"
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+    return run
+
+
+@pytest.fixture
+def write_recipe(tmp_path):
+    """write_recipe(content, name="recipe.yaml") saves a dict or YAML text, and gives its path."""
+
+    def write(content, name="recipe.yaml"):
+        if not isinstance(content, str):
+            content = yaml.safe_dump(json.loads(json.dumps(content, default=str)), sort_keys=False)
+        path = tmp_path / name
+        path.write_bytes(content.encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def write_model(tmp_path):
+    """write_model(text, weights={}, name="model.onnx", opset=17) saves a model, and gives its path.
+
+    `text` is a graph in ONNX's text syntax. Each weight is an array, or the shape of seeded ones.
+    """
+
+    def write(text, weights=None, name="model.onnx", opset=17):
+        graph = onnx.parser.parse_graph(text)
+        random = np.random.default_rng(0)
+        for weight, value in (weights or {}).items():
+            if isinstance(value, tuple):
+                fan_in = np.prod(value[1:]) if len(value) > 1 else 100
+                value = (random.standard_normal(value) / np.sqrt(fan_in)).astype(np.float32)
+            graph.initializer.append(numpy_helper.from_array(value, weight))
+        model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", opset)])
+        onnx.save(model, tmp_path / name)
+        return tmp_path / name
+
+    return write
+
+
+@dataclass
+class Classifier:
+    """A small CNN in model.onnx, with ten samples in data.npz, seven of them labelled rightly."""
+
+    folder: Path
+    images: np.ndarray
+    labels: np.ndarray
+    recipe: dict  # quantizes and evaluates, into out/
+
+    def report(self, output="out"):
+        return json.loads((self.folder / output / "report.json").read_text())
+
+    def result(self, output="out"):
+        """The content of everything in the output folder, by name."""
+        paths = (self.folder / output).iterdir()
+        return {path.name: path.read_bytes() if path.is_file() else None for path in paths}
+
+
+@pytest.fixture
+def classifier(tmp_path, write_model):
+    model = write_model(
+        """classifier (float[N, 3, 8, 8] image) => (float[N, 10] scores) {
+            [conv1] a = Conv<pads = [1, 1, 1, 1]>(image, w1, b1)
+            [relu1] b = Relu(a)
+            [conv2] c = Conv<strides = [2, 2]>(b, w2, b2)
+            [relu2] d = Relu(c)
+            [flatten] e = Flatten(d)
+            [head] scores = Gemm<transB = 1>(e, w3, b3)
+        }""",
+        {
+            "w1": (8, 3, 3, 3),
+            "b1": (8,),
+            "w2": (16, 8, 2, 2),
+            "b2": (16,),
+            "w3": (10, 256),
+            "b3": (10,),
+        },
+    )
+    images = np.random.default_rng(1).standard_normal((10, 3, 8, 8)).astype(np.float32)
+    (scores,) = onnxruntime.InferenceSession(model).run(None, {"image": images})
+    labels = np.concatenate([scores[:7].argmax(1), scores[7:].argmin(1)])
+    np.savez(tmp_path / "data.npz", image=images, labels=labels)
+    recipe = {
+        "model": "model.onnx",
+        "output": "out",
+        "data": {
+            "calibration": {"path": "data.npz", "batch_size": 2},
+            "eval": {"path": "data.npz", "batch_size": 3},
+        },
+        "steps": [{"quantize": {}}],
+    }
+    return Classifier(tmp_path, images, labels, recipe)
