@@ -1,9 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "core/base/error.h"
+#include "core/stats/metric_state.h"
+#include "core/tensor/tensor.h"
 
 namespace wring {
 
@@ -28,9 +35,73 @@ struct MetricTraits {
   // What the original model scores against itself, for metrics that need no labels. Infinite for
   // `sqnr`, which therefore has no drop.
   std::optional<double> perfect;
+  bool reads_all_outputs = false;    // all the floating ones, unless MetricOptions names one
+  bool labels_may_be_input = false;  // with no labels, the model's first integer input serves
 };
 
 std::vector<std::string> metric_names();
 MetricTraits metric_traits(const MetricOptions& options);
+
+// One output of a model for one batch. Tensors are on the host, and hold no repeated rows.
+struct MetricOutput {
+  std::string name;
+  Tensor value;
+  Tensor reference;  // the original model's
+  Tensor valid;      // bool, false at padding, which broadcasts to `value`; undefined if all count
+};
+
+// What a metric sees of one batch.
+struct MetricInput {
+  int64_t first_sample = 0;
+  int64_t samples = 0;
+  std::vector<MetricOutput> outputs;  // one, but for a metric that reads all
+  Tensor labels;
+  Tensor image_geometry;  // of `map`: [samples, 6]
+  // As MetricOutput::valid, for a tensor with one entry a position. Empty if there is no padding.
+  std::function<Tensor(const Shape& positions)> valid_positions;
+
+  const MetricOutput& output() const { return outputs.front(); }
+};
+
+// A label that the model cannot predict. The caller knows where it is written.
+class LabelError : public InputError {
+ public:
+  LabelError(int64_t row, const std::string& message) : InputError(message), row_(row) {}
+  int64_t row() const { return row_; }  // the sample's place in its batch
+
+ private:
+  int64_t row_;
+};
+
+// A figure computed over a data set. All that it learns goes into a MetricState, so threads may
+// share it.
+class Metric {
+ public:
+  explicit Metric(MetricOptions options) : options_(std::move(options)) {}
+  virtual ~Metric() = default;
+
+  // Throws LabelError, or InputError if the output or the labels have a shape that it cannot use.
+  virtual void add(const MetricInput& batch, MetricState& state) const = 0;
+  // NaN if nothing counted.
+  virtual double result(const MetricState& state) const = 0;
+
+  // Throws the LabelError that add() would, for a `batch` that has labels but no outputs.
+  // `example` is any batch that add() has accepted.
+  virtual void check_labels(const MetricInput& /*example*/, const MetricInput& /*batch*/) const {}
+
+ protected:
+  const MetricOptions& options() const { return options_; }
+
+ private:
+  MetricOptions options_;
+};
+
+// Null for `command`, which reads a file instead of batches. Throws InputError for an unknown name.
+std::unique_ptr<Metric> make_metric(const MetricOptions& options);
+
+// Throws InputError unless the program of a `command` metric exists.
+void check_command(const MetricOptions& options);
+// Runs that program on `model`, and returns the number on the last line that it prints.
+double run_command(const MetricOptions& options, const std::filesystem::path& model);
 
 }  // namespace wring
