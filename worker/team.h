@@ -1,15 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "core/base/error.h"
+
 namespace wring {
 
 class Communicator;
+
+// A fault in the data. Whichever rank was dealt that batch would have met it, so no rank is named.
+class BatchError : public InputError {
+ public:
+  using InputError::InputError;
+};
 
 // The ranks of a job. Every rank must make the same collective calls in the same order, from the
 // thread that made the team.
@@ -29,7 +38,7 @@ class Team {
   bool is_coordinator() const { return rank() == 0; }
 
   // Runs `work` on every rank. If it throws on any, every rank then throws the same InputError or
-  // Error, which names the rank if the failure was that rank's own.
+  // Error, which names the rank if the failure was that rank's own. Guards may nest.
   void guard(const std::function<void()>& work);
 
   // Collectives.
@@ -42,7 +51,16 @@ class Team {
   int share_of_cores();
 
  private:
+  // Tells the other ranks of `failure`, which may be null, and learns of theirs. If any rank has
+  // one, sets `agreed_failure_`.
+  void exchange_status(const std::exception_ptr& failure);
+  void stop_if_any_rank_failed();
+
   std::unique_ptr<Communicator> communicator_;
+  int guard_depth_ = 0;
+  // Set while the ranks unwind, without talking, to the guard at `failure_depth_`.
+  std::exception_ptr agreed_failure_;
+  int failure_depth_ = 0;
 };
 
 std::string mpi_library_version();

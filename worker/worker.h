@@ -43,6 +43,8 @@ class Worker {
   // wrong shape or out of range. Runs one batch, and reads every label.
   void check_metrics(const Model& model, const Dataset& data,
                      const std::vector<MetricOptions>& metrics);
+  // The part of that which needs no data: that each `command` metric's program exists.
+  void check_commands(const std::vector<MetricOptions>& metrics);
 
   // Runs both models on each batch, and returns each metric's scores, in order. If they are the
   // same object it runs once. `data` may be null if every metric is a `command`.

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/tensor/tensor.h"
+
+namespace wring {
+
+enum class Reduction : uint8_t { kSum, kMax };
+
+// Moves tensors between ranks. Every rank must make the same calls in the same order, from one
+// thread, with row-major tensors of the same type and size. Each returns once its result is there.
+// It knows nothing of failures: use it through Team.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // The ranks that share this one's memory, itself included, in ascending order.
+  virtual std::vector<int> ranks_on_host() const = 0;
+
+  // In place. `values` is int64, float32 or float64.
+  virtual void all_reduce(Tensor& values, Reduction reduction) = 0;
+  // Overwrites `values` with those of rank `root`.
+  virtual void broadcast(Tensor& values, int root) = 0;
+  // Every rank's `part`, stacked along a new first axis.
+  virtual Tensor all_gather(const Tensor& part) = 0;
+};
+
+std::unique_ptr<Communicator> make_single_process_communicator();
+
+// Whether mpirun, mpiexec or srun started this process.
+bool started_by_launcher();
+
+// For host tensors. Initializes MPI, and finalizes it when destroyed, so a process may make one.
+std::unique_ptr<Communicator> make_mpi_communicator();
+
+}  // namespace wring

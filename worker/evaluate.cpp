@@ -1,0 +1,185 @@
+// Worker's passes that score a model.
+#include <algorithm>
+#include <optional>
+
+#include "core/runtime/executor.h"
+#include "core/tensor/layout.h"
+#include "worker/pass.h"
+#include "worker/scorer.h"
+#include "worker/team.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+bool is_command(const MetricOptions& options) { return make_metric(options) == nullptr; }
+
+// One for each metric but the commands, in order.
+std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, const Model& model,
+                                 const Dataset* data) {
+  std::vector<Scorer> scorers;
+  for (const MetricOptions& options : metrics) {
+    if (is_command(options)) continue;
+    if (data == nullptr) throw InputError("metric {} needs data; add `data.eval`", options.name);
+    scorers.emplace_back(options, model, *data);
+  }
+  return scorers;
+}
+
+// A model that gives its outputs by name, on the host.
+class Predictor {
+ public:
+  Predictor(const Model& model, Device& device)
+      : executor_(model, device), names_(model.graph.outputs) {}
+
+  NamedTensors operator()(const Batch& batch) const {
+    const Tensors values = executor_.run(batch.inputs);
+    NamedTensors outputs;
+    for (size_t index = 0; index < names_.size(); ++index) {
+      outputs.emplace(names_[index], to_device(values[index], host()));
+    }
+    return outputs;
+  }
+
+ private:
+  Executor executor_;
+  std::vector<std::string> names_;
+};
+
+// What one scorer has gathered of each model.
+struct States {
+  MetricState baseline;
+  MetricState compressed;
+};
+
+// This rank's states, by scorer. With no `compressed` model, only the baseline's are filled.
+std::vector<States> score_own_share(const Pass& pass, const Model& baseline,
+                                    const Model* compressed, const Dataset& data,
+                                    const std::vector<Scorer>& scorers) {
+  const Predictor predict_baseline(baseline, pass.device);
+  std::optional<Predictor> predict_compressed;
+  if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device);
+
+  std::vector<std::vector<States>> by_thread(pass.threads, std::vector<States>(scorers.size()));
+  pass.run("evaluating", data, [&](int thread, const Batch& batch) {
+    const NamedTensors reference = predict_baseline(batch);
+    const NamedTensors outputs = predict_compressed ? (*predict_compressed)(batch) : NamedTensors();
+    for (size_t index = 0; index < scorers.size(); ++index) {
+      const Scorer& scorer = scorers[index];
+      States& states = by_thread[thread][index];
+      if (predict_compressed) {
+        scorer.add(scorer.select(batch, outputs, reference), states.compressed);
+      }
+      if (!predict_compressed || !scorer.perfect()) {
+        scorer.add(scorer.select(batch, reference, reference), states.baseline);
+      }
+    }
+  });
+
+  std::vector<States> merged(scorers.size());
+  for (std::vector<States>& states : by_thread) {
+    for (size_t index = 0; index < scorers.size(); ++index) {
+      merged[index].baseline.merge(std::move(states[index].baseline));
+      merged[index].compressed.merge(std::move(states[index].compressed));
+    }
+  }
+  return merged;
+}
+
+double result_across_ranks(Team& team, const Scorer& scorer, const MetricState& own) {
+  MetricState whole;
+  for (const std::string& bytes : team.all_gather(own.serialize())) {
+    whole.merge(MetricState::parse(bytes));
+  }
+  return scorer.result(whole);
+}
+
+std::vector<Scores> score_batches(const Pass& pass, const Model& baseline, const Model* compressed,
+                                  const Dataset& data, const std::vector<Scorer>& scorers) {
+  const std::vector<States> states = score_own_share(pass, baseline, compressed, data, scorers);
+  std::vector<Scores> scores;
+  for (size_t index = 0; index < scorers.size(); ++index) {
+    const Scorer& scorer = scorers[index];
+    const auto result = [&](const MetricState& own) {
+      return result_across_ranks(pass.team, scorer, own);
+    };
+    const double original = compressed != nullptr && scorer.perfect()
+                                ? *scorer.perfect()
+                                : result(states[index].baseline);
+    scores.push_back(
+        {original, compressed != nullptr ? result(states[index].compressed) : original});
+  }
+  return scores;
+}
+
+double score_file(Team& team, const MetricOptions& options, const std::filesystem::path& model) {
+  const std::string number = team.broadcast(
+      team.is_coordinator() ? fmt::format("{:a}", run_command(options, model)) : std::string());
+  return std::strtod(number.c_str(), nullptr);
+}
+
+// Each rank takes a run of batches, so the lowest rank that fails has the first bad label.
+void check_own_labels(const Team& team, const Dataset& data, const std::vector<Scorer>& scorers,
+                      const std::vector<MetricInput>& examples) {
+  if (std::ranges::none_of(scorers, &Scorer::reads_label_array)) return;
+  const int64_t end = data.batch_count() * (team.rank() + 1) / team.size();
+  for (int64_t batch = data.batch_count() * team.rank() / team.size(); batch < end; ++batch) {
+    const NamedTensors labels = data.read_labels(batch);
+    for (size_t index = 0; index < scorers.size(); ++index) {
+      if (scorers[index].reads_label_array()) {
+        scorers[index].check_labels(examples[index], batch, labels);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void Worker::check_metrics(const Model& model, const Dataset& data,
+                           const std::vector<MetricOptions>& metrics) {
+  check_commands(metrics);
+  team_.guard([&] {
+    const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
+    if (scorers.empty()) return;
+    const Batch batch = data.read(0);
+    const NamedTensors outputs = Predictor(model, device_)(batch);
+    std::vector<MetricInput> examples;
+    for (const Scorer& scorer : scorers) {
+      MetricState discarded;
+      scorer.add(examples.emplace_back(scorer.select(batch, outputs, outputs)), discarded);
+    }
+    check_own_labels(team_, data, scorers, examples);
+  });
+}
+
+void Worker::check_commands(const std::vector<MetricOptions>& metrics) {
+  team_.guard([&] {
+    for (const MetricOptions& options : metrics) {
+      if (is_command(options) && team_.is_coordinator()) check_command(options);
+    }
+  });
+}
+
+std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate& compressed,
+                                     const Dataset* data,
+                                     const std::vector<MetricOptions>& metrics) {
+  const bool same = baseline.model == compressed.model;
+  std::vector<Scores> scores;
+  team_.guard([&] {
+    const std::vector<Scorer> scorers = make_scorers(metrics, *baseline.model, data);
+    if (!scorers.empty()) {
+      scores = score_batches({team_, scheduler_, device_, threads_}, *baseline.model,
+                             same ? nullptr : compressed.model, *data, scorers);
+    }
+    for (size_t index = 0; index < metrics.size(); ++index) {
+      if (!is_command(metrics[index])) continue;
+      const double original = score_file(team_, metrics[index], baseline.file);
+      scores.insert(
+          scores.begin() + static_cast<ptrdiff_t>(index),
+          {original, same ? original : score_file(team_, metrics[index], compressed.file)});
+    }
+  });
+  return scores;
+}
+
+}  // namespace wring

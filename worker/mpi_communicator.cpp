@@ -1,0 +1,182 @@
+#include <mpi.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+
+#include "core/base/error.h"
+#include "worker/communicator.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+// MPI counts are 32-bit, and a reduction needs scratch space the size of its message.
+constexpr size_t kChunkBytes = size_t{64} << 20U;
+// A longer message travels in fragments, each of which needs both of its ranks awake.
+constexpr size_t kFragmentBytes = size_t{32} << 10U;
+
+// MPI's blocking calls spin, taking a core from the very ranks that they wait for.
+void sleep_until_done(MPI_Request request) {
+  // A collective advances by one round a poll.
+  constexpr int kPollsPerWake = 8;
+  const Clock::time_point start = Clock::now();
+  for (int done = 0;;) {
+    for (int poll = 0; poll < kPollsPerWake; ++poll) {
+      MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+      if (done != 0) return;
+    }
+    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, 10us, 1ms));
+  }
+}
+
+void poll_until_done(MPI_Request request) {
+  for (int done = 0; done == 0; std::this_thread::yield()) {
+    MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+  }
+}
+
+// Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
+template <typename Start>
+void for_each_chunk(const Tensor& message, const Start& start) {
+  if (&message.device() != &host() || !message.is_row_major()) {
+    throw Error("MPI takes row-major host tensors");
+  }
+  const size_t bytes = message.size() * size_of(message.dtype());
+  const bool fragmented = bytes > kFragmentBytes;
+  MPI_Request request = MPI_REQUEST_NULL;
+  if (fragmented) {
+    // Once all have arrived, polling moves data instead of waiting.
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    sleep_until_done(request);
+  }
+  for (size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+    start(offset, static_cast<int>(std::min(kChunkBytes, bytes - offset)), &request);
+    (fragmented ? poll_until_done : sleep_until_done)(request);
+  }
+}
+
+char* byte_at(const Tensor& tensor, size_t offset) {
+  return static_cast<char*>(tensor.address()) + offset;
+}
+
+MPI_Datatype mpi_type(DType type) {
+  if (type == DType::kInt64) return MPI_INT64_T;
+  if (type == DType::kFloat32) return MPI_FLOAT;
+  if (type == DType::kFloat64) return MPI_DOUBLE;
+  throw Error("cannot all-reduce {} values", name_of(type));
+}
+
+std::vector<int> find_ranks_on_host(int rank) {
+  MPI_Comm neighbours = MPI_COMM_NULL;
+  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &neighbours);
+  int count = 0;
+  MPI_Comm_size(neighbours, &count);
+  std::vector<int> ranks(count);
+  MPI_Allgather(&rank, 1, MPI_INT, ranks.data(), 1, MPI_INT, neighbours);
+  MPI_Comm_free(&neighbours);
+  return ranks;
+}
+
+int slurm_task_count() {
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  return tasks == nullptr ? 0 : static_cast<int>(std::strtol(tasks, nullptr, 10));
+}
+
+// MPI's default error handler ends the job, so no call's result needs checking.
+class MpiCommunicator final : public Communicator {
+ public:
+  MpiCommunicator() {
+    int provided = 0;
+    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &size_);
+    ranks_on_host_ = find_ranks_on_host(rank_);
+  }
+
+  ~MpiCommunicator() override {
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    sleep_until_done(request);
+    MPI_Finalize();
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  std::vector<int> ranks_on_host() const override { return ranks_on_host_; }
+
+  void all_reduce(Tensor& values, Reduction reduction) override {
+    MPI_Datatype type = mpi_type(values.dtype());
+    const int element_bytes = static_cast<int>(size_of(values.dtype()));
+    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
+      MPI_Iallreduce(MPI_IN_PLACE, byte_at(values, offset), bytes / element_bytes, type,
+                     reduction == Reduction::kSum ? MPI_SUM : MPI_MAX, MPI_COMM_WORLD, request);
+    });
+  }
+
+  void broadcast(Tensor& values, int root) override {
+    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
+      MPI_Ibcast(byte_at(values, offset), bytes, MPI_BYTE, root, MPI_COMM_WORLD, request);
+    });
+  }
+
+  Tensor all_gather(const Tensor& part) override {
+    Shape shape = part.shape();
+    shape.insert(shape.begin(), size_);
+    Tensor whole = Tensor::empty(shape, part.dtype());
+    const auto part_bytes = static_cast<MPI_Aint>(part.size() * size_of(part.dtype()));
+    for_each_chunk(part, [&](size_t offset, int bytes, MPI_Request* request) {
+      // The ranks' chunks land a whole part apart.
+      MPI_Datatype chunk = MPI_DATATYPE_NULL;
+      MPI_Datatype spaced_chunk = MPI_DATATYPE_NULL;
+      MPI_Type_contiguous(bytes, MPI_BYTE, &chunk);
+      MPI_Type_create_resized(chunk, 0, part_bytes, &spaced_chunk);
+      MPI_Type_commit(&spaced_chunk);
+      MPI_Iallgather(byte_at(part, offset), bytes, MPI_BYTE, byte_at(whole, offset), 1,
+                     spaced_chunk, MPI_COMM_WORLD, request);
+      MPI_Type_free(&spaced_chunk);
+      MPI_Type_free(&chunk);
+    });
+    return whole;
+  }
+
+ private:
+  int rank_ = 0;
+  int size_ = 1;
+  std::vector<int> ranks_on_host_;
+};
+
+bool has_process_manager() {
+  constexpr std::array kVariables = {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"};
+  return std::ranges::any_of(kVariables, [](const char* name) { return std::getenv(name); });
+}
+
+}  // namespace
+
+bool started_by_launcher() { return has_process_manager() || slurm_task_count() > 1; }
+
+std::unique_ptr<Communicator> make_mpi_communicator() {
+  auto communicator = std::make_unique<MpiCommunicator>();
+  if (communicator->size() == 1 && !has_process_manager() && slurm_task_count() > 1) {
+    throw InputError(
+        "srun started {} tasks that cannot reach each other, so each would do the whole job; "
+        "start them with `srun --mpi=pmix` or with mpirun",
+        slurm_task_count());
+  }
+  return communicator;
+}
+
+std::string mpi_library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string version = text.data();
+  return version.substr(0, version.find_first_of(",\n"));
+}
+
+}  // namespace wring

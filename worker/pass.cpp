@@ -1,0 +1,125 @@
+#include "worker/pass.h"
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <future>
+#include <mutex>
+#include <thread>
+
+#include "core/tensor/device.h"
+#include "worker/schedule.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+constexpr std::chrono::milliseconds kReportInterval{100};
+
+// Hands a rank's batches to its threads. Each reads its own, unless one is read ahead for them.
+class BatchReader {
+ public:
+  BatchReader(const Dataset& data, BatchSource& source, bool read_ahead)
+      : data_(data), source_(source), read_ahead_(read_ahead) {}
+
+  std::optional<Batch> next() {
+    if (!read_ahead_) return read();
+    const std::scoped_lock lock(mutex_);
+    std::optional<Batch> batch = ahead_.valid() ? ahead_.get() : read();
+    if (batch) ahead_ = std::async(std::launch::async, [this] { return read(); });
+    return batch;
+  }
+
+ private:
+  std::optional<Batch> read() {
+    const std::optional<int64_t> number = source_.next();
+    if (!number) return std::nullopt;
+    return data_.read(*number);
+  }
+
+  const Dataset& data_;
+  BatchSource& source_;
+  bool read_ahead_;
+  std::mutex mutex_;
+  std::future<std::optional<Batch>> ahead_;
+};
+
+// Threads that process batches until there are no more, one of them fails, or this is destroyed.
+class ComputeThreads {
+ public:
+  using Process = std::function<void(int, const Batch&)>;
+
+  ComputeThreads(int count, BatchReader& reader, const Process& process) : running_(count) {
+    threads_.reserve(count);
+    for (int thread = 0; thread < count; ++thread) {
+      threads_.emplace_back([this, thread, &reader, &process] {
+        const std::exception_ptr failure = work(thread, reader, process);
+        const std::scoped_lock lock(mutex_);
+        if (failure && !failure_) failure_ = failure;
+        if (failure) stopping_ = true;
+        --running_;
+        changed_.notify_one();
+      });
+    }
+  }
+  ~ComputeThreads() { stopping_ = true; }
+
+  // Whether all have finished within `patience`. Throws what the first to fail threw.
+  bool wait(std::chrono::milliseconds patience) {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, patience, [this] { return running_ == 0 || failure_; });
+    if (failure_) std::rethrow_exception(failure_);
+    return running_ == 0;
+  }
+
+  int64_t samples_done() const { return samples_done_; }
+
+ private:
+  std::exception_ptr work(int thread, BatchReader& reader, const Process& process) {
+    try {
+      set_cpu_threads(1);
+      while (!stopping_) {
+        const std::optional<Batch> batch = reader.next();
+        if (!batch) break;
+        process(thread, *batch);
+        samples_done_ += batch->samples;
+      }
+      return nullptr;
+    } catch (const InputError& error) {
+      return std::make_exception_ptr(BatchError(error.what()));
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  std::atomic<bool> stopping_ = false;
+  std::atomic<int64_t> samples_done_ = 0;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int running_;
+  std::exception_ptr failure_;
+  std::vector<std::jthread> threads_;  // last, so that they are joined first
+};
+
+}  // namespace
+
+void Pass::run(const std::string& activity, const Dataset& data,
+               const std::function<void(int, const Batch&)>& process) const {
+  const std::unique_ptr<BatchSource> source =
+      scheduler.deal(activity, data.batch_count(), data.sample_count());
+  BatchReader reader(data, *source, threads == 1 || &device != &host());
+  ComputeThreads compute(threads, reader, process);
+
+  // A rank that has finished goes straight into the next round, and sleeps there. The last one to
+  // finish therefore ends the pass at once.
+  for (int64_t ranks_finished = 0; ranks_finished < team.size();) {
+    const bool finished = compute.wait(kReportInterval);
+    std::array<int64_t, 2> totals = {compute.samples_done(), finished ? 1 : 0};
+    team.sum(totals);
+    source->show_progress(totals[0]);
+    ranks_finished = totals[1];
+  }
+}
+
+}  // namespace wring

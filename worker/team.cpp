@@ -1,0 +1,180 @@
+#include "worker/team.h"
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "worker/communicator.h"
+#include "worker/cores.h"
+
+namespace wring {
+namespace {
+
+enum class FailureKind : uint8_t { kNone, kError, kInput, kBatch };
+
+struct Failure {
+  FailureKind kind = FailureKind::kNone;
+  std::string message;
+
+  bool operator==(const Failure&) const = default;
+};
+
+Failure describe(const std::exception_ptr& failure) {
+  if (!failure) return {};
+  try {
+    std::rethrow_exception(failure);
+  } catch (const BatchError& error) {
+    return {FailureKind::kBatch, error.what()};
+  } catch (const InputError& error) {
+    return {FailureKind::kInput, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {FailureKind::kError, "out of memory; use a smaller batch_size or fewer ranks a host"};
+  } catch (const std::exception& error) {
+    return {FailureKind::kError, error.what()};
+  } catch (...) {
+    return {FailureKind::kError, "an unknown failure"};
+  }
+}
+
+// The lowest failed rank speaks for all.
+std::exception_ptr choose_failure(const std::vector<Failure>& failures) {
+  const auto first = std::ranges::find_if(
+      failures, [](const Failure& failure) { return failure.kind != FailureKind::kNone; });
+  const auto rank = first - failures.begin();
+  const bool all_alike = std::ranges::count(failures, *first) == std::ssize(failures);
+  // The coordinator alone reads the recipe; another rank's bad input may be its host's own.
+  const bool about_the_job =
+      first->kind == FailureKind::kBatch || (first->kind == FailureKind::kInput && rank == 0);
+  const std::string message = all_alike || about_the_job
+                                  ? first->message
+                                  : fmt::format("rank {}: {}", rank, first->message);
+  if (first->kind == FailureKind::kError) return std::make_exception_ptr(Error(message));
+  return std::make_exception_ptr(InputError(message));
+}
+
+void reduce_integers(Communicator& communicator, std::span<int64_t> values, Reduction reduction) {
+  if (values.empty()) return;
+  Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
+  communicator.all_reduce(message, reduction);
+  std::ranges::copy(message.values<int64_t>(), values.begin());
+}
+
+int64_t greatest(Communicator& communicator, int64_t value) {
+  reduce_integers(communicator, {&value, 1}, Reduction::kMax);
+  return value;
+}
+
+Tensor padded_bytes(std::string_view bytes, int64_t length) {
+  Tensor tensor = Tensor::empty({length}, DType::kUInt8);
+  const std::span<uint8_t> values = tensor.mutable_values<uint8_t>();
+  std::fill(std::ranges::copy(bytes, values.begin()).out, values.end(), 0);
+  return tensor;
+}
+
+std::vector<std::string> gather_strings(Communicator& communicator, const std::string& bytes) {
+  const Tensor gathered_lengths =
+      communicator.all_gather(Tensor::scalar<int64_t>(std::ssize(bytes)));
+  const std::span<const int64_t> lengths = gathered_lengths.values<int64_t>();
+  const int64_t longest = std::ranges::max(lengths);
+  const Tensor whole = communicator.all_gather(padded_bytes(bytes, longest));
+  std::vector<std::string> parts;
+  for (const int64_t length : lengths) {
+    parts.emplace_back(static_cast<const char*>(whole.address()) + parts.size() * longest, length);
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::unique_ptr<Team> Team::join() {
+  return std::make_unique<Team>(started_by_launcher() ? make_mpi_communicator()
+                                                      : make_single_process_communicator());
+}
+
+Team::Team(std::unique_ptr<Communicator> communicator) : communicator_(std::move(communicator)) {}
+Team::~Team() = default;
+
+int Team::rank() const { return communicator_->rank(); }
+int Team::size() const { return communicator_->size(); }
+
+void Team::guard(const std::function<void()>& work) {
+  std::exception_ptr own_failure;
+  ++guard_depth_;
+  try {
+    work();
+  } catch (...) {
+    own_failure = std::current_exception();
+  }
+  if (!agreed_failure_) exchange_status(own_failure);
+  const bool unwound = guard_depth_-- <= failure_depth_;
+  if (agreed_failure_) {
+    std::rethrow_exception(unwound ? std::exchange(agreed_failure_, nullptr) : agreed_failure_);
+  }
+}
+
+void Team::exchange_status(const std::exception_ptr& failure) {
+  // A rank may fail before it enters a guard that the others are in, so the outermost one counts.
+  constexpr int64_t kHealthy = INT64_MIN;
+  const int64_t status = greatest(*communicator_, failure ? -guard_depth_ : kHealthy);
+  if (status == kHealthy) return;
+
+  const Failure own = describe(failure);
+  std::vector<Failure> failures;
+  for (const std::string& bytes :
+       gather_strings(*communicator_, static_cast<char>(own.kind) + own.message)) {
+    failures.push_back({static_cast<FailureKind>(bytes.front()), bytes.substr(1)});
+  }
+  agreed_failure_ = choose_failure(failures);
+  failure_depth_ = static_cast<int>(-status);
+}
+
+void Team::stop_if_any_rank_failed() {
+  if (guard_depth_ > 0 && !agreed_failure_) exchange_status(nullptr);
+  if (agreed_failure_) std::rethrow_exception(agreed_failure_);
+}
+
+void Team::sum(std::span<int64_t> values) {
+  stop_if_any_rank_failed();
+  reduce_integers(*communicator_, values, Reduction::kSum);
+}
+
+void Team::max(std::span<int64_t> values) {
+  stop_if_any_rank_failed();
+  reduce_integers(*communicator_, values, Reduction::kMax);
+}
+
+std::string Team::broadcast(std::string bytes) {
+  stop_if_any_rank_failed();
+  if (!is_coordinator()) bytes.clear();
+  Tensor message = padded_bytes(bytes, greatest(*communicator_, std::ssize(bytes)));
+  communicator_->broadcast(message, 0);
+  return {static_cast<const char*>(message.address()), static_cast<size_t>(message.size())};
+}
+
+std::vector<std::string> Team::all_gather(const std::string& bytes) {
+  stop_if_any_rank_failed();
+  return gather_strings(*communicator_, bytes);
+}
+
+void Team::barrier() {
+  stop_if_any_rank_failed();
+  greatest(*communicator_, 0);
+}
+
+int Team::share_of_cores() {
+  const std::vector<int> own = allowed_cores();
+  const std::vector<std::string> masks =
+      all_gather({reinterpret_cast<const char*>(own.data()), own.size() * sizeof(int)});
+  const std::vector<int> neighbours = communicator_->ranks_on_host();
+  std::vector<std::vector<int>> cores_by_rank;
+  for (const int neighbour : neighbours) {
+    const std::string& mask = masks[neighbour];
+    std::memcpy(cores_by_rank.emplace_back(mask.size() / sizeof(int)).data(), mask.data(),
+                mask.size());
+  }
+  return share_cores(cores_by_rank, std::ranges::find(neighbours, rank()) - neighbours.begin(),
+                     cpu_quota());
+}
+
+}  // namespace wring
