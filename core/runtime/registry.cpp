@@ -16,6 +16,11 @@ std::vector<OperatorTable> all_tables() {
       quantization_operators(),
 
       // Arithmetic, reductions and indexing.
+      elementwise_operators(),
+      reduction_operators(),
+      indexing_operators(),
+      selection_operators(),
+      random_operators(),
 
       // Layers.
   };

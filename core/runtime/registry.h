@@ -15,6 +15,11 @@ OperatorTable assembly_operators();
 OperatorTable quantization_operators();
 
 // Arithmetic, reductions and indexing.
+OperatorTable elementwise_operators();
+OperatorTable reduction_operators();
+OperatorTable indexing_operators();
+OperatorTable selection_operators();
+OperatorTable random_operators();
 
 // Layers.
 
