@@ -18,6 +18,11 @@ struct Window {
   std::vector<int64_t> pads_after;
 };
 
+// `input`, with each spatial size replaced by the number of places that the window takes.
+// `round_up` is as in Pooling.
+Shape windowed_shape(const Shape& input, const Shape& kernel, const Window& window,
+                     bool round_up = false);
+
 struct Activation {
   MapOp op;  // any function of one input
   MapScalars scalars;
@@ -50,8 +55,8 @@ struct Pooling {
   bool round_up = false;  // keeps a last, partial window unless it starts in the padding
 };
 
-// kMax also takes integers. If `indices` is given, it receives the row-major position of each
-// maximum among the input's spatial positions, as int64.
+// kMax also takes integers of up to 16 bits. If `indices` is given, it receives the row-major
+// position of each maximum among the input's spatial positions, as int64.
 Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices = nullptr);
 
 Tensor softmax(const Tensor& x, int64_t axis);

@@ -1,7 +1,7 @@
 #include <cstring>
 
-#include "core/base/error.h"
 #include "core/tensor/cpu/block_pool.h"
+#include "core/tensor/cpu/layers.h"
 #include "core/tensor/cpu/primitives.h"
 #include "core/tensor/device.h"
 
@@ -34,21 +34,30 @@ class CpuDevice final : public Device {
     cpu::scatter(op, updates, indices, axis, output);
   }
 
-  void matmul(const Tensor&, const Tensor&, const Epilogue&, const Tensor&) override {
-    throw Error("no matmul");
+  void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
+              const Tensor& output) override {
+    cpu::matmul(a, b, epilogue, output);
   }
-  void conv(const Tensor&, const Tensor&, const Window&, int64_t, const Epilogue&,
-            const Tensor&) override {
-    throw Error("no conv");
+  void conv(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
+            const Epilogue& epilogue, const Tensor& output) override {
+    cpu::conv(input, weight, window, groups, epilogue, output);
   }
-  void conv_grad_input(const Tensor&, const Tensor&, const Window&, int64_t,
-                       const Tensor&) override {
-    throw Error("no conv_grad_input");
+  void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
+                       int64_t groups, const Tensor& output) override {
+    cpu::conv_grad_input(gradient, weight, window, groups, output);
   }
-  void pool(const Tensor&, const Pooling&, const Tensor&, const Tensor&) override {
-    throw Error("no pool");
+  void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
+            const Tensor& indices) override {
+    cpu::pool(input, pooling, output, indices);
   }
-  std::unique_ptr<HistogramCounter> make_histogram() override { throw Error("no histogram"); }
+  std::unique_ptr<HistogramCounter> make_histogram() override { return cpu::make_histogram(); }
+  bool softmax(const Tensor& input, const Tensor& output) override {
+    return cpu::softmax(input, output);
+  }
+  bool layer_norm(const Tensor& input, const Tensor& scale, const Tensor& bias, float epsilon,
+                  const Tensor& output) override {
+    return cpu::layer_norm(input, scale, bias, epsilon, output);
+  }
 
  private:
   cpu::BlockPool pool_;

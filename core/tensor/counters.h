@@ -1,0 +1,18 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace wring {
+
+// Work that layers.h should do once or never, counted over the whole process. Running a network a
+// second time adds no plans and no packed weights, and a layout copy only for a row-major input.
+struct LayerCounters {
+  std::atomic<int64_t> plans = 0;
+  std::atomic<int64_t> packed_weights = 0;
+  std::atomic<int64_t> layout_copies = 0;
+};
+
+inline LayerCounters layer_counters;
+
+}  // namespace wring

@@ -1,0 +1,228 @@
+#include "core/tensor/cpu/layers.h"
+
+#include "core/tensor/cpu/plan.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "core/tensor/storage.h"
+
+namespace wring::cpu {
+namespace {
+
+using Layout = dnnl::memory::desc;
+using Tag = dnnl::memory::format_tag;
+constexpr auto kFloat = dnnl::memory::data_type::f32;
+constexpr auto kInference = dnnl::prop_kind::forward_inference;
+constexpr auto kDirect = dnnl::algorithm::convolution_direct;
+
+void* address_or_null(const Tensor& x) { return x.defined() ? x.address() : nullptr; }
+
+struct Eltwise {
+  dnnl::algorithm algorithm = dnnl::algorithm::undef;
+  float alpha = 0;
+  float beta = 0;
+};
+
+// The algorithm is undefined unless oneDNN has the same formula.
+Eltwise eltwise_for(const Activation& activation) {
+  using enum dnnl::algorithm;
+  const auto alpha = static_cast<float>(activation.scalars.alpha);
+  const auto beta = static_cast<float>(activation.scalars.beta);
+  switch (activation.op) {
+      // clang-format off
+    case MapOp::kRelu: return {eltwise_relu};
+    case MapOp::kLeakyRelu: return {eltwise_relu, alpha};
+    case MapOp::kClamp: return alpha <= beta ? Eltwise{eltwise_clip, alpha, beta} : Eltwise{};
+    case MapOp::kAffine: return {eltwise_linear, alpha, beta};
+    case MapOp::kSigmoid: return {eltwise_logistic};
+    case MapOp::kTanh: return {eltwise_tanh};
+    case MapOp::kGelu: return {eltwise_gelu_erf};
+    case MapOp::kGeluTanh: return {eltwise_gelu_tanh};
+    case MapOp::kSwish: return {eltwise_swish, alpha};
+    case MapOp::kHardSigmoid: return {eltwise_hardsigmoid, alpha, beta};
+    case MapOp::kHardSwish: return {eltwise_hardswish, 1.0F / 6, 0.5F};
+    default: return {};
+      // clang-format on
+  }
+}
+
+// An epilogue, divided between oneDNN's post-ops and a pass of our own.
+class Fusion {
+ public:
+  explicit Fusion(const Epilogue& epilogue)
+      : epilogue_(epilogue),
+        eltwise_(epilogue.activation ? eltwise_for(*epilogue.activation) : Eltwise{}) {}
+
+  void add_to(PlanKey& key) const {
+    key.add(epilogue_.bias.defined());
+    key.add(epilogue_.residual.defined());
+    key.add(eltwise_.algorithm);
+    key.add(eltwise_.alpha);
+    key.add(eltwise_.beta);
+  }
+
+  void add_to(dnnl::primitive_attr& attributes) const {
+    dnnl::post_ops steps;
+    if (epilogue_.residual.defined()) steps.append_sum();
+    if (is_fused()) steps.append_eltwise(eltwise_.algorithm, eltwise_.alpha, eltwise_.beta);
+    attributes.set_post_ops(steps);
+  }
+
+  Layout bias_layout(const Shape& shape) const {
+    return epilogue_.bias.defined() ? dense_layout(shape) : Layout();
+  }
+
+  void run(const Plan& plan, const Tensor& input, const Tensor& weight,
+           const Tensor& output) const {
+    if (epilogue_.residual.defined() && epilogue_.residual.address() != output.address()) {
+      assign(output, epilogue_.residual);
+    }
+    plan.run({{DNNL_ARG_SRC, input.address()},
+              {DNNL_ARG_WEIGHTS, weight.address()},
+              {DNNL_ARG_BIAS, address_or_null(epilogue_.bias)},
+              {DNNL_ARG_DST, output.address()}});
+    if (epilogue_.activation && !is_fused()) {
+      assign(output, map(epilogue_.activation->op, output, epilogue_.activation->scalars));
+    }
+  }
+
+ private:
+  bool is_fused() const { return eltwise_.algorithm != dnnl::algorithm::undef; }
+
+  const Epilogue& epilogue_;
+  Eltwise eltwise_;
+};
+
+// For row-major matrices or their transposes. A tensor's own strides are arbitrary along axes of
+// size 1, and oneDNN would choose a kernel by them.
+Layout matrix_layout(const Tensor& x) {
+  if (x.is_row_major()) return dense_layout(x.shape());
+  Shape strides = dense_layout(x.shape()).get_strides();
+  strides[x.rank() - 2] = 1;
+  strides[x.rank() - 1] = x.dim(-2);
+  return {x.shape(), kFloat, strides};
+}
+
+// A convolution in oneDNN's terms. One spatial axis becomes two, which have more kernels.
+struct ConvGeometry {
+  ConvGeometry(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
+               const Tensor& output)
+      : source(image_layout(input.shape())),
+        destination(image_layout(output.shape())),
+        strides(widen(window.strides, 0, 1)),
+        gaps(widen(window.dilations, 0, 1)),
+        before(widen(window.pads_before, 0, 0)),
+        after(widen(window.pads_after, 0, 0)) {
+    for (int64_t& gap : gaps) --gap;
+    Shape shape = widen(weight.shape(), 2, 1);
+    if (groups > 1) {
+      shape[0] /= groups;
+      shape.insert(shape.begin(), groups);
+    }
+    weights = Layout(shape, kFloat, Tag::any);
+  }
+
+  static Shape widen(Shape values, int64_t first_spatial, int64_t neutral) {
+    if (std::ssize(values) == first_spatial + 1) values.insert(values.end() - 1, neutral);
+    return values;
+  }
+
+  static Layout image_layout(const Shape& shape) {
+    return {widen(shape, 2, 1), kFloat, shape.size() == 5 ? Tag::ndhwc : Tag::nhwc};
+  }
+
+  dnnl::convolution_forward::primitive_desc forward(dnnl::prop_kind purpose, const Layout& bias,
+                                                    const dnnl::primitive_attr& attributes) const {
+    return {engine(),    purpose, kDirect, source, weights, bias,
+            destination, strides, gaps,    before, after,   attributes};
+  }
+
+  Layout source;
+  Layout weights;
+  Layout destination;
+  Shape strides;
+  Shape gaps;  // oneDNN's dilations, for which 0 is dense
+  Shape before;
+  Shape after;
+};
+
+PlanKey conv_key(const char* operation, const Tensor& input, const Tensor& weight,
+                 const Window& window, int64_t groups) {
+  return PlanKey(operation, input.shape(), weight.shape(), window.strides, window.dilations,
+                 window.pads_before, window.pads_after, groups);
+}
+
+}  // namespace
+
+void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Tensor& output) {
+  const bool packs = b.rank() == 2 && b.storage()->frozen();
+  const Fusion fusion(epilogue);
+  PlanKey key("matmul", a.shape(), a.is_row_major(), b.shape(), b.is_row_major(), packs);
+  fusion.add_to(key);
+  const auto plan = Plan::find(std::move(key), [&](dnnl::primitive_attr& attributes) {
+    fusion.add_to(attributes);
+    Shape bias_shape(output.rank(), 1);
+    bias_shape.back() = output.dim(-1);
+    return dnnl::matmul::primitive_desc(
+        engine(), matrix_layout(a), packs ? Layout(b.shape(), kFloat, Tag::any) : matrix_layout(b),
+        fusion.bias_layout(bias_shape), dense_layout(output.shape()), attributes);
+  });
+  fusion.run(*plan, a, packs ? plan->pack(b) : b, output);
+}
+
+void conv(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
+          const Epilogue& epilogue, const Tensor& output) {
+  const Fusion fusion(epilogue);
+  PlanKey key = conv_key("conv", input, weight, window, groups);
+  fusion.add_to(key);
+  const auto plan = Plan::find(std::move(key), [&](dnnl::primitive_attr& attributes) {
+    fusion.add_to(attributes);
+    return ConvGeometry(input, weight, window, groups, output)
+        .forward(kInference, fusion.bias_layout({output.dim(1)}), attributes);
+  });
+  fusion.run(*plan, input, plan->pack(weight), output);
+}
+
+void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
+                     int64_t groups, const Tensor& output) {
+  const auto describe = [&](dnnl::primitive_attr& attributes) {
+    const ConvGeometry conv(output, weight, window, groups, gradient);
+    return dnnl::convolution_backward_data::primitive_desc(
+        engine(), kDirect, conv.source, conv.weights, conv.destination, conv.strides, conv.gaps,
+        conv.before, conv.after, conv.forward(dnnl::prop_kind::forward_training, {}, attributes),
+        attributes);
+  };
+  const auto plan =
+      Plan::find(conv_key("conv_grad_input", output, weight, window, groups), describe);
+  const Tensor packed = plan->pack(weight);
+  plan->run({{DNNL_ARG_DIFF_DST, gradient.address()},
+             {DNNL_ARG_WEIGHTS, packed.address()},
+             {DNNL_ARG_DIFF_SRC, output.address()}});
+}
+
+bool softmax(const Tensor& input, const Tensor& output) {
+  Plan::find(PlanKey("softmax", input.shape()), [&](dnnl::primitive_attr& attributes) {
+    const Layout rows = dense_layout(input.shape());
+    return dnnl::softmax_forward::primitive_desc(
+        engine(), kInference, dnnl::algorithm::softmax_accurate, rows, rows, 1, attributes);
+  })->run({{DNNL_ARG_SRC, input.address()}, {DNNL_ARG_DST, output.address()}});
+  return true;
+}
+
+bool layer_norm(const Tensor& input, const Tensor& scale, const Tensor& bias, float epsilon,
+                const Tensor& output) {
+  using enum dnnl::normalization_flags;
+  const auto flags = (scale.defined() ? use_scale : none) | (bias.defined() ? use_shift : none);
+  const auto describe = [&](dnnl::primitive_attr& attributes) {
+    const Layout rows = dense_layout(input.shape());
+    return dnnl::layer_normalization_forward::primitive_desc(engine(), kInference, rows, rows,
+                                                             epsilon, flags, attributes);
+  };
+  Plan::find(PlanKey("layer_norm", input.shape(), flags, epsilon), describe)
+      ->run({{DNNL_ARG_SRC, input.address()},
+             {DNNL_ARG_SCALE, address_or_null(scale)},
+             {DNNL_ARG_SHIFT, address_or_null(bias)},
+             {DNNL_ARG_DST, output.address()}});
+  return true;
+}
+
+}  // namespace wring::cpu
