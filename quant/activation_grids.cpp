@@ -1,0 +1,168 @@
+#include "quant/activation_grids.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/tensor/math.h"
+#include "quant/calibrator.h"
+
+namespace wring {
+namespace {
+
+// Sets of tensors, each known by one of its members.
+class Groups {
+ public:
+  const std::string& leader(const std::string& tensor) const {
+    const auto parent = parents_.find(tensor);
+    return parent == parents_.end() ? tensor : leader(parent->second);
+  }
+
+  void join(const std::string& tensor, const std::string& other) {
+    if (leader(tensor) != leader(other)) parents_.emplace(leader(tensor), leader(other));
+  }
+
+ private:
+  std::map<std::string, std::string> parents_;
+};
+
+// The values that the tensor's one reader can tell apart. No codes need be spent on the rest.
+Interval relevant_values(const std::string& tensor, const GraphIndex& index) {
+  Interval relevant = Interval::everything();
+  const Node* reader = index.sole_consumer(tensor);
+  if (reader != nullptr && reader->op == "HardSwish") relevant.low = -3;
+  if (reader != nullptr && reader->op == "HardSigmoid" && reader->real("alpha", 0.2F) > 0) {
+    const double slope = reader->real("alpha", 0.2F);
+    const double offset = reader->real("beta", 0.5F);
+    relevant = Interval{-offset / slope, (1 - offset) / slope}.hull({0, 0});
+  }
+  return relevant;
+}
+
+class GridChooser {
+ public:
+  GridChooser(const Placement& placement, const PlacementInput& input, const StatsByTensor& stats)
+      : tensors_(placement.tensors), in_(input), stats_(stats) {
+    for (const auto& [name, placed] : tensors_) {
+      if (!placed.copy_of.empty() && same_format(name, placed.copy_of)) {
+        groups_.join(name, placed.copy_of);
+        copied_.insert(placed.copy_of);
+      }
+    }
+    for (const std::vector<Mention>& tie : in_.options.ties) join(tie);
+  }
+
+  std::map<std::string, Grid> choose() const {
+    std::map<std::string, Interval> ranges;
+    for (const auto& [name, placed] : tensors_) {
+      // What a MaxPool drops, nobody reads; only its copy's range matters.
+      if (copied_.contains(name) && is_only_copied(name)) continue;
+      Interval& range = ranges[groups_.leader(name)];
+      range = range.hull(calibrate(name, placed.settings));
+    }
+    std::map<std::string, Grid> shared = given_grids(ranges);
+    for (const auto& [leader, range] : ranges) {
+      shared.try_emplace(leader, fit_grid(range, format(leader)));
+    }
+    std::map<std::string, Grid> grids;
+    for (const auto& [name, placed] : tensors_) grids[name] = shared.at(groups_.leader(name));
+    return grids;
+  }
+
+ private:
+  GridFormat format(const std::string& tensor) const {
+    const LayerSettings& settings = tensors_.at(tensor).settings;
+    const Symmetry asked = settings.symmetric ? Symmetry::kSymmetric : Symmetry::kAsymmetric;
+    return {in_.target.activation_type, settings.activation_bits,
+            in_.target.needs_symmetric_activations ? Symmetry::kSigned : asked};
+  }
+
+  bool same_format(const std::string& a, const std::string& b) const {
+    return format(a).bits == format(b).bits && format(a).symmetry == format(b).symmetry;
+  }
+
+  bool is_only_copied(const std::string& tensor) const {
+    const Node* reader = in_.index.sole_consumer(tensor);
+    return reader != nullptr && reader->outputs.size() == 1;
+  }
+
+  // Members that calibration left float are passed over.
+  void join(const std::vector<Mention>& tie) {
+    const Mention* first = nullptr;
+    for (const Mention& member : tie) {
+      if (!tensors_.contains(member.text)) continue;
+      if (first == nullptr) first = &member;
+      if (!same_format(first->text, member.text)) {
+        throw InputError(
+            "{}: '{}' and '{}' cannot share a scale; give their layers the same "
+            "activation_bits and activations",
+            member.where, first->text, member.text);
+      }
+      groups_.join(member.text, first->text);
+    }
+  }
+
+  Interval calibrate(const std::string& tensor, const LayerSettings& settings) const {
+    if (const Tensor* constant = in_.index.constant(tensor)) {
+      return {reduce(ReduceOp::kMin, *constant, all_axes(*constant)).item<double>(),
+              reduce(ReduceOp::kMax, *constant, all_axes(*constant)).item<double>()};
+    }
+    const TensorStats& stats = stats_.at(tensor);
+    const Distribution values(stats.histogram, relevant_values(tensor, in_.index));
+    if (values.range().magnitude() == 0) return {0, 0};
+    const Interval chosen = find_calibrator(settings.calibrator)
+                                .choose({stats, values, format(tensor), settings.percentile});
+    // A percentile of a tensor that is nearly always zero would keep nothing.
+    return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
+  }
+
+  // With a scale alone, zero keeps the place among the codes that calibration gave it.
+  Grid given_grid(const GivenScale& given, const Interval& calibrated) const {
+    const GridFormat grid_format = format(given.tensor.text);
+    Grid grid = fit_grid(given.range.value_or(calibrated), grid_format);
+    if (given.range) return grid;
+    if (given.scales.size() != 1) {
+      throw InputError("{}: an activation has one scale, not {}", given.tensor.where,
+                       given.scales.size());
+    }
+    grid.scale = given.scales[0];
+    const IntegerRange allowed =
+        grid_format.symmetry == Symmetry::kSigned ? IntegerRange{0, 0} : grid.codes;
+    grid.zero_point = given.zero_point.value_or(grid.zero_point);
+    if (grid.zero_point < allowed.lowest || grid.zero_point > allowed.highest) {
+      throw InputError("{}: on {}, the zero point must be from {} to {}", given.tensor.where,
+                       in_.target.name, allowed.lowest, allowed.highest);
+    }
+    return grid;
+  }
+
+  std::map<std::string, Grid> given_grids(const std::map<std::string, Interval>& ranges) const {
+    std::map<std::string, Grid> grids;
+    for (const GivenScale& given : in_.options.scales) {
+      if (!tensors_.contains(given.tensor.text)) continue;
+      const std::string& leader = groups_.leader(given.tensor.text);
+      if (!grids.try_emplace(leader, given_grid(given, ranges.at(leader))).second) {
+        throw InputError(
+            "{}: '{}' shares its scale with a tensor that was given one already; "
+            "give only one of them",
+            given.tensor.where, given.tensor.text);
+      }
+    }
+    return grids;
+  }
+
+  const std::map<std::string, PlacedTensor>& tensors_;
+  const PlacementInput& in_;
+  const StatsByTensor& stats_;
+  Groups groups_;
+  std::set<std::string> copied_;
+};
+
+}  // namespace
+
+std::map<std::string, Grid> choose_activation_grids(const Placement& placement,
+                                                    const PlacementInput& input,
+                                                    const StatsByTensor& stats) {
+  return GridChooser(placement, input, stats).choose();
+}
+
+}  // namespace wring

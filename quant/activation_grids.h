@@ -1,0 +1,20 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/stats/tensor_stats.h"
+#include "quant/placement.h"
+
+namespace wring {
+
+using StatsByTensor = std::map<std::string, TensorStats>;
+
+// A grid for each placed tensor. Copies of one tensor, and tensors that the recipe ties, share a
+// grid, which covers the range chosen for each. `stats` has every placed tensor but constants.
+// Throws InputError if the recipe gives or ties grids in a way that cannot be met.
+std::map<std::string, Grid> choose_activation_grids(const Placement& placement,
+                                                    const PlacementInput& input,
+                                                    const StatsByTensor& stats);
+
+}  // namespace wring

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "core/tensor/dtype.h"
+
+namespace wring {
+
+struct Interval {
+  double low = 0;
+  double high = 0;
+
+  static constexpr Interval everything() {
+    return {-std::numeric_limits<double>::infinity(), std::numeric_limits<double>::infinity()};
+  }
+  double magnitude() const;
+  Interval hull(const Interval& other) const;
+  Interval clamped_to(const Interval& bounds) const;
+  bool operator==(const Interval&) const = default;
+};
+
+enum class Symmetry : uint8_t {
+  kAsymmetric,
+  kSymmetric,  // about zero; values that are never negative get all the codes
+  kSigned,     // about zero, whatever the values
+};
+
+// The integers that an activation becomes.
+struct GridFormat {
+  DType type = DType::kUInt8;
+  int bits = 8;
+  Symmetry symmetry = Symmetry::kAsymmetric;
+
+  IntegerRange codes() const;
+};
+
+// Code c stands for (c - zero_point) * scale.
+struct Grid {
+  float scale = 1;
+  int64_t zero_point = 0;
+  IntegerRange codes{};
+
+  Interval span() const;
+};
+
+// No scale is smaller, so that the product of two is a normal float.
+inline constexpr float kSmallestScale = 1e-12F;
+
+// The finest grid that holds zero exactly and covers `range` to within half a step. Its scale is
+// finite and positive for any finite range, an empty one included.
+Grid fit_grid(Interval range, const GridFormat& format);
+
+}  // namespace wring

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "quant/grid.h"
+
+namespace wring {
+
+// A name or pattern that the user wrote, and where, for the message if it matches nothing.
+struct Mention {
+  std::string text;
+  std::string where;
+};
+
+// How one layer's weights, and the activations that it reads, are quantized.
+struct LayerSettings {
+  int weight_bits = 8;
+  bool per_channel = true;
+  bool clip_weights = false;  // to the range of least squared error, not the greatest magnitude
+  int activation_bits = 8;
+  bool symmetric = false;
+  std::string calibrator = "mse";
+  double percentile = 99.999;
+};
+
+struct Override {
+  std::vector<Mention> patterns;
+  LayerSettings settings;
+};
+
+// A grid that the user chose, for an activation or a weight.
+struct GivenScale {
+  Mention tensor;
+  std::vector<float> scales;  // one, or for a weight one an output channel; empty with `range`
+  std::optional<int64_t> zero_point;
+  std::optional<Interval> range;
+};
+
+struct QuantizeOptions {
+  LayerSettings settings;
+  std::vector<Override> overrides;  // the last that matches a node decides
+
+  std::vector<std::string> ops;
+  bool full = false;       // adds every operator without weights that the target runs in integers
+  bool attention = false;  // adds products of two activations
+  std::vector<Mention> exclude;
+  std::vector<Mention> exclude_after;
+
+  std::vector<GivenScale> scales;
+  std::vector<std::vector<Mention>> ties;
+  bool bias_correction = true;
+};
+
+}  // namespace wring

@@ -1,0 +1,219 @@
+#include "quant/post_training.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "core/runtime/simplify.h"
+#include "core/tensor/device.h"
+#include "quant/bias_correction.h"
+#include "quant/calibrator.h"
+#include "quant/insertion.h"
+#include "quant/weights.h"
+
+namespace wring {
+namespace {
+
+using Unfit = std::map<std::string, std::string>;
+
+// Masks are written as -1e9 or beyond, and no trained activation comes near.
+constexpr float kMaskMagnitude = 1e9F;
+
+Model prepared(Model model) {
+  widen_to_float32(model);
+  simplify(model);
+  copy_captured_operands(model);
+  return model;
+}
+
+TensorStats stats_of(const Tensor& values) {
+  StatsCollector collector({}, host());
+  collector.add(values, 1);
+  return collector.finish();
+}
+
+std::string unfitness(const Histogram& histogram) {
+  if (finite_count(histogram) == 0) {
+    return histogram.nans + histogram.infinities > 0
+               ? "was never finite on the calibration data"
+               : "was never computed, or was always empty, on the calibration data";
+  }
+  return std::max(-histogram.min, histogram.max) >= kMaskMagnitude
+             ? "holds values as large as a mask's"
+             : "";
+}
+
+WeightFormat weight_format(const PlacedNode& placed, const LayerSettings& settings,
+                           const Target& target) {
+  const WeightedLayer& layer = *placed.layer;
+  // A runtime's depthwise kernels serve only one filter a channel.
+  const bool is_plain_depthwise =
+      layer.is_depthwise && layer.weight.dim(0) == placed.node->integer("group", 1);
+  const bool per_channel = settings.per_channel && (placed.node->op != "ConvTranspose" ||
+                                                    target.conv_transpose_per_channel);
+  return {
+      .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
+                        is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
+      .axis = per_channel ? layer.channel_axis : std::nullopt,
+      .clips = settings.clip_weights};
+}
+
+Quantizer given_weights(const GivenScale& given, const Tensor& weight, const WeightFormat& format) {
+  if (given.zero_point.value_or(0) != 0) {
+    throw InputError("{}: weights are symmetric, so the zero point must be 0", given.tensor.where);
+  }
+  if (given.range) {
+    const double scale = given.range->magnitude() / static_cast<double>(format.limit);
+    return weight_quantizer({std::max(static_cast<float>(scale), kSmallestScale)}, format);
+  }
+  const int64_t channels = format.axis ? weight.dim(*format.axis) : 1;
+  if (given.scales.size() != 1 && std::ssize(given.scales) != channels) {
+    throw InputError("{}: {} scales were given; give one, or one for each of its {} channels",
+                     given.tensor.where, given.scales.size(), channels);
+  }
+  return weight_quantizer(given.scales, format);
+}
+
+std::string describe(const PlacedNode& placed, const Placement& placement,
+                     const Decisions& decisions) {
+  const size_t data_input = placed.layer ? placed.layer->data_input : 0;
+  const int bits = placement.tensors.at(placed.node->inputs[data_input]).settings.activation_bits;
+  if (!placed.layer) return fmt::format("{}-bit activations", bits);
+  const Quantizer& weights = decisions.weights.at(placed.node->name);
+  return fmt::format("{}-bit activations; weights within ±{}, per {}", bits, weights.codes.highest,
+                     weights.scale.rank() == 0 ? "tensor" : "channel");
+}
+
+}  // namespace
+
+PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
+                                                   const Target& target)
+    : options_(options),
+      target_(target),
+      selection_(model, options),
+      model_(prepared(std::move(model))),
+      index_(model_.graph),
+      placement_(place_quantizers(placement_input({}))) {
+  check_mentions();
+}
+
+std::vector<StatsRequest> PostTrainingQuantization::requests() const {
+  std::map<std::string, StatsRequest> by_tensor;
+  for (const auto& [name, placed] : placement_.tensors) {
+    if (index_.constant(name) != nullptr) continue;
+    by_tensor[name] = {
+        .tensor = name,
+        .sample_extremes = find_calibrator(placed.settings.calibrator).needs_sample_extremes};
+  }
+  for (const PlacedNode& placed : placement_.nodes) {
+    if (!options_.bias_correction || !placed.layer) continue;
+    const auto request = by_tensor.find(placed.node->inputs[placed.layer->data_input]);
+    const auto correction = BiasCorrection::find(*placed.node, *placed.layer, index_);
+    if (correction && request != by_tensor.end() && !request->second.channel_axis) {
+      request->second.channel_axis = correction->channel_axis();
+    }
+  }
+  std::vector<StatsRequest> result;
+  result.reserve(by_tensor.size());
+  for (const auto& [name, request] : by_tensor) result.push_back(request);
+  return result;
+}
+
+QuantizedModel PostTrainingQuantization::finish(const StatsByTensor& stats) const {
+  // Leaving a layer float can move a quantizer onto a tensor that was not observed.
+  Unfit unfit;
+  for (Placement placement = placement_;; placement = place_quantizers(placement_input(unfit))) {
+    const size_t known = unfit.size();
+    for (const auto& [name, placed] : placement.tensors) {
+      std::string reason = "was not calibrated";
+      if (const Tensor* constant = index_.constant(name)) {
+        const Histogram histogram = stats_of(*constant).histogram;
+        reason = histogram.nans + histogram.infinities > 0 ? "is not finite" : unfitness(histogram);
+      } else if (stats.contains(name)) {
+        reason = unfitness(stats.at(name).histogram);
+      }
+      if (!reason.empty()) unfit.try_emplace(name, reason);
+    }
+    if (unfit.size() == known) return build(placement, stats, true);
+  }
+}
+
+QuantizedModel PostTrainingQuantization::sketch() const {
+  const TensorStats ones = stats_of(Tensor::scalar(1.0F));
+  StatsByTensor stats;
+  for (const auto& [name, placed] : placement_.tensors) stats[name] = ones;
+  return build(placement_, stats, false);
+}
+
+PlacementInput PostTrainingQuantization::placement_input(const Unfit& unfit) const {
+  return {model_, index_, selection_, options_, target_, unfit};
+}
+
+void PostTrainingQuantization::check_mentions() const {
+  std::vector<std::string> activations;
+  for (const auto& [name, placed] : placement_.tensors) activations.push_back(name);
+  std::vector<std::string> tensors = activations;
+  for (const PlacedNode& placed : placement_.nodes) {
+    if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
+  }
+  const auto check = [](const Mention& tensor, const std::vector<std::string>& known) {
+    if (std::ranges::find(known, tensor.text) != known.end()) return;
+    throw InputError("{}: '{}' is not among the tensors that this step quantizes; {}", tensor.where,
+                     tensor.text, suggest(tensor.text, known));
+  };
+  for (const GivenScale& given : options_.scales) check(given.tensor, tensors);
+  for (const std::vector<Mention>& tie : options_.ties) {
+    for (const Mention& member : tie) check(member, activations);
+  }
+}
+
+QuantizedModel PostTrainingQuantization::build(const Placement& placement,
+                                               const StatsByTensor& stats,
+                                               bool fits_weights) const {
+  Decisions decisions;
+  decisions.activations = choose_activation_grids(placement, placement_input({}), stats);
+
+  std::map<std::string, std::optional<int64_t>> mean_axes;
+  for (const StatsRequest& request : requests()) mean_axes[request.tensor] = request.channel_axis;
+  std::map<std::pair<std::string, WeightFormat>, Quantizer> fitted;
+  for (const PlacedNode& placed : placement.nodes) {
+    if (!placed.layer) continue;
+    const Node& node = *placed.node;
+    const WeightedLayer& layer = *placed.layer;
+    const std::string& weight = node.inputs[layer.weight_input];
+    const WeightFormat format = weight_format(placed, selection_.settings(node), target_);
+    const auto given = std::ranges::find(options_.scales, weight,
+                                         [](const GivenScale& entry) { return entry.tensor.text; });
+    Quantizer& quantizer = fitted[{weight, format}];
+    if (given != options_.scales.end() && !quantizer.scale.defined()) {
+      quantizer = given_weights(*given, layer.weight, format);
+    } else if (!quantizer.scale.defined()) {
+      quantizer = fits_weights
+                      ? fit_weights(layer.weight, format)
+                      : weight_quantizer(
+                            std::vector<float>(format.axis ? layer.weight.dim(*format.axis) : 1, 1),
+                            format);
+    }
+    decisions.weights[node.name] = quantizer;
+
+    const std::string& data = node.inputs[layer.data_input];
+    const auto correction = BiasCorrection::find(node, layer, index_);
+    if (!correction || mean_axes[data] != correction->channel_axis()) continue;
+    if (const Tensor bias = correction->correct(quantizer, stats.at(data)); bias.defined()) {
+      decisions.biases[correction->reader().name] = {correction->reader_input(), bias};
+    }
+  }
+
+  QuantizedModel result{.model = insert_quantizers(model_, index_, placement, decisions),
+                        .activations = decisions.activations};
+  for (const PlacedNode& placed : placement.nodes) {
+    const bool quantized = placed.left_float.empty();
+    result.layers.push_back(
+        {placed.node->name, placed.node->op, quantized,
+         quantized ? describe(placed, placement, decisions) : placed.left_float});
+  }
+  return result;
+}
+
+}  // namespace wring

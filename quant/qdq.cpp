@@ -1,0 +1,217 @@
+#include "quant/qdq.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/text.h"
+#include "core/graph/edit.h"
+#include "core/graph/index.h"
+#include "core/graph/onnx.h"
+#include "core/graph/quantizer.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "quant/layer.h"
+#include "quant/weights.h"
+
+namespace wring {
+namespace {
+
+constexpr int64_t kOpsetWithInt4 = 21;
+
+// Half of int32's range; the other half is for the products that are added to a bias.
+constexpr double kLargestBiasCode = 1 << 30;
+
+// Appends nodes and constants to one graph, under fresh names.
+class Writer {
+ public:
+  Writer(Graph& graph, NameMaker& names) : graph_(graph), names_(names) {}
+
+  std::string constant(const std::string& name, const Tensor& values) {
+    const std::string unique = names_.make(name);
+    (graph_.constants[unique] = row_major(values)).freeze();
+    return unique;
+  }
+
+  std::string fresh(const std::string& name) { return names_.make(name); }
+
+  // `output` must be fresh, or have lost its producer.
+  std::string node(const std::string& op, std::vector<std::string> inputs,
+                   const std::string& output, std::map<std::string, Attribute> attributes = {}) {
+    added_.push_back(
+        {names_.make(output + "/" + op), op, std::move(inputs), {output}, std::move(attributes)});
+    return output;
+  }
+
+  void quantizer(const std::string& input, const std::string& output, const Quantizer& quantizer) {
+    Graph scratch;
+    add_quantizer(scratch, names_, input, output, quantizer);
+    graph_.constants.merge(scratch.constants);
+    added_.push_back(std::move(scratch.nodes.front()));
+  }
+
+  // Until now, references to the graph's nodes have stayed valid.
+  void finish() { std::ranges::move(added_, std::back_inserter(graph_.nodes)); }
+
+ private:
+  Graph& graph_;
+  NameMaker& names_;
+  std::vector<Node> added_;
+};
+
+using Rewrite = std::function<void(Node& node, const GraphIndex& before, Writer& writer)>;
+
+// Calls `rewrite` on every node, with an index of the graph as it was. A node whose outputs it
+// clears is removed.
+void rewrite_nodes(Model& model, const Rewrite& rewrite) {
+  const Graph original = model.graph;
+  const GraphIndex before(original);
+  NameMaker names(original);
+  for_each_graph(model.graph, [&](Graph& graph) {
+    Writer writer(graph, names);
+    for (Node& node : graph.nodes) rewrite(node, before, writer);
+    writer.finish();
+    std::erase_if(graph.nodes, [](const Node& node) { return node.outputs.empty(); });
+  });
+  sort_nodes(model.graph);
+  remove_unused(model);
+}
+
+std::map<std::string, Attribute> axis_of(const Tensor& scale, int64_t axis) {
+  if (scale.rank() == 0) return {};
+  return {{"axis", axis}};
+}
+
+// Coarsens the scales of filters so small that their bias would not fit. Returns whether it did.
+bool make_room_for_bias(Quantizer& weights, float input_scale, const std::vector<float>& bias) {
+  std::vector<float> scales = weights.scale.to_vector<float>();
+  bool changed = false;
+  for (size_t channel = 0; channel < bias.size(); ++channel) {
+    float& scale = scales[channel % scales.size()];
+    const auto least = static_cast<float>(std::abs(bias[channel]) / input_scale / kLargestBiasCode);
+    changed = changed || scale < least;
+    scale = std::max(scale, least);
+  }
+  weights.scale = Tensor::of(weights.scale.shape(), scales);
+  return changed;
+}
+
+void write_integer_bias(Node& node, const GraphIndex& before, Writer& writer) {
+  const std::optional<WeightedLayer> layer = find_weights(node, before);
+  if (!layer || node.input(2).empty()) return;
+  const std::optional<Quantizer> data = find_quantizer(before, node.inputs[0]);
+  std::optional<Quantizer> weights = find_quantizer(before, node.inputs[1]);
+  const Tensor bias = channel_bias(node, *layer, before);
+  if (!data || !weights || !bias.defined()) return;
+
+  const auto input_scale = data->scale.item<float>();
+  if (make_room_for_bias(*weights, input_scale, bias.to_vector<float>())) {
+    const std::string& weight = before.producer(node.inputs[1])->inputs[0];
+    node.inputs[1] = writer.fresh(weight + "/quantized");  // other layers keep the finer scales
+    writer.quantizer(weight, node.inputs[1], *weights);
+  }
+  const Tensor scale = weights->scale * data->scale;
+  const Tensor codes =
+      map(MapOp::kRound, cast(bias, DType::kFloat64) / cast(scale, DType::kFloat64));
+  const std::string name = node.name + "/bias";
+  node.inputs[2] = writer.node("DequantizeLinear",
+                               {writer.constant(name + "/codes", cast(codes, DType::kInt32)),
+                                writer.constant(name + "/scale", scale)},
+                               writer.fresh(name + "/quantized"), axis_of(scale, 0));
+}
+
+// A one-input Sum changes nothing, but hides the quantizer from the runtime, which would otherwise
+// take the layer for one that lacks only its weights' quantizer, and add that.
+void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
+  if (!is_product(node) || node.op == "MatMul" || before.constant(node.inputs[1]) == nullptr)
+    return;
+  const Node* source = before.producer(node.inputs[0]);
+  while (source != nullptr && only_moves_values(*source))
+    source = before.producer(source->inputs[0]);
+  if (source == nullptr || !is_quantizer(*source)) return;
+  node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
+}
+
+bool fits_in_int4(const Quantizer& quantizer) {
+  return quantizer.codes.lowest < 0 && quantizer.codes.highest <= range_of(DType::kInt4).highest;
+}
+
+// Integer kernels take int8 alone. The runtime folds the Cast as it loads the model.
+std::string write_constant_codes(const std::string& name, const Tensor& codes, DType type,
+                                 bool packed, Writer& writer) {
+  if (!packed) return writer.constant(name + "/codes", cast(codes, type));
+  return writer.node("Cast", {writer.constant(name + "/packed", cast(codes, DType::kInt4))},
+                     writer.fresh(name + "/codes"), {{"to", dtype_to_onnx(type)}});
+}
+
+void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Target& target) {
+  if (!is_quantizer(node)) return;
+  const std::string& input = node.inputs[0];
+  const Quantizer quantizer = *find_quantizer(before, node.outputs[0]);
+  const DType type = quantizer.codes.lowest < 0 ? DType::kInt8 : DType::kUInt8;
+  const std::string scale = writer.constant(input + "/scale", quantizer.scale);
+  const std::string zero = writer.constant(input + "/zero_point", cast(quantizer.zero_point, type));
+  const auto axis = axis_of(quantizer.scale, quantizer.axis);
+
+  std::string codes;
+  const Tensor* constant = before.constant(input);
+  if (constant != nullptr && !target.stores_float_weights) {
+    codes = write_constant_codes(input, quantized_codes(*constant, quantizer), type,
+                                 target.stores_packed_weights && fits_in_int4(quantizer), writer);
+  } else {
+    // Already on the grid, so that the runtime arrives at our codes.
+    const std::string source =
+        constant == nullptr
+            ? input
+            : writer.constant(input + "/rounded", quantized_values(*constant, quantizer));
+    codes =
+        writer.node("QuantizeLinear", {source, scale, zero}, writer.fresh(input + "/codes"), axis);
+  }
+  // Clipping the integers, not the floats, leaves the layer before free to fuse with its quantizer.
+  if (constant == nullptr && quantizer.codes != range_of(type)) {
+    const auto bound = [&](const char* name, int64_t code) {
+      return writer.constant(input + name, cast(Tensor::scalar(code), type));
+    };
+    codes = writer.node("Clip",
+                        {codes, bound("/lowest", quantizer.codes.lowest),
+                         bound("/highest", quantizer.codes.highest)},
+                        writer.fresh(input + "/clipped"));
+  }
+  writer.node("DequantizeLinear", {codes, scale, zero}, node.outputs[0], axis);
+  node.outputs.clear();
+}
+
+bool has_int4_weights(const Model& model) {
+  const GraphIndex index(model.graph);
+  bool found = false;
+  for_each_node(model.graph, [&](const Node& node) {
+    found = found || (is_quantizer(node) && index.constant(node.inputs[0]) != nullptr &&
+                      fits_in_int4(*find_quantizer(index, node.outputs[0])));
+  });
+  return found;
+}
+
+}  // namespace
+
+void lower_to_qdq(Model& model, const Target& target) {
+  if (target.stores_packed_weights && has_int4_weights(model)) raise_opset(model, kOpsetWithInt4);
+  rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
+    if (target.quantizes_float_layers) shield_float_layer(node, before, writer);
+    if (target.stores_integer_bias) write_integer_bias(node, before, writer);
+  });
+  rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
+    write_pair(node, before, writer, target);
+  });
+}
+
+std::string find_quantized_operator(const Model& model) {
+  std::string found;
+  for_each_node(model.graph, [&](const Node& node) {
+    for (const char* pattern : {"*uantizeLinear", "QLinear*", "*Integer*", "QGemm", "QAttention",
+                                "DynamicQuantize*", "MatMulNBits", "GatherBlockQuantized"}) {
+      if (found.empty() && matches_glob(pattern, node.op)) found = node.op;
+    }
+  });
+  return found;
+}
+
+}  // namespace wring
