@@ -1,0 +1,36 @@
+#include "compression/pipeline.h"
+
+#include <chrono>
+
+#include "quant/qdq.h"
+
+namespace wring {
+
+std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& steps,
+                                 const Target& target) {
+  std::vector<StepPlan> plans;
+  plans.reserve(steps.size());
+  for (const NamedStep& entry : steps) plans.push_back(entry.step->plan(model, target));
+  return plans;
+}
+
+std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
+                                  const StepContext& context) {
+  std::vector<StepRecord> records;
+  for (const NamedStep& entry : steps) {
+    const auto start = std::chrono::steady_clock::now();
+    StepOutcome outcome = entry.step->run(model, context);
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    records.push_back({entry.kind, entry.name, elapsed.count(), std::move(outcome)});
+  }
+  return records;
+}
+
+Model deployable(Model model, const Target& target) {
+  lower_to_qdq(model, target);
+  return model;
+}
+
+bool is_quantized(const Model& model) { return !find_quantized_operator(model).empty(); }
+
+}  // namespace wring

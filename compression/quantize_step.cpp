@@ -1,0 +1,191 @@
+#include "compression/quantize_step.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "quant/calibrator.h"
+#include "quant/post_training.h"
+#include "quant/qdq.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+constexpr double kLargestValue = 1e30;
+
+// Below this many bits, a weight's few large values are worth clipping to round the rest finer.
+constexpr int kFewestBitsWithoutClipping = 7;
+
+std::vector<Mention> read_mentions(const Settings& list) {
+  list.texts();  // so that the filled-in recipe shows the key
+  std::vector<Mention> mentions;
+  for (const Settings& item : list.items()) mentions.push_back({item.text(), item.where()});
+  return mentions;
+}
+
+int read_bits(const Settings& bits, int fallback, const Target& target) {
+  const auto value = static_cast<int>(bits.integer(2, 8, fallback));
+  if (value < target.fewest_bits) {
+    bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
+  }
+  return value;
+}
+
+LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base,
+                                  const Target& target) {
+  LayerSettings settings;
+  settings.calibrator = keys["calibrator"].choice(calibrator_names(), base.calibrator);
+  settings.percentile = keys["percentile"].real(0, 100, base.percentile);
+  if (settings.percentile < 50) {
+    keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
+  }
+  settings.weight_bits = read_bits(keys["weight_bits"], base.weight_bits, target);
+  settings.activation_bits = read_bits(keys["activation_bits"], base.activation_bits, target);
+  settings.per_channel = keys["per_channel"].flag(base.per_channel);
+  settings.clip_weights = keys["clip_weights"].flag(
+      settings.weight_bits == base.weight_bits ? base.clip_weights
+                                               : settings.weight_bits < kFewestBitsWithoutClipping);
+  const bool must_be_symmetric = target.needs_symmetric_activations;
+  settings.symmetric =
+      keys["activations"].choice({"asymmetric", "symmetric"}, base.symmetric || must_be_symmetric
+                                                                  ? "symmetric"
+                                                                  : "asymmetric") == "symmetric";
+  if (must_be_symmetric && !settings.symmetric) {
+    keys["activations"].fail(fmt::format("{} takes only symmetric activations", target.name));
+  }
+  return settings;
+}
+
+std::vector<std::string> read_ops(const Settings& list, const Target& target) {
+  std::vector<std::string> known = layer_ops();
+  known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
+  for (const Settings& item : list.items()) item.choice(known);
+  return list.texts(layer_ops());
+}
+
+// A scale or a list of them, {scale, zero_point}, or {min, max}.
+GivenScale read_given_scale(const std::string& tensor, const Settings& value) {
+  GivenScale given{.tensor = {tensor, value.where()}};
+  if (value.is_mapping() && (value["min"].present() || value["max"].present())) {
+    const double low = value["min"].real(-kLargestValue, kLargestValue);
+    given.range = {low, value["max"].real(low, kLargestValue)};
+    return given;
+  }
+  for (const Settings& item : (value.is_mapping() ? value["scale"] : value).items()) {
+    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestValue)));
+  }
+  if (given.scales.empty()) value.fail("give a scale, {scale, zero_point} or {min, max}");
+  if (value.is_mapping() && value["zero_point"].present()) {
+    given.zero_point = value["zero_point"].integer(-128, 255);
+  }
+  return given;
+}
+
+// A list of groups, or one group by itself.
+std::vector<std::vector<Mention>> read_ties(const Settings& list) {
+  std::vector<Settings> groups = list.items();
+  if (!groups.empty() && std::ranges::none_of(groups, &Settings::is_list)) groups = {list};
+  std::vector<std::vector<Mention>> ties;
+  for (const Settings& group : groups) {
+    ties.push_back(read_mentions(group));
+    if (ties.back().size() < 2) group.fail("a tie needs at least two tensors");
+  }
+  return ties;
+}
+
+QuantizeOptions read_options(const Settings& keys, const Target& target) {
+  QuantizeOptions options;
+  options.settings = read_layer_settings(keys, {}, target);
+  options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+  options.ops = read_ops(keys["ops"], target);
+  options.full = keys["full"].flag(options.full);
+  options.attention = keys["attention"].flag(options.attention);
+  options.exclude = read_mentions(keys["exclude"]);
+  options.exclude_after = read_mentions(keys["exclude_after"]);
+  for (const Settings& entry : keys["overrides"].items()) {
+    const std::vector<Mention> patterns = read_mentions(entry["match"]);
+    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    options.overrides.push_back({patterns, read_layer_settings(entry, options.settings, target)});
+  }
+  for (const std::string& tensor : keys["scales"].keys()) {
+    options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
+  }
+  options.ties = read_ties(keys["tie"]);
+  return options;
+}
+
+std::vector<LayerOutcome> layer_outcomes(const QuantizedModel& result) {
+  std::vector<LayerOutcome> layers;
+  layers.reserve(result.layers.size());
+  for (const LayerReport& layer : result.layers) {
+    layers.push_back({layer.name, layer.op, layer.quantized, layer.detail});
+  }
+  return layers;
+}
+
+class QuantizeStep : public Step {
+ public:
+  QuantizeStep(QuantizeOptions options, std::string where)
+      : options_(std::move(options)), where_(std::move(where)) {}
+
+  StepPlan plan(Model& model, const Target& target) const override {
+    if (const std::string op = find_quantized_operator(model); !op.empty()) {
+      throw InputError(
+          "{}: the model is already quantized (it has {} nodes); start from the float "
+          "model, or remove this step to evaluate it as it is",
+          where_, op);
+    }
+    QuantizedModel result = PostTrainingQuantization(std::move(model), options_, target).sketch();
+    const auto quantized = std::ranges::count_if(result.layers, &LayerReport::quantized);
+    if (quantized == 0) refuse_idle_step(result);
+    model = std::move(result.model);
+    const LayerSettings& settings = options_.settings;
+    return {.summary =
+                fmt::format("{} of {} layers, W{}A{}, {} activations calibrated by {}", quantized,
+                            result.layers.size(), settings.weight_bits, settings.activation_bits,
+                            result.activations.size(), settings.calibrator),
+            .calibration_passes = 1,
+            .layers = layer_outcomes(result)};
+  }
+
+  StepOutcome run(Model& model, const StepContext& context) const override {
+    const PostTrainingQuantization method(std::move(model), options_, context.target);
+    const StatsByTensor stats =
+        context.worker.collect(method.calibration_model(), *context.calibration, method.requests());
+    QuantizedModel result = method.finish(stats);
+    model = std::move(result.model);
+
+    StepOutcome outcome{.layers = layer_outcomes(result)};
+    for (const auto& [name, grid] : result.activations) {
+      if (!stats.contains(name)) continue;
+      const Histogram& seen = stats.at(name).histogram;
+      outcome.tensors.push_back(
+          {name, seen.min, seen.max, grid.scale, grid.zero_point, seen.nans + seen.infinities});
+    }
+    if (result.activations.empty()) {
+      log_warning("the calibration data left every layer float; the report gives the reasons");
+    }
+    return outcome;
+  }
+
+ private:
+  [[noreturn]] void refuse_idle_step(const QuantizedModel& result) const {
+    if (result.layers.empty()) {
+      throw InputError("{}: the model has no convolution or matrix product to quantize", where_);
+    }
+    throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where_,
+                     result.layers.front().name, result.layers.front().detail);
+  }
+
+  QuantizeOptions options_;
+  std::string where_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_quantize_step(const Settings& settings, const Target& target) {
+  return std::make_unique<QuantizeStep>(read_options(settings, target), settings.where());
+}
+
+}  // namespace wring

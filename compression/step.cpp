@@ -1,0 +1,35 @@
+#include "compression/step.h"
+
+#include "compression/quantize_step.h"
+#include "core/base/text.h"
+
+namespace wring {
+namespace {
+
+struct StepKind {
+  std::string kind;
+  std::unique_ptr<Step> (*make)(const Settings&, const Target&);
+};
+
+const std::vector<StepKind>& registry() {
+  static const std::vector<StepKind> kKinds{{"quantize", make_quantize_step}};
+  return kKinds;
+}
+
+}  // namespace
+
+std::vector<std::string> step_kinds() {
+  std::vector<std::string> kinds;
+  for (const StepKind& entry : registry()) kinds.push_back(entry.kind);
+  return kinds;
+}
+
+std::unique_ptr<Step> make_step(const std::string& kind, const Settings& settings,
+                                const Target& target) {
+  for (const StepKind& entry : registry()) {
+    if (entry.kind == kind) return entry.make(settings, target);
+  }
+  settings.fail("there is no such step; " + suggest(kind, step_kinds()));
+}
+
+}  // namespace wring
