@@ -23,6 +23,15 @@ std::vector<OperatorTable> all_tables() {
       random_operators(),
 
       // Layers.
+      product_operators(),
+      integer_product_operators(),
+      pooling_operators(),
+      normalization_operators(),
+      resize_operators(),
+      sampling_operators(),
+      einsum_operators(),
+      recurrent_operators(),
+      signal_operators(),
   };
 }
 

@@ -22,5 +22,14 @@ OperatorTable selection_operators();
 OperatorTable random_operators();
 
 // Layers.
+OperatorTable product_operators();
+OperatorTable integer_product_operators();
+OperatorTable pooling_operators();
+OperatorTable normalization_operators();
+OperatorTable resize_operators();
+OperatorTable sampling_operators();
+OperatorTable einsum_operators();
+OperatorTable recurrent_operators();
+OperatorTable signal_operators();
 
 }  // namespace wring
