@@ -66,6 +66,11 @@ struct Batch {
   // Those rows of `inputs` and `mask` must count in no statistic or metric; `labels` lacks them.
   int64_t rows = 0;
   NamedTensors inputs;
+  // Arrays of labels are int64, float32 or float64, with a row for each sample, and [N, 1] is made
+  // [N]. Images add "image_geometry", float64 [samples, 6]: original width and height, scale_x,
+  // scale_y, offset_x and offset_y, with input = original * scale + offset. Their "labels" may be
+  // masks, int64 [samples, H, W], or COCO boxes, float64 [boxes, 8]: row in the batch, x, y, width
+  // and height in original pixels, class index, iscrowd and area.
   NamedTensors labels;
   Tensor mask;  // bool, false at padding; undefined if there is none
 };
@@ -83,7 +88,8 @@ class Dataset {
 
   // Throws InputError for a file that is damaged or does not fit the model.
   virtual Batch read(int64_t batch) const = 0;
-  // A batch's labels alone, which costs no decoding: for checking them before the long work.
+  // A batch's labels alone, which decodes no image but a mask: for checking them before the long
+  // work.
   virtual NamedTensors read_labels(int64_t batch) const = 0;
 
   // Where a sample's label is written, for messages: "val.txt:17", "eval.npz: labels[16]".

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace wring {
+
+struct CocoBox {
+  double x, y, width, height;  // in the original image's pixels
+  int64_t class_index;         // the position of its category, in ascending order of id
+  bool is_crowd;
+  double area;
+};
+
+// The boxes of a COCO annotation file. Threads may share it. Throws InputError.
+class CocoAnnotations {
+ public:
+  explicit CocoAnnotations(const std::filesystem::path& path);
+
+  // Matches by file name, and by folder too where that name repeats.
+  const std::vector<CocoBox>& boxes(const std::filesystem::path& image) const;
+
+ private:
+  struct AnnotatedImage {
+    std::string file_name;
+    std::vector<CocoBox> boxes;
+  };
+
+  std::string path_;
+  std::multimap<std::string, AnnotatedImage> images_;  // by the last part of the name
+};
+
+}  // namespace wring

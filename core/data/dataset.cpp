@@ -1,0 +1,75 @@
+#include "core/data/dataset.h"
+
+#include "core/base/error.h"
+#include "core/data/array_sources.h"
+#include "core/data/image.h"
+#include "core/data/image_sources.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_positive(const DatasetOptions& options, std::string_view key,
+                    std::optional<int64_t> value) {
+  if (value.value_or(1) > 0) return;
+  throw InputError("{}: `{}` is {}; give 1 or more, or leave it out", options.path.string(), key,
+                   *value);
+}
+
+// The .npz files of a folder, which are its batches.
+std::vector<fs::path> find_batch_files(const DatasetOptions& options) {
+  std::vector<fs::path> files;
+  bool has_images = false;
+  for (const fs::directory_entry& entry : list_folder(options.path)) {
+    has_images = has_images || classify_name(entry.path()) == ImageName::kSupported;
+    std::error_code ignored;
+    if (lowercase_extension(entry.path()) == ".npz" &&
+        !fs::equivalent(entry.path(), options.labels, ignored)) {
+      files.push_back(entry.path());
+    }
+  }
+  if (has_images && !files.empty()) {
+    throw InputError("{}: the folder holds both images and .npz files; keep one kind in it",
+                     options.path.string());
+  }
+  return files;
+}
+
+std::unique_ptr<SampleSource> open_file(const InputBinding& binding,
+                                        const DatasetOptions& options) {
+  FileBytes bytes = load_file(options.path);
+  if (is_jpeg_or_png(bytes.view)) {
+    throw InputError("{}: this is a single image; give its folder, or a file that lists images",
+                     options.path.string());
+  }
+  if (!is_array_file(options.path, bytes.view)) {
+    return open_image_source(open_image_list(options.path, std::move(bytes)), binding, options);
+  }
+  const ArrayFile file(options.path, bytes);
+  if (is_idx(bytes.view)) {
+    Array array = file.open(file.names()[0]);
+    if (holds_pixels(array)) return open_pixel_source(std::move(array), binding, options);
+  }
+  return open_array_source(file, binding, options);
+}
+
+}  // namespace
+
+std::unique_ptr<Dataset> open_dataset(const DatasetOptions& options,
+                                      const std::vector<InputSpec>& inputs) {
+  check_positive(options, "batch_size", options.batch_size);
+  check_positive(options, "limit", options.limit);
+  const InputBinding binding(options, inputs);
+  std::error_code ignored;
+  if (!fs::is_directory(options.path, ignored)) {
+    return make_batches(open_file(binding, options), binding, options);
+  }
+  if (const std::vector<fs::path> files = find_batch_files(options); !files.empty()) {
+    return open_batch_files(files, binding, options);
+  }
+  return make_batches(open_image_source(open_image_folder(options.path), binding, options), binding,
+                      options);
+}
+
+}  // namespace wring

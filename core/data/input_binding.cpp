@@ -1,0 +1,102 @@
+#include "core/data/input_binding.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "core/data/array.h"
+#include "core/tensor/layout.h"
+
+namespace wring {
+namespace {
+
+bool is_dynamic(int64_t size) { return size < 0; }
+
+const Tensor* find_constant(const DatasetOptions& options, const std::string& input) {
+  const auto entry = options.inputs.find(input);
+  return entry == options.inputs.end() ? nullptr : std::get_if<Tensor>(&entry->second);
+}
+
+void check_names(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+  std::vector<std::string> names;
+  names.reserve(inputs.size());
+  for (const InputSpec& input : inputs) names.push_back(input.name);
+  for (const auto& [name, source] : options.inputs) {
+    if (std::ranges::find(names, name) != names.end()) continue;
+    throw InputError("{}: `inputs:` names '{}', which is not an input of the model; {}",
+                     options.path.string(), name, suggest(name, names));
+  }
+}
+
+}  // namespace
+
+bool fits(const Shape& shape, const InputSpec& input) {
+  const auto agree = [](int64_t a, int64_t b) { return a == b || is_dynamic(a) || is_dynamic(b); };
+  return !input.shape || std::ranges::equal(shape, *input.shape, agree);
+}
+
+InputBinding::InputBinding(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+  check_names(options, inputs);
+  for (const InputSpec& input : inputs) {
+    if (find_constant(options, input.name) == nullptr) fed_.push_back(input);
+  }
+  if (fed_.empty()) {
+    throw InputError("{}: no input of the model is left for the data; leave one out of `inputs:`",
+                     options.path.string());
+  }
+  for (const InputSpec& input : inputs) {
+    if (const Tensor* value = find_constant(options, input.name)) {
+      constants_.push_back(make_constant(input, *value, options.path.string() + ": `inputs:`"));
+    }
+  }
+}
+
+const InputSpec& InputBinding::input(const std::string& name) const {
+  return *std::ranges::find(fed_, name, &InputSpec::name);
+}
+
+const InputSpec& InputBinding::lead() const {
+  const auto found = std::ranges::find_if(
+      fed_, [](const InputSpec& input) { return !input.shape || !input.shape->empty(); });
+  return found == fed_.end() ? fed_.front() : *found;
+}
+
+InputBinding::Constant InputBinding::make_constant(const InputSpec& input, const Tensor& value,
+                                                   const std::string& origin) const {
+  Constant constant{input.name, convert_for_input(value, input.dtype, origin, input.name),
+                    value.shape(), false};
+  if (!input.shape) return constant;
+  if (value.rank() > 0) {
+    if (fits(value.shape(), input)) return constant;
+    throw InputError(
+        "{} gives '{}' a constant of shape {}, but the model takes {}; give that shape, or one "
+        "number to fill it with",
+        origin, input.name, to_string(value.shape()), to_string(*input.shape));
+  }
+
+  // A state of [2, B, 128] is not laid out like audio of [B, T, F], though their ranks agree.
+  const Shape& shape = constant.shape = *input.shape;
+  const Shape lead_shape = lead().shape.value_or(Shape{});
+  constant.follows_lead =
+      !shape.empty() && shape.size() == lead_shape.size() && shape[0] == lead_shape[0];
+  if (!constant.follows_lead && std::ranges::count_if(shape, is_dynamic) > 1) {
+    throw InputError(
+        "{} gives '{}' one number, but the data do not settle the dynamic axes of its shape {}; "
+        "store it as an array in a folder of .npz files, one batch each",
+        origin, input.name, to_string(shape));
+  }
+  return constant;
+}
+
+void InputBinding::add_constants(int64_t rows, NamedTensors& inputs) const {
+  for (const Constant& constant : constants_) {
+    Shape shape = constant.shape;
+    for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
+      if (!is_dynamic(shape[axis])) continue;
+      shape[axis] = constant.follows_lead ? inputs.at(lead().name).dim(axis) : rows;
+    }
+    inputs[constant.name] = row_major(broadcast_to(constant.value, shape));
+  }
+}
+
+}  // namespace wring

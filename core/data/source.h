@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/data/array.h"
+#include "core/data/dataset.h"
+#include "core/data/input_binding.h"
+
+namespace wring {
+
+// The key of a data set's own labels in Batch::labels.
+inline constexpr const char* kLabels = "labels";
+
+// Numbered samples that can be read in any order, with no notion of batches. Threads may read at
+// once. Faults in the files are InputErrors.
+class SampleSource {
+ public:
+  virtual ~SampleSource() = default;
+
+  virtual int64_t count() const = 0;
+
+  // For each model input that takes samples along axis 0, the elements in one sample; absent
+  // where samples may differ in size.
+  virtual std::map<std::string, std::optional<int64_t>> sample_sizes() const = 0;
+
+  // Finds what is cheap to find of the faults that reading `samples` together would meet.
+  virtual void check(SampleIndices /*samples*/) const {}
+
+  // One tensor for each of InputBinding::fed(), in its type.
+  virtual NamedTensors read_inputs(SampleIndices samples) const = 0;
+  virtual Tensor read_mask(SampleIndices /*samples*/) const { return {}; }
+
+  virtual bool has_labels(const std::string& array) const = 0;
+  virtual NamedTensors read_labels(SampleIndices samples) const = 0;
+  virtual std::string locate_label(int64_t sample) const = 0;
+};
+
+// Applies the limit, the batch size and the constants.
+std::unique_ptr<Dataset> make_batches(std::unique_ptr<const SampleSource> source,
+                                      InputBinding binding, const DatasetOptions& options);
+
+// `wanted` of the numbers below `count`, in an order that depends only on `seed`. A longer draw
+// begins with a shorter one.
+std::vector<int64_t> draw(int64_t count, int64_t wanted, uint64_t seed);
+
+}  // namespace wring
