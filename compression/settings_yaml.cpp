@@ -1,8 +1,10 @@
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <map>
 #include <sstream>
+#include <utility>
 
 #include "compression/settings_value.h"
 #include "core/base/error.h"
@@ -42,6 +44,37 @@ const char* syntax_remedy(const std::string& problem) {
   if (mentions("flow")) return "close each [ and {, and put commas between their items";
   if (mentions("scalar")) return "close each quote";
   return "check the indentation and the space after each colon, here and on the line above";
+}
+
+// yaml-cpp takes a stray comma at the top level for an endless run of empty documents.
+class StallDetector : public YAML::EventHandler {
+ public:
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (std::exchange(position_, mark.pos) == mark.pos) throw YAML::Exception(mark, "stray text");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t,
+                const std::string&) override {}
+  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
+                       YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
+                  YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+
+ private:
+  int position_ = -1;
+};
+
+std::vector<YAML::Node> load_documents(const std::string& text) {
+  std::istringstream stream(text);
+  YAML::Parser parser(stream);
+  StallDetector detector;
+  while (parser.HandleNextDocument(detector)) {
+  }
+  return YAML::LoadAll(text);
 }
 
 // Copies yaml-cpp's nodes, with aliases and merge keys resolved.
@@ -158,7 +191,7 @@ void parse_yaml(const std::string& text, SettingsValue& value) {
   reject_tab_indentation(text, value);
   std::vector<YAML::Node> documents;
   try {
-    documents = YAML::LoadAll(text);
+    documents = load_documents(text);
   } catch (const YAML::Exception& error) {
     refuse(value, error.mark.line + 1,
            fmt::format("this is not valid YAML ({}); {}", error.msg, syntax_remedy(error.msg)));

@@ -74,7 +74,10 @@ std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
 void prepare_evaluation(Job& job) {
   job.metrics = job.recipe.metrics;
   const auto found = job.recipe.splits.find("eval");
-  if (found == job.recipe.splits.end()) return;
+  if (found == job.recipe.splits.end()) {
+    job.worker.check_commands(options_of(job.metrics));
+    return;
+  }
 
   Split split = found->second;
   std::vector<std::string>& arrays = split.options.label_arrays;
