@@ -32,19 +32,19 @@ std::vector<std::string> split_words(const Settings& command) {
   return words;
 }
 
-// A word that names a file beside the recipe becomes absolute. A folder needs a slash to count,
-// since a bare word such as `eval` is more likely an argument.
+// A folder needs a slash to count, since a bare word such as `eval` is more likely an argument.
+bool is_path_from(const std::filesystem::path& folder, const std::string& word) {
+  if (word.starts_with("./") || word.starts_with("../")) return true;
+  std::error_code not_a_path;
+  const std::filesystem::file_status status = std::filesystem::status(folder / word, not_a_path);
+  return is_regular_file(status) || (exists(status) && word.find('/') != std::string::npos);
+}
+
 std::vector<std::string> read_command(const Settings& command) {
   std::vector<std::string> words = command.is_list() ? command.texts() : split_words(command);
   if (words.empty()) command.fail("the command is empty; give a program and its arguments");
   for (std::string& word : words) {
-    const std::filesystem::path file =
-        command.folder() / (word.starts_with("./") ? word.substr(2) : word);
-    std::error_code not_a_path;
-    if (std::filesystem::is_regular_file(file, not_a_path) ||
-        (word.find('/') != std::string::npos && std::filesystem::exists(file, not_a_path))) {
-      word = file.string();
-    }
+    if (is_path_from(command.folder(), word)) word = (command.folder() / word).string();
   }
   command.fill_in(words);
   return words;
