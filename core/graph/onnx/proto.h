@@ -54,6 +54,9 @@ class TensorFiles {
 
 std::optional<DType> find_dtype(int64_t onnx_code);
 
+// What precedes the content of a bytes or message field in a serialized message.
+std::string field_prefix(int number, size_t length);
+
 // Adds to a tensor's external_data.
 void add_entry(onnx::TensorProto& proto, const std::string& key, const std::string& value);
 

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "core/base/error.h"
 #include "core/graph/index.h"
@@ -223,6 +224,36 @@ void write_external(const Tensor& tensor, const std::string& location, OutputFil
   add_entry(proto, "length", std::to_string(length));
 }
 
+// Writes the main graph's constants straight from their tensors, so that no message holds a copy.
+// `proto` has everything else.
+void write_model(onnx::ModelProto proto, const NamedTensors& constants, const fs::path& path,
+                 std::ostream& stream) {
+  const std::unique_ptr<onnx::GraphProto> graph(proto.release_graph());
+  std::vector<std::string> heads;
+  size_t graph_size = graph->ByteSizeLong();
+  for (const auto& [name, value] : constants) {
+    onnx::TensorProto tensor;
+    tensor.set_name(name);
+    write_tensor(value, [](const Tensor&, onnx::TensorProto&) {}, tensor);
+    const size_t length = stored_size(value.shape(), value.dtype());
+    const std::string fields =
+        tensor.SerializeAsString() + field_prefix(onnx::TensorProto::kRawDataFieldNumber, length);
+    heads.push_back(
+        field_prefix(onnx::GraphProto::kInitializerFieldNumber, fields.size() + length) + fields);
+    graph_size += heads.back().size() + length;
+  }
+  const std::string start =
+      proto.SerializeAsString() + field_prefix(onnx::ModelProto::kGraphFieldNumber, graph_size);
+  if (!std::in_range<int32_t>(start.size() + graph_size)) {
+    throw Error("cannot write {}: it would be over protobuf's limit of 2 GB", path.string());
+  }
+  stream << start << graph->SerializeAsString();
+  auto head = heads.begin();
+  for (const auto& [name, value] : constants) {
+    with_stored_bytes(value, [&](std::string_view bytes) { stream << *head++ << bytes; });
+  }
+}
+
 int64_t constant_bytes(const Model& model) {
   int64_t total = 0;
   for_each_graph(model.graph, [&](const Graph& graph) {
@@ -269,19 +300,18 @@ onnx::ModelProto export_model(const Model& model, const DataWriter& write_data) 
 std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_t inline_limit) {
   std::vector<fs::path> written{path};
   OutputFile file(path);
-  std::optional<OutputFile> data;
-  DataWriter write_data = write_inline;
   if (constant_bytes(model) > inline_limit) {
-    data.emplace(written.emplace_back(path.string() + ".data"));
-    write_data = [&](const Tensor& tensor, onnx::TensorProto& proto) {
-      write_external(tensor, written.back().filename(), *data, proto);
+    OutputFile data(written.emplace_back(path.string() + ".data"));
+    const DataWriter write_data = [&](const Tensor& tensor, onnx::TensorProto& proto) {
+      write_external(tensor, written.back().filename(), data, proto);
     };
+    write_model(export_model(model, write_data), {}, path, file.stream());
+    data.commit();
+  } else {
+    Model rest = model;
+    rest.graph.constants.clear();
+    write_model(export_model(rest, write_inline), model.graph.constants, path, file.stream());
   }
-  if (!export_model(model, write_data).SerializeToOstream(&file.stream())) {
-    file.check();
-    throw Error("cannot write {}: the graph is over protobuf's limit of 2 GB", path.string());
-  }
-  if (data) data->commit();
   file.commit();
   return written;
 }

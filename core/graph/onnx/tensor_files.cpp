@@ -257,8 +257,7 @@ bool TensorFiles::copy_without_weights(std::string_view message,
       if (!copy_without_weights(content, *field->message_type(), depth + 1, inner)) return false;
       content = inner;
     }
-    append_varint(copy, tag);
-    append_varint(copy, content.size());
+    copy += field_prefix(number, content.size());
     copy += content;
   }
   return true;
@@ -353,6 +352,13 @@ Tensor TensorFiles::read(const onnx::SparseTensorProto& proto, const std::string
         proto.has_indices() ? read_values(proto.indices()) : Tensor::empty({0}, DType::kInt64);
     return densify(read_values(proto.values()), indices, checked_shape(proto.dims()));
   });
+}
+
+std::string field_prefix(int number, size_t length) {
+  std::string prefix;
+  append_varint(prefix, WireFormatLite::MakeTag(number, WireFormatLite::WIRETYPE_LENGTH_DELIMITED));
+  append_varint(prefix, length);
+  return prefix;
 }
 
 void add_entry(TensorProto& proto, const std::string& key, const std::string& value) {
