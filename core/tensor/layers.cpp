@@ -10,6 +10,7 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/storage.h"
+#include "core/tensor/strides.h"
 
 namespace wring {
 namespace {
@@ -17,10 +18,6 @@ namespace {
 constexpr DType kFloat = DType::kFloat32;
 // Keeps a window's arithmetic far from overflow.
 constexpr int64_t kLargestWindowSetting = int64_t{1} << 30;
-
-Device& device_of(const Tensor& a, const Tensor& b) {
-  return &a.device() == &host() ? b.device() : a.device();
-}
 
 Tensor as_float(const Tensor& x, Device& device) { return to_device(cast(x, kFloat), device); }
 
@@ -101,8 +98,7 @@ Tensor apply_epilogue(Tensor product, const Epilogue& epilogue, int64_t channel_
 // residual's own memory if nothing else can see that.
 Tensor output_holding(Tensor residual, const Shape& shape, int64_t channel_axis, Device& device) {
   if (residual.defined() && residual.shape() == shape && residual.dtype() == kFloat &&
-      &residual.device() == &device && residual.storage().use_count() == 1 &&
-      !residual.storage()->frozen() &&
+      &residual.device() == &device && is_reusable(residual) &&
       move_axis(residual, channel_axis, residual.rank() - 1).is_row_major()) {
     return residual;
   }
@@ -154,11 +150,11 @@ Tensor integer_matmul(const Tensor& a, const Tensor& b, const Shape& shape) {
       }
     }
   }
-  return to_device(cast(Tensor::of(shape, sums), a.dtype()), device_of(a, b));
+  return to_device(cast(Tensor::of(shape, sums), a.dtype()), common_device({a, b}));
 }
 
 Tensor float_matmul(const Tensor& a, const Tensor& b, const Shape& shape, Epilogue epilogue) {
-  Device& device = device_of(a, b);
+  Device& device = common_device({a, b});
   Tensor output = prepare_output(epilogue, shape, std::ssize(shape) - 1, device);
   Tensor left = as_float(a, device);
   Tensor right = as_float_weight(b, device);
@@ -180,7 +176,7 @@ Tensor multiply_matrices(const Tensor& a, const Tensor& b, Epilogue epilogue) {
                                  {b.shape().begin(), b.shape().end() - 2});
   shape.insert(shape.end(), {a.dim(-2), b.dim(-1)});
   if (a.size() == 0 || b.size() == 0) {
-    return apply_epilogue(full(shape, 0, a.dtype(), device_of(a, b)), epilogue, -1);
+    return apply_epilogue(full(shape, 0, a.dtype(), common_device({a, b})), epilogue, -1);
   }
   if (!is_floating(a.dtype())) return apply_epilogue(integer_matmul(a, b, shape), epilogue, -1);
   return cast(float_matmul(a, b, shape, std::move(epilogue)), a.dtype());
@@ -257,7 +253,7 @@ Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t
   require_floating("conv", x);
   require_same_type("conv", x, weight);
   const Shape shape = conv_shape(x.shape(), weight.shape(), window, groups);
-  Device& device = device_of(x, weight);
+  Device& device = common_device({x, weight});
   if (x.size() == 0 || weight.size() == 0) {
     return apply_epilogue(full(shape, 0, x.dtype(), device), epilogue, 1);
   }
@@ -277,7 +273,7 @@ Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Windo
                      to_string(weight.shape()), to_string(input_shape), to_string(expected),
                      to_string(gradient.shape()));
   }
-  Device& device = device_of(gradient, weight);
+  Device& device = common_device({gradient, weight});
   if (gradient.size() == 0 || element_count(input_shape) == 0) {
     return full(input_shape, 0, gradient.dtype(), device);
   }

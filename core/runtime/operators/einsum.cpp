@@ -86,7 +86,9 @@ Tensor take_diagonals(Tensor x, Labels& labels) {
     const int64_t first = std::ranges::find(labels, labels[axis]) - labels.begin();
     if (first == axis) continue;
     if (x.dim(first) != x.dim(axis)) throw InputError("axes with one label differ in size");
-    x = squeeze(gather(x, along_axis(iota(x.dim(axis)), first, x.rank()), axis), axis);
+    Shape along_first(x.rank(), 1);
+    along_first[first] = x.dim(first);
+    x = squeeze(gather(x, reshape(iota(x.dim(first)), along_first), axis), axis);
     labels.erase(labels.begin() + axis);
   }
   return x;

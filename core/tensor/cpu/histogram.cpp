@@ -4,7 +4,7 @@
 
 #include "core/tensor/cpu/layers.h"
 #include "core/tensor/layout.h"
-#include "core/tensor/math.h"
+#include "core/tensor/strides.h"
 
 // Leaves AVX-512, AVX2 and the baseline.
 #define HWY_DISABLED_TARGETS \
@@ -100,9 +100,7 @@ constexpr int kNonFiniteExponent = 255;
 class CpuHistogram : public HistogramCounter {
  public:
   void add(const Tensor& x) override {
-    std::vector<int64_t> order = all_axes(x);
-    std::ranges::sort(order, std::greater(), [&](int64_t axis) { return x.strides()[axis]; });
-    const Tensor dense = row_major(permute(x, order));
+    const Tensor dense = row_major(permute(x, memory_order(x)));
     // No 32-bit bin can overflow within a part.
     constexpr size_t kPart = size_t{1} << 30U;
     const std::span<const float> values = dense.values<float>();
