@@ -71,7 +71,7 @@ WRING_HOST_DEVICE Integer truncate(Float x) {
   using Limits = std::numeric_limits<Integer>;
   constexpr Float kEnd = static_cast<Float>(Integer{1} << (Limits::digits - 1)) * 2;
   const Float bounded = x >= Limits::lowest() ? x : static_cast<Float>(Limits::lowest());
-  const auto within = static_cast<Integer>(is_nan(x) | (x >= kEnd) ? 0 : bounded);
+  const auto within = static_cast<Integer>((is_nan(x) || x >= kEnd) ? 0 : bounded);
   return x >= kEnd ? Limits::max() : within;
 }
 

@@ -12,11 +12,13 @@ Shape with_size(Shape shape, int64_t axis, int64_t size) {
   return shape;
 }
 
-void require_same_rank(const Tensor& x, const Tensor& indices) {
-  if (x.rank() != indices.rank()) {
-    throw InputError("indices {} must have as many dimensions as the data {}",
-                     to_string(indices.shape()), to_string(x.shape()));
+// The shape that `listed` and `x` broadcast to, on every axis but `axis`.
+Shape indexed_shape(const Tensor& x, const Shape& listed, int64_t axis) {
+  if (std::ssize(listed) > x.rank()) {
+    throw InputError("indices {} have more dimensions than the data {}", to_string(listed),
+                     to_string(x.shape()));
   }
+  return broadcast_shapes(with_size(x.shape(), axis, 1), listed);
 }
 
 }  // namespace
@@ -38,17 +40,15 @@ Tensor normalize_indices(const Tensor& indices, int64_t size) {
 
 Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
   axis = normalize_axis(axis, x.rank());
-  const Shape list_shape = with_size(Shape(x.shape().size(), 1), axis, indices.size());
   Shape shape = x.shape();
   shape.insert(shape.erase(shape.begin() + axis), indices.shape().begin(), indices.shape().end());
-  return reshape(gather(x, reshape(indices, list_shape), axis), std::move(shape));
+  return reshape(gather(x, along_axis(indices, axis, x.rank()), axis), std::move(shape));
 }
 
 Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {
   axis = normalize_axis(axis, x.rank());
-  require_same_rank(x, indices);
   Device& device = common_device({x, indices});
-  const Shape shape = broadcast_shapes(with_size(x.shape(), axis, 1), indices.shape());
+  const Shape shape = indexed_shape(x, indices.shape(), axis);
   const Tensor positions = to_device(normalize_indices(indices, x.dim(axis)), device);
   const Tensor source = broadcast_to(to_device(x, device), with_size(shape, axis, x.dim(axis)));
   Tensor result = empty_like(source, shape, x.dtype());
@@ -58,14 +58,14 @@ Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {
 
 Tensor scatter(ScatterOp op, Tensor x, const Tensor& indices, const Tensor& updates, int64_t axis) {
   axis = normalize_axis(axis, x.rank());
-  require_same_rank(x, indices);
   const DType dtype = x.dtype();
   if (updates.dtype() != dtype) {
     throw InputError("cannot scatter {} into {}", name_of(updates.dtype()), name_of(dtype));
   }
   Device& device = common_device({x, indices, updates});
   const DType working = op == ScatterOp::kAssign ? dtype : compute_type(dtype);
-  const int64_t count = broadcast_shapes(indices.shape(), updates.shape())[axis];
+  const int64_t count =
+      indexed_shape(x, broadcast_shapes(indices.shape(), updates.shape()), axis)[axis];
   const Shape shape = with_size(x.shape(), axis, count);
   const Tensor positions =
       broadcast_to(to_device(normalize_indices(indices, x.dim(axis)), device), shape);

@@ -105,6 +105,40 @@ Kernel build_gelu(NodeReader& node) {
   return unary_kernel(exact ? MapOp::kGelu : MapOp::kGeluTanh);
 }
 
+Kernel build_selu(NodeReader& node) {
+  const double alpha = node.get<float>("alpha", 1.67326324F);
+  const double gamma = node.get<float>("gamma", 1.05070099F);
+  return [=](Tensors& inputs) {
+    return single(map(MapOp::kElu, std::move(inputs[0]), {alpha}) * gamma);
+  };
+}
+
+Kernel build_softsign(NodeReader& /*node*/) {
+  return [](Tensors& inputs) { return single(inputs[0] / (map(MapOp::kAbs, inputs[0]) + 1.0)); };
+}
+
+// `value` where `x` exceeds `threshold`, and zero elsewhere.
+Tensor where_above(const Tensor& x, double threshold, Tensor value) {
+  Tensor is_above = map(MapOp::kLess, full({}, threshold, x.dtype()), x);
+  return map(MapOp::kSelect, std::move(is_above), std::move(value), full({}, 0, x.dtype()));
+}
+
+Kernel build_thresholded_relu(NodeReader& node) {
+  const double alpha = node.get<float>("alpha", 1);
+  return [=](Tensors& inputs) { return single(where_above(inputs[0], alpha, inputs[0])); };
+}
+
+Kernel build_shrink(NodeReader& node) {
+  const double bias = node.get<float>("bias", 0);
+  const double threshold = node.get<float>("lambd", 0.5F);
+  if (threshold < 0) node.refuse("lambd", "must not be negative");
+  return [=](Tensors& inputs) {
+    const Tensor x = is_floating(inputs[0].dtype()) ? inputs[0] : cast(inputs[0], DType::kFloat64);
+    Tensor shrunk = where_above(map(MapOp::kAbs, x), threshold, x - map(MapOp::kSign, x) * bias);
+    return single(cast(std::move(shrunk), inputs[0].dtype()));
+  };
+}
+
 Kernel build_is_inf(NodeReader& node) {
   const bool negative = node.flag("detect_negative", true);
   const bool positive = node.flag("detect_positive", true);
@@ -208,17 +242,21 @@ OperatorTable elementwise_operators() {
       {"Reciprocal", unary(MapOp::kReciprocal)},
       {"Relu", unary(MapOp::kRelu)},
       {"Round", unary(MapOp::kRound)},
+      {"Selu", build_selu},
+      {"Shrink", build_shrink},
       {"Sigmoid", unary(MapOp::kSigmoid)},
       {"Sign", unary(MapOp::kSign)},
       {"Sin", unary(MapOp::kSin)},
       {"Sinh", unary(MapOp::kSinh)},
       {"Softplus", unary(MapOp::kSoftplus)},
+      {"Softsign", build_softsign},
       {"Sqrt", unary(MapOp::kSqrt)},
       {"Sub", folding(MapOp::kSub)},
       {"Sum", folding(MapOp::kAdd)},
       {"Swish", with_alpha(MapOp::kSwish, 1)},
       {"Tan", unary(MapOp::kTan)},
       {"Tanh", unary(MapOp::kTanh)},
+      {"ThresholdedRelu", build_thresholded_relu},
       {"Where", build_where},
       {"Xor", folding(MapOp::kXor)},
   };

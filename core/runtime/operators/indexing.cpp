@@ -19,15 +19,8 @@ Shape joined(Shape first, const Shape& second) {
   return first;
 }
 
-// `values` as a tensor of `rank` dimensions that varies only along `axis`.
-Tensor spread(const Tensor& values, int64_t axis, int64_t rank) {
-  Shape shape(rank, 1);
-  shape[normalize_axis(axis, rank)] = values.size();
-  return reshape(values, std::move(shape));
-}
-
 Tensor positions_along(const Tensor& x, int64_t axis) {
-  return spread(iota(x.dim(axis), x.device()), axis, x.rank());
+  return along_axis(iota(x.dim(axis), x.device()), axis, x.rank());
 }
 
 void require_shape(const char* name, const Tensor& x, const Shape& expected) {
@@ -60,6 +53,7 @@ Kernel build_gather(NodeReader& node) {
 
 // The corner of `x` that `indices` covers: on other axes than `axis`, it may be the smaller.
 Tensor covered_part(Tensor x, const Tensor& indices, int64_t axis) {
+  if (indices.rank() != x.rank()) throw InputError("the indices and the data differ in rank");
   for (const int64_t other : all_axes(x)) {
     if (other != normalize_axis(axis, x.rank())) x = slice(x, other, 0, indices.dim(other));
   }
@@ -145,7 +139,7 @@ Kernel build_tensor_scatter(NodeReader& node) {
     Tensor positions = positions_along(update, axis);
     if (const Tensor starts = optional_input(inputs, 2); starts.defined()) {
       if (!circular) require_up_to("write_indices", starts, capacity - update.dim(axis));
-      positions = std::move(positions) + spread(starts, 0, update.rank());
+      positions = std::move(positions) + along_axis(starts, 0, update.rank());
     }
     if (circular) positions = map(MapOp::kMod, std::move(positions), Tensor::scalar(capacity));
     return single(scatter(ScatterOp::kAssign, std::move(inputs[0]), positions, update, axis));
@@ -162,7 +156,7 @@ Kernel build_reverse_sequence(NodeReader& node) {
     const Tensor& x = inputs[0];
     require_shape("sequence_lens", inputs[1], {x.dim(batch_axis)});
     require_up_to("sequence_lens", inputs[1], x.dim(time_axis));
-    const Tensor lengths = spread(inputs[1], batch_axis, x.rank());
+    const Tensor lengths = along_axis(inputs[1], batch_axis, x.rank());
     const Tensor times = positions_along(x, time_axis);
     const Tensor sources =
         map(MapOp::kSelect, map(MapOp::kLess, times, lengths), lengths - times + -1.0, times);
@@ -179,7 +173,7 @@ Kernel build_one_hot(NodeReader& node) {
     const Tensor given = unsqueeze(cast(inputs[0], DType::kInt64), axis);
     const Tensor is_negative = map(MapOp::kLess, given, Tensor::scalar(int64_t{0}));
     const Tensor indices = map(MapOp::kSelect, is_negative, given + Tensor::scalar(depth), given);
-    const Tensor is_hot = map(MapOp::kEqual, indices, spread(iota(depth), axis, given.rank()));
+    const Tensor is_hot = map(MapOp::kEqual, indices, along_axis(iota(depth), axis, given.rank()));
     return single(map(MapOp::kSelect, is_hot, slice(values, 0, 1, 1), slice(values, 0, 0, 1)));
   };
 }
