@@ -84,7 +84,7 @@ class Agreement final : public Metric {
 
   void add(const MetricInput& batch, MetricState& state) const override {
     const MetricOutput& output = batch.output();
-    if (!is_comparable(output, state)) return;
+    if (!is_comparable(output, state) || output.value.size() == 0) return;
     const ClassLayout layout = ClassLayout::of(batch);
     const Counted counted(batch, layout.positions);
     const auto count_where = [&](const auto& holds) {
