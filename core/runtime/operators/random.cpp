@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <random>
 
 #include "core/base/error.h"
 #include "core/graph/onnx.h"
@@ -19,15 +20,16 @@ namespace {
 // Draws float32 values of a shape.
 using Sampler = std::function<Tensor(const Shape&, Device&)>;
 
-// The `seed` attribute, or else the node's name. Dropout's is an integer, the others' a float.
-template <typename Seed = float>
-uint64_t read_seed(NodeReader& node) {
-  const std::optional<Seed> seed = node.find<Seed>("seed");
+uint64_t key_of(const std::string& text) {
   uint64_t key = 0;
-  for (const unsigned char letter : seed ? fmt::to_string(*seed) : node.node().name) {
-    key = random_bits(key, letter);
-  }
+  for (const unsigned char letter : text) key = random_bits(key, letter);
   return key;
+}
+
+// The `seed` attribute, or else the node's name.
+uint64_t read_seed(NodeReader& node) {
+  const auto seed = node.find<float>("seed");
+  return key_of(seed ? fmt::to_string(*seed) : node.node().name);
 }
 
 std::optional<DType> read_dtype(NodeReader& node) {
@@ -107,8 +109,20 @@ Kernel build_multinomial(NodeReader& node) {
   };
 }
 
+// NumPy's legacy stream, which ONNX's reference uses for a Dropout with a seed.
+Tensor twister_uniform(const Shape& shape, uint32_t seed) {
+  std::mt19937 twister(seed);
+  Tensor result = Tensor::empty(shape, DType::kFloat64);
+  for (double& value : result.mutable_values<double>()) {
+    const uint64_t high = twister() >> 5U;
+    value = static_cast<double>((high << 26U) | (twister() >> 6U)) * 0x1p-53;
+  }
+  return result;
+}
+
 Kernel build_dropout(NodeReader& node) {
-  const uint64_t seed = read_seed<int64_t>(node);
+  const auto seed = node.find<int64_t>("seed");
+  const uint64_t key = key_of(node.node().name);
   return [=](Tensors& inputs) {
     const Tensor& x = inputs[0];
     const Tensor training = optional_input(inputs, 2);
@@ -118,8 +132,9 @@ Kernel build_dropout(NodeReader& node) {
     const Tensor given = optional_input(inputs, 1);
     const float ratio = given.defined() ? given.item<float>() : 0.5F;
     if (ratio < 0 || ratio >= 1) throw InputError("the ratio must be in [0, 1), got {}", ratio);
-    const Tensor kept =
-        map(MapOp::kLessEqual, Tensor::scalar(ratio), random_uniform(x.shape(), seed, x.device()));
+    const Tensor draws =
+        seed ? twister_uniform(x.shape(), *seed) : random_uniform(x.shape(), key, x.device());
+    const Tensor kept = map(MapOp::kLessEqual, full({}, ratio, draws.dtype()), draws);
     return Tensors{x * cast(kept, x.dtype()) * (1 / (1.0 - ratio)), kept};
   };
 }
