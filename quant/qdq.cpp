@@ -10,6 +10,7 @@
 #include "core/graph/quantizer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "quant/grid.h"
 #include "quant/layer.h"
 #include "quant/weights.h"
 
@@ -143,6 +144,40 @@ std::string write_constant_codes(const std::string& name, const Tensor& codes, D
                      writer.fresh(name + "/codes"), {{"to", dtype_to_onnx(type)}});
 }
 
+// The input of the Clip that makes `tensor`, if the grid lies within its bounds; else `tensor`.
+const std::string& bypass_clip(const std::string& tensor, const Quantizer& quantizer,
+                               const GraphIndex& index) {
+  const Node* clip = index.producer(tensor);
+  if (clip == nullptr || clip->op != "Clip" || index.sole_consumer(tensor) == nullptr)
+    return tensor;
+  const Tensor* low = index.constant(clip->input(1));
+  const Tensor* high = index.constant(clip->input(2));
+  if (low == nullptr || high == nullptr) return tensor;
+  const Interval span =
+      Grid{quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes}
+          .span();
+  return span.clamped_to({low->item<double>(), high->item<double>()}) == span ? clip->inputs[0]
+                                                                              : tensor;
+}
+
+std::string write_activation_codes(const std::string& input, const Quantizer& quantizer, DType type,
+                                   const std::string& scale, const std::string& zero,
+                                   const GraphIndex& before, Writer& writer) {
+  const bool is_narrow = quantizer.codes != range_of(type);
+  const std::string codes = writer.node(
+      "QuantizeLinear", {is_narrow ? bypass_clip(input, quantizer, before) : input, scale, zero},
+      writer.fresh(input + "/codes"));
+  if (!is_narrow) return codes;
+  // Clipping the integers, not the floats, leaves the layer before free to fuse with its quantizer.
+  const auto bound = [&](const char* name, int64_t code) {
+    return writer.constant(input + name, cast(Tensor::scalar(code), type));
+  };
+  return writer.node(
+      "Clip",
+      {codes, bound("/lowest", quantizer.codes.lowest), bound("/highest", quantizer.codes.highest)},
+      writer.fresh(input + "/clipped"));
+}
+
 void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Target& target) {
   if (!is_quantizer(node)) return;
   const std::string& input = node.inputs[0];
@@ -154,27 +189,17 @@ void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Targ
 
   std::string codes;
   const Tensor* constant = before.constant(input);
-  if (constant != nullptr && !target.stores_float_weights) {
+  if (constant == nullptr) {
+    codes = write_activation_codes(input, quantizer, type, scale, zero, before, writer);
+  } else if (target.stores_float_weights) {
+    // Already on the grid, so that the runtime arrives at our codes.
+    const std::string rounded =
+        writer.constant(input + "/rounded", quantized_values(*constant, quantizer));
+    codes =
+        writer.node("QuantizeLinear", {rounded, scale, zero}, writer.fresh(input + "/codes"), axis);
+  } else {
     codes = write_constant_codes(input, quantized_codes(*constant, quantizer), type,
                                  target.stores_packed_weights && fits_in_int4(quantizer), writer);
-  } else {
-    // Already on the grid, so that the runtime arrives at our codes.
-    const std::string source =
-        constant == nullptr
-            ? input
-            : writer.constant(input + "/rounded", quantized_values(*constant, quantizer));
-    codes =
-        writer.node("QuantizeLinear", {source, scale, zero}, writer.fresh(input + "/codes"), axis);
-  }
-  // Clipping the integers, not the floats, leaves the layer before free to fuse with its quantizer.
-  if (constant == nullptr && quantizer.codes != range_of(type)) {
-    const auto bound = [&](const char* name, int64_t code) {
-      return writer.constant(input + name, cast(Tensor::scalar(code), type));
-    };
-    codes = writer.node("Clip",
-                        {codes, bound("/lowest", quantizer.codes.lowest),
-                         bound("/highest", quantizer.codes.highest)},
-                        writer.fresh(input + "/clipped"));
   }
   writer.node("DequantizeLinear", {codes, scale, zero}, node.outputs[0], axis);
   node.outputs.clear();

@@ -1,5 +1,6 @@
 """Fixtures that run the built program, and make small seeded models, data and recipes."""
 
+import itertools
 import json
 import os
 import signal
@@ -13,6 +14,7 @@ import onnxruntime
 import pytest
 import yaml
 from onnx import helper, numpy_helper
+from quantized import Quantized, normal
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build" / "wring"
@@ -150,3 +152,67 @@ def classifier(tmp_path, write_model):
         "steps": [{"quantize": {}}],
     }
     return Classifier(tmp_path, images, labels, recipe)
+
+
+@pytest.fixture
+def quantize(tmp_path, wring, write_recipe):
+    """quantize(model, inputs, options={}, ranks=None, status=0, **recipe) gives a Quantized.
+
+    `inputs` is a dict of arrays, or a list of them, one a batch; it is both the calibration and the
+    evaluation data. With another status than 0, it gives the message instead.
+    """
+    numbers = itertools.count()
+
+    def run(model, inputs, options=None, ranks=None, status=0, split=None, **recipe):
+        folder = tmp_path / f"run{next(numbers)}"
+        data = folder / "data"
+        data.mkdir(parents=True)
+        if isinstance(inputs, list):
+            for number, batch in enumerate(inputs):
+                np.savez(data / f"{number}.npz", **batch)
+            inputs = inputs[0]
+        else:
+            data /= "all.npz"
+            np.savez(data, **inputs)
+        source = {"path": data, **(split or {})}
+        defaults = {
+            "model": model,
+            "output": folder / "out",
+            "data": {"calibration": source, "eval": source},
+            "steps": [{"quantize": options or {}}],
+        }
+        result = wring("run", write_recipe(defaults | recipe), ranks=ranks, status=status)
+        return result.stderr if status else Quantized(model, folder / "out", inputs, result.stderr)
+
+    return run
+
+
+@pytest.fixture
+def resnet(write_model):
+    """A stem, a residual block, an inverted block and a head; and 32 inputs for it."""
+    model = write_model(
+        """resnet (float[N, 3, 16, 16] x) => (float[N, 10] y) {
+            [stem] s0 = Conv<pads = [1, 1, 1, 1]>(x, w0)
+            [norm] s1 = BatchNormalization(s0, gamma, beta, mean, variance)
+            s2 = Relu(s1)
+            [pool] p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(s2)
+            ["/block/conv1"] a0 = Conv<pads = [1, 1, 1, 1]>(p, w1, b1)
+            a1 = Relu(a0)
+            ["/block/conv2"] a2 = Conv<pads = [1, 1, 1, 1]>(a1, w2, b2)
+            [residual] a3 = Add(a2, p)
+            a4 = Relu(a3)
+            [depthwise] d0 = Conv<group = 16, pads = [1, 1, 1, 1]>(a4, w3, b3)
+            d1 = Clip(d0, zero, six)
+            [pointwise] d2 = Conv(d1, w4, b4)
+            d3 = HardSwish(d2)
+            [average] g = GlobalAveragePool(d3)
+            f = Flatten(g)
+            [head] y = Gemm<transB = 1>(f, w5, b5)
+        }""",
+        {"w0": (16, 3, 3, 3), "w1": (16, 16, 3, 3), "w2": (16, 16, 3, 3), "w3": (16, 1, 3, 3)}
+        | {"w4": (32, 16, 1, 1), "b4": (32,), "w5": (10, 32), "b5": (10,)}
+        | dict.fromkeys(["b1", "b2", "b3", "beta", "mean"], (16,))
+        | dict.fromkeys(["gamma", "variance"], np.linspace(0.5, 2, 16, dtype=np.float32))
+        | {"zero": np.array(0, np.float32), "six": np.array(6, np.float32)},
+    )
+    return model, {"x": normal(32, 3, 16, 16)}
