@@ -39,6 +39,12 @@ Filter filter_of(Interpolation interpolation) {
   return {1, triangle};
 }
 
+// The pixels [first, end) of one axis.
+struct Extent {
+  int64_t first;
+  int64_t end;
+};
+
 // For each output position, a run of input pixels and their weights.
 struct Taps {
   struct Run {
@@ -48,10 +54,18 @@ struct Taps {
   };
   std::vector<Run> runs;
   std::vector<int32_t> weights;
+  bool only_copies = false;
+
+  // Returns the input pixels in use, and from then on counts from the first of them.
+  Extent trim() {
+    const Extent used{runs.front().first, runs.back().first + runs.back().count};
+    for (Run& run : runs) run.first -= used.first;
+    return used;
+  }
 };
 
 Taps single_taps(const ResizeAxis& axis) {
-  Taps taps{.weights = {kOne}};
+  Taps taps{.weights = {kOne}, .only_copies = axis.original == axis.resized};
   for (const int64_t pixel : nearest_pixels(axis)) taps.runs.push_back({pixel, 1, 0});
   return taps;
 }
@@ -109,49 +123,60 @@ void round_to_pixels(const int32_t* __restrict sums, int64_t count, uint8_t* __r
   for (int64_t at = 0; at < count; ++at) row[at] = to_pixel(sums[at]);
 }
 
-// Rows [top, bottom) of `image`, resized horizontally.
-std::vector<uint8_t> resize_rows(const Image& image, int64_t top, int64_t bottom,
-                                 const ResizeAxis& x, Interpolation interpolation) {
-  const Taps taps = make_taps(x, interpolation);
-  const int64_t row_bytes = x.count * image.channels;
-  std::vector<uint8_t> rows((bottom - top) * row_bytes);
-  for (int64_t row = top; row < bottom; ++row) {
-    const uint8_t* input = &image.pixels[row * image.size.width * image.channels];
-    uint8_t* output = &rows[(row - top) * row_bytes];
-    if (x.original == x.resized) {
-      std::copy_n(input + x.first * image.channels, row_bytes, output);
+Image blank_image(ImageSize size, int64_t channels) {
+  return {size, channels, std::vector<uint8_t>(size.width * size.height * channels)};
+}
+
+const uint8_t* pixel_at(const Image& image, int64_t row, int64_t column) {
+  return &image.pixels[(row * image.size.width + column) * image.channels];
+}
+
+Image filter_horizontally(const Image& image, const Taps& taps, Extent rows) {
+  Image result = blank_image({std::ssize(taps.runs), rows.end - rows.first}, image.channels);
+  const int64_t row_bytes = result.size.width * image.channels;
+  for (int64_t row = rows.first; row < rows.end; ++row) {
+    uint8_t* output = &result.pixels[(row - rows.first) * row_bytes];
+    if (taps.only_copies) {
+      std::copy_n(pixel_at(image, row, taps.runs[0].first), row_bytes, output);
     } else if (image.channels == 1) {
-      filter_row<1>(input, taps, output);
+      filter_row<1>(pixel_at(image, row, 0), taps, output);
     } else {
-      filter_row<3>(input, taps, output);
+      filter_row<3>(pixel_at(image, row, 0), taps, output);
     }
   }
-  return rows;
+  return result;
+}
+
+Image filter_vertically(const Image& image, const Taps& taps, Extent columns) {
+  Image result = blank_image({columns.end - columns.first, std::ssize(taps.runs)}, image.channels);
+  const int64_t row_bytes = result.size.width * image.channels;
+  std::vector<int32_t> sums(row_bytes);
+  for (int64_t row = 0; row < result.size.height; ++row) {
+    const Taps::Run& run = taps.runs[row];
+    std::ranges::fill(sums, 0);
+    for (int64_t tap = 0; tap < run.count; ++tap) {
+      add_weighted(pixel_at(image, run.first + tap, columns.first),
+                   taps.weights[run.weights_offset + tap], row_bytes, sums.data());
+    }
+    round_to_pixels(sums.data(), row_bytes, &result.pixels[row * row_bytes]);
+  }
+  return result;
 }
 
 }  // namespace
 
 Image resample(const Image& image, const ResizeAxis& x, const ResizeAxis& y,
                Interpolation interpolation) {
-  const Taps taps = make_taps(y, interpolation);
-  const int64_t top = taps.runs.front().first;
-  const int64_t bottom = taps.runs.back().first + taps.runs.back().count;
-  std::vector<uint8_t> rows = resize_rows(image, top, bottom, x, interpolation);
-  if (y.original == y.resized) return {{x.count, y.count}, image.channels, std::move(rows)};
-
-  const int64_t row_bytes = x.count * image.channels;
-  Image result{{x.count, y.count}, image.channels, std::vector<uint8_t>(y.count * row_bytes)};
-  std::vector<int32_t> sums(row_bytes);
-  for (int64_t row = 0; row < y.count; ++row) {
-    const Taps::Run& run = taps.runs[row];
-    std::ranges::fill(sums, 0);
-    for (int64_t tap = 0; tap < run.count; ++tap) {
-      add_weighted(&rows[(run.first + tap - top) * row_bytes],
-                   taps.weights[run.weights_offset + tap], row_bytes, sums.data());
-    }
-    round_to_pixels(sums.data(), row_bytes, &result.pixels[row * row_bytes]);
+  Taps across = make_taps(x, interpolation);
+  Taps down = make_taps(y, interpolation);
+  // The first pass clips any overshoot, so the order shows at sharp edges. This is Pillow 13's.
+  if (y.original - y.resized > std::max<int64_t>(2 * (x.original - x.resized), 0)) {
+    const Image shortened = filter_vertically(image, down, across.trim());
+    return filter_horizontally(shortened, across, {0, y.count});
   }
-  return result;
+  Image narrowed = filter_horizontally(image, across, down.trim());
+  if (down.only_copies) return narrowed;
+  return filter_vertically(narrowed, down, {0, x.count});
 }
 
 std::vector<int64_t> nearest_pixels(const ResizeAxis& axis) {

@@ -17,7 +17,7 @@ struct ResizeAxis {
 };
 
 // Part of the resized image, as Pillow's Image.resize would give it: filters widen when they
-// shrink, and a horizontal pass is rounded to 8 bits before the vertical one.
+// shrink, and one axis is rounded to 8 bits before the other is filtered.
 Image resample(const Image& image, const ResizeAxis& x, const ResizeAxis& y,
                Interpolation interpolation);
 
