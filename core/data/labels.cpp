@@ -36,21 +36,19 @@ class TextLabels final : public Labels {
  public:
   TextLabels(const std::filesystem::path& path, FileBytes bytes, int64_t count)
       : lines_(path, std::move(bytes)) {
-    // Only a line too many can be a header; otherwise it is a label that is written wrongly.
-    while (lines_.count() > count && !number(0) && number(lines_.count() - count)) {
-      lines_.drop_header();
-    }
-    for (int64_t line = 0; line < lines_.count(); ++line) {
+    int64_t headers = 0;
+    while (headers < lines_.count() && !number(headers)) ++headers;
+    for (int64_t line = headers; line < lines_.count(); ++line) {
       const std::optional<double> label = number(line);
-      if (!label) {
-        throw InputError(
-            "{}: {:?} is not a number; write one class index or value a line (a list of `image "
-            "label` lines belongs under `path:`)",
-            lines_.locate(line), lines_[line].substr(0, 80));
-      }
+      if (!label) refuse(line);
       all_whole_ = all_whole_ && is_whole(*label);
     }
-    check_count(path.string(), lines_.count(), count);
+    if (headers > 0 && headers == lines_.count()) refuse(0);
+    // Only a line too many can be a header; otherwise it is a label that is written wrongly.
+    const int64_t spare = lines_.count() - count;
+    if (spare >= 0 && spare < headers) refuse(spare);
+    check_count(path.string(), lines_.count() - headers, count);
+    for (; headers > 0; --headers) lines_.drop_header();
   }
 
   Tensor read(SampleIndices samples) const override {
@@ -63,6 +61,13 @@ class TextLabels final : public Labels {
 
  private:
   std::optional<double> number(int64_t line) const { return parse_number(unquote(lines_[line])); }
+
+  [[noreturn]] void refuse(int64_t line) const {
+    throw InputError(
+        "{}: {:?} is not a number; write one class index or value a line (a list of `image "
+        "label` lines belongs under `path:`)",
+        lines_.locate(line), lines_[line].substr(0, 80));
+  }
 
   TextLines lines_;
   bool all_whole_ = true;
