@@ -57,8 +57,7 @@ Tensor integer_matmul(const Tensor& a, const Tensor& a_zero, const Tensor& b,
 
 class IntegerConv {
  public:
-  explicit IntegerConv(NodeReader& node)
-      : attributes_(node), groups_(node.get<int64_t>("group", 1)) {}
+  explicit IntegerConv(NodeReader& node) : attributes_(node), groups_(read_count(node, "group")) {}
 
   Tensor operator()(const Tensor& x, const Tensor& x_zero, const Tensor& weight,
                     const Tensor& weight_zero) const {

@@ -13,7 +13,7 @@ namespace wring {
 namespace {
 
 ProductKernel build_conv(NodeReader& node) {
-  return [attributes = WindowAttributes(node), groups = node.get<int64_t>("group", 1)](
+  return [attributes = WindowAttributes(node), groups = read_count(node, "group")](
              Tensors& inputs, Epilogue epilogue) {
     const Window window =
         attributes.window_over(inputs[0].shape(), attributes.kernel_of(inputs[1]));
@@ -58,9 +58,9 @@ class ConvTranspose {
  public:
   explicit ConvTranspose(NodeReader& node)
       : attributes_(node),
-        groups_(node.get<int64_t>("group", 1)),
-        output_padding_(node.get<Shape>("output_padding", {})),
-        output_sizes_(node.get<Shape>("output_shape", {})) {}
+        groups_(read_count(node, "group")),
+        output_padding_(read_sizes(node, "output_padding", 0)),
+        output_sizes_(read_sizes(node, "output_shape", 1)) {}
 
   Tensors operator()(Tensors& inputs) const {
     const Tensor& x = inputs[0];

@@ -141,6 +141,7 @@ class Recurrent {
         clip_(node.find<float>("clip")),
         is_batch_first_(node.flag("layout", false)),
         variant_(node.flag(kind_.variant_attribute, false)) {
+    if (clip_ && !(*clip_ > 0)) node.refuse("clip", "must be positive");
     std::vector<std::string> defaults = kind_.activations;
     defaults.insert(defaults.end(), kind_.activations.begin(), kind_.activations.end());
     // RNN's own default lists both directions' whatever the node's.

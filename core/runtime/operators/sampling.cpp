@@ -127,10 +127,8 @@ class DeformConv {
  public:
   explicit DeformConv(NodeReader& node)
       : attributes_(node),
-        groups_(node.get<int64_t>("group", 1)),
-        offset_groups_(node.get<int64_t>("offset_group", 1)) {
-    if (offset_groups_ < 1) node.refuse("offset_group", "must be at least 1");
-  }
+        groups_(read_count(node, "group")),
+        offset_groups_(read_count(node, "offset_group")) {}
 
   Tensors operator()(Tensors& inputs) const {
     const Tensor& x = inputs[0];
@@ -194,13 +192,10 @@ class RoiAlign {
         is_half_pixel_(node.opset() >= 16 &&
                        node.choice("coordinate_transformation_mode",
                                    {"half_pixel", "output_half_pixel"}) == "half_pixel"),
-        height_(node.get<int64_t>("output_height", 1)),
-        width_(node.get<int64_t>("output_width", 1)),
+        height_(read_count(node, "output_height")),
+        width_(read_count(node, "output_width")),
         samples_per_bin_(node.get<int64_t>("sampling_ratio", 0)),
-        scale_(node.get("spatial_scale", 1.0F)) {
-    if (height_ < 1) node.refuse("output_height", "must be at least 1");
-    if (width_ < 1) node.refuse("output_width", "must be at least 1");
-  }
+        scale_(node.get("spatial_scale", 1.0F)) {}
 
   Tensors operator()(Tensors& inputs) const {
     const Tensor& x = inputs[0];

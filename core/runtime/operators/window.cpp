@@ -11,14 +11,8 @@
 namespace wring {
 namespace {
 
-Shape read_sizes(NodeReader& node, const std::string& attribute, int64_t least) {
-  constexpr int64_t kLargest = int64_t{1} << 30;
-  Shape sizes = node.get<Shape>(attribute, {});
-  if (std::ranges::any_of(sizes, [=](int64_t size) { return size < least || size > kLargest; })) {
-    node.refuse(attribute, fmt::format("is {}, but must be from {} to {}", sizes, least, kLargest));
-  }
-  return sizes;
-}
+// Keeps products of attributes from overflowing.
+constexpr int64_t kLargest = int64_t{1} << 30;
 
 Shape or_default(const char* attribute, const Shape& values, size_t count, int64_t fallback) {
   if (values.empty()) return Shape(count, fallback);
@@ -30,6 +24,22 @@ Shape or_default(const char* attribute, const Shape& values, size_t count, int64
 }
 
 }  // namespace
+
+Shape read_sizes(NodeReader& node, const std::string& attribute, int64_t least) {
+  Shape sizes = node.get<Shape>(attribute, {});
+  if (std::ranges::any_of(sizes, [=](int64_t size) { return size < least || size > kLargest; })) {
+    node.refuse(attribute, fmt::format("is {}, but must be from {} to {}", sizes, least, kLargest));
+  }
+  return sizes;
+}
+
+int64_t read_count(NodeReader& node, const std::string& attribute) {
+  const auto count = node.get<int64_t>(attribute, 1);
+  if (count < 1 || count > kLargest) {
+    node.refuse(attribute, fmt::format("is {}, but must be from 1 to {}", count, kLargest));
+  }
+  return count;
+}
 
 WindowAttributes::WindowAttributes(NodeReader& node)
     : kernel_(read_sizes(node, "kernel_shape", 1)),

@@ -5,6 +5,10 @@
 
 namespace wring {
 
+// A list of sizes, empty if absent, and a count, 1 if absent. Both refuse what is out of range.
+Shape read_sizes(NodeReader& node, const std::string& attribute, int64_t least);
+int64_t read_count(NodeReader& node, const std::string& attribute);
+
 // The attributes that convolutions and pools share.
 class WindowAttributes {
  public:

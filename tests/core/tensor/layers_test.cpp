@@ -8,6 +8,7 @@
 #include "core/base/error.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/math.h"
+#include "tests/support/forwarding_device.h"
 #include "tests/support/tensors.h"
 
 namespace wring {
@@ -50,6 +51,8 @@ class Layers : public test::DeviceTest {
   RandomTensors random_{1, device()};
 };
 WRING_TEST_ON_DEVICES(Layers);
+test::ForwardingDevice forwarding_device;
+INSTANTIATE_TEST_SUITE_P(Composed, Layers, testing::Values<Device*>(&forwarding_device));
 
 Values values_of(const Tensor& x) { return x.to_vector<float>(); }
 
