@@ -253,8 +253,29 @@ void add_default_attribute(const AttributeProto& fallback, onnx::NodeProto& node
   }
 }
 
+// The inliner ignores the default values of a function's attributes.
+void pass_default_attributes(onnx::ModelProto& proto) {
+  using Key = std::tuple<std::string, std::string, std::string>;
+  std::multimap<Key, const AttributeProto*> defaults;
+  for (const onnx::FunctionProto& function : proto.functions()) {
+    for (const AttributeProto& fallback : function.attribute_proto()) {
+      defaults.emplace(Key{function.domain(), function.name(), function.overload()}, &fallback);
+    }
+  }
+  const auto complete = [&](onnx::NodeProto& call) {
+    const auto [first, last] =
+        defaults.equal_range({call.domain(), call.op_type(), call.overload()});
+    for (auto entry = first; entry != last; ++entry) add_default_attribute(*entry->second, call);
+  };
+  for_each_node_proto(*proto.mutable_graph()->mutable_node(), complete);
+  for (auto& function : *proto.mutable_functions()) {
+    for_each_node_proto(*function.mutable_node(), complete);
+  }
+}
+
 void inline_functions(onnx::ModelProto& proto) {
   if (proto.functions().empty()) return;
+  pass_default_attributes(proto);
   int64_t opset = find_opset(proto.opset_import());
   bool needs_conversion = false;
   for (const onnx::FunctionProto& function : proto.functions()) {

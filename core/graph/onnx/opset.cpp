@@ -1,127 +1,23 @@
-// The ONNX library's shape inference and version converter. Neither ever sees a weight.
-
 #include <onnx/defs/schema.h>
-#include <onnx/shape_inference/implementation.h>
 #include <onnx/version_converter/convert.h>
 
 #include <algorithm>
 #include <span>
 #include <unordered_map>
-#include <unordered_set>
+#include <utility>
 
 #include "core/base/error.h"
-#include "core/base/log.h"
-#include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/graph/onnx/proto.h"
-#include "core/graph/quantizer.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
 namespace {
 
-using Types = std::map<std::string, TensorType>;
-
-// Shapes, axes and scales are far smaller than this.
-constexpr int64_t kLargestInferenceInput = 256;
 // The converter's time grows with the square of the graph that it is given.
 constexpr size_t kNodesPerConversion = 128;
-
-void write_if_small(const Tensor& tensor, onnx::TensorProto& proto) {
-  if (tensor.size() <= kLargestInferenceInput) {
-    write_inline(tensor, proto);
-  } else {
-    proto.set_data_location(onnx::TensorProto::EXTERNAL);
-  }
-}
-
-void for_each_subgraph(onnx::GraphProto& graph,
-                       const std::function<void(onnx::GraphProto&)>& visit) {
-  for (onnx::NodeProto& node : *graph.mutable_node()) {
-    for (onnx::AttributeProto& attribute : *node.mutable_attribute()) {
-      if (!attribute.has_g()) continue;
-      visit(*attribute.mutable_g());
-      for_each_subgraph(*attribute.mutable_g(), visit);
-    }
-  }
-}
-
-void replace_quantizers(onnx::GraphProto& graph) {
-  for (onnx::NodeProto& node : *graph.mutable_node()) {
-    if (node.domain() != kWringDomain || node.op_type() != kQuantizerOp) continue;
-    node.set_op_type("Identity");
-    node.clear_domain();
-    node.clear_attribute();
-    while (node.input_size() > 1) node.mutable_input()->RemoveLast();
-  }
-}
-
-// Declared sizes may be stale, or true of a loop's first iteration only.
-void forget_declared_sizes(onnx::GraphProto& subgraph) {
-  for (onnx::ValueInfoProto& input : *subgraph.mutable_input()) {
-    if (!input.type().tensor_type().has_shape()) continue;
-    auto& shape = *input.mutable_type()->mutable_tensor_type()->mutable_shape();
-    for (auto& dim : *shape.mutable_dim()) dim.Clear();
-  }
-  for (onnx::ValueInfoProto& output : *subgraph.mutable_output()) {
-    if (output.has_type()) output.mutable_type()->mutable_tensor_type()->clear_shape();
-  }
-}
-
-// What follows from the model's inputs and constants alone.
-Types run_inference(const Model& model) {
-  onnx::ModelProto proto = export_model(model, write_if_small);
-  onnx::GraphProto& graph = *proto.mutable_graph();
-  graph.clear_output();
-  replace_quantizers(graph);
-  for_each_subgraph(graph, replace_quantizers);
-  for_each_subgraph(graph, forget_declared_sizes);
-  try {
-    const onnx::ShapeInferenceOptions options(false, 0, /*data_prop_val=*/true);
-    onnx::shape_inference::InferShapes(proto, onnx::OpSchemaRegistry::Instance(), options);
-  } catch (const std::exception& error) {
-    log_debug("shape inference stopped early: " + library_message(error));
-  }
-  Types types;
-  const auto collect = [&](onnx::GraphProto& scope) {
-    for (const auto* values : {&scope.input(), &scope.output(), &scope.value_info()}) {
-      for (const onnx::ValueInfoProto& value : *values) {
-        if (auto type = import_type(value.type())) types[value.name()] = *std::move(type);
-      }
-    }
-  };
-  collect(graph);
-  for_each_subgraph(graph, collect);
-  return types;
-}
-
-// Inference invents a symbol for each size that it does not know.
-void forget_invented_symbols(const Model& model, Types& types) {
-  std::unordered_set<std::string> declared;
-  for (const std::string& input : model.graph.inputs) {
-    const auto type = model.types.find(input);
-    if (type == model.types.end() || !type->second.shape) continue;
-    for (const Dimension& dimension : *type->second.shape) declared.insert(dimension.symbol);
-  }
-  for (auto& [name, type] : types) {
-    if (!type.shape) continue;
-    for (Dimension& dimension : *type.shape) {
-      if (!declared.contains(dimension.symbol)) dimension.symbol.clear();
-    }
-  }
-}
-
-// An output stays as it was declared, but for what inference contradicts.
-void keep_declaration(const TensorType& declared, TensorType& inferred) {
-  if (!inferred.shape) inferred.shape = declared.shape;
-  if (!declared.shape || declared.shape->size() != inferred.shape->size()) return;
-  for (size_t axis = 0; axis < declared.shape->size(); ++axis) {
-    Dimension& dimension = (*inferred.shape)[axis];
-    const bool is_unknown = dimension.size < 0 && dimension.symbol.empty();
-    if (is_unknown || (*declared.shape)[axis].size < 0) dimension = (*declared.shape)[axis];
-  }
-}
 
 bool needs_conversion(const Node& node, int64_t from, int64_t to) {
   if (!node.domain.empty()) return false;
@@ -245,8 +141,9 @@ class OpsetRaiser {
   void repair(const Node& original, Graph& replacement) {
     Node& node = *std::ranges::find(replacement.nodes, original.name, &Node::name);
     if (original.op == "Hardmax") node.op = original.op;
-    if (node.op == "GroupNormalization") node.attributes.erase("stash_type");
-    if (node.op == "Resize" && model_.opset < 11) repair_resize(original, replacement);
+    if (original.op == "Resize" || original.op == "Upsample") repair_resize(original, replacement);
+    if (original.op == "GroupNormalization") repair_group_norm(original, replacement);
+    if (original.op == "PRelu" && model_.opset < 7) repair_slope(node, replacement);
     if (original.op != "Clip" && original.op != "Pad") return;
     // Limits and padding values that were attributes come back as float32, whatever the input is.
     const auto type = model_.types.find(original.input(0));
@@ -257,9 +154,45 @@ class OpsetRaiser {
     }
   }
 
+  std::string add_constant(Graph& replacement, const std::string& wanted, const Tensor& value) {
+    std::string name = names_.make(wanted);
+    (replacement.constants[name] = value).freeze();
+    return name;
+  }
+
+  // Opset 21 takes a scale and a bias for each channel, where opset 18 took one for each group.
+  void repair_group_norm(Node norm, Graph& replacement) {
+    if (model_.opset >= 21 || opset_ < 21) return;
+    replacement = {};
+    const auto add = [&](const std::string& op, const std::vector<std::string>& inputs) {
+      std::string name = names_.make(norm.name + "_" + op);
+      replacement.nodes.push_back({name, op, inputs, {name}});
+      return name;
+    };
+    const auto list = [&](const std::vector<int64_t>& values) {
+      return add_constant(replacement, norm.name + "_sizes", Tensor::of(values));
+    };
+    const std::string channels = add("Gather", {add("Shape", {norm.input(0)}), list({1})});
+    const std::string group_size = add("Div", {channels, list({norm.integer("num_groups", 1)})});
+    for (const size_t input : {1, 2}) {
+      const std::string column = add("Reshape", {norm.input(input), list({-1, 1})});
+      norm.inputs.at(input) = add("Reshape", {add("Expand", {column, group_size}), list({-1})});
+    }
+    replacement.nodes.push_back(std::move(norm));
+  }
+
+  // Before opset 7 a vector of slopes ran along the channels, not along the last axis.
+  void repair_slope(Node& prelu, Graph& replacement) {
+    const Tensor* slope = index_.constant(prelu.input(1));
+    const auto rank = std::ssize(known_shape(model_, prelu.input(0)).value_or(Shape{}));
+    if (slope == nullptr || slope->rank() != 1 || rank < 3) return;
+    prelu.inputs[1] = add_constant(replacement, prelu.name + "_slope", along_axis(*slope, 1, rank));
+  }
+
   // Before opset 11 coordinates were asymmetric, and the nearest was found by rounding down on
   // axes that grow and up on axes that shrink.
   void repair_resize(const Node& original, Graph& replacement) {
+    if (model_.opset >= 11) return;
     Node& resize = replacement.nodes.back();
     replacement.constants.erase(std::exchange(resize.inputs[1], ""));
     resize.attributes["coordinate_transformation_mode"] = "asymmetric";
@@ -278,8 +211,7 @@ class OpsetRaiser {
   void shrink_then_grow(Graph& replacement) {
     Node grow = std::move(replacement.nodes.back());
     replacement.nodes.pop_back();
-    const std::string one = names_.make(grow.name + "_one");
-    (replacement.constants[one] = Tensor::scalar(1.0F)).freeze();
+    const std::string one = add_constant(replacement, grow.name + "_one", Tensor::scalar(1.0F));
     const auto limit_scales = [&](Node& resize, const std::string& op) {
       const std::string name = names_.make(resize.name + "_scales");
       replacement.nodes.push_back({name, op, {std::exchange(resize.inputs[2], name), one}, {name}});
@@ -315,24 +247,6 @@ class OpsetRaiser {
 };
 
 }  // namespace
-
-void infer_types(Model& model) {
-  Types types = run_inference(model);
-  forget_invented_symbols(model, types);
-  const GraphIndex index(model.graph);
-  std::erase_if(types, [&](const auto& entry) { return index.scope(entry.first) == nullptr; });
-  for_each_graph(std::as_const(model.graph), [&](const Graph& graph) {
-    for (const auto& [name, value] : graph.constants) {
-      TensorType& type = types[name] = {value.dtype(), std::vector<Dimension>{}};
-      for (const int64_t size : value.shape()) type.shape->push_back({size});
-    }
-  });
-  for (const std::string& output : model.graph.outputs) {
-    const TensorType& declared = model.types[output];
-    keep_declaration(declared, types.try_emplace(output, declared).first->second);
-  }
-  model.types = std::move(types);
-}
 
 void raise_opset(Model& model, int64_t opset) {
   if (model.opset >= opset) return;

@@ -77,6 +77,10 @@ using DataWriter = std::function<void(const Tensor&, onnx::TensorProto&)>;
 void write_inline(const Tensor& tensor, onnx::TensorProto& proto);
 onnx::ModelProto export_model(const Model& model, const DataWriter& write_data);
 
+// Visits the nodes of sub-graphs too.
+void for_each_node_proto(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
+                         const std::function<void(onnx::NodeProto&)>& visit);
+
 // One of the ONNX library's messages, on one line.
 std::string library_message(const std::exception& error);
 

@@ -242,6 +242,14 @@ TEST(Onnx, InferenceOverridesStaleDeclarations) {
   EXPECT_EQ(model.types.at("i").shape->at(1).symbol, "");
 }
 
+TEST(Onnx, InfersTheSizesThatRuntimesProduce) {
+  const Model model = parse(R"(g (float[1, 1, 10, 2] x) => (y, z) <float[4] s = {1, 1, 0.7, 2}> {
+    y = MaxPool<kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>(x)
+    z = Resize(x, "", s) })");
+  EXPECT_EQ(known_shape(model, "y"), (Shape{1, 1, 5, 1}));
+  EXPECT_EQ(known_shape(model, "z"), (Shape{1, 1, 7, 4}));
+}
+
 TEST(Onnx, FailedInferenceIsNoError) {
   const Model model = parse(R"(g (float[2] x, float[3] v) => (float[5] y, float[2] z) {
     y = Add(x, v)  a = Relu(x)  z = Neg(a) })");
@@ -259,6 +267,12 @@ TEST(Onnx, ConversionKeepsNamesAcrossManyNodes) {
     EXPECT_EQ(softmax->name, fmt::format("n{}", i));
     EXPECT_EQ(index.producer(softmax->input(0))->input(0), fmt::format("t{}", i));
   }
+}
+
+TEST(Onnx, SlopesOfOpset6RunAlongTheChannels) {
+  const Model model =
+      parse("g (float[1, 2, 2, 2] x) => (y) <float[2] s = {1, 2}> { y = PRelu(x, s) }", 6);
+  EXPECT_EQ(known_shape(model, model.graph.nodes.at(0).input(1)), (Shape{2, 1, 1}));
 }
 
 TEST(Onnx, FunctionBodiesHaveTheNodesNamesAndDefaults) {
