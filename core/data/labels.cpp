@@ -83,7 +83,7 @@ Array find_labels(const ArrayFile& file) {
 }  // namespace
 
 Tensor as_labels(const Tensor& values) {
-  const Tensor shaped = values.rank() == 2 && values.dim(1) == 1 ? squeeze(values, 1) : values;
+  Tensor shaped = values.rank() == 2 && values.dim(1) == 1 ? squeeze(values, 1) : values;
   if (values.dtype() == DType::kFloat64) return shaped;
   return cast(shaped, is_floating(values.dtype()) ? DType::kFloat32 : DType::kInt64);
 }

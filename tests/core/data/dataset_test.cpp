@@ -5,10 +5,10 @@
 
 #include <fstream>
 #include <future>
-#include <random>
 
 #include "core/base/error.h"
 #include "core/base/mapped_file.h"
+#include "core/base/random.h"
 #include "core/data/array_file.h"
 #include "core/data/npz.h"
 #include "core/data/source.h"
@@ -22,6 +22,10 @@ namespace fs = std::filesystem;
 using namespace std::string_literals;
 using testing::ElementsAre;
 using testing::HasSubstr;
+
+auto random_sequence(uint64_t seed) {
+  return [seed, counter = uint64_t{0}]() mutable { return random_bits(seed, counter++); };
+}
 
 std::string from_hex(std::string_view digits) {
   std::string bytes;
@@ -106,7 +110,7 @@ class DatasetTest : public testing::Test {
 };
 
 TEST_F(DatasetTest, BatchesPartitionTheSamples) {
-  std::mt19937_64 random(1);
+  auto random = random_sequence(1);
   for (int trial = 0; trial < 200; ++trial) {
     const int64_t count = 1 + random() % 30;
     const int64_t size = 1 + random() % 12;
@@ -229,7 +233,7 @@ TEST_F(DatasetTest, EveryTruncationIsAnInputErrorThatNamesTheFile) {
 }
 
 TEST_F(DatasetTest, AChangedByteGivesDataOrAnInputError) {
-  std::mt19937_64 random(2);
+  auto random = random_sequence(2);
   for (const auto& [name, bytes] : one_file_of_each_format()) {
     for (int trial = 0; trial < 150; ++trial) {
       std::string changed = bytes;
