@@ -2,10 +2,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <random>
 #include <set>
 
 #include "core/base/error.h"
+#include "core/base/random.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
@@ -86,14 +86,17 @@ TEST(Edit, RedirectsAlongChainsAndRefusesLoops) {
 }
 
 TEST(Edit, SortsAnyShuffleAndLeavesASortedGraphAlone) {
-  std::mt19937 random(7);
   Graph graph{.inputs = {"0"}};
   for (unsigned i = 1; i < 300; ++i) {
     const std::string name = std::to_string(i);
     graph.nodes.push_back(
-        {name, "Add", {std::to_string(random() % i), std::to_string(random() % i)}, {name}});
+        {name,
+         "Add",
+         {std::to_string(random_bits(1, i) % i), std::to_string(random_bits(2, i) % i)},
+         {name}});
   }
-  std::ranges::shuffle(graph.nodes, random);
+  std::ranges::sort(graph.nodes, {},
+                    [](const Node& node) { return random_bits(3, std::stoi(node.name)); });
   sort_nodes(graph);
   std::set<std::string> defined{"0"};
   for (const Node& node : graph.nodes) {
