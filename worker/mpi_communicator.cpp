@@ -21,24 +21,23 @@ constexpr size_t kChunkBytes = size_t{64} << 20U;
 // A longer message travels in fragments, each of which needs both of its ranks awake.
 constexpr size_t kFragmentBytes = size_t{32} << 10U;
 
+// A collective advances only while it is polled, by a round or a few fragments each time.
+bool poll(MPI_Request& request, int times) {
+  int done = 0;
+  while (done == 0 && times-- > 0) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+  return done != 0;
+}
+
 // MPI's blocking calls spin, taking a core from the very ranks that they wait for.
 void sleep_until_done(MPI_Request request) {
-  // A collective advances by one round a poll.
-  constexpr int kPollsPerWake = 8;
   const Clock::time_point start = Clock::now();
-  for (int done = 0;;) {
-    for (int poll = 0; poll < kPollsPerWake; ++poll) {
-      MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-      if (done != 0) return;
-    }
+  while (!poll(request, 8)) {
     std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, 10us, 1ms));
   }
 }
 
 void poll_until_done(MPI_Request request) {
-  for (int done = 0; done == 0; std::this_thread::yield()) {
-    MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  }
+  while (!poll(request, 256)) std::this_thread::yield();
 }
 
 // Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
