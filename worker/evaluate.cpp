@@ -86,12 +86,12 @@ std::vector<States> score_own_share(const Pass& pass, const Model& baseline,
   return merged;
 }
 
-double result_across_ranks(Team& team, const Scorer& scorer, const MetricState& own) {
+MetricState merge_states(Team& team, const MetricState& own) {
   MetricState whole;
   for (const std::string& bytes : team.all_gather(own.serialize())) {
     whole.merge(MetricState::parse(bytes));
   }
-  return scorer.result(whole);
+  return whole;
 }
 
 std::vector<Scores> score_batches(const Pass& pass, const Model& baseline, const Model* compressed,
@@ -101,7 +101,7 @@ std::vector<Scores> score_batches(const Pass& pass, const Model& baseline, const
   for (size_t index = 0; index < scorers.size(); ++index) {
     const Scorer& scorer = scorers[index];
     const auto result = [&](const MetricState& own) {
-      return result_across_ranks(pass.team, scorer, own);
+      return scorer.result(merge_states(pass.team, own));
     };
     const double original = compressed != nullptr && scorer.perfect()
                                 ? *scorer.perfect()
@@ -119,17 +119,21 @@ double score_file(Team& team, const MetricOptions& options, const std::filesyste
 }
 
 // Each rank takes a run of batches, so the lowest rank that fails has the first bad label.
-void check_own_labels(const Team& team, const Dataset& data, const std::vector<Scorer>& scorers,
-                      const std::vector<MetricInput>& examples) {
+void check_labels(Team& team, const Dataset& data, const std::vector<Scorer>& scorers,
+                  const std::vector<MetricInput>& examples) {
   if (std::ranges::none_of(scorers, &Scorer::reads_label_array)) return;
+  std::vector<MetricState> seen(scorers.size());
   const int64_t end = data.batch_count() * (team.rank() + 1) / team.size();
   for (int64_t batch = data.batch_count() * team.rank() / team.size(); batch < end; ++batch) {
     const NamedTensors labels = data.read_labels(batch);
     for (size_t index = 0; index < scorers.size(); ++index) {
       if (scorers[index].reads_label_array()) {
-        scorers[index].check_labels(examples[index], batch, labels);
+        scorers[index].check_labels(examples[index], batch, labels, seen[index]);
       }
     }
+  }
+  for (size_t index = 0; index < scorers.size(); ++index) {
+    scorers[index].check_all_labels(merge_states(team, seen[index]));
   }
 }
 
@@ -148,7 +152,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
       MetricState discarded;
       scorer.add(examples.emplace_back(scorer.select(batch, outputs, outputs)), discarded);
     }
-    check_own_labels(team_, data, scorers, examples);
+    check_labels(team_, data, scorers, examples);
   });
 }
 

@@ -91,16 +91,16 @@ void Scorer::add(const MetricInput& input, MetricState& state) const {
   }
 }
 
-void Scorer::check_labels(const MetricInput& example, int64_t batch,
-                          const NamedTensors& labels) const {
+void Scorer::check_labels(const MetricInput& example, int64_t batch, const NamedTensors& labels,
+                          MetricState& seen) const {
   const Tensor& own = labels.at(labels_);
   try {
-    metric_->check_labels(example, {.samples = own.dim(0), .labels = own});
+    metric_->check_labels(example, {.samples = own.dim(0), .labels = own}, seen);
   } catch (const LabelError&) {
     // Only the whole batch tells whether that label is at padding, and which sample it belongs to.
     const MetricInput whole = select_labels(data_->read(batch));
     try {
-      metric_->check_labels(example, whole);
+      metric_->check_labels(example, whole, seen);
     } catch (const LabelError& error) {
       throw BatchError(locate(error, whole));
     }

@@ -29,7 +29,9 @@ class Scorer {
   // Whether the labels are among those that Dataset::read_labels gives.
   bool reads_label_array() const { return source_ == LabelSource::kArray; }
   // Checks the `labels` of batch number `batch`. `example` has been through add().
-  void check_labels(const MetricInput& example, int64_t batch, const NamedTensors& labels) const;
+  void check_labels(const MetricInput& example, int64_t batch, const NamedTensors& labels,
+                    MetricState& seen) const;
+  void check_all_labels(const MetricState& seen) const { metric_->check_all_labels(seen); }
 
  private:
   enum class LabelSource : uint8_t { kNone, kArray, kModelInput };

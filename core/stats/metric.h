@@ -87,7 +87,10 @@ class Metric {
 
   // Throws the LabelError that add() would, for a `batch` that has labels but no outputs.
   // `example` is any batch that add() has accepted.
-  virtual void check_labels(const MetricInput& /*example*/, const MetricInput& /*batch*/) const {}
+  virtual void check_labels(const MetricInput& /*example*/, const MetricInput& /*batch*/,
+                            MetricState& /*seen*/) const {}
+  // Throws InputError if what check_labels has `seen` of the whole data set gives no result.
+  virtual void check_all_labels(const MetricState& /*seen*/) const {}
 
  protected:
   const MetricOptions& options() const { return options_; }

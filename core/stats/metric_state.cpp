@@ -1,6 +1,5 @@
 #include "core/stats/metric_state.h"
 
-#include <cstring>
 #include <type_traits>
 
 #include "core/base/error.h"
@@ -35,7 +34,7 @@ T read(std::string_view& bytes) {
   T value{};
   if constexpr (std::is_trivially_copyable_v<T>) {
     if (bytes.size() < sizeof(T)) throw Error("another rank's metric state is cut short");
-    std::memcpy(&value, bytes.data(), sizeof(T));
+    bytes.copy(reinterpret_cast<char*>(&value), sizeof(T));
     bytes.remove_prefix(sizeof(T));
   } else {
     for (auto left = read<size_t>(bytes); left > 0; --left) {

@@ -263,6 +263,16 @@ TEST(Worker, ALabelAtPaddingMayBeAnything) {
   EXPECT_THAT(check(model, data, {"top1"}), Each(""));
 }
 
+TEST(Worker, AucNeedsBothClassesSomewhereInTheData) {
+  const Model model = parse("g (float[N, 1] x) => (float[N, 1] y) { y = Identity(x) }");
+  Arrays data(random_uniform({3, 1}, 7), 1);
+  data.labels = Tensor::of<int64_t>({0, 0, 1});
+  EXPECT_THAT(check(model, data, {"auc"}), Each(""));
+  data.labels = Tensor::of<int64_t>({0, 0, 0});
+  EXPECT_THAT(check(model, data, {"auc"}),
+              Each(HasSubstr("input: metric auc: no label is of class 1")));
+}
+
 TEST(Worker, SaysWhatAMetricLacks) {
   const Model model = identity();
   EXPECT_THAT(check(model, labelled(2), {.name = "top1", .output = "z"}),

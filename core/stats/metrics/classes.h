@@ -59,7 +59,8 @@ class ClassMetric : public Metric {
  public:
   using Metric::Metric;
 
-  void check_labels(const MetricInput& example, const MetricInput& batch) const override {
+  void check_labels(const MetricInput& example, const MetricInput& batch,
+                    MetricState& /*seen*/) const override {
     label_classes(batch, ClassLayout::of(example), options());
   }
 };

@@ -161,8 +161,20 @@ class Auc final : public Metric {
                    2 * std::ssize(positives) * std::ssize(negatives));
   }
 
-  void check_labels(const MetricInput& example, const MetricInput& batch) const override {
-    label_classes(batch, binary_layout(example), options());
+  void check_labels(const MetricInput& example, const MetricInput& batch,
+                    MetricState& seen) const override {
+    std::map<int64_t, int64_t>& classes = seen.tallies[kTotal];
+    for (const int64_t label : label_classes(batch, binary_layout(example), options()))
+      ++classes[label];
+  }
+
+  void check_all_labels(const MetricState& seen) const override {
+    const std::map<int64_t, int64_t> classes = seen.tally(kTotal);
+    if (!classes.empty() && !(classes.contains(0) && classes.contains(1))) {
+      throw InputError(
+          "metric auc: no label is of class {}; evaluate on data that holds both classes",
+          classes.contains(0) ? 1 : 0);
+    }
   }
 
  private:

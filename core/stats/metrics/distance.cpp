@@ -150,7 +150,8 @@ class RegressionError final : public Metric {
     return squared_ ? std::sqrt(mean) : mean;
   }
 
-  void check_labels(const MetricInput& /*example*/, const MetricInput& batch) const override {
+  void check_labels(const MetricInput& /*example*/, const MetricInput& batch,
+                    MetricState& /*seen*/) const override {
     for_each_label(batch, Counted(batch, batch.labels.shape()), [](size_t, double) {});
   }
 

@@ -160,7 +160,8 @@ class MeanAveragePrecision final : public Metric {
     return average(total, std::ssize(objects) * kThresholds);
   }
 
-  void check_labels(const MetricInput& example, const MetricInput& batch) const override {
+  void check_labels(const MetricInput& example, const MetricInput& batch,
+                    MetricState& /*seen*/) const override {
     const BoxFormat format = find_box_format(example, options().box_format);
     const std::optional<int64_t> classes = class_count(example.output().value, format);
     const std::vector<double> labels = batch.labels.to_vector<double>();

@@ -54,7 +54,8 @@ class Perplexity final : public Metric {
     return std::exp(average(state.sum(kLoss), state.count(kTokens)));
   }
 
-  void check_labels(const MetricInput& example, const MetricInput& batch) const override {
+  void check_labels(const MetricInput& example, const MetricInput& batch,
+                    MetricState& /*seen*/) const override {
     label_classes(batch, token_layout(example), options());
   }
 
