@@ -1,0 +1,144 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+
+#include "coordinator/output_folder.h"
+#include "coordinator/report.h"
+#include "coordinator/scheduler.h"
+#include "core/base/mapped_file.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+using testing::HasSubstr;
+
+Recipe recipe_of(const std::string& text) {
+  return read_recipe({.file = "r.yaml", .text = "model: m\n" + text, .working_folder = "/"});
+}
+
+TEST(Recipe, ASplitOverridesSharedKeysOneByOne) {
+  const Recipe recipe = recipe_of(R"(
+data:
+  preprocess: {resize: 256, crop: 224, mean: [1, 2, 3], interpolation: bicubic}
+  inputs: {ids: y, rate: 16000}
+  mask: attention
+  calibration: a
+  eval: {path: b, preprocess: {resize: [32, 48], crop: null}, inputs: {rate: [[1, 2], [3, 4]]}}
+)");
+  // The filled-in recipe must mean the same.
+  const Recipe again =
+      read_recipe({.file = "f.yaml", .text = recipe.filled_in, .working_folder = "/"});
+  for (const Recipe* each : {&recipe, &again}) {
+    const DatasetOptions& calibration = each->splits.at("calibration").options;
+    EXPECT_EQ(std::get<int64_t>(calibration.preprocess.resize), 256);
+    EXPECT_THAT(calibration.preprocess.crop.value(), ElementsAre(224, 224));
+    EXPECT_EQ(std::get<Tensor>(calibration.inputs.at("rate")).item<int64_t>(), 16000);
+
+    const DatasetOptions& eval = each->splits.at("eval").options;
+    EXPECT_THAT(std::get<2>(eval.preprocess.resize), ElementsAre(32, 48));
+    EXPECT_FALSE(eval.preprocess.crop);
+    EXPECT_THAT(eval.preprocess.mean, ElementsAre(1, 2, 3));
+    EXPECT_EQ(eval.preprocess.interpolation, Interpolation::kBicubic);
+    EXPECT_EQ(std::get<std::string>(eval.inputs.at("ids")), "y");
+    EXPECT_THAT(std::get<Tensor>(eval.inputs.at("rate")).shape(), ElementsAre(2, 2));
+    EXPECT_EQ(eval.mask, "attention");
+  }
+}
+
+TEST(Recipe, ACommandIsSplitAtSpacesOutsideQuotes) {
+  const Recipe recipe = recipe_of(R"(evaluate:
+  command: score  --name="a b" '' 'it"s')");
+  EXPECT_THAT(recipe.metrics.at(0).options.command,
+              ElementsAre("score", "--name=a b", "", "it\"s"));
+}
+
+TEST(Gate, PassesUpToItsLimitAndMissesOnNan) {
+  const MetricEntry top1{.options = {.name = "top1"}, .max_drop = 0.01};
+  for (int right = 1; right <= 100; ++right) {
+    EXPECT_EQ(judge(top1, {right / 100.0, (right - 1) / 100.0}).passed, true);
+    EXPECT_EQ(judge(top1, {right / 100.0, (right - 1.0001) / 100.0}).passed, false);
+  }
+  EXPECT_EQ(judge(top1, {0.9, NAN}).passed, false);
+
+  const MetricEntry rmse{.options = {.name = "rmse"}, .max_relative_drop = 0.1};
+  EXPECT_EQ(judge(rmse, {2, 3}).drop, 1);
+  EXPECT_EQ(judge(rmse, {2, 2.2}).passed, true);
+  EXPECT_EQ(judge(rmse, {2, 2.3}).passed, false);
+  EXPECT_EQ(judge(rmse, {0, 0}).passed, true);
+}
+
+TEST(Report, IsValidJsonWhateverItHolds) {
+  Report report;
+  report.steps.push_back({.outcome = {.tensors = {{.name = "caf\xE9", .observed_max = INFINITY}}}});
+  EXPECT_THAT(report_json(report), HasSubstr("\"caf\uFFFD\""));
+  EXPECT_THAT(report_json(report), HasSubstr("\"observed_max\": null"));
+}
+
+TEST(Scheduler, DealsBatchesInTurn) {
+  const std::unique_ptr<BatchSource> source = RoundRobinScheduler(1, 3).deal("testing", 7, 7);
+  EXPECT_EQ(source->next(), 1);
+  EXPECT_EQ(source->next(), 4);
+  EXPECT_EQ(source->next(), std::nullopt);
+}
+
+class OutputFolderTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string name = testing::TempDir() + "wring-XXXXXX";
+    folder_ = mkdtemp(name.data());
+  }
+  void TearDown() override { fs::remove_all(folder_); }
+
+  static void stage(const OutputFolder& output, const std::vector<std::string>& names,
+                    const std::string& content) {
+    for (const std::string& name : names) output.stage(name, content);
+    output.stage(kReportFile, report_json({.files = names}));
+  }
+
+  void publish(const std::vector<std::string>& names, const std::string& content) const {
+    const OutputFolder output(folder_);
+    stage(output, names, content);
+    output.publish();
+  }
+
+  std::string read(const std::string& name) const {
+    return std::string(MappedFile(folder_ / name).bytes());
+  }
+
+  fs::path folder_;
+};
+
+TEST_F(OutputFolderTest, RemovesStaleFilesOnlyIfItWroteThem) {
+  publish({"model.onnx", "model.onnx.data"}, "first");
+  publish({"model.onnx"}, "second");
+  EXPECT_FALSE(fs::exists(folder_ / "model.onnx.data"));
+
+  std::ofstream(folder_ / "model.onnx.data") << "the user's";
+  publish({"model.onnx"}, "third");
+  EXPECT_EQ(read("model.onnx"), "third");
+  EXPECT_EQ(read("model.onnx.data"), "the user's");
+}
+
+TEST_F(OutputFolderTest, CompletesAMoveThatWasCutShort) {
+  publish({"a", "b"}, "old");
+  {
+    const OutputFolder output(folder_);
+    stage(output, {"b", "c"}, "new");
+    fs::create_directories(folder_ / "c/obstacle");
+    EXPECT_THROW(output.publish(), fs::filesystem_error);
+  }
+  EXPECT_FALSE(fs::exists(folder_ / kReportFile));
+
+  fs::remove_all(folder_ / "c");
+  const OutputFolder next_run(folder_);
+  EXPECT_FALSE(fs::exists(folder_ / "a"));
+  EXPECT_EQ(read("b") + read("c"), "newnew");
+  EXPECT_THAT(files_in_report(folder_ / kReportFile), ElementsAre("b", "c"));
+}
+
+}  // namespace
+}  // namespace wring
