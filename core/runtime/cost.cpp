@@ -138,6 +138,11 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model) {
     if (!shape) continue;
     for (Dimension& size : *shape) size = {size.size < 0 ? 1 : size.size};
   }
+  // Inference keeps what an output declares, dynamic axes included.
+  const GraphIndex declared(counted.graph);
+  for (const std::string& output : counted.graph.outputs) {
+    if (declared.producer(output) != nullptr) counted.types.at(output).shape.reset();
+  }
   infer_types(counted);
   const GraphIndex index(counted.graph);
   std::map<std::string, int64_t> counts;
