@@ -1,7 +1,7 @@
 #include "core/runtime/cost.h"
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <unordered_map>
 
 #include "core/graph/index.h"
@@ -45,22 +45,31 @@ int64_t count_recurrent(const Node& /*node*/, const Shapes& shapes) {
   return shapes[0][0] * shapes[0][1] * (element_count(shapes[1]) + element_count(shapes[2]));
 }
 
-// For two operands: the output's elements, times the sizes of the labels that they share and sum.
+// For two operands, one for each combination of the labels' values.
 int64_t count_einsum(const Node& node, const Shapes& shapes) {
   std::string equation = node.text("equation", "");
   std::erase(equation, ' ');
+  equation = equation.substr(0, equation.find("->"));
   const size_t comma = equation.find(',');
-  const size_t arrow = std::min(equation.find("->"), equation.size());
-  if (node.inputs.size() != 2 || comma > arrow) return 0;
-  const Shape& first = shapes[0];
-  int64_t count = element_count(shapes[1]);
-  for (size_t i = 0; i < comma; ++i) {
-    const char label = equation[i];
-    const size_t axis = equation.find('.') < i ? first.size() - (comma - i) : i;
-    const bool is_summed = std::isalpha(label) != 0 && equation.find(label, comma) < arrow &&
-                           equation.find(label, arrow) == std::string::npos;
-    if (is_summed && axis < first.size()) count *= first[axis];
+  const std::array terms = {equation.substr(0, comma), equation.substr(comma + 1)};
+  // An axis under an ellipsis is labelled by its distance from the ellipsis's end.
+  std::map<int64_t, int64_t> sizes;
+  for (size_t operand = 0; operand < terms.size(); ++operand) {
+    const std::string& term = terms[operand];
+    const int64_t rank = std::ssize(shapes[operand]);
+    const size_t ellipsis = term.find("...");
+    const int64_t before = ellipsis == std::string::npos ? term.size() : ellipsis;
+    const int64_t after = ellipsis == std::string::npos ? 0 : term.size() - ellipsis - 3;
+    for (int64_t axis = 0; axis < rank; ++axis) {
+      int64_t label = axis - (rank - after);
+      if (label >= 0) label = term[term.size() - after + label];
+      if (axis < before) label = term[axis];
+      int64_t& size = sizes.try_emplace(label, 1).first->second;
+      if (size == 1) size = shapes[operand][axis];
+    }
   }
+  int64_t count = 1;
+  for (const auto& [label, size] : sizes) count *= size;
   return count;
 }
 
@@ -74,11 +83,12 @@ const CostRule* find_rule(const Node& node) {
       {"MatMulInteger", {{0}, count_matmul}},
       {"QLinearMatMul", {{0}, count_matmul}},
       {"Gemm", {{0}, count_gemm}},
-      {"Einsum", {{0}, count_einsum}},
+      {"Einsum", {{0, 1}, count_einsum, false}},
       {"RNN", {{0, 1, 2}, count_recurrent, false}},
       {"GRU", {{0, 1, 2}, count_recurrent, false}},
       {"LSTM", {{0, 1, 2}, count_recurrent, false}},
   };
+  if (node.op == "Einsum" && node.inputs.size() != 2) return nullptr;
   const auto found = kRules.find(node.op);
   return node.domain.empty() && found != kRules.end() ? &found->second : nullptr;
 }

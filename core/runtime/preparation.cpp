@@ -14,6 +14,10 @@ namespace {
 // ONNX's definitions nest three deep at most; this only stops one that names itself.
 constexpr int kDeepestFunction = 8;
 
+// Where ONNX first defines its old activations, such as Selu. It uses element-wise operators, which
+// mean the same in every opset.
+constexpr int64_t kActivationsOpset = 18;
+
 bool defines_any(const Graph& graph, const NameSet& names) {
   bool found = false;
   for_each_graph(graph, [&](const Graph& inner) {
@@ -87,7 +91,10 @@ std::optional<Graph> find_definition(const Model& model, const GraphIndex& index
       for (int64_t size : constant->shape()) type->shape->push_back({size});
     }
   }
-  return function_body(node, model.opset, types);
+  std::optional<Graph> body = function_body(node, model.opset, types);
+  if (!body && model.opset < kActivationsOpset)
+    body = function_body(node, kActivationsOpset, types);
+  return body;
 }
 
 // Definitions by the name of the node that each replaces.

@@ -47,7 +47,7 @@ struct ValueOperator {
 std::vector<ValueOperator> control_flow_operators();
 std::vector<ValueOperator> sequence_operators();
 
-// Null if `node` is neither control flow nor a sequence operator.
+// Null if `node` is in neither table.
 const ValueOperator* find_value_operator(const Node& node);
 
 ValueKernel on_values(Kernel kernel);

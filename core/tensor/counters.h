@@ -11,6 +11,7 @@ struct LayerCounters {
   std::atomic<int64_t> plans = 0;
   std::atomic<int64_t> packed_weights = 0;
   std::atomic<int64_t> layout_copies = 0;
+  std::atomic<int64_t> fresh_blocks = 0;  // large blocks that the CPU's pool had to get anew
 };
 
 inline LayerCounters layer_counters;

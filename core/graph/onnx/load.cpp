@@ -343,7 +343,7 @@ auto read_file(const std::filesystem::path& path, const Read& read) {
 std::optional<onnx::FunctionProto> find_function(const onnx::OpSchema& schema,
                                                  const onnx::FunctionBodyBuildContext& context,
                                                  int opset) {
-  for (int version = opset; version >= schema.SinceVersion(); --version) {
+  for (int version = opset; version > 0; --version) {
     if (schema.HasContextDependentFunctionWithOpsetVersion(version)) {
       onnx::FunctionProto function;
       if (!schema.BuildContextDependentFunction(context, function, version)) return std::nullopt;

@@ -1,4 +1,5 @@
-// Lists of tensors, which PyTorch's exporters use for unbind, split and appending in a loop.
+// Lists of tensors, which PyTorch's exporters use for unbind, split and appending in a loop, and
+// the other operators that take either a tensor or a list.
 #include "core/base/error.h"
 #include "core/runtime/operators/shapes.h"
 #include "core/runtime/value.h"
@@ -117,11 +118,27 @@ ValueKernel build_concat_from_sequence(NodeReader& node, const Bodies& /*bodies*
   };
 }
 
+ValueKernel build_pass_on(NodeReader& node, const Bodies& /*bodies*/) {
+  if (!node.has_input(0)) throw InputError("an optional with no value is not supported");
+  return [](Values& inputs, const Observer& /*observer*/) { return std::move(inputs); };
+}
+
+// Since no empty optional can be made, every value that exists has its element.
+ValueKernel build_has_element(NodeReader& node, const Bodies& /*bodies*/) {
+  return [exists = node.has_input(0)](Values& /*inputs*/, const Observer& /*observer*/) {
+    return only({Tensor::scalar(exists)});
+  };
+}
+
 }  // namespace
 
 std::vector<ValueOperator> sequence_operators() {
   return {
       {"ConcatFromSequence", build_concat_from_sequence},
+      {"Identity", build_pass_on},  // shapes.cpp has the one that folds constant tensors
+      {"Optional", build_pass_on},
+      {"OptionalGetElement", build_pass_on},
+      {"OptionalHasElement", build_has_element},
       {"SequenceAt", build_at},
       {"SequenceConstruct", build_construct},
       {"SequenceEmpty", build_empty},

@@ -7,6 +7,7 @@
 #include <new>
 
 #include "core/base/error.h"
+#include "core/tensor/counters.h"
 
 namespace wring::cpu {
 namespace {
@@ -29,6 +30,7 @@ void* map_pages(size_t bytes) {
     throw Error("out of memory for a tensor of {} MiB; try a smaller batch_size", bytes >> 20U);
   }
   if (bytes >= kLeastHugePagedBytes) madvise(address, bytes, MADV_HUGEPAGE);
+  ++layer_counters.fresh_blocks;
   return address;
 }
 

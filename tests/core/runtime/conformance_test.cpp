@@ -28,6 +28,16 @@ constexpr size_t kLeastPasses = 1200;
 constexpr double kRelativeTolerance = 1e-3;
 constexpr double kAbsoluteTolerance = 1e-7;
 
+double absolute_tolerance(const std::string& name) {
+  // These expect 1.9e-7, their author's rounding error, where the exact transform gives 0.
+  if (name == "test_dft_inverse" || name == "test_dft_inverse_opset19") return 1e-6;
+  return kAbsoluteTolerance;
+}
+
+// These expect a draw that their author made without the node's seed, which no runtime can repeat.
+// Only the type and shape are compared, and they do not count as passes.
+bool expects_a_random_draw(const std::string& name) { return name.starts_with("test_bernoulli"); }
+
 // Whether a case uses only the default domain, and tensors of the types that real models use.
 bool is_common(const fs::path& folder) {
   using Proto = onnx::TensorProto;
@@ -55,17 +65,19 @@ std::string first_difference(const Tensor& actual, const Tensor& expected, Agree
 }
 
 // Empty if the tensors agree.
-std::string difference(const Tensor& actual, const Tensor& expected) {
+std::string difference(const Tensor& actual, const Tensor& expected, const std::string& name) {
   if (actual.dtype() != expected.dtype() || actual.shape() != expected.shape()) {
     return fmt::format("is {} {}, not {} {}", name_of(actual.dtype()), to_string(actual.shape()),
                        name_of(expected.dtype()), to_string(expected.shape()));
   }
+  if (expects_a_random_draw(name)) return "";
   if (!is_floating(actual.dtype())) {
     return first_difference<int64_t>(actual, expected, std::equal_to());
   }
-  return first_difference<double>(actual, expected, [](double value, double want) {
+  const double tolerance = absolute_tolerance(name);
+  return first_difference<double>(actual, expected, [=](double value, double want) {
     if (!std::isfinite(want)) return value == want || (std::isnan(value) && std::isnan(want));
-    return std::abs(value - want) <= kAbsoluteTolerance + kRelativeTolerance * std::abs(want);
+    return std::abs(value - want) <= tolerance + kRelativeTolerance * std::abs(want);
   });
 }
 
@@ -82,7 +94,7 @@ std::string run_case(const fs::path& folder) {
   }
   const Tensors outputs = executor.run(inputs);
   for (size_t i = 0; i < model.graph.outputs.size(); ++i) {
-    const std::string problem = difference(outputs.at(i), load("output", i));
+    const std::string problem = difference(outputs.at(i), load("output", i), folder.filename());
     if (!problem.empty()) return fmt::format("output {} {}", i, problem);
   }
   return "";
@@ -116,6 +128,7 @@ class Conformance : public testing::Test {
   size_t run(const std::vector<fs::path>& folders) const {
     size_t tried = 0;
     size_t passes = 0;
+    size_t draws = 0;
     std::map<std::string, std::vector<std::string>> refusals;
     for (const fs::path& folder : folders) {
       const std::string name = folder.filename();
@@ -125,7 +138,7 @@ class Conformance : public testing::Test {
         const std::string problem = run_case(folder);
         if (!problem.empty()) throw Error(problem);
         if (filter_ != nullptr) fmt::print("passed {}\n", name);
-        ++passes;
+        ++(expects_a_random_draw(name) ? draws : passes);
       } catch (const InputError& refusal) {
         if (filter_ != nullptr) fmt::print("refused {}: {}\n", name, refusal.what());
         refusals[cause_of(refusal.what())].push_back(name);
@@ -133,7 +146,8 @@ class Conformance : public testing::Test {
         ADD_FAILURE() << name << ": " << error.what();
       }
     }
-    fmt::print("{} of {} cases pass\n", passes, tried);
+    fmt::print("{} of {} cases pass; {} more are random, and have the right type and shape\n",
+               passes, tried, draws);
     for (const auto& [cause, names] : refusals) {
       fmt::print("{:5} refused: {} [{}]\n", names.size(), cause, join(names, 1));
     }
