@@ -2,11 +2,45 @@
 
 #include <cmath>
 
+#include "core/graph/onnx.h"
+#include "core/runtime/operators/window.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/weights.h"
 
 namespace wring {
+namespace {
+
+// Scales each tap of a filter by how often it reads the input rather than padding, which on a small
+// feature map may be never.
+Tensor discount_padding(Tensor filters, const Node& conv, const TensorStats& input) {
+  const Shape kernel = spatial_sizes(filters.shape());
+  Shape typical_input{1, 1};
+  for (const int64_t sum : std::span(input.extent_sums).last(kernel.size())) {
+    typical_input.push_back(sum / input.values_per_channel);
+  }
+  NodeReader reader(conv, kOldestOpset);
+  const Window window = WindowAttributes(reader).window_over(typical_input, kernel);
+  for (size_t axis = 0; axis < kernel.size(); ++axis) {
+    const int64_t size = typical_input[axis + 2];
+    const int64_t last_start =
+        size - 1 + window.pads_after[axis] - (kernel[axis] - 1) * window.dilations[axis];
+    std::vector<float> reads(kernel[axis]);
+    int64_t places = 0;
+    for (int64_t start = -window.pads_before[axis]; start <= last_start;
+         start += window.strides[axis], ++places) {
+      for (int64_t tap = 0; tap < kernel[axis]; ++tap) {
+        const int64_t position = start + tap * window.dilations[axis];
+        reads[tap] += position >= 0 && position < size ? 1 : 0;
+      }
+    }
+    const Tensor shares = Tensor::of(reads) * (1.0 / static_cast<double>(places));
+    filters = filters * along_axis(shares, static_cast<int64_t>(axis) + 2, filters.rank());
+  }
+  return filters;
+}
+
+}  // namespace
 
 std::optional<BiasCorrection> BiasCorrection::find(const Node& node, const WeightedLayer& layer,
                                                    const GraphIndex& index) {
@@ -46,6 +80,7 @@ Tensor BiasCorrection::correct(const Quantizer& weights, const TensorStats& inpu
   const int64_t groups = node_->integer("group", 1);
   const int64_t inputs = std::ssize(means) / groups;
   Tensor errors = quantized_values(layer_.weight, weights) - layer_.weight;
+  if (node_->op == "Conv") errors = discount_padding(std::move(errors), *node_, input);
   errors = swap_axes(errors, 0, *layer_.channel_axis);
   std::vector<int64_t> kernel_axes = all_axes(errors);
   kernel_axes.erase(kernel_axes.begin(), kernel_axes.begin() + 2);

@@ -83,6 +83,9 @@ void StatsCollector::add_channel_sums(const Tensor& x, int64_t counted) {
   batch.channel_sums.resize(sums.size());
   for (size_t i = 0; i < sums.size(); ++i) batch.channel_sums[i].add(sums[i]);
   batch.values_per_channel = counted / x.dim(axis);
+  for (int64_t back = 1; back < x.rank() && back <= std::ssize(batch.extent_sums); ++back) {
+    batch.extent_sums.end()[-back] = x.dim(-back) * batch.values_per_channel;
+  }
   stats_.merge(batch);
 }
 

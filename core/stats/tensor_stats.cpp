@@ -33,6 +33,7 @@ float from_ordered(int64_t ordered) {
 void drop_channels(TensorStats& stats) {
   stats.channel_sums.clear();
   stats.values_per_channel = 0;
+  stats.extent_sums = {};
   stats.channels_varied = true;
 }
 
@@ -72,6 +73,7 @@ void for_each_count(TensorStats& stats, const Visit& visit) {
        {&stats.sample_min_sum, &stats.sample_max_sum, &stats.sample_magnitude_sum}) {
     std::ranges::for_each(sum->words(), visit);
   }
+  std::ranges::for_each(stats.extent_sums, visit);
   for (ExactSum& sum : stats.channel_sums) std::ranges::for_each(sum.words(), visit);
 }
 
@@ -103,6 +105,7 @@ void TensorStats::merge(const TensorStats& other) {
     channel_sums[i].merge(other.channel_sums[i]);
   }
   values_per_channel += other.values_per_channel;
+  std::ranges::transform(extent_sums, other.extent_sums, extent_sums.begin(), std::plus{});
 }
 
 int64_t finite_count(const Histogram& histogram) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -35,6 +36,8 @@ struct TensorStats {
   std::vector<ExactSum> channel_sums;
   int64_t values_per_channel = 0;
   bool channels_varied = false;
+  // With them: the size of each of the last axes, in order, summed over the values of one channel.
+  std::array<int64_t, 3> extent_sums{};
 
   void merge(const TensorStats& other);
   bool operator==(const TensorStats&) const = default;

@@ -105,6 +105,7 @@ def test_clipping_weights_lowers_their_error(quantize, resnet):
     ("layer", "shapes"),
     [
         ("y = Conv<group = 2>(x, w, b)", {"x": (64, 8, 5, 5), "w": (6, 4, 3, 3), "b": (6,)}),
+        ("y = Conv<pads = [2, 2, 2, 2]>(x, w)", {"x": (64, 8, 2, 4), "w": (6, 8, 5, 5)}),
         ("y = Gemm(x, w)", {"x": (64, 32), "w": (32, 6)}),
         ("m = MatMul(x, w)\n y = Add(b, m)", {"x": (64, 3, 32), "w": (32, 6), "b": (6,)}),
     ],
