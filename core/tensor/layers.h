@@ -28,7 +28,8 @@ struct Activation {
   MapScalars scalars;
 };
 
-// Applied to a product in this order; every part is optional.
+// Applied to a product in this order; every part is optional. Unlike map, a fused kRelu, kClamp or
+// kHardSigmoid may turn a NaN into one of its bounds.
 struct Epilogue {
   Tensor bias;      // one value for each output channel or column
   Tensor residual;  // broadcast to the result; overwritten if it is its storage's only owner

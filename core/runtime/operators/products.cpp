@@ -42,8 +42,7 @@ ProductKernel build_gemm(NodeReader& node) {
       if (c.rank() < 2 || c.dim(0) == 1) {
         epilogue.bias = squeeze(broadcast_to(term, {1, b.dim(1)}), 0);
       } else {
-        epilogue.residual =
-            epilogue.residual.defined() ? std::move(epilogue.residual) + term : term;
+        epilogue.residual = epilogue.residual.defined() ? epilogue.residual + term : term;
       }
     }
     return matmul(scaled(a, alpha), b, std::move(epilogue));
