@@ -23,15 +23,24 @@ constexpr int kMostValues = 1'000'000;
   throw InputError("{}: {}", value.origin(), problem);
 }
 
-// yaml-cpp reads some tab-indented lines as something else, without complaint.
-void reject_tab_indentation(const std::string& text, SettingsValue& value) {
-  if (text.starts_with('{')) return;  // JSON, where indentation means nothing
+// yaml-cpp reads some of these as something else, and names the cause of none.
+void reject_false_spaces(const std::string& text, SettingsValue& value) {
+  constexpr std::string_view kNoBreakSpace = "\u00A0";
+  const bool is_json = text.starts_with('{');
   std::istringstream lines(text);
   int number = 1;
   for (std::string line; std::getline(lines, line); ++number) {
     const size_t content = line.find_first_not_of(" \t\r");
-    if (content != std::string::npos && line[content] != '#' && line.find('\t') < content) {
+    if (content == std::string::npos || line[content] == '#') continue;
+    if (!is_json && line.find('\t') < content) {
       refuse(value, number, "this line is indented with a tab, which YAML forbids; use spaces");
+    }
+    const size_t space = line.find(kNoBreakSpace);
+    if (space < line.find_first_of("#'\"") &&
+        (space == content || line[space - 1] == ':' || line[space - 1] == '-')) {
+      refuse(
+          value, number,
+          "this line has a no-break space, as text pasted from a web page may; retype its spaces");
     }
   }
 }
@@ -42,6 +51,7 @@ const char* syntax_remedy(const std::string& problem) {
     return "put quotes round text that starts with * or &";
   if (mentions("escape") || mentions("hex")) return "use single quotes round text with backslashes";
   if (mentions("flow")) return "close each [ and {, and put commas between their items";
+  if (mentions("token")) return "remove the stray text, such as a ``` fence, or put it in quotes";
   if (mentions("scalar")) return "close each quote";
   return "check the indentation and the space after each colon, here and on the line above";
 }
@@ -188,7 +198,7 @@ void emit(YAML::Emitter& out, const SettingsValue& value) {
 }  // namespace
 
 void parse_yaml(const std::string& text, SettingsValue& value) {
-  reject_tab_indentation(text, value);
+  reject_false_spaces(text, value);
   std::vector<YAML::Node> documents;
   try {
     documents = load_documents(text);

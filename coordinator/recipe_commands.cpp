@@ -47,9 +47,9 @@ void require_shared_folder(const Job& job) {
   if (job.recipe.steps.empty() || job.metrics.empty()) return;
   if (!fs::exists(staging_folder(job.recipe.output) / kRecipeFile)) {
     throw InputError(
-        "{}: rank {} cannot see what rank 0 writes there, and every rank reads the written model "
+        "{}: this rank cannot see what rank 0 writes there, and every rank reads the written model "
         "to evaluate it; choose an output folder on a file system that all hosts share",
-        job.recipe.output.string(), job.team.rank());
+        job.recipe.output.string());
   }
   job.team.barrier();
 }

@@ -135,6 +135,8 @@ TEST(Settings, NamesTheLineTheCauseAndTheRemedy) {
       {"model: m\ndata: {eval: {limit:3}}", "with a space after the colon"},
       {"model: m\nscale: 1\nmodel: n", "r.yaml:3: the key 'model' is given twice, first on line 1"},
       {"model: m\ndata:\n\teval: v", "r.yaml:3: this line is indented with a tab"},
+      {"scale: 1\nmodel:\u00A0m", "r.yaml:2: this line has a no-break space"},
+      {"```yaml\nmodel: m\n```", "such as a ``` fence"},
       {"model: m\n---\nmodel: n", "r.yaml:3: a second YAML document"},
       {"model: m\nsteps: [{q: {exclude: [*x]}}]", "put quotes round text that starts with *"},
       {"model: m\nsteps: &s [*s]", "an alias must not contain itself"},

@@ -1,6 +1,7 @@
 """The commands, their exit status, and what they leave in the output folder."""
 
 import os
+import platform
 import pty
 import sys
 import time
@@ -9,6 +10,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import yaml
+from conftest import PROGRAM
 
 RESULT_FILES = ["model.onnx", "recipe.yaml", "report.json", "wring.log"]
 MULTIPLY_ADDS = 8 * 8 * 8 * 27 + 16 * 4 * 4 * 32 + 10 * 256  # of the classifier
@@ -164,6 +166,19 @@ def test_a_killed_run_leaves_the_earlier_result(
     assert classifier.result() == earlier | {".wring-staging": None}
     wring("run", recipe)
     assert sorted(classifier.result()) == RESULT_FILES
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it lowers an x86 instruction set")
+def test_unlike_hosts_are_noticed(wring, write_recipe, classifier, tmp_path):
+    # The second rank gets an older instruction set, and another folder behind the same path.
+    (tmp_path / "elsewhere").mkdir()
+    arguments = ["run", write_recipe(classifier.recipe), "--output", "/proc/self/cwd/out"]
+    second = ["env", "-C", "elsewhere", "ONEDNN_MAX_CPU_ISA=SSE41", PROGRAM, *arguments]
+    messages = wring(*arguments, ":", "-n", 1, *second, ranks=1, status=2).stderr
+    assert messages.count("different kinds of CPU") == 1
+    assert messages.count("a file system that all hosts share") == 1
+    assert "calibrating" not in messages
+    assert not (tmp_path / "out").exists()
 
 
 def test_progress_is_a_bar_on_a_terminal_only(wring, write_recipe, classifier):
