@@ -62,8 +62,8 @@ int64_t count_einsum(const Node& node, const Shapes& shapes) {
     const int64_t after = ellipsis == std::string::npos ? 0 : term.size() - ellipsis - 3;
     for (int64_t axis = 0; axis < rank; ++axis) {
       int64_t label = axis - (rank - after);
-      if (label >= 0) label = term[term.size() - after + label];
-      if (axis < before) label = term[axis];
+      if (label >= 0) label = static_cast<uint8_t>(term[term.size() - after + label]);
+      if (axis < before) label = static_cast<uint8_t>(term[axis]);
       int64_t& size = sizes.try_emplace(label, 1).first->second;
       if (size == 1) size = shapes[operand][axis];
     }

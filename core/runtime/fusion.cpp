@@ -17,7 +17,8 @@ const Tensor* float_constant(const Match& match, const std::string& name) {
 }
 
 // Gelu, SiLU or HardSwish, spelled out in several nodes.
-std::optional<Fusion> fuse_activation(Match match) {
+std::optional<Fusion> fuse_activation(const Match& start) {
+  Match match = start;
   const std::optional<ActivationMatch> found = match_activation(match);
   if (!found || match.size() == 1) return std::nullopt;
   return Fusion{&match.root(), {{found->input}}, [activation = found->activation](Tensors& inputs) {
@@ -184,7 +185,8 @@ class FusedProduct {
 };
 
 // A product, then a bias, a batch norm, a residual and an activation, each optional.
-std::optional<Fusion> fuse_product(Match match) {
+std::optional<Fusion> fuse_product(const Match& start) {
+  Match match = start;
   constexpr int kReach = 3;
   const std::optional<ActivationMatch> found = match_activation(match);
   const Node* last = found ? match.absorb(found->input) : &match.root();
@@ -224,7 +226,7 @@ Kernel build_kernel(const Node& node, int64_t opset) {
 }
 
 // A DequantizeLinear that repeats an earlier one.
-std::optional<Fusion> fuse_repeated_dequantize(Match match) {
+std::optional<Fusion> fuse_repeated_dequantize(const Match& match) {
   const Node& root = match.root();
   if (root.op != "DequantizeLinear") return std::nullopt;
   for (const auto& [twin, input] : match.index().uses(root.input(0))) {
@@ -252,7 +254,7 @@ bool narrow_codes(const Match& match, const Node& clip, IntegerRange& codes) {
 
 // QuantizeLinear, perhaps a Clip of the codes, and DequantizeLinear on the same grid. The codes may
 // have other readers; they are computed only if one of those needs them.
-std::optional<Fusion> fuse_fake_quantize(Match match) {
+std::optional<Fusion> fuse_fake_quantize(const Match& match) {
   const Node& root = match.root();
   if (root.op != "DequantizeLinear") return std::nullopt;
   const Node* clip = match.producer(root.input(0), "Clip");
@@ -317,7 +319,8 @@ Tensors normalize_rows(Tensors& inputs, float epsilon) {
 }
 
 // d / sqrt(mean(d^2) + epsilon) * scale + bias, where d = x - mean(x).
-std::optional<Fusion> fuse_layer_norm(Match match) {
+std::optional<Fusion> fuse_layer_norm(const Match& start) {
+  Match match = start;
   const Node* divide = &match.root();
   const Source bias = peel_vector(match, divide, "Add");
   const Source scale = peel_vector(match, divide, "Mul");

@@ -22,7 +22,7 @@ using testing::IsEmpty;
 using testing::Pair;
 
 template <typename Matcher>
-auto refuses(Matcher message) {
+auto refuses(const Matcher& message) {
   return testing::ThrowsMessage<InputError>(message);
 }
 
