@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/cpu/threads.h"
@@ -74,11 +75,12 @@ Tensor reorder(const Tensor& weight, const dnnl::memory::desc& layout) {
   return packed;
 }
 
+bool has(dnnl::cpu_isa wanted) {
+  const auto bits = static_cast<unsigned>(wanted);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
+
 const char* instruction_set() {
-  const auto has = [](dnnl::cpu_isa wanted) {
-    const auto bits = static_cast<unsigned>(wanted);
-    return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-  };
   if (has(dnnl::cpu_isa::avx512_core_amx)) return "AVX-512 with AMX";
   if (has(dnnl::cpu_isa::avx512_core_vnni)) return "AVX-512 with VNNI";
   if (has(dnnl::cpu_isa::avx512_core)) return "AVX-512";
@@ -112,6 +114,12 @@ std::shared_ptr<const Plan> Plan::find(PlanKey key, const Describe& describe) {
 }
 
 Plan::Plan(const Describe& describe) {
+#ifdef __x86_64__
+  // Several of oneDNN 3.13's kernels for older x86 processors crash on channels-last data.
+  if (!has(dnnl::cpu_isa::avx2)) {
+    throw Error("wring needs an x86 processor with AVX2, and this one does not offer it");
+  }
+#endif
   dnnl::primitive_attr attributes;
   // The library's own scratchpad belongs to the thread that made the primitive.
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
