@@ -1,0 +1,11 @@
+#pragma once
+
+#include "compression/settings.h"
+#include "quant/training.h"
+
+namespace wring {
+
+// Reads `weight_ranges`, `activation_ranges`, `moving_rate` and `window_size` from a step's keys.
+QatOptions read_qat_options(const Settings& step);
+
+}  // namespace wring
