@@ -7,4 +7,6 @@ dependencies:
   - clang=22 # for clang-tidy's built-in headers
   - clang-tools=22
   - llvm-openmp
+  - pip
+  - python=3.12
   - shellcheck

@@ -12,9 +12,6 @@ function(wring_layer folder)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
 
-  if(NOT sources)
-    set(sources ${PROJECT_SOURCE_DIR}/core/base/text.cpp)
-  endif()
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(${target}
