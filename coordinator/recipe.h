@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "compression/pipeline.h"
-#include "core/data/dataset.h"
+#include "core/data/training_data.h"
 #include "core/stats/metric.h"
 
 namespace wring {
@@ -25,6 +25,9 @@ struct RecipeSource {
 struct Split {
   DatasetOptions options;
   std::string where;  // in the recipe, for messages
+  // Of `train` only.
+  bool shuffle = true;
+  Augmentation augment;
 };
 
 struct MetricEntry {
