@@ -119,6 +119,14 @@ DatasetOptions read_split(const Settings& split, DatasetOptions options) {
   return read_shared_keys(split, std::move(options));
 }
 
+void read_training_keys(const Settings& settings, Split& split) {
+  split.shuffle = settings["shuffle"].flag(split.shuffle);
+  settings["augment"].texts();  // so that the filled-in recipe shows the key
+  for (const Settings& item : settings["augment"].items()) {
+    (item.choice({"crop", "flip"}) == "crop" ? split.augment.crop : split.augment.flip) = true;
+  }
+}
+
 }  // namespace
 
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed) {
@@ -131,6 +139,7 @@ std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed) {
     const Settings split = data[name];
     if (split.present()) splits[name] = {read_split(split, shared), split.where()};
   }
+  if (splits.contains("train")) read_training_keys(data["train"], splits.at("train"));
   return splits;
 }
 

@@ -7,6 +7,7 @@
 #include "core/base/log.h"
 #include "core/data/array_roles.h"
 #include "core/data/labels.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
@@ -44,7 +45,7 @@ class ArraySource final : public SampleSource {
     return sizes;
   }
 
-  NamedTensors read_inputs(SampleIndices samples) const override {
+  NamedTensors read_inputs(SampleIndices samples, Jitters /*jitters*/) const override {
     NamedTensors tensors;
     for (const auto& [input, array] : inputs_) {
       const Tensor values = array.shape().empty() ? array.whole() : array.rows(samples);
@@ -59,7 +60,7 @@ class ArraySource final : public SampleSource {
 
   bool has_labels(const std::string& array) const override { return labels_.contains(array); }
 
-  NamedTensors read_labels(SampleIndices samples) const override {
+  NamedTensors read_labels(SampleIndices samples, Jitters /*jitters*/) const override {
     NamedTensors tensors;
     for (const auto& [name, labels] : labels_) tensors[name] = labels->read(samples);
     return tensors;
@@ -79,7 +80,7 @@ class ArraySource final : public SampleSource {
   std::map<std::string, std::unique_ptr<Labels>> labels_;
 };
 
-class BatchFiles final : public Dataset {
+class BatchFiles final : public BatchFolder {
  public:
   BatchFiles(const std::vector<std::filesystem::path>& paths, InputBinding binding,
              DatasetOptions options)
@@ -111,20 +112,34 @@ class BatchFiles final : public Dataset {
     return (array == kLabels && label_file_) || std::ranges::count(label_arrays_, array) > 0;
   }
 
-  Batch read(int64_t batch) const override {
+  int64_t first_sample(int64_t batch) const override { return files_.at(batch).first_sample; }
+  int64_t samples_in(int64_t batch) const override { return files_.at(batch).samples; }
+  std::string why_indivisible() const override { return why_indivisible_; }
+
+  Batch read(int64_t batch) const override { return read_rows(batch, 0, samples_in(batch), {}); }
+
+  Batch read_rows(int64_t batch, int64_t first, int64_t count, Jitters jitters) const override {
     const File& entry = files_.at(batch);
+    const bool is_part = count < entry.samples;
+    if (is_part && !why_indivisible_.empty()) throw InputError("{}", why_indivisible_);
+    const auto rows = [&](const Tensor& whole) {
+      return is_part && whole.rank() > 0 ? slice(whole, 0, first, count) : whole;
+    };
     const ArrayFile file(entry.path);
     Batch result{.index = batch,
-                 .first_sample = entry.first_sample,
-                 .samples = entry.samples,
-                 .rows = entry.samples,
-                 .labels = labels_of(entry, file)};
+                 .first_sample = entry.first_sample + first,
+                 .samples = count,
+                 .rows = count};
+    for (const auto& [name, labels] : labels_of(entry, file)) result.labels[name] = rows(labels);
     const ArrayRoles roles = assign_roles(file, ArrayUse::kWhole, binding_, options_);
     for (const auto& [input, name] : roles.inputs) {
-      result.inputs[input] = convert_for_input(file.open(name).whole(), binding_.input(input).dtype,
-                                               file.origin(name), input);
+      result.inputs[input] = convert_for_input(
+          rows(file.open(name).whole()), binding_.input(input).dtype, file.origin(name), input);
     }
-    if (!options_.mask.empty()) result.mask = cast(file.open(options_.mask).whole(), DType::kBool);
+    if (!options_.mask.empty()) {
+      result.mask = cast(rows(file.open(options_.mask).whole()), DType::kBool);
+    }
+    if (!jitters.empty()) jitter_arrays(result, jitters, options_.preprocess.layout, entry.path);
     binding_.add_constants(result.rows, result.inputs);
     return result;
   }
@@ -160,7 +175,25 @@ class BatchFiles final : public Dataset {
       throw InputError("{}: its label arrays are not those of {}; save the same in every file",
                        file.path(), files_[0].path);
     }
+    if (why_indivisible_.empty()) why_indivisible_ = objection_to_dividing(file, roles);
     return roles.samples;
+  }
+
+  std::string objection_to_dividing(const ArrayFile& file, const ArrayRoles& roles) const {
+    for (const auto& [input, name] : roles.inputs) {
+      const Shape shape = file.format(name).shape;
+      if (roles.samples == 1 || shape.empty()) continue;
+      const std::optional<Shape>& taken = binding_.input(input).shape;
+      if (shape[0] == roles.samples && !(taken && taken->at(0) > 0)) continue;
+      return fmt::format(
+          "{}: the file's {} samples cannot be divided, since axis 0 of this array {} {}; train on "
+          "one rank with whole batches, or give the input a dynamic sample axis or a constant "
+          "under "
+          "`inputs:`",
+          file.origin(name), roles.samples, to_string(shape),
+          shape[0] == roles.samples ? "is fixed in the model" : "does not count them");
+    }
+    return "";
   }
 
   // Draws files until they hold at least `limit` samples.
@@ -192,6 +225,7 @@ class BatchFiles final : public Dataset {
   std::vector<File> files_;
   std::vector<std::string> label_arrays_;
   std::unique_ptr<Labels> label_file_;
+  std::string why_indivisible_;
   int64_t count_ = 0;
 };
 
@@ -202,8 +236,8 @@ std::unique_ptr<SampleSource> open_array_source(const ArrayFile& file, const Inp
   return std::make_unique<ArraySource>(file, binding, options);
 }
 
-std::unique_ptr<Dataset> open_batch_files(const std::vector<std::filesystem::path>& files,
-                                          InputBinding binding, const DatasetOptions& options) {
+std::unique_ptr<BatchFolder> open_batch_files(const std::vector<std::filesystem::path>& files,
+                                              InputBinding binding, const DatasetOptions& options) {
   return std::make_unique<BatchFiles>(files, std::move(binding), options);
 }
 

@@ -4,6 +4,7 @@
 #include "core/data/array_sources.h"
 #include "core/data/image.h"
 #include "core/data/image_sources.h"
+#include "core/data/sample_set.h"
 
 namespace wring {
 namespace {
@@ -56,20 +57,26 @@ std::unique_ptr<SampleSource> open_file(const InputBinding& binding,
 
 }  // namespace
 
-std::unique_ptr<Dataset> open_dataset(const DatasetOptions& options,
-                                      const std::vector<InputSpec>& inputs) {
+OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);
   const InputBinding binding(options, inputs);
   std::error_code ignored;
   if (!fs::is_directory(options.path, ignored)) {
-    return make_batches(open_file(binding, options), binding, options);
+    return {.samples = SampleSet(open_file(binding, options), binding, options)};
   }
   if (const std::vector<fs::path> files = find_batch_files(options); !files.empty()) {
-    return open_batch_files(files, binding, options);
+    return {.folder = open_batch_files(files, binding, options)};
   }
-  return make_batches(open_image_source(open_image_folder(options.path), binding, options), binding,
-                      options);
+  return {.samples = SampleSet(open_image_source(open_image_folder(options.path), binding, options),
+                               binding, options)};
+}
+
+std::unique_ptr<Dataset> open_dataset(const DatasetOptions& options,
+                                      const std::vector<InputSpec>& inputs) {
+  OpenedData opened = open_data(options, inputs);
+  if (opened.samples) return make_batches(*std::move(opened.samples), options);
+  return std::move(opened.folder);
 }
 
 }  // namespace wring

@@ -36,7 +36,8 @@ class ImageSource : public SampleSource {
  public:
   std::map<std::string, std::optional<int64_t>> sample_sizes() const final {
     std::optional<ImageSize> size = transform_.fixed_size();
-    if (!size && count() > 0 && (has_one_size() || model_has_one_size())) size = place(0).output;
+    if (!size && count() > 0 && (has_one_size() || model_has_one_size()))
+      size = place(0, {}).output;
     if (!size) return {{input_.name, std::nullopt}};
     return {{input_.name, size->width * size->height * transform_.channels()}};
   }
@@ -46,11 +47,13 @@ class ImageSource : public SampleSource {
       check_present(sample);
       if (labels_) labels_->check(sample);
     }
-    if (!transform_.fixed_size()) place_together(samples);
+    if (!transform_.fixed_size()) place_together(samples, {});
   }
 
-  NamedTensors read_inputs(SampleIndices samples) const final {
-    const std::vector<Placement> placements = place_together(samples);
+  bool places_images() const final { return true; }
+
+  NamedTensors read_inputs(SampleIndices samples, Jitters jitters) const final {
+    const std::vector<Placement> placements = place_together(samples, jitters);
     const auto [width, height] = placements.at(0).output;
     const int64_t values = height * width * transform_.channels();
     Tensor painted =
@@ -70,17 +73,18 @@ class ImageSource : public SampleSource {
     return array == kImageGeometry || (array == kLabels && labels_);
   }
 
-  NamedTensors read_labels(SampleIndices samples) const final {
+  NamedTensors read_labels(SampleIndices samples, Jitters jitters) const final {
     std::vector<double> geometry;
-    for (const Placement& at : place_together(samples)) {
+    for (const Placement& at : place_together(samples, jitters)) {
       const double width = at.original.width;
       const double height = at.original.height;
-      geometry.insert(geometry.end(),
-                      {width, height, at.resized.width / width, at.resized.height / height,
-                       static_cast<double>(at.left), static_cast<double>(at.top)});
+      const double scale_x = (at.mirrored ? -at.resized.width : at.resized.width) / width;
+      const double offset_x = at.mirrored ? at.output.width - at.left : at.left;
+      geometry.insert(geometry.end(), {width, height, scale_x, at.resized.height / height, offset_x,
+                                       static_cast<double>(at.top)});
     }
     NamedTensors tensors{{kImageGeometry, Tensor::of({std::ssize(samples), 6}, geometry)}};
-    if (labels_) tensors[kLabels] = labels_->read(samples);
+    if (labels_) tensors[kLabels] = labels_->read_moved(samples, jitters);
     return tensors;
   }
 
@@ -89,10 +93,10 @@ class ImageSource : public SampleSource {
   }
 
   // The placements of images that must come out at one size.
-  std::vector<Placement> place_together(SampleIndices samples) const {
+  std::vector<Placement> place_together(SampleIndices samples, Jitters jitters) const {
     std::vector<Placement> placements;
     for (const int64_t sample : samples) {
-      placements.push_back(place(sample));
+      placements.push_back(place(sample, jitters.empty() ? Jitter() : jitters[placements.size()]));
       if (placements.back().output == placements[0].output) continue;
       throw InputError(
           "{}: the image comes out {}, but {} in its batch comes out {}; add `crop` or `resize: "
@@ -121,10 +125,10 @@ class ImageSource : public SampleSource {
     return input_.shape && std::count(input_.shape->begin() + 1, input_.shape->end(), -1) == 0;
   }
 
-  Placement place(int64_t sample) const {
+  Placement place(int64_t sample, const Jitter& jitter) const {
     const ImageSize original = measure(sample);
     try {
-      return transform_.place(original);
+      return transform_.place(original, jitter);
     } catch (const InputError& error) {
       throw InputError("{}: {}", name(sample), error.what());
     }
@@ -251,8 +255,10 @@ class MaskLabels final : public Labels {
                                  : "each image needs a PNG mask of the same stem");
   }
 
-  Tensor read(SampleIndices samples) const override {
-    const std::vector<Placement> placements = source_.place_together(samples);
+  Tensor read(SampleIndices samples) const override { return read_moved(samples, {}); }
+
+  Tensor read_moved(SampleIndices samples, Jitters jitters) const override {
+    const std::vector<Placement> placements = source_.place_together(samples, jitters);
     const auto [width, height] = placements.at(0).output;
     Tensor classes = Tensor::empty({std::ssize(samples), height, width}, DType::kInt64);
     for (size_t row = 0; row < samples.size(); ++row) {

@@ -16,8 +16,6 @@ namespace {
 
 ImageSize from_height_and_width(const std::array<int64_t, 2>& size) { return {size[1], size[0]}; }
 
-bool is_channel_count(int64_t size) { return size == 1 || size == 3; }
-
 bool is_possible(ImageSize size) {
   return size.width > 0 && size.height > 0 && size.width <= kMaxPixels / size.height;
 }
@@ -38,6 +36,22 @@ ImageSize fit_inside(ImageSize size, ImageSize box) {
 // As torchvision's CenterCrop, which rounds a half to even when it cuts, and down when it pads.
 int64_t crop_shift(int64_t size, int64_t crop) {
   return size >= crop ? -std::llrint((size - crop) / 2.0) : (crop - size) / 2;
+}
+
+// Anywhere that leaves as little border as the centre does.
+int64_t random_crop_shift(double draw, int64_t size, int64_t crop) {
+  return pick(draw, std::min<int64_t>(crop - size, 0), std::max<int64_t>(crop - size, 0));
+}
+
+// Reverses each row of `width` pixels of `depth` values.
+template <typename T>
+void mirror(std::span<T> values, int64_t width, int64_t depth) {
+  for (T* row = values.data(); row != values.data() + values.size(); row += width * depth) {
+    for (int64_t column = 0; column < width / 2; ++column) {
+      std::swap_ranges(row + column * depth, row + (column + 1) * depth,
+                       row + (width - 1 - column) * depth);
+    }
+  }
 }
 
 ResizeAxis visible_part(int64_t original, int64_t resized, int64_t shift, int64_t output) {
@@ -99,6 +113,7 @@ void paint_classes(const ClassMap& mask, const Placement& placement, std::span<i
     }
     start += placement.output.width;
   }
+  if (placement.mirrored) mirror(output, placement.output.width, 1);
 }
 
 ImageTransform::ImageTransform(Preprocess options, InputSpec input, bool gray_source,
@@ -125,8 +140,8 @@ ImageTransform::ImageTransform(Preprocess options, InputSpec input, bool gray_so
 
 void ImageTransform::choose_layout_and_channels(bool gray_source, const std::string& origin) {
   const Shape shape = input_.shape && rank_ == 4 ? *input_.shape : Shape(4, -1);
-  const bool looks_nhwc = !is_channel_count(shape[1]) && is_channel_count(shape[3]);
-  layout_ = options_.layout.value_or(looks_nhwc ? ImageLayout::kNhwc : ImageLayout::kNchw);
+  layout_ = options_.layout.value_or(looks_channels_last(shape) ? ImageLayout::kNhwc
+                                                                : ImageLayout::kNchw);
   const int64_t wanted = shape[layout_ == ImageLayout::kNchw ? 1 : 3];
   const bool gray = wanted == 1 || (wanted < 0 && gray_source);
   channels_ = options_.channels.value_or(gray ? Channels::kGray : Channels::kRgb);
@@ -195,7 +210,7 @@ void ImageTransform::check_output(ImageSize size) const {
                        : fmt::format("which is over the limit of {} pixels", kMaxPixels));
 }
 
-Placement ImageTransform::place(ImageSize original) const {
+Placement ImageTransform::place(ImageSize original, const Jitter& jitter) const {
   Placement at{original, original, original};
   if (box_) {
     at.output = *box_;
@@ -205,12 +220,19 @@ Placement ImageTransform::place(ImageSize original) const {
   } else if (const auto* side = std::get_if<int64_t>(&options_.resize)) {
     at.output = at.resized = with_short_side(original, *side);
   }
-  if (options_.crop) {
-    const ImageSize crop = from_height_and_width(*options_.crop);
+  const ImageSize crop = options_.crop ? from_height_and_width(*options_.crop) : at.output;
+  if (!jitter.moves) {
     at.left += crop_shift(at.output.width, crop.width);
     at.top += crop_shift(at.output.height, crop.height);
-    at.output = crop;
+  } else if (crop == at.output) {
+    at.left += pick_shift(jitter.x, crop.width);
+    at.top += pick_shift(jitter.y, crop.height);
+  } else {
+    at.left += random_crop_shift(jitter.x, at.output.width, crop.width);
+    at.top += random_crop_shift(jitter.y, at.output.height, crop.height);
   }
+  at.output = crop;
+  at.mirrored = jitter.mirrors;
   check_output(at.output);
   return at;
 }
@@ -241,6 +263,7 @@ void ImageTransform::paint(Image image, const Placement& placement, std::span<fl
       }
     }
   }
+  if (placement.mirrored) mirror(output, placement.output.width, depth);
 }
 
 Tensor ImageTransform::to_input(const Tensor& painted) const {

@@ -9,6 +9,7 @@
 
 #include "core/data/dataset.h"
 #include "core/data/image.h"
+#include "core/data/jitter.h"
 
 namespace wring {
 
@@ -20,10 +21,8 @@ struct Placement {
   ImageSize output;
   int64_t left = 0;
   int64_t top = 0;
+  bool mirrored = false;  // the output, left to right, after all that
 };
-
-// The class of a mask's border.
-constexpr int64_t kBorderClass = 255;
 
 // Writes a mask's classes, placed by nearest neighbour, to the rows of `output`.
 void paint_classes(const ClassMap& mask, const Placement& placement, std::span<int64_t> output);
@@ -39,7 +38,7 @@ class ImageTransform {
   std::optional<ImageSize> fixed_size() const;
 
   // Throws InputError, with the cause and the remedy, if the result would not fit the model.
-  Placement place(ImageSize original) const;
+  Placement place(ImageSize original, const Jitter& jitter = {}) const;
 
   // Writes normalized values to `output`, which is [height, width, channels].
   void paint(Image image, const Placement& placement, std::span<float> output) const;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/data/array.h"
+#include "core/data/jitter.h"
 
 namespace wring {
 
@@ -18,6 +19,10 @@ class Labels {
   // Finds what is cheap to find of the faults that reading a sample's label would meet.
   virtual void check(int64_t /*sample*/) const {}
   virtual Tensor read(SampleIndices samples) const = 0;
+  // For images that augmentation moves, which labels that lie on their pixels must follow.
+  virtual Tensor read_moved(SampleIndices samples, Jitters /*jitters*/) const {
+    return read(samples);
+  }
   // Where a label is written: "val.txt:17", "eval.npz: labels[16]".
   virtual std::string locate(int64_t sample) const = 0;
 };

@@ -9,6 +9,7 @@
 #include "core/data/array.h"
 #include "core/data/dataset.h"
 #include "core/data/input_binding.h"
+#include "core/data/jitter.h"
 
 namespace wring {
 
@@ -30,18 +31,17 @@ class SampleSource {
   // Finds what is cheap to find of the faults that reading `samples` together would meet.
   virtual void check(SampleIndices /*samples*/) const {}
 
+  // Whether it applies jitters as it places its images. Any other source is given none.
+  virtual bool places_images() const { return false; }
+
   // One tensor for each of InputBinding::fed(), in its type.
-  virtual NamedTensors read_inputs(SampleIndices samples) const = 0;
+  virtual NamedTensors read_inputs(SampleIndices samples, Jitters jitters) const = 0;
   virtual Tensor read_mask(SampleIndices /*samples*/) const { return {}; }
 
   virtual bool has_labels(const std::string& array) const = 0;
-  virtual NamedTensors read_labels(SampleIndices samples) const = 0;
+  virtual NamedTensors read_labels(SampleIndices samples, Jitters jitters) const = 0;
   virtual std::string locate_label(int64_t sample) const = 0;
 };
-
-// Applies the limit, the batch size and the constants.
-std::unique_ptr<Dataset> make_batches(std::unique_ptr<const SampleSource> source,
-                                      InputBinding binding, const DatasetOptions& options);
 
 // `wanted` of the numbers below `count`, in an order that depends only on `seed`. A longer draw
 // begins with a shorter one.

@@ -5,6 +5,8 @@
 // Keys are a split's and its preprocessing's, with lists as 1,2,3, and also
 //   input=NAME:DTYPE:SHAPE   a model input; -1 is a dynamic axis
 //   array=INPUT:ARRAY  constant=INPUT:VALUES  label_array=ARRAY
+//   epochs=N                 read as training data, with shuffle=0|1 and augment=crop,flip
+//   at_once=N                and take at most so many samples in one read
 // Arrays are named "BATCH/inputs/NAME", "BATCH/labels/NAME", "BATCH/mask" and "BATCH/counts".
 // Standard output says where each label is written.
 
@@ -15,6 +17,7 @@
 #include "core/base/error.h"
 #include "core/data/dataset.h"
 #include "core/data/npz.h"
+#include "core/data/training_data.h"
 
 namespace wring {
 namespace {
@@ -61,8 +64,15 @@ Tensor parse_constant(const std::string& text) {
   return values.size() == 1 ? Tensor::scalar(values[0]) : Tensor::of(values);
 }
 
-void set(const std::string& key, const std::string& value, DatasetOptions& options,
-         std::vector<InputSpec>& inputs) {
+struct Request {
+  TrainingDataOptions data;
+  std::vector<InputSpec> inputs;
+  int64_t epochs = 0;
+  int64_t at_once = 1000;
+};
+
+void set(const std::string& key, const std::string& value, Request& request) {
+  DatasetOptions& options = request.data.dataset;
   Preprocess& preprocess = options.preprocess;
   const Words parts = split(value, ':');
   const auto pair = [&] {
@@ -75,9 +85,14 @@ void set(const std::string& key, const std::string& value, DatasetOptions& optio
       {"batch_size", [&] { options.batch_size = std::stoll(value); }},
       {"limit", [&] { options.limit = std::stoll(value); }},
       {"seed", [&] { options.seed = std::stoull(value); }},
+      {"epochs", [&] { request.epochs = std::stoll(value); }},
+      {"at_once", [&] { request.at_once = std::stoll(value); }},
+      {"shuffle", [&] { request.data.shuffle = value == "1"; }},
+      {"augment",
+       [&] { request.data.augment = {value.starts_with("crop"), value.ends_with("flip")}; }},
       {"mask", [&] { options.mask = value; }},
       {"label_array", [&] { options.label_arrays.push_back(value); }},
-      {"input", [&] { inputs.push_back(parse_input(parts)); }},
+      {"input", [&] { request.inputs.push_back(parse_input(parts)); }},
       {"array", [&] { options.inputs[parts.at(0)] = parts.at(1); }},
       {"constant", [&] { options.inputs[parts.at(0)] = parse_constant(parts.at(1)); }},
       {"resize",
@@ -102,10 +117,10 @@ void set(const std::string& key, const std::string& value, DatasetOptions& optio
   setters.at(key)();
 }
 
-void dump(const Dataset& dataset, const std::string& output) {
+void write(const std::vector<Batch>& batches, const std::string& output) {
   NamedTensors arrays;
-  for (int64_t index = 0; index < dataset.batch_count(); ++index) {
-    const Batch batch = dataset.read(index);
+  for (size_t index = 0; index < batches.size(); ++index) {
+    const Batch& batch = batches[index];
     const std::string prefix = std::to_string(index) + "/";
     arrays[prefix + "counts"] = Tensor::of(Shape{batch.first_sample, batch.samples, batch.rows});
     for (const auto& [name, tensor] : batch.inputs) arrays[prefix + "inputs/" + name] = tensor;
@@ -113,9 +128,34 @@ void dump(const Dataset& dataset, const std::string& output) {
     if (batch.mask.defined()) arrays[prefix + "mask"] = batch.mask;
   }
   write_npz(output, arrays);
-  for (int64_t sample = 0; sample < dataset.sample_count(); ++sample) {
-    std::puts(dataset.locate_label(sample).c_str());
+}
+
+std::vector<Batch> read_dataset(const Request& request) {
+  const auto dataset = open_dataset(request.data.dataset, request.inputs);
+  std::vector<Batch> batches(dataset->batch_count());
+  for (int64_t index = 0; index < dataset->batch_count(); ++index)
+    batches[index] = dataset->read(index);
+  for (int64_t sample = 0; sample < dataset->sample_count(); ++sample) {
+    std::puts(dataset->locate_label(sample).c_str());
   }
+  return batches;
+}
+
+std::vector<Batch> read_training_data(const Request& request) {
+  const auto data = open_training_data(request.data, request.inputs);
+  std::vector<Batch> batches;
+  for (int64_t epoch = 0; epoch < request.epochs; ++epoch) {
+    for (int64_t index = 0; index < data->batch_count(); ++index) {
+      const auto [first, count] = data->batch(epoch, index);
+      for (int64_t done = 0; done < count; done += request.at_once) {
+        batches.push_back(data->read(epoch, first + done, std::min(request.at_once, count - done)));
+      }
+    }
+    for (int64_t position = 0; position < data->sample_count(); ++position) {
+      std::puts(data->locate_label(epoch, position).c_str());
+    }
+  }
+  return batches;
 }
 
 }  // namespace
@@ -123,14 +163,15 @@ void dump(const Dataset& dataset, const std::string& output) {
 
 int main(int count, char** arguments) {
   try {
-    wring::DatasetOptions options;
-    std::vector<wring::InputSpec> inputs;
+    wring::Request request;
     for (int index = 2; index < count; ++index) {
       const std::string argument = arguments[index];
       const size_t equals = argument.find('=');
-      wring::set(argument.substr(0, equals), argument.substr(equals + 1), options, inputs);
+      wring::set(argument.substr(0, equals), argument.substr(equals + 1), request);
     }
-    wring::dump(*wring::open_dataset(options, inputs), arguments[1]);
+    wring::write(
+        request.epochs > 0 ? wring::read_training_data(request) : wring::read_dataset(request),
+        arguments[1]);
     return 0;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
