@@ -54,9 +54,15 @@ class Device {
                     const Epilogue& epilogue, const Tensor& output) = 0;
   virtual void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
                                int64_t groups, const Tensor& output) = 0;
+  // `output` is row-major, and has the shape of the weight.
+  virtual void conv_grad_weight(const Tensor& input, const Tensor& gradient, const Window& window,
+                                int64_t groups, const Tensor& output) = 0;
   // `indices` may be undefined.
   virtual void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
                     const Tensor& indices) = 0;
+  // `output` has the shape of pool's input. `indices` are pool's for kMax, and otherwise undefined.
+  virtual void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+                         const Tensor& output) = 0;
   virtual std::unique_ptr<HistogramCounter> make_histogram() = 0;
 
   // Optional, over the rows of a row-major matrix. A device that returns false gets them composed

@@ -113,11 +113,23 @@ WRING_MAP_FUNCTION(kBitXor, 2, kIntegers, x ^ y);
 WRING_MAP_FUNCTION(kShiftLeft, 2, kIntegers, shift_left(x, y));
 WRING_MAP_FUNCTION(kShiftRight, 2, kIntegers, shift_right(x, y));
 
+WRING_MAP_FUNCTION(kClampGrad, 2, kFloats, clamp_gradient(x, y, alpha, beta));
+WRING_MAP_FUNCTION(kLeakyReluGrad, 2, kFloats, x > 0 ? y : alpha * y);
+WRING_MAP_FUNCTION(kGeluGrad, 2, kFloats, gelu_slope(x) * y);
+WRING_MAP_FUNCTION(kGeluTanhGrad, 2, kFloats, gelu_tanh_slope(x) * y);
+WRING_MAP_FUNCTION(kHardSwishGrad, 2, kFloats, hard_swish_slope(x) * y);
+WRING_MAP_FUNCTION(kSwishGrad, 2, kFloats, swish_slope(alpha* x) * y);
+WRING_MAP_FUNCTION(kSigmoidGrad, 2, kFloats, (1 - x) * x * y);
+WRING_MAP_FUNCTION(kTanhGrad, 2, kFloats, (1 - x * x) * y);
+
 WRING_MAP_FUNCTION(kSelect, 3, kMoves, x != 0 ? y : z);
 WRING_MAP_FUNCTION(kMultiplyAdd, 3, kNumbers, add(multiply(x, y), z));
 WRING_MAP_FUNCTION(kQuantize, 3, kFloats, quantize(x, y, z, alpha, beta));
 WRING_MAP_FUNCTION(kDequantize, 3, kFloats, (x - z) * y);
 WRING_MAP_FUNCTION(kFakeQuantize, 3, kFloats, (quantize(x, y, z, alpha, beta) - z) * y);
+
+WRING_MAP_FUNCTION(kFakeQuantizeGrad, 4, kFloats, is_in_range(x, y, z, alpha, beta) ? w : T{0});
+WRING_MAP_FUNCTION(kFakeQuantizeScaleGrad, 4, kFloats, step_size_slope(x, y, z, alpha, beta) * w);
 
 #undef WRING_MAP_FUNCTION
 
@@ -167,11 +179,19 @@ struct Maximum {
   WRING_HOST_DEVICE static bool beats(T later, T best) { return !(later <= best) && !is_nan(best); }
 };
 
+template <typename T>
+struct AbsoluteMaximum {
+  using Total = T;
+  WRING_HOST_DEVICE static T identity() { return 0; }
+  WRING_HOST_DEVICE static T combine(T a, T b) { return max(a, abs(b)); }
+};
+
 // Returns visit(reduction). kArgMin and kArgMax give Minimum and Maximum.
 template <typename T, typename Visitor>
 auto visit_reduction(ReduceOp op, const Visitor& visit) {
   if (op == ReduceOp::kSum) return visit(Sum<T>{});
   if (op == ReduceOp::kProduct) return visit(Product<T>{});
+  if (op == ReduceOp::kAbsMax) return visit(AbsoluteMaximum<T>{});
   if (op == ReduceOp::kMin || op == ReduceOp::kArgMin) return visit(Minimum<T>{});
   return visit(Maximum<T>{});
 }

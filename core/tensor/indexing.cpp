@@ -1,5 +1,6 @@
 #include "core/base/error.h"
 #include "core/tensor/device.h"
+#include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/strides.h"
@@ -47,6 +48,7 @@ Tensor take(const Tensor& x, const Tensor& indices, int64_t axis) {
 
 Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {
   axis = normalize_axis(axis, x.rank());
+  if (is_tracked(x)) return tracked_gather(x, indices, axis);
   Device& device = common_device({x, indices});
   const Shape shape = indexed_shape(x, indices.shape(), axis);
   const Tensor positions = to_device(normalize_indices(indices, x.dim(axis)), device);
@@ -58,6 +60,9 @@ Tensor gather(const Tensor& x, const Tensor& indices, int64_t axis) {
 
 Tensor scatter(ScatterOp op, Tensor x, const Tensor& indices, const Tensor& updates, int64_t axis) {
   axis = normalize_axis(axis, x.rank());
+  if (is_tracked(x) || is_tracked(updates)) {
+    return tracked_scatter(op, std::move(x), indices, updates, axis);
+  }
   const DType dtype = x.dtype();
   if (updates.dtype() != dtype) {
     throw InputError("cannot scatter {} into {}", name_of(updates.dtype()), name_of(dtype));

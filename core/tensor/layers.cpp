@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/device.h"
+#include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/storage.h"
@@ -77,6 +78,18 @@ void require_same_type(const char* operation, const Tensor& a, const Tensor& b) 
     throw InputError("{} takes operands of one type, not {} and {}", operation, name_of(a.dtype()),
                      name_of(b.dtype()));
   }
+}
+
+void require_gradient_shape(const Tensor& gradient, const Shape& expected) {
+  if (gradient.shape() != expected) {
+    throw InputError("expected a gradient of shape {}, got {}", to_string(expected),
+                     to_string(gradient.shape()));
+  }
+}
+
+bool has_tracked_input(const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
+  return is_tracked(a) || is_tracked(b) || is_tracked(epilogue.bias) ||
+         is_tracked(epilogue.residual);
 }
 
 // For products that no device computes: of integers, or with nothing to sum.
@@ -245,11 +258,15 @@ Tensor matmul(const Tensor& a, const Tensor& b, Epilogue epilogue) {
   if (a.rank() == 1) {
     return apply_epilogue(squeeze(matmul(unsqueeze(a, 0), b), -2), epilogue, -1);
   }
+  if (has_tracked_input(a, b, epilogue)) return tracked_matmul(a, b, std::move(epilogue));
   return multiply_matrices(a, b, std::move(epilogue));
 }
 
 Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t groups,
             Epilogue epilogue) {
+  if (has_tracked_input(x, weight, epilogue)) {
+    return tracked_conv(x, weight, window, groups, std::move(epilogue));
+  }
   require_floating("conv", x);
   require_same_type("conv", x, weight);
   const Shape shape = conv_shape(x.shape(), weight.shape(), window, groups);
@@ -265,6 +282,9 @@ Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t
 
 Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
                        int64_t groups, const Shape& input_shape) {
+  if (is_tracked(gradient) || is_tracked(weight)) {
+    return tracked_conv_grad_input(gradient, weight, window, groups, input_shape);
+  }
   require_floating("transposed conv", gradient);
   require_same_type("transposed conv", gradient, weight);
   const Shape expected = conv_shape(input_shape, weight.shape(), window, groups);
@@ -283,7 +303,22 @@ Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Windo
   return cast(output, gradient.dtype());
 }
 
+Tensor conv_grad_weight(const Tensor& x, const Tensor& gradient, const Window& window,
+                        int64_t groups, const Shape& weight_shape) {
+  require_untracked(x, "conv_grad_weight");
+  require_untracked(gradient, "conv_grad_weight");
+  require_floating("conv", x);
+  require_same_type("conv", x, gradient);
+  require_gradient_shape(gradient, conv_shape(x.shape(), weight_shape, window, groups));
+  Device& device = common_device({x, gradient});
+  if (x.size() == 0 || gradient.size() == 0) return full(weight_shape, 0, x.dtype(), device);
+  const Tensor output = Tensor::empty(weight_shape, kFloat, device);
+  device.conv_grad_weight(as_image(x, device), as_image(gradient, device), window, groups, output);
+  return cast(output, x.dtype());
+}
+
 Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices) {
+  if (is_tracked(x)) return tracked_pool(x, pooling, indices);
   const bool is_max = pooling.op == PoolOp::kMax;
   // float32 holds integers of up to 16 bits exactly.
   if (!is_max || size_of(x.dtype()) > 2) require_floating("pooling", x);
@@ -301,7 +336,26 @@ Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices) {
   return cast(output, x.dtype());
 }
 
+Tensor pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+                 const Shape& input_shape) {
+  require_untracked(gradient, "pool_grad");
+  require_floating("pooling", gradient);
+  require_gradient_shape(
+      gradient, windowed_shape(input_shape, pooling.kernel, pooling.window, pooling.round_up));
+  Device& device = gradient.device();
+  if (gradient.size() == 0) return full(input_shape, 0, gradient.dtype(), device);
+  Tensor positions;
+  if (pooling.op == PoolOp::kMax) {
+    require_gradient_shape(gradient, indices.shape());
+    positions = channels_last(to_device(cast(indices, DType::kInt64), device));
+  }
+  const Tensor output = empty_image(input_shape, kFloat, device);
+  device.pool_grad(as_image(gradient, device), positions, pooling, output);
+  return cast(output, gradient.dtype());
+}
+
 Tensor softmax(const Tensor& x, int64_t axis) {
+  if (is_tracked(x)) return tracked_softmax(x, axis);
   require_floating("softmax", x);
   axis = normalize_axis(axis, x.rank());
   if (x.size() == 0) return x;
@@ -317,6 +371,9 @@ Tensor softmax(const Tensor& x, int64_t axis) {
 }
 
 Tensor layer_norm(const Tensor& x, const Tensor& scale, const Tensor& bias, float epsilon) {
+  if (is_tracked(x) || is_tracked(scale) || is_tracked(bias)) {
+    return tracked_layer_norm(x, scale, bias, epsilon);
+  }
   require_floating("layer normalization", x);
   const int64_t length = x.dim(-1);
   Device& device = x.device();

@@ -47,6 +47,10 @@ Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t
 Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
                        int64_t groups, const Shape& input_shape);
 
+// The gradient of conv with respect to a weight of `weight_shape`; row-major.
+Tensor conv_grad_weight(const Tensor& x, const Tensor& gradient, const Window& window,
+                        int64_t groups, const Shape& weight_shape);
+
 enum class PoolOp : uint8_t { kMax, kAverage, kAverageWithPadding };
 
 struct Pooling {
@@ -59,6 +63,10 @@ struct Pooling {
 // kMax also takes integers of up to 16 bits. If `indices` is given, it receives the row-major
 // position of each maximum among the input's spatial positions, as int64.
 Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices = nullptr);
+
+// The gradient of pool with respect to an input of `input_shape`. kMax needs pool's `indices`.
+Tensor pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+                 const Shape& input_shape);
 
 Tensor softmax(const Tensor& x, int64_t axis);
 

@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/tensor/device.h"
+#include "core/tensor/gradients.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/strides.h"
 
@@ -38,10 +39,13 @@ std::vector<int64_t> channels_last_order(int64_t rank) {
 }
 
 bool is_channels_last(const Tensor& x) {
-  return permute(x, channels_last_order(x.rank())).is_row_major();
+  const std::vector<int64_t> order = channels_last_order(x.rank());
+  return view_of(x, reorder(x.shape(), order), reorder(x.strides(), order)).is_row_major();
 }
 
 Tensor filled_from(Tensor destination, const Tensor& source) {
+  if (is_tracked(source))
+    return tracked_copy(filled_from(std::move(destination), detach(source)), source);
   assign(destination, source);
   return destination;
 }
@@ -109,6 +113,7 @@ Tensor permute(const Tensor& x, const std::vector<int64_t>& order) {
   if (!std::ranges::is_permutation(axes, all_axes(x))) {
     throw InputError("{} is not an order of the axes of {}", order, to_string(x.shape()));
   }
+  if (is_tracked(x)) return tracked_permute(x, axes);
   return view_of(x, reorder(x.shape(), axes), reorder(x.strides(), axes));
 }
 
@@ -120,6 +125,7 @@ Tensor swap_axes(const Tensor& x, int64_t first, int64_t second) {
 
 Tensor broadcast_to(const Tensor& x, const Shape& shape) {
   if (x.shape() == shape) return x;
+  if (is_tracked(x)) return tracked_copy(broadcast_to(detach(x), shape), x);
   const int64_t added = std::ssize(shape) - x.rank();
   bool fits = added >= 0 && std::ranges::all_of(shape, [](int64_t size) { return size >= 0; });
   Shape strides(shape.size(), 0);
@@ -133,6 +139,7 @@ Tensor broadcast_to(const Tensor& x, const Shape& shape) {
 }
 
 Tensor unsqueeze(const Tensor& x, int64_t axis) {
+  if (is_tracked(x)) return tracked_reshape(unsqueeze(detach(x), axis), x);
   axis = normalize_axis(axis, x.rank() + 1);
   Shape shape = x.shape();
   Shape strides = x.strides();
@@ -142,6 +149,7 @@ Tensor unsqueeze(const Tensor& x, int64_t axis) {
 }
 
 Tensor squeeze(const Tensor& x, int64_t axis) {
+  if (is_tracked(x)) return tracked_reshape(squeeze(detach(x), axis), x);
   axis = normalize_axis(axis, x.rank());
   if (x.shape()[axis] != 1) {
     throw InputError("cannot squeeze axis {} of {}: its size is not 1", axis, to_string(x.shape()));
@@ -154,6 +162,7 @@ Tensor squeeze(const Tensor& x, int64_t axis) {
 }
 
 Tensor slice(const Tensor& x, int64_t axis, int64_t start, int64_t count, int64_t step) {
+  if (is_tracked(x)) return tracked_slice(x, axis, start, count, step);
   axis = normalize_axis(axis, x.rank());
   const int64_t size = x.shape()[axis];
   int64_t span = 0;
@@ -179,6 +188,7 @@ Tensor along_axis(const Tensor& vector, int64_t axis, int64_t rank) {
 }
 
 Tensor reshape(const Tensor& x, Shape shape) {
+  if (is_tracked(x)) return tracked_reshape(reshape(detach(x), std::move(shape)), x);
   resolve_free_size(x, shape);
   if (x.size() == 0) return Tensor::empty(std::move(shape), x.dtype(), x.device());
   if (std::optional<Shape> strides = reshaped_strides(x, shape)) {
@@ -200,6 +210,7 @@ Tensor channels_last(const Tensor& x) {
 
 Tensor to_device(const Tensor& x, Device& device) {
   if (&x.device() == &device) return x;
+  if (is_tracked(x)) return tracked_copy(to_device(detach(x), device), x);
   const Tensor dense = is_dense(x) ? x : filled_from(empty_like(x, x.shape(), x.dtype()), x);
   auto storage = std::make_shared<Storage>(device, x.size() * size_of(x.dtype()));
   Device& carrier = &device == &host() ? x.device() : device;
@@ -217,6 +228,8 @@ Tensor empty_like(const Tensor& like, Shape shape, DType dtype) {
 }
 
 void assign(const Tensor& destination, const Tensor& source) {
+  require_untracked(source, "assign");
+  if (is_tracked(destination)) return assign(detach(destination), source);
   Device& device = destination.device();
   if (destination.storage()->frozen()) throw Error("cannot write to a frozen tensor");
   const bool may_overlap = source.storage() == destination.storage();
@@ -231,6 +244,7 @@ void assign(const Tensor& destination, const Tensor& source) {
 
 Tensor concatenate(const Tensors& parts, int64_t axis) {
   if (parts.empty()) throw InputError("there is nothing to concatenate");
+  if (any_tracked(parts)) return tracked_concatenate(parts, axis);
   const Tensor& first = parts.front();
   axis = normalize_axis(axis, first.rank());
   Shape shape = first.shape();
@@ -256,6 +270,7 @@ Tensor concatenate(const Tensors& parts, int64_t axis) {
 
 Tensor pad(const Tensor& x, const std::vector<int64_t>& before, const std::vector<int64_t>& after,
            const Tensor& value) {
+  if (is_tracked(x) || is_tracked(value)) return tracked_pad(x, before, after, value);
   Shape shape = x.shape();
   bool fits = before.size() == shape.size() && after.size() == shape.size();
   for (size_t axis = 0; fits && axis < shape.size(); ++axis) {

@@ -32,7 +32,8 @@ Tensor to_device(const Tensor& x, Device& device);
 // Uninitialized, on `like`'s device, with `like`'s order of dimensions in memory.
 Tensor empty_like(const Tensor& like, Shape shape, DType dtype);
 
-// Writes `source`, broadcast and converted, into the view `destination`.
+// Writes `source`, broadcast and converted, into the view `destination`. No gradient can go back
+// through this, so `source` must not be tracked.
 void assign(const Tensor& destination, const Tensor& source);
 
 // The result keeps the order of dimensions in memory of the first input.

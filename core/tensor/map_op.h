@@ -30,15 +30,25 @@ enum class MapOp : uint8_t {
   kMod /* sign of y */, kFmod /* sign of x */, kPRelu,
   kEqual, kLess, kLessEqual, kAnd, kOr, kXor, kBitAnd, kBitOr, kBitXor, kShiftLeft, kShiftRight,
 
+  // Two inputs: the gradient y, times an activation's slope at its input x.
+  kClampGrad,      // y if alpha < x < beta, or else 0; x may as well be the output
+  kLeakyReluGrad, kGeluGrad, kGeluTanhGrad, kHardSwishGrad, kSwishGrad,
+  kSigmoidGrad, kTanhGrad,  // x is the output
+
   // Three inputs.
   kSelect,        // x ? y : z
   kMultiplyAdd,   // x * y + z
   kQuantize,      // clamp(round(x / y) + z, alpha, beta), in x's type
   kDequantize,    // (x - z) * y
   kFakeQuantize,  // kQuantize, then kDequantize
+
+  // Four inputs: those of kFakeQuantize, and the gradient w of its result. Rounding counts as the
+  // identity, and x is inside the range unless the clamp changes its rounded value.
+  kFakeQuantizeGrad,       // for x (straight through): w inside the range, or else 0
+  kFakeQuantizeScaleGrad,  // for y (learned step size): w * (kQuantize - z - (inside ? x / y : 0))
 };
 // clang-format on
-inline constexpr int kMapOpCount = static_cast<int>(MapOp::kFakeQuantize) + 1;
+inline constexpr int kMapOpCount = static_cast<int>(MapOp::kFakeQuantizeScaleGrad) + 1;
 
 struct MapScalars {
   double alpha = 0;
@@ -46,7 +56,7 @@ struct MapScalars {
   uint64_t seed = 0;
 };
 
-enum class ReduceOp : uint8_t { kSum, kProduct, kMin, kMax, kArgMin, kArgMax };
+enum class ReduceOp : uint8_t { kSum, kProduct, kMin, kMax, kAbsMax, kArgMin, kArgMax };
 
 constexpr bool gives_index(ReduceOp op) {
   return op == ReduceOp::kArgMin || op == ReduceOp::kArgMax;

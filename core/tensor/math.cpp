@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/tensor/device.h"
 #include "core/tensor/functors.h"
+#include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/strides.h"
 
@@ -78,6 +79,7 @@ Tensor apply(MapOp op, Tensors inputs, const MapScalars& scalars) {
     throw Error("expected {} inputs, got {}", signature.inputs, inputs.size());
   }
   if (!std::ranges::all_of(inputs, &Tensor::defined)) throw InputError("an input is absent");
+  if (any_tracked(inputs)) return tracked_map(op, std::move(inputs), scalars);
   const DType dtype = inputs.back().dtype();
   if (signature.domain == Domain::kMoves) {
     if (op == MapOp::kSelect) {
@@ -139,8 +141,13 @@ Tensor map(MapOp op, Tensor x, Tensor y, Tensor z, MapScalars scalars) {
   return apply(op, moved(x, y, z), scalars);
 }
 
+Tensor map_list(MapOp op, Tensors inputs, const MapScalars& scalars) {
+  return apply(op, std::move(inputs), scalars);
+}
+
 Tensor cast(Tensor x, DType dtype) {
   if (x.dtype() == dtype) return x;
+  if (is_tracked(x)) return tracked_copy(cast(detach(x), dtype), x);
   return launch(MapOp::kCopy, moved(x), {}, dtype);
 }
 

@@ -14,6 +14,8 @@ namespace wring {
 Tensor map(MapOp op, Tensor x, MapScalars scalars = {});
 Tensor map(MapOp op, Tensor x, Tensor y);
 Tensor map(MapOp op, Tensor x, Tensor y, Tensor z, MapScalars scalars = {});
+// The same for any number of inputs, all of one type but for kSelect's condition.
+Tensor map_list(MapOp op, Tensors inputs, const MapScalars& scalars = {});
 
 // Returns `x` itself if it has that type. Floats become integers by truncation.
 Tensor cast(Tensor x, DType dtype);

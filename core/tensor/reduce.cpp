@@ -6,6 +6,7 @@
 
 #include "core/base/error.h"
 #include "core/tensor/device.h"
+#include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/strides.h"
@@ -24,7 +25,7 @@ std::vector<bool> mark_axes(const Tensor& x, const std::vector<int64_t>& axes) {
 }
 
 Tensor identity_of(ReduceOp op, DType dtype) {
-  if (op == ReduceOp::kSum) return Tensor::scalar(0.0);
+  if (op == ReduceOp::kSum || op == ReduceOp::kAbsMax) return Tensor::scalar(0.0);
   if (op == ReduceOp::kProduct) return Tensor::scalar(1.0);
   if (gives_index(op)) throw InputError("an empty axis has no least or greatest element");
   const bool highest = op == ReduceOp::kMin;
@@ -65,6 +66,7 @@ Tensor reduce_marked(ReduceOp op, const Tensor& x, const std::vector<bool>& mark
 Tensor reduce(ReduceOp op, const Tensor& x, const std::vector<int64_t>& axes, bool keep_axes) {
   if (gives_index(op) && axes.size() != 1) throw InputError("expected one axis, got {}", axes);
   if (axes.empty()) return x;
+  if (is_tracked(x)) return tracked_reduce(op, x, axes, keep_axes);
   const std::vector<bool> marked = mark_axes(x, axes);
   const DType dtype = gives_index(op) ? DType::kInt64 : x.dtype();
   Shape shape;

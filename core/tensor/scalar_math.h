@@ -238,6 +238,52 @@ WRING_HOST_DEVICE T quantize(T x, T scale, T zero_point, T lowest, T highest) {
   return clamp(std::nearbyint(x / scale) + zero_point, lowest, highest);
 }
 
+template <typename T>
+WRING_HOST_DEVICE bool is_in_range(T x, T scale, T zero_point, T lowest, T highest) {
+  const T level = std::nearbyint(x / scale) + zero_point;
+  return clamp(level, lowest, highest) == level;
+}
+
+template <typename T>
+WRING_HOST_DEVICE T step_size_slope(T x, T scale, T zero_point, T lowest, T highest) {
+  const T steps = x / scale;
+  const T passed = is_in_range(x, scale, zero_point, lowest, highest) ? steps : T{0};
+  return quantize(x, scale, zero_point, lowest, highest) - zero_point - passed;
+}
+
+template <typename T>
+WRING_HOST_DEVICE T clamp_gradient(T x, T gradient, T lowest, T highest) {
+  const T if_below_highest = x > lowest ? gradient : T{0};
+  return x < highest ? if_below_highest : T{0};
+}
+
+template <typename T>
+WRING_HOST_DEVICE T gelu_slope(T x) {
+  const T density = static_cast<T>(0.3989422804014327) * exp(T{-0.5} * x * x);
+  return T{0.5} * (1 + erf(x * static_cast<T>(0.7071067811865476))) + x * density;
+}
+
+template <typename T>
+WRING_HOST_DEVICE T gelu_tanh_slope(T x) {
+  constexpr auto kFactor = static_cast<T>(0.7978845608028654);
+  const T cubic = static_cast<T>(0.044715) * x * x;
+  const T bent = tanh(kFactor * x * (1 + cubic));
+  return T{0.5} * (1 + bent + x * (1 - bent * bent) * kFactor * (1 + 3 * cubic));
+}
+
+template <typename T>
+WRING_HOST_DEVICE T hard_swish_slope(T x) {
+  const T unless_low = x < 3 ? x / 3 + T{0.5} : T{1};
+  return x <= -3 ? T{0} : unless_low;
+}
+
+// Of x * sigmoid(x).
+template <typename T>
+WRING_HOST_DEVICE T swish_slope(T x) {
+  const T gate = sigmoid(x);
+  return gate * (1 + x * (1 - gate));
+}
+
 // In [0, 1), from as many of the leading bits as T holds.
 template <typename T>
 WRING_HOST_DEVICE T unit_interval(uint64_t bits) {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/base/error.h"
+#include "core/tensor/autodiff.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
@@ -155,7 +156,7 @@ void* Tensor::host_address(DType expected) const {
 
 void Tensor::copy_to_host(void* destination, DType dtype) const {
   if (size() == 0) return;
-  const Tensor packed = row_major(cast(*this, dtype));
+  const Tensor packed = row_major(cast(detach(*this), dtype));
   packed.device().transfer(destination, packed.address(), byte_count(shape_, dtype));
 }
 

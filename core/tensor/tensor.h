@@ -13,6 +13,7 @@ namespace wring {
 
 class Device;
 class Storage;
+struct GradientNode;
 
 // The CPU device, whose memory the host can address. Threads may share it.
 Device& host();
@@ -69,6 +70,10 @@ class Tensor {
   Device& device() const;
   const std::shared_ptr<Storage>& storage() const { return storage_; }
 
+  // The way back from a tracked tensor, or null; see autodiff.h.
+  const std::shared_ptr<GradientNode>& gradient_node() const { return gradient_node_; }
+  std::shared_ptr<GradientNode>& gradient_node() { return gradient_node_; }
+
   // The address of the element at index zero, in the device's memory.
   void* address() const;
 
@@ -112,6 +117,7 @@ class Tensor {
   Shape shape_;
   Shape strides_;
   int64_t offset_ = 0;
+  std::shared_ptr<GradientNode> gradient_node_;
 };
 
 using Tensors = std::vector<Tensor>;

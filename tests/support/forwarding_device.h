@@ -41,9 +41,17 @@ class ForwardingDevice : public Device {
                        int64_t groups, const Tensor& output) override {
     host().conv_grad_input(gradient, weight, window, groups, output);
   }
+  void conv_grad_weight(const Tensor& input, const Tensor& gradient, const Window& window,
+                        int64_t groups, const Tensor& output) override {
+    host().conv_grad_weight(input, gradient, window, groups, output);
+  }
   void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
             const Tensor& indices) override {
     host().pool(input, pooling, output, indices);
+  }
+  void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+                 const Tensor& output) override {
+    host().pool_grad(gradient, indices, pooling, output);
   }
   std::unique_ptr<HistogramCounter> make_histogram() override { return host().make_histogram(); }
 };

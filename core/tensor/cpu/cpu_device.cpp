@@ -46,9 +46,17 @@ class CpuDevice final : public Device {
                        int64_t groups, const Tensor& output) override {
     cpu::conv_grad_input(gradient, weight, window, groups, output);
   }
+  void conv_grad_weight(const Tensor& input, const Tensor& gradient, const Window& window,
+                        int64_t groups, const Tensor& output) override {
+    cpu::conv_grad_weight(input, gradient, window, groups, output);
+  }
   void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
             const Tensor& indices) override {
     cpu::pool(input, pooling, output, indices);
+  }
+  void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+                 const Tensor& output) override {
+    cpu::pool_grad(gradient, indices, pooling, output);
   }
   std::unique_ptr<HistogramCounter> make_histogram() override { return cpu::make_histogram(); }
   bool softmax(const Tensor& input, const Tensor& output) override {

@@ -199,6 +199,20 @@ void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window&
              {DNNL_ARG_DIFF_SRC, output.address()}});
 }
 
+void conv_grad_weight(const Tensor& input, const Tensor& gradient, const Window& window,
+                      int64_t groups, const Tensor& output) {
+  const auto describe = [&](dnnl::primitive_attr& attributes) {
+    const ConvGeometry conv(input, output, window, groups, gradient);
+    return dnnl::convolution_backward_weights::primitive_desc(
+        engine(), kDirect, conv.source, conv.weights, conv.destination, conv.strides, conv.gaps,
+        conv.before, conv.after, conv.forward(dnnl::prop_kind::forward_training, {}, attributes),
+        attributes);
+  };
+  Plan::find(conv_key("conv_grad_weight", input, output, window, groups), describe)
+      ->run_for_weight_gradient(
+          {{DNNL_ARG_SRC, input.address()}, {DNNL_ARG_DIFF_DST, gradient.address()}}, output);
+}
+
 bool softmax(const Tensor& input, const Tensor& output) {
   Plan::find(PlanKey("softmax", input.shape()), [&](dnnl::primitive_attr& attributes) {
     const Layout rows = dense_layout(input.shape());

@@ -14,7 +14,11 @@ void conv(const Tensor& input, const Tensor& weight, const Window& window, int64
           const Epilogue& epilogue, const Tensor& output);
 void conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
                      int64_t groups, const Tensor& output);
+void conv_grad_weight(const Tensor& input, const Tensor& gradient, const Window& window,
+                      int64_t groups, const Tensor& output);
 void pool(const Tensor& input, const Pooling& pooling, const Tensor& output, const Tensor& indices);
+void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+               const Tensor& output);
 bool softmax(const Tensor& input, const Tensor& output);
 bool layer_norm(const Tensor& input, const Tensor& scale, const Tensor& bias, float epsilon,
                 const Tensor& output);

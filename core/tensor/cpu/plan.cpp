@@ -58,6 +58,11 @@ Tensor buffer_for(const dnnl::memory::desc& layout) {
   return Tensor::empty({static_cast<int64_t>(layout.get_size())}, DType::kUInt8);
 }
 
+void copy(dnnl::memory source, dnnl::memory destination) {
+  dnnl::reorder(source, destination).execute(stream(), source, destination);
+  stream().wait();
+}
+
 // Transposed weights are read in place.
 Tensor reorder(const Tensor& weight, const dnnl::memory::desc& layout) {
   const bool is_transposed =
@@ -67,10 +72,7 @@ Tensor reorder(const Tensor& weight, const dnnl::memory::desc& layout) {
       is_transposed ? dense_layout({weight.dim(1), weight.dim(0)}).permute_axes({1, 0})
                     : dense_layout(layout.get_dims());
   Tensor packed = buffer_for(layout);
-  dnnl::memory source(plain_layout, engine(), plain.address());
-  dnnl::memory destination(layout, engine(), packed.address());
-  dnnl::reorder(source, destination).execute(stream(), source, destination);
-  stream().wait();
+  copy({plain_layout, engine(), plain.address()}, {layout, engine(), packed.address()});
   ++layer_counters.packed_weights;
   return packed;
 }
@@ -154,6 +156,15 @@ void Plan::run(const Arguments& arguments) const {
   if (scratchpad.size() > 0) bind(DNNL_ARG_SCRATCHPAD, scratchpad.address());
   primitive_.execute(stream(), memories);
   stream().wait();
+}
+
+void Plan::run_for_weight_gradient(Arguments arguments, const Tensor& gradient) const {
+  const dnnl::memory::desc layout = description_.diff_weights_desc();
+  const Tensor packed = buffer_for(layout);
+  arguments.emplace_back(DNNL_ARG_DIFF_WEIGHTS, packed.address());
+  run(arguments);
+  copy({layout, engine(), packed.address()},
+       {dense_layout(layout.get_dims()), engine(), gradient.address()});
 }
 
 }  // namespace cpu

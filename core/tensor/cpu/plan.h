@@ -51,6 +51,8 @@ class Plan {
   Tensor pack(const Tensor& weight) const;
 
   void run(const Arguments& arguments) const;
+  // Adds the argument DNNL_ARG_DIFF_WEIGHTS, and unpacks it into the row-major `gradient`.
+  void run_for_weight_gradient(Arguments arguments, const Tensor& gradient) const;
 
  private:
   dnnl::primitive_desc description_;

@@ -40,7 +40,7 @@ Axis lay_out_axis(const Pooling& pooling, size_t axis, int64_t input_size, int64
 
 // One window over one channels-last sample.
 struct Patch {
-  const float* sample;
+  float* sample;
   int64_t channels;
   int64_t height;
   int64_t width;
@@ -60,20 +60,70 @@ struct Patch {
       }
     }
   }
+
+  // What an average divides by.
+  float divisor(PoolOp op) const {
+    int64_t count = 1;
+    for (const Taps& axis : taps) {
+      count *= op == PoolOp::kAverageWithPadding ? axis.count_with_padding : axis.count;
+    }
+    return static_cast<float>(std::max<int64_t>(count, 1));
+  }
 };
 
-void average(const Patch& patch, bool counts_padding, float* result) {
+// All windows over `image`, in rows along the last axis of `pooled`.
+class Patches {
+ public:
+  Patches(const Tensor& image, const Pooling& pooling, const Tensor& pooled)
+      : image_(static_cast<float*>(image.address())),
+        channels_(image.dim(1)),
+        sample_size_(image.size() / image.dim(0)) {
+    for (int64_t axis = 2; axis < image.rank(); ++axis) {
+      axes_[axis + 3 - image.rank()] =
+          lay_out_axis(pooling, axis - 2, image.dim(axis), pooled.dim(axis));
+    }
+  }
+
+  int64_t row_size() const { return std::ssize(axes_[2].windows) * channels_; }
+  int64_t rows_per_sample() const {
+    return std::ssize(axes_[0].windows) * std::ssize(axes_[1].windows);
+  }
+
+  // Calls visit(patch, the offset of its channels in `pooled`).
+  template <typename Visit>
+  void for_each(int64_t first_row, int64_t end_row, Visit visit) const {
+    const int64_t height = std::ssize(axes_[1].windows);
+    for (int64_t row = first_row; row < end_row; ++row) {
+      Patch patch{
+          image_ + row / rows_per_sample() * sample_size_,
+          channels_,
+          axes_[1].input_size,
+          axes_[2].input_size,
+          {axes_[0].windows[row % rows_per_sample() / height], axes_[1].windows[row % height]}};
+      int64_t offset = row * row_size();
+      for (const Taps& columns : axes_[2].windows) {
+        patch.taps[2] = columns;
+        visit(patch, offset);
+        offset += channels_;
+      }
+    }
+  }
+
+ private:
+  float* image_;
+  int64_t channels_;
+  int64_t sample_size_;
+  std::array<Axis, 3> axes_;
+};
+
+void average(const Patch& patch, PoolOp op, float* result) {
   const int64_t channels = patch.channels;
   std::fill_n(result, channels, 0.0F);
   patch.for_each_pixel([=](int64_t, const float* pixel) {
 #pragma omp simd
     for (int64_t c = 0; c < channels; ++c) result[c] += pixel[c];
   });
-  float count = 1;
-  for (const Taps& taps : patch.taps) {
-    count *= static_cast<float>(counts_padding ? taps.count_with_padding : taps.count);
-  }
-  count = std::max(count, 1.0F);
+  const float count = patch.divisor(op);
 #pragma omp simd
   for (int64_t c = 0; c < channels; ++c) result[c] /= count;
 }
@@ -102,44 +152,60 @@ void locate(const Patch& patch, const float* maxima, int64_t* positions) {
   });
 }
 
+void spread_average(const Patch& patch, PoolOp op, const float* gradient) {
+  const int64_t channels = patch.channels;
+  const float share = 1 / patch.divisor(op);
+  patch.for_each_pixel([=](int64_t, float* pixel) {
+#pragma omp simd
+    for (int64_t c = 0; c < channels; ++c) pixel[c] += share * gradient[c];
+  });
+}
+
+void route_to_maxima(const Patch& patch, const int64_t* positions, const float* gradient) {
+  for (int64_t c = 0; c < patch.channels; ++c) {
+    if (positions[c] >= 0) patch.sample[positions[c] * patch.channels + c] += gradient[c];
+  }
+}
+
 }  // namespace
 
 void pool(const Tensor& input, const Pooling& pooling, const Tensor& output,
           const Tensor& indices) {
-  std::array<Axis, 3> axes;
-  for (int64_t axis = 2; axis < input.rank(); ++axis) {
-    axes[axis + 3 - input.rank()] =
-        lay_out_axis(pooling, axis - 2, input.dim(axis), output.dim(axis));
-  }
-  const int64_t channels = input.dim(1);
-  const int64_t sample_size = input.size() / input.dim(0);
-  const int64_t depth = std::ssize(axes[0].windows);
-  const int64_t height = std::ssize(axes[1].windows);
-  const int64_t row_size = std::ssize(axes[2].windows) * channels;
-  const auto* source = static_cast<const float*>(input.address());
+  const Patches patches(input, pooling, output);
   auto* results = static_cast<float*>(output.address());
   auto* positions = indices.defined() ? static_cast<int64_t*>(indices.address()) : nullptr;
+  const auto pool_patch = [&](const Patch& patch, int64_t offset) {
+    if (pooling.op == PoolOp::kMax) {
+      maximum(patch, results + offset);
+    } else {
+      average(patch, pooling.op, results + offset);
+    }
+    if (positions != nullptr) locate(patch, results + offset, positions + offset);
+  };
+  parallel_for(output.size() / patches.row_size(), patches.row_size(),
+               [&](int64_t begin, int64_t end) { patches.for_each(begin, end, pool_patch); });
+}
 
-  const auto pool_row = [&](int64_t row) {
-    Patch patch{source + row / (depth * height) * sample_size,
-                channels,
-                axes[1].input_size,
-                axes[2].input_size,
-                {axes[0].windows[row / height % depth], axes[1].windows[row % height]}};
-    int64_t offset = row * row_size;
-    for (const Taps& columns : axes[2].windows) {
-      patch.taps[2] = columns;
-      if (pooling.op == PoolOp::kMax) {
-        maximum(patch, results + offset);
-      } else {
-        average(patch, pooling.op == PoolOp::kAverageWithPadding, results + offset);
-      }
-      if (positions != nullptr) locate(patch, results + offset, positions + offset);
-      offset += channels;
+void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
+               const Tensor& output) {
+  const Patches patches(output, pooling, gradient);
+  const auto* gradients = static_cast<const float*>(gradient.address());
+  const auto* positions = indices.defined() ? static_cast<int64_t*>(indices.address()) : nullptr;
+  const auto add_patch = [&](const Patch& patch, int64_t offset) {
+    if (positions != nullptr) {
+      route_to_maxima(patch, positions + offset, gradients + offset);
+    } else {
+      spread_average(patch, pooling.op, gradients + offset);
     }
   };
-  parallel_for(output.size() / row_size, row_size, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) pool_row(row);
+  // Windows overlap, so threads take whole samples.
+  const int64_t sample_size = output.size() / output.dim(0);
+  const int64_t rows = patches.rows_per_sample();
+  parallel_for(output.dim(0), sample_size, [&](int64_t begin, int64_t end) {
+    for (int64_t sample = begin; sample < end; ++sample) {
+      std::fill_n(static_cast<float*>(output.address()) + sample * sample_size, sample_size, 0.0F);
+      patches.for_each(sample * rows, (sample + 1) * rows, add_patch);
+    }
   });
 }
 
