@@ -17,6 +17,12 @@ install_environment() {
     echo "Install one of them, or build with plain CMake as docs/building.md describes." >&2
     exit 1
   fi
+  # An installer empties its target, which is safe only for a folder that is ours.
+  if [[ $folder != "$root"/.env* && ! -f $folder/wring-installed && -d $folder && -n $(ls -A "$folder") ]]; then
+    echo "$folder is not empty, and holds no finished install of wring's. Installing would erase it." >&2
+    echo "Remove it yourself, or set WRING_ENV to a new folder." >&2
+    exit 2
+  fi
   echo "Installing ${file#"$root"/} into $folder" >&2
   "$installer" env create --yes --quiet --prefix "$folder" --file "$file" >&2
   if [[ -n $requirements ]]; then
