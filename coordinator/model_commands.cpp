@@ -136,7 +136,14 @@ void predict(const fs::path& model_path, const fs::path& input_path, const fs::p
   set_cpu_threads(threads);
   const Model model = load_onnx(model_path);
   const Executor executor(model, host());
-  const Tensors outputs = executor.run(read_inputs(model, input_path));
+  const NamedTensors inputs = read_inputs(model, input_path);
+  Tensors outputs;
+  try {
+    outputs = executor.run(inputs);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}; check the arrays against `wring inspect {}`", input_path.string(),
+                     error.what(), model_path.string());
+  }
 
   NamedTensors arrays;
   for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];

@@ -102,6 +102,20 @@ class ComputeThreads {
   std::vector<std::jthread> threads_;  // last, so that they are joined first
 };
 
+// An operator's error names its node, but not the samples that caused it.
+void process_or_locate(const ComputeThreads::Process& process, const Dataset& data, int thread,
+                       const Batch& batch) {
+  try {
+    process(thread, batch);
+  } catch (const BatchError&) {
+    throw;
+  } catch (const InputError& error) {
+    throw BatchError(
+        "{}: the model fails on the batch of {} that starts here: {}; correct or remove the sample",
+        data.locate_label(batch.first_sample), batch.samples, error.what());
+  }
+}
+
 }  // namespace
 
 void Pass::run(const std::string& activity, const Dataset& data,
@@ -109,7 +123,10 @@ void Pass::run(const std::string& activity, const Dataset& data,
   const std::unique_ptr<BatchSource> source =
       scheduler.deal(activity, data.batch_count(), data.sample_count());
   BatchReader reader(data, *source, threads == 1 || &device != &host());
-  ComputeThreads compute(threads, reader, process);
+  const ComputeThreads::Process located = [&](int thread, const Batch& batch) {
+    process_or_locate(process, data, thread, batch);
+  };
+  ComputeThreads compute(threads, reader, located);
 
   // A rank that has finished goes straight into the next round, and sleeps there. The last one to
   // finish therefore ends the pass at once.

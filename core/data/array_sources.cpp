@@ -153,6 +153,7 @@ class BatchFiles final : public BatchFolder {
         *std::prev(std::ranges::upper_bound(files_, sample, {}, &File::first_sample));
     const int64_t row = sample - file.first_sample;
     if (label_file_) return label_file_->locate(file.first_in_folder + row);
+    if (label_arrays_.empty()) return fmt::format("{}: sample {}", file.path, row);
     const std::string array = label_arrays_.size() == 1 ? label_arrays_[0] : kLabels;
     return fmt::format("{}: {}[{}]", file.path, array, row);
   }

@@ -80,6 +80,23 @@ def test_a_damaged_image_that_only_one_rank_reads(refused, tmp_path):
     assert "3.png" in refused("data.npz", "images", ranks=3, before_work=False)
 
 
+def test_a_sample_that_the_model_fails_on_is_located(wring, write_recipe, write_model, tmp_path):
+    write_model(
+        "g (int64[N] ids) => (float[N, 3] y) { [lookup] e = Gather(table, ids) y = MatMul(e, w) }",
+        {"table": (5, 4), "w": (4, 3)},
+    )
+    (tmp_path / "batches").mkdir()
+    np.savez(tmp_path / "batches/a.npz", ids=[0, 1])
+    np.savez(tmp_path / "batches/b.npz", ids=[2, 77])
+    recipe = write_recipe("model: model.onnx\ndata: {calibration: batches}\nsteps: [quantize]")
+    for done in [
+        wring("run", recipe, ranks=2, status=2),
+        wring("predict", "model.onnx", "batches/b.npz", "out.npz", status=2),
+    ]:
+        (message,) = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
+        assert all(part in message for part in ["b.npz", "lookup", "77"])
+
+
 def test_a_mistake_in_the_last_step_is_found_before_the_first_starts(refused):
     steps = "exclude: [head]\n  - quantize: {exclude: [no_such_layer]}"
     assert "no_such_layer" in refused("calibrator: kl", steps, ranks=2)
