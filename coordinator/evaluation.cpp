@@ -5,44 +5,92 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/log.h"
 #include "core/base/text.h"
 
 namespace wring {
 namespace {
 
-// [samples, classes], perhaps with more axes of size 1.
-bool looks_like_class_scores(const Tensor& output) {
-  if (!is_floating(output.dtype()) || output.rank() < 2) return false;
-  const Shape& shape = output.shape();
-  return std::count_if(shape.begin() + 1, shape.end(), [](int64_t size) { return size > 1; }) == 1;
+bool is_image(const std::pair<const std::string, Tensor>& input) {
+  return input.second.rank() == 4;
 }
 
-bool has_one_class_a_sample(const Dataset& data) {
-  if (!data.has_labels("labels")) return false;
+bool suppresses_boxes(const Model& model) {
+  bool found = false;
+  for_each_node(model.graph, [&](const Node& node) { found |= node.op == "NonMaxSuppression"; });
+  return found;
+}
+
+// The number of classes that the first output may score for each sample, or 0. A detector's rows
+// do not, nor does a signal whose length varies or is its input's.
+int64_t count_classes(const Model& model, const Trial& trial) {
+  const Tensor& output = trial.outputs.front();
+  if (!is_floating(output.dtype()) || output.rank() == 0 || suppresses_boxes(model)) return 0;
+  // A model made for one sample may have dropped the batch axis.
+  const int64_t first = output.rank() == 1 && trial.rows == 1 ? 0 : 1;
+  if (first == 1 && output.dim(0) != trial.rows) return 0;
+
+  const int64_t classes = output.size() / trial.rows;
+  const auto axis = std::find(output.shape().begin() + first, output.shape().end(), classes);
+  if (classes < 2 || axis == output.shape().end()) return 0;
+  const std::optional<Shape> declared = known_shape(model, model.graph.outputs.front());
+  const bool varies = declared && std::ssize(*declared) == output.rank() &&
+                      declared->at(axis - output.shape().begin()) < 0;
+  const bool mirrors_input = std::ranges::any_of(trial.inputs, [&](const auto& input) {
+    return is_floating(input.second.dtype()) && input.second.shape() == output.shape();
+  });
+  return varies || mirrors_input ? 0 : classes;
+}
+
+// Whether the first batch's labels give each sample one class, as a number or as a one-hot row.
+bool labels_are_classes(const Dataset& data, int64_t classes) {
+  if (classes == 0 || !data.has_labels("labels")) return false;
   const Tensor labels = data.read_labels(0).at("labels");
+  const std::vector<double> values = labels.to_vector<double>();
+  if (labels.rank() == 2 && labels.dim(1) == classes) {
+    return std::ranges::count(values, 1.0) == labels.dim(0) &&
+           std::ranges::count(values, 0.0) == labels.size() - labels.dim(0);
+  }
   return labels.rank() > 0 && labels.size() == labels.dim(0) &&
-         std::ranges::all_of(labels.to_vector<double>(),
-                             [](double label) { return label == std::floor(label); });
+         std::ranges::all_of(values, [](double label) { return label == std::floor(label); });
+}
+
+// The first heads the report. Regressed values and embeddings have the shape of class scores, so
+// agreement comes before sqnr only where labels or an image suggest a classifier.
+std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
+                                         const Dataset& data, bool none_named) {
+  const int64_t classes = count_classes(model, trial);
+  const Tensor& output = trial.outputs.front();
+  if (!none_named) {
+    if (classes == 0) return {"sqnr"};
+    return {"agreement", "sqnr"};
+  }
+  if (labels_are_classes(data, classes)) {
+    if (classes <= 5) return {"top1", "agreement", "sqnr"};
+    return {"top1", "top5", "agreement", "sqnr"};
+  }
+  log_info(data.has_labels("labels")
+               ? "data.eval: no default metric fits the labels, so the two models are only "
+                 "compared; to score them, name a metric, as in `evaluate: rmse`"
+               : "data.eval has no `labels`, so the two models are only compared");
+  if (!is_floating(output.dtype())) return {"agreement", "sqnr"};
+  if (classes > 0 && std::ranges::any_of(trial.inputs, is_image)) return {"agreement", "sqnr"};
+  if (classes > 0) return {"sqnr", "cosine", "agreement"};
+  if (output.size() > trial.rows && !suppresses_boxes(model)) return {"sqnr", "cosine"};
+  return {"sqnr"};
 }
 
 }  // namespace
 
-std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Dataset& data,
-                                             const Tensors& outputs) {
-  const bool none_named = named.empty();
-  const auto add = [&](const std::string& name) {
+std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Model& model,
+                                             const Trial& trial, const Dataset& data) {
+  const bool has_floats = std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype);
+  for (const std::string& name : default_metrics(model, trial, data, named.empty())) {
     const bool is_there = std::ranges::any_of(named, [&](const MetricEntry& entry) {
       return entry.options.name == name && entry.options.output.empty();
     });
-    if (!is_there) named.push_back({.options = {.name = name}});
-  };
-  const bool classifies = looks_like_class_scores(outputs.front());
-  if (none_named && classifies && has_one_class_a_sample(data)) {
-    add("top1");
-    add("top5");
+    if (!is_there && (name != "sqnr" || has_floats)) named.push_back({.options = {.name = name}});
   }
-  if (none_named || classifies) add("agreement");
-  if (std::ranges::any_of(outputs, is_floating, &Tensor::dtype)) add("sqnr");
   return named;
 }
 

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "coordinator/recipe.h"
+#include "coordinator/trial.h"
 #include "worker/worker.h"
 
 namespace wring {
 
-// The metrics that the recipe names, then those that it gets unasked. `outputs` are the model's, on
-// some samples of `data`.
-std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Dataset& data,
-                                             const Tensors& outputs);
+// The metrics that the recipe names, then those that it gets unasked. `trial` is on `data`.
+std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Model& model,
+                                             const Trial& trial, const Dataset& data);
 
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries);
 

@@ -61,6 +61,17 @@ void require_data_for_metrics(const Recipe& recipe) {
   }
 }
 
+void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
+  const Preprocess& given = split.options.preprocess;
+  const bool is_given = given.resize.index() != 0 || given.crop || given.channels || given.layout ||
+                        given.scale || !given.mean.empty() || !given.std.empty();
+  if (!is_given || data.has_labels("image_geometry")) return;
+  log_warning(fmt::format(
+      "{}: `preprocess` applies only to images, and these arrays reach the model as they are; "
+      "resize and normalize them before saving them",
+      split.where));
+}
+
 // Opens a split and tries the model on it.
 std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
   std::unique_ptr<Dataset> data;
@@ -68,6 +79,7 @@ std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
     data = open_dataset(split.options, input_specs(job.model));
     job.trial = run_trial(job.model, *job.recipe.device, *data);
   });
+  warn_of_unused_preprocessing(split, *data);
   return data;
 }
 
@@ -87,7 +99,7 @@ void prepare_evaluation(Job& job) {
       arrays.push_back(labels);
   }
   job.eval = open_split(job, split);
-  job.metrics = add_default_metrics(job.metrics, *job.eval, job.trial->outputs);
+  job.metrics = add_default_metrics(job.metrics, job.model, *job.trial, *job.eval);
   in_context(split.where,
              [&] { job.worker.check_metrics(job.model, *job.eval, options_of(job.metrics)); });
 }

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "coordinator/recipe.h"
+#include "core/base/log.h"
 
 namespace wring {
 namespace {
@@ -86,7 +87,14 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
                     options.name));
   }
   constexpr double kLargest = std::numeric_limits<double>::max();
-  return gate.real(-kLargest, kLargest);
+  const double limit = gate.real(-kLargest, kLargest);
+  // These scores are shares, or a cosine.
+  if (limit >= 1 && options.name != "command" && metric_traits(options).higher_is_better) {
+    log_warning(
+        fmt::format("{}: {} is at most 1, so this allows it to fall to 0; for {}%, write {}",
+                    gate.where(), options.name, limit, limit / 100));
+  }
+  return limit;
 }
 
 }  // namespace

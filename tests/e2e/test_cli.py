@@ -1,8 +1,10 @@
 """The commands, their exit status, and what they leave in the output folder."""
 
+import json
 import os
 import platform
 import pty
+import subprocess
 import sys
 import time
 
@@ -10,7 +12,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import yaml
-from conftest import PROGRAM
+from conftest import PROGRAM, ROOT
+from quantized import normal
 
 RESULT_FILES = ["model.onnx", "recipe.yaml", "report.json", "wring.log"]
 MULTIPLY_ADDS = 8 * 8 * 8 * 27 + 16 * 4 * 4 * 32 + 10 * 256  # of the classifier
@@ -99,13 +102,79 @@ def test_without_labels_the_models_are_compared(wring, write_recipe, classifier,
     assert [each["name"] for each in classifier.report()["metrics"]] == ["agreement", "sqnr"]
 
 
-def test_a_regression_model_gets_no_top1(wring, write_recipe, write_model, classifier, tmp_path):
+ROWS = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
+PRODUCT = "g (float[N, 4] x) => (float[N, 3] y) { y = MatMul(x, w) }", {"w": (4, 3)}
+SCALAR = "g (float[N, 4] x) => (float[N] y) { y = MatMul(x, w) }", {"w": (4,)}
+UNBATCHED = (
+    "g (float[1, 4] x) => (float[3] y) { row = MatMul(x, w) y = Squeeze(row) }",
+    {"w": (4, 3)},
+)
+DENOISER = "g (float[N, 4] x) => (float[N, 4] y) { y = Tanh(x) }", {}
+VOCODER = "g (float[N, T] x) => (float[N, S] y) { y = Concat<axis = 1>(x, x) }", {}
+DETECTOR = (
+    """g (float[1, 4] x) => (float[K, 3] y) {
+        boxes = Unsqueeze(x, zero)
+        kept = NonMaxSuppression(boxes, scores, one)
+        y = Cast<to = 1>(kept)
+    }""",
+    {"zero": np.array([0]), "one": np.array([1]), "scores": np.ones((1, 1, 1), np.float32)},
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "expected"),
+    [
+        (PRODUCT, np.arange(6) % 3, "top1 agreement sqnr"),
+        (PRODUCT, np.eye(3)[np.arange(6) % 3], "top1 agreement sqnr"),
+        (UNBATCHED, np.arange(6) % 3, "top1 agreement sqnr"),
+        (PRODUCT, None, "sqnr cosine agreement"),
+        (PRODUCT, ROWS[:, :3], "sqnr cosine agreement"),
+        (SCALAR, np.arange(6.0), "sqnr"),
+        (DENOISER, None, "sqnr cosine"),
+        (VOCODER, None, "sqnr cosine"),
+        (DETECTOR, None, "sqnr"),
+    ],
+)
+def test_default_metrics_suit_the_output(
+    wring, write_recipe, write_model, tmp_path, model, labels, expected
+):
+    write_model(*model)
+    np.savez(tmp_path / "rows.npz", x=ROWS, **({} if labels is None else {"labels": labels}))
+    done = wring("run", write_recipe("model: model.onnx\noutput: out\ndata: {eval: rows.npz}"))
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert [each["name"] for each in report["metrics"]] == expected.split()
+    assert ("only compared" in done.stderr) == ("top1" not in expected)
+    assert ("name a metric" in done.stderr) == (labels is not None and "top1" not in expected)
+
+
+def test_settings_that_can_have_no_effect_are_warned_of(wring, write_recipe, classifier):
+    recipe = write_recipe(classifier.recipe | {"evaluate": {"max_drop": 0.5}})
+    assert "warning" not in wring("check", recipe).stderr
+    overrides = ["--set", "data.eval.preprocess.mean=0.5", "--set", "evaluate.max_drop=1"]
+    messages = wring("check", recipe, *overrides).stderr
+    assert "data.eval: `preprocess` applies only to images" in messages
+    assert "for 1%, write 0.01" in messages
+
+
+def test_memory_does_not_grow_with_the_samples(wring, write_recipe, write_model, tmp_path):
+    layers = " ".join(f"x{i + 1} = Conv<pads = [1, 1, 1, 1]>(x{i}, w{i})" for i in range(8))
     write_model(
-        "g (float[N, 4] x) => (float[N] y) { y = MatMul(x, w) }", {"w": (4,)}, "regression.onnx"
+        f"g (float[N, 1, 16, 16] x0) => (float[N, 16, 16, 16] x8) {{ {layers} }}",
+        {f"w{i}": (16, 16 if i else 1, 3, 3) for i in range(8)},
     )
-    np.savez(tmp_path / "rows.npz", x=np.ones((5, 4), np.float32), labels=np.arange(5.0))
-    wring("run", write_recipe("model: regression.onnx\noutput: out\ndata: {eval: rows.npz}"))
-    assert [each["name"] for each in classifier.report()["metrics"]] == ["agreement", "sqnr"]
+    np.save(tmp_path / "x.npy", normal(1000, 1, 16, 16))
+    # A command runs after both passes, as a child of wring.
+    (tmp_path / "peak.sh").write_text("awk '/VmHWM/ {print $2}' /proc/$PPID/status")
+
+    def peak_kilobytes(samples):
+        split = {"path": "x.npy", "batch_size": 2, "limit": samples}
+        recipe = {"model": "model.onnx", "output": "out", "threads": 1, "steps": ["quantize"]}
+        recipe["data"] = {"calibration": split, "eval": split}
+        wring("run", write_recipe(recipe | {"evaluate": {"command": "sh peak.sh"}}))
+        return json.loads((tmp_path / "out/report.json").read_text())["metric"]["compressed"]
+
+    # The mapped file adds 1 MB. Keeping even one layer's outputs would add 16 MB.
+    assert peak_kilobytes(1000) - peak_kilobytes(10) < 6000
 
 
 def test_a_missed_gate_gives_status_3_and_the_model(wring, write_recipe, classifier):
@@ -181,12 +250,13 @@ def test_unlike_hosts_are_noticed(wring, write_recipe, classifier, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_progress_is_a_bar_on_a_terminal_only(wring, write_recipe, classifier):
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_progress_is_a_bar_on_a_terminal_only(wring, write_recipe, classifier, ranks):
     recipe = write_recipe(classifier.recipe)
-    assert "%" not in wring("run", recipe).stderr
+    assert "%" not in wring("run", recipe, ranks=ranks).stderr
     screen, terminal = pty.openpty()
     with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb") as stderr:
-        wring("run", recipe, stderr=stderr)
+        wring("run", recipe, ranks=ranks, stderr=stderr)
         assert b"100%" in shown.read(1 << 16)
 
 
@@ -245,3 +315,16 @@ def test_help_and_version(wring):
     version = wring("--version").stdout
     assert version.startswith("wring 0.")
     assert wring("--version", ranks=2).stdout == version
+
+
+def test_the_toolchain_is_never_installed_over_other_files(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/thesis.txt").touch()
+    (tmp_path / "micromamba").write_text("#!/bin/sh\nexit 99\n")
+    (tmp_path / "micromamba").chmod(0o755)
+    changes = {"WRING_ENV": str(tmp_path / "mine"), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        [ROOT / "launch/build"], env=os.environ | changes, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "would erase it" in done.stderr
