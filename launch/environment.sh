@@ -2,6 +2,7 @@
 # Sourced by the other launchers. Sets $root, the checkout, and $toolchain, its conda environment.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# shellcheck disable=SC2034 # the launchers read it
 toolchain=${WRING_ENV:-$root/.env}
 
 # install_environment FOLDER FILE [REQUIREMENTS]
