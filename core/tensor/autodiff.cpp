@@ -69,6 +69,7 @@ struct GradientNode {
   Links inputs;
   GradientRule rule;  // at most one of the two is set
   AccumulatingRule accumulating_rule;
+  std::string refusal;  // if not empty, why no gradient may arrive here
 };
 
 namespace {
@@ -142,15 +143,20 @@ class BackwardPass {
     }
   }
 
+  Tensor& total_of(const GradientNode& node) {
+    if (!node.refusal.empty()) throw InputError(node.refusal);
+    return states_.at(&node).gradient;
+  }
+
   void add(const GradientNode& node, Tensor gradient) {
+    Tensor& total = total_of(node);
     gradient =
         to_device(cast(sum_to(detach(std::move(gradient)), node.shape), node.dtype), *node.device);
-    Tensor& total = states_.at(&node).gradient;
     total = total.defined() ? std::move(total) + std::move(gradient) : std::move(gradient);
   }
 
   void accumulate(const GradientNode& node, const AccumulatingRule& rule, Tensor gradient) {
-    Tensor& total = states_.at(&node).gradient;
+    Tensor& total = total_of(node);
     if (!total.defined()) total = filled_like(node, Tensor::scalar(0.0F));
     if (!is_reusable(total)) total = filled_like(node, total);
     total = rule(std::move(total), to_device(gradient, *node.device));
@@ -225,10 +231,24 @@ Links take_links(Tensors& inputs) {
 }
 
 Tensor record(Tensor result, Links inputs, GradientRule rule) {
-  const bool has_way_back = std::ranges::count(inputs, nullptr) < std::ssize(inputs);
-  if (!has_way_back || !is_floating(result.dtype())) return detach(std::move(result));
-  result.gradient_node() = std::make_shared<GradientNode>(result, std::move(inputs));
-  result.gradient_node()->rule = std::move(rule);
+  std::shared_ptr<GradientNode>& node = result.gradient_node();
+  node = nullptr;
+  if (!is_floating(result.dtype())) {
+    for (const auto& input : inputs) {
+      const bool is_marked_integer = input != nullptr && !is_floating(input->dtype);
+      if (is_marked_integer && result.dtype() != DType::kBool) node = input;
+    }
+  } else if (std::ranges::count(inputs, nullptr) < std::ssize(inputs)) {
+    node = std::make_shared<GradientNode>(result, std::move(inputs));
+    node->rule = std::move(rule);
+  }
+  return result;
+}
+
+Tensor with_refused_gradient(Tensor result, std::string message) {
+  if (result.dtype() == DType::kBool) return result;
+  result.gradient_node() = std::make_shared<GradientNode>(result, Links{});
+  result.gradient_node()->refusal = std::move(message);
   return result;
 }
 
@@ -240,7 +260,7 @@ Tensor with_gradient(Tensor result, const Tensors& inputs, GradientRule rule) {
 
 Tensor with_accumulated_gradient(Tensor result, const Tensor& input, AccumulatingRule rule) {
   result = record(std::move(result), {input.gradient_node()}, nullptr);
-  if (is_tracked(result)) result.gradient_node()->accumulating_rule = std::move(rule);
+  if (is_floating(result.dtype())) result.gradient_node()->accumulating_rule = std::move(rule);
   return result;
 }
 

@@ -28,6 +28,11 @@ using GradientRule = std::function<Tensors(Tensor gradient)>;
 // `result`, which was computed from detached inputs, with `rule` as its way back to `inputs`.
 Tensor with_gradient(Tensor result, const Tensors& inputs, GradientRule rule);
 
+// `result`, which depends on a tracked tensor in a way that has no gradient. If backward() needs
+// one, it throws InputError with `message`. Integers made from `result` stay marked like this, for
+// when they become floats again; tests and indexing drop the mark.
+Tensor with_refused_gradient(Tensor result, std::string message);
+
 // Goes back from the scalar `loss`, freeing the record as it goes; rules run in the reverse of the
 // order in which they were recorded. Calls `deliver` once for each of `leaves` as soon as its
 // gradient is whole, with an undefined tensor if `loss` does not depend on it. Gradients may share

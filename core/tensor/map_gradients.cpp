@@ -19,6 +19,11 @@ Tensor affine(Tensor x, double factor, double offset) {
 
 Tensor zero_for(const Tensor& x) { return full({}, 0, x.dtype(), x.device()); }
 
+// A root's slope at zero counts as zero, so that the norm of a zero vector does not give NaN.
+Tensor at_zero(const Tensor& x, const Tensor& value, Tensor elsewhere) {
+  return map(kSelect, map(kEqual, x, zero_for(x)), value, std::move(elsewhere));
+}
+
 // One of the k*Grad functions of two inputs.
 Tensor times_slope(MapOp op, const Tensor& saved, Tensor gradient, const MapScalars& scalars = {}) {
   Tensors inputs = {saved};
@@ -54,7 +59,7 @@ Tensor slope(const Activation& activation, const Tensor& x) {
                  map(kExp, x) * activation.scalars.alpha);
     // These are given their output.
     case kExp: return x;
-    case kSqrt: return map(kReciprocal, x * 2);
+    case kSqrt: return at_zero(x, zero_for(x), map(kReciprocal, x * 2));
     case kReciprocal: return square(-1, 0);
     case kTan: return square(1, 1);
     default: throw Error("element-wise function {} has no gradient", static_cast<int>(activation.op));
@@ -88,16 +93,15 @@ GradientRule quotient_rule(const Tensor& x, const Tensor& y, Wanted wanted) {
   };
 }
 
-// Constant powers have slope zero even where the formula gives zero times infinity.
 GradientRule power_rule(const Tensor& x, const Tensor& y, Wanted wanted) {
   return [x, y, wanted](const Tensor& gradient) {
-    const auto unless_zero = [](const Tensor& tested, Tensor value) {
-      return map(kSelect, map(kEqual, tested, zero_for(tested)), zero_for(tested),
-                 std::move(value));
-    };
+    const Tensor zero = zero_for(x);
     Tensors gradients(2);
-    if (wanted.x) gradients[0] = map(kPow, x, unless_zero(y, y + -1)) * y * gradient;
-    if (wanted.y) gradients[1] = unless_zero(x, map(kPow, x, y) * map(kLog, x)) * gradient;
+    if (wanted.x) {
+      const Tensor is_linear = cast(map(kEqual, y, zero + 1), x.dtype());
+      gradients[0] = at_zero(x, is_linear, map(kPow, x, y + -1) * y) * gradient;
+    }
+    if (wanted.y) gradients[1] = at_zero(x, zero, map(kPow, x, y) * map(kLog, x)) * gradient;
     return gradients;
   };
 }
@@ -163,7 +167,7 @@ GradientRule fake_quantize_rule(const Tensors& inputs, const MapScalars& range, 
   };
 }
 
-// For functions of several inputs; null for tests.
+// For functions of several inputs; null for those that give no floats.
 GradientRule rule_for(MapOp op, const Tensors& inputs, const MapScalars& scalars, Wanted wanted) {
   const Tensor& x = inputs[0];
   const Tensor& y = inputs[1];
@@ -191,7 +195,9 @@ GradientRule rule_for(MapOp op, const Tensors& inputs, const MapScalars& scalars
     case kDequantize: return dequantize_rule(inputs, wanted);
     case kQuantize: return quantize_rule(inputs, scalars, wanted);
     case kFakeQuantize: return fake_quantize_rule(inputs, scalars, wanted);
-    case kEqual: case kLess: case kLessEqual: return nullptr;
+    case kEqual: case kLess: case kLessEqual:
+    case kBitAnd: case kBitOr: case kBitXor: case kShiftLeft: case kShiftRight:
+      return nullptr;
     default: throw Error("element-wise function {} has no gradient", static_cast<int>(op));
       // clang-format on
   }

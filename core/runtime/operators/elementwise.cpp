@@ -4,6 +4,7 @@
 #include "core/base/error.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -69,7 +70,7 @@ Kernel build_bit_shift(NodeReader& node) {
 Kernel build_pow(NodeReader& /*node*/) {
   return [](Tensors& inputs) {
     Tensor& x = inputs[0];
-    if (inputs[1].size() == 1 && inputs[1].rank() <= x.rank()) {
+    if (inputs[1].size() == 1 && inputs[1].rank() <= x.rank() && !is_tracked(inputs[1])) {
       const auto exponent = inputs[1].item<double>();
       if (exponent == 2) return single(map(MapOp::kSquare, std::move(x)));
       if (exponent == 3) return single(map(MapOp::kSquare, x) * x);
@@ -83,12 +84,12 @@ Kernel build_clip(NodeReader& /*node*/) {
     Tensor x = std::move(inputs[0]);
     const Tensor lowest = optional_input(inputs, 1);
     const Tensor highest = optional_input(inputs, 2);
-    if (is_floating(x.dtype())) {
+    if (is_floating(x.dtype()) && !is_tracked(lowest) && !is_tracked(highest)) {
       return single(map(MapOp::kClamp, std::move(x),
                         {lowest.defined() ? lowest.item<double>() : -kInfinity,
                          highest.defined() ? highest.item<double>() : kInfinity}));
     }
-    // A double would round 64-bit bounds.
+    // A double would round 64-bit bounds, and lose the gradient of tracked ones.
     if (lowest.defined()) x = map(MapOp::kMax, std::move(x), reshape(lowest, {}));
     if (highest.defined()) x = map(MapOp::kMin, std::move(x), reshape(highest, {}));
     return single(std::move(x));

@@ -67,6 +67,16 @@ Kernel build_gather_elements(NodeReader& node) {
   };
 }
 
+// `x`, with `corner` in place of its first elements along every axis.
+Tensor with_corner(const Tensor& x, const Tensor& corner) {
+  Shape margins = x.shape();
+  for (const int64_t axis : all_axes(x)) margins[axis] -= corner.dim(axis);
+  const auto enlarge = [&](const Tensor& part) {
+    return pad(part, Shape(x.rank()), margins, full({}, 0, part.dtype()));
+  };
+  return map(MapOp::kSelect, enlarge(full(corner.shape(), 1, DType::kBool)), enlarge(corner), x);
+}
+
 Kernel build_scatter_elements(NodeReader& node) {
   const auto axis = node.get<int64_t>("axis", 0);
   const ScatterOp op = read_reduction(node);
@@ -76,10 +86,8 @@ Kernel build_scatter_elements(NodeReader& node) {
     if (covered_part(x, inputs[1], axis).shape() == x.shape()) {
       return single(scatter(op, std::move(x), inputs[1], inputs[2], axis));
     }
-    Tensor result = map(MapOp::kCopy, std::move(x));
-    const Tensor corner = covered_part(result, inputs[1], axis);
-    assign(corner, scatter(op, corner, inputs[1], inputs[2], axis));
-    return single(std::move(result));
+    const Tensor corner = covered_part(x, inputs[1], axis);
+    return single(with_corner(x, scatter(op, corner, inputs[1], inputs[2], axis)));
   };
 }
 

@@ -4,6 +4,7 @@
 #include "core/base/error.h"
 #include "core/runtime/operators/window.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -202,7 +203,7 @@ Kernel build_log_softmax(NodeReader& node) {
   return [axis = node.get<int64_t>("axis", -1)](Tensors& inputs) {
     const DType dtype = inputs[0].dtype();
     Tensor x = widen(std::move(inputs[0]));
-    const Tensor greatest = reduce(ReduceOp::kMax, x, {axis});
+    const Tensor greatest = reduce(ReduceOp::kMax, detach(x), {axis});  // cancels out
     x = std::move(x) - greatest;
     const Tensor total = reduce(ReduceOp::kSum, map(MapOp::kExp, x), {axis});
     return single(cast(std::move(x) - map(MapOp::kLog, total), dtype));

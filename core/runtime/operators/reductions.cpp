@@ -4,6 +4,7 @@
 
 #include "core/base/error.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -31,7 +32,7 @@ Tensor log_sum(const Tensor& x, const Axes& axes) { return map(MapOp::kLog, sum(
 
 Tensor log_sum_exp(Tensor x, const Axes& axes) {
   if (!is_floating(x.dtype())) x = cast(std::move(x), DType::kFloat64);
-  const Tensor greatest = reduce(ReduceOp::kMax, x, axes);
+  const Tensor greatest = reduce(ReduceOp::kMax, detach(x), axes);  // cancels out
   const Tensor shift =
       map(MapOp::kSelect, map(MapOp::kIsInf, greatest), full({}, 0, x.dtype()), greatest);
   return log_sum(map(MapOp::kExp, std::move(x) - shift), axes) + shift;
@@ -120,17 +121,25 @@ Tensor scan(MapOp op, const Tensor& x, bool exclusive) {
   return result;
 }
 
+Tensor scan_along(MapOp op, const Tensor& x, int64_t axis, bool exclusive, bool reverse) {
+  const auto orient = [=](const Tensor& rows) { return reverse ? reversed(rows, 0) : rows; };
+  const Tensor scanned = orient(scan(op, orient(swap_axes(x, 0, axis)), exclusive));
+  Tensor result = empty_like(x, x.shape(), x.dtype());
+  assign(result, swap_axes(scanned, 0, axis));
+  return result;
+}
+
 Builder cumulative(MapOp op) {
   return [=](NodeReader& node) -> Kernel {
     const bool exclusive = node.flag("exclusive", false);
     const bool reverse = node.flag("reverse", false);
     return [=](Tensors& inputs) {
       const auto axis = inputs[1].item<int64_t>();
-      const auto orient = [=](const Tensor& x) { return reverse ? reversed(x, 0) : x; };
-      const Tensor scanned = orient(scan(op, orient(swap_axes(inputs[0], 0, axis)), exclusive));
-      Tensor result = empty_like(inputs[0], inputs[0].shape(), inputs[0].dtype());
-      assign(result, swap_axes(scanned, 0, axis));
-      return single(std::move(result));
+      Tensor result = scan_along(op, detach(inputs[0]), axis, exclusive, reverse);
+      if (op != MapOp::kAdd) return single(std::move(result));
+      return single(with_gradient(std::move(result), {inputs[0]}, [=](const Tensor& gradient) {
+        return single(scan_along(op, gradient, axis, exclusive, !reverse));
+      }));
     };
   };
 }
