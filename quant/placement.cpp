@@ -19,6 +19,14 @@ bool is_finite(const Tensor& x) {
          std::isfinite(reduce(ReduceOp::kMax, x, all_axes(x)).item<double>());
 }
 
+// No trained bias comes near. To hold one in 32 bits, the weights would be rounded to nothing.
+bool is_mask(const Tensor* bias) {
+  constexpr double kLargestBias = 1e6;
+  return bias != nullptr && !std::ranges::all_of(bias->to_vector<double>(), [](double value) {
+           return std::abs(value) < kLargestBias;
+         });
+}
+
 bool is_convolution(const Node& node) { return node.op == "Conv" || node.op == "ConvTranspose"; }
 
 class Placer {
@@ -114,6 +122,9 @@ class Placer {
     if (layer && index_.constant(operand) == nullptr) return "an earlier step quantized it";
     if (!is_float32(operand)) return "it does not compute in float32";
     if (layer && !is_finite(layer->weight)) return "its weights are empty or not finite";
+    if (in_.target.stores_integer_bias && is_mask(index_.constant(node.input(2)))) {
+      return "its bias holds values as large as a mask's";
+    }
     return "";
   }
 

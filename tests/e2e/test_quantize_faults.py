@@ -189,6 +189,21 @@ def test_a_large_bias_beside_tiny_weights(quantize, write_model, group, weights,
     assert result.sqnr() > 40
 
 
+@pytest.mark.parametrize("masked", [-1e8, -3.4e38, -np.inf])
+def test_a_bias_that_masks_a_class(quantize, write_model, masked):
+    model = write_model(
+        """g (float[N, 4] x) => (float[N, 4] y) {
+            a = MatMul(x, w)
+            [head] scores = Gemm(a, w, b)
+            y = Softmax(scores)
+        }""",
+        {"w": (4, 4), "b": scalar([0, 1, masked, 0.5])},
+    )
+    result = quantize(model, {"x": normal(64, 4)}, {"per_channel": False})
+    assert "mask" in result.layers["head"]["detail"]
+    assert result.sqnr() > 30
+
+
 @pytest.mark.parametrize(
     ("layer", "shape"),
     [
