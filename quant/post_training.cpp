@@ -50,8 +50,12 @@ WeightFormat weight_format(const PlacedNode& placed, const LayerSettings& settin
   // A runtime's depthwise kernels serve only one filter a channel.
   const bool is_plain_depthwise =
       layer.is_depthwise && layer.weight.dim(0) == placed.node->integer("group", 1);
-  const bool per_channel = settings.per_channel && (placed.node->op != "ConvTranspose" ||
-                                                    target.conv_transpose_per_channel);
+  // With signed data the runtime fuses this product, and then fails on a scale for each row.
+  const bool is_fused_first_operand = layer.weight_input == 0 && target.quantizes_float_layers &&
+                                      target.activation_type == DType::kInt8;
+  const bool per_channel =
+      settings.per_channel && !is_fused_first_operand &&
+      (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
   return {
       .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
                         is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
@@ -200,8 +204,12 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
     const std::string& data = node.inputs[layer.data_input];
     const auto correction = BiasCorrection::find(node, layer, index_);
     if (!correction || mean_axes[data] != correction->channel_axis()) continue;
+    // An Add that runs in integers rounds its constant by more than the correction.
+    const Node& reader = correction->reader();
+    const auto addend = placement.tensors.find(reader.input(correction->reader_input()));
+    if (addend != placement.tensors.end() && addend->second.readers.contains(reader.name)) continue;
     if (const Tensor bias = correction->correct(quantizer, stats.at(data)); bias.defined()) {
-      decisions.biases[correction->reader().name] = {correction->reader_input(), bias};
+      decisions.biases[reader.name] = {correction->reader_input(), bias};
     }
   }
 

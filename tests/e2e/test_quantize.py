@@ -207,6 +207,18 @@ def test_full_mode_covers_pooling_and_element_wise_operators(quantize, write_mod
     assert result.sqnr() > 30
 
 
+def test_full_mode_adds_a_products_bias_in_integers(quantize, write_model):
+    model = write_model(
+        """g (float[N, 3, 8] x) => (float[N, 3, 8] y) {
+            a = MatMul(x, w)
+            biased = Add(a, b)
+            y = MatMul(biased, w)
+        }""",
+        {"w": (8, 8), "b": (8,)},
+    )
+    assert quantize(model, {"x": normal(16, 3, 8)}, {"full": True}).count("QLinearAdd") == 1
+
+
 def test_a_second_step_quantizes_only_what_the_first_left(quantize, resnet):
     steps = [{"quantize": {"exclude": "/block/*"}}, {"quantize": {"weight_bits": 6}}]
     result = quantize(*resnet, steps=steps)
