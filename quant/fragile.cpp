@@ -70,6 +70,9 @@ Reasons find_fragile_nodes(const Graph& graph, const GraphIndex& index) {
     nodes.push_back(&node);
     if (node.op == "Softmax" || node.op == "LogSoftmax") mark_scores(node, index, reasons);
     if (node.op == "Sqrt") mark_normalization(node, index, reasons);
+    if (node.op == "AveragePool" && is_dilated(node)) {
+      reasons.try_emplace(node.name, "integer pooling takes no dilations");
+    }
   });
 
   const auto after_a_layer = connected_to_layers(nodes, &Node::inputs, &Node::outputs);

@@ -1,5 +1,6 @@
 #include "quant/layer.h"
 
+#include <algorithm>
 #include <set>
 
 #include "core/graph/quantizer.h"
@@ -49,6 +50,10 @@ bool only_moves_values(const Node& node) {
                                           "Split",   "Squeeze", "Transpose", "Unsqueeze"};
   return kOps.contains(node.op) ||
          (node.op == "Resize" && node.text("mode", "nearest") == "nearest");
+}
+
+bool is_dilated(const Node& node) {
+  return std::ranges::any_of(node.integers("dilations"), [](int64_t step) { return step != 1; });
 }
 
 std::optional<WeightedLayer> find_weights(const Node& node, const GraphIndex& index) {

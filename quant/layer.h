@@ -27,6 +27,9 @@ bool is_product(const Node& node);
 // Whether each value of its outputs is a value of its first input.
 bool only_moves_values(const Node& node);
 
+// Whether a convolution or pool skips values between its taps.
+bool is_dilated(const Node& node);
+
 // Absent unless the node is a product with a constant operand.
 std::optional<WeightedLayer> find_weights(const Node& node, const GraphIndex& index);
 

@@ -12,6 +12,7 @@
 #include "core/tensor/math.h"
 #include "quant/grid.h"
 #include "quant/layer.h"
+#include "quant/optimizer_guards.h"
 #include "quant/weights.h"
 
 namespace wring {
@@ -226,6 +227,7 @@ void lower_to_qdq(Model& model, const Target& target) {
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     write_pair(node, before, writer, target);
   });
+  if (target.quantizes_float_layers) guard_against_optimizer(model);
 }
 
 std::string find_quantized_operator(const Model& model) {
