@@ -143,11 +143,15 @@ void maximum(const Patch& patch, float* result) {
 
 // The first position of each maximum, or -1 for a window that covers only padding.
 void locate(const Patch& patch, const float* maxima, int64_t* positions) {
-  std::fill_n(positions, patch.channels, -1);
-  patch.for_each_pixel([&](int64_t position, const float* pixel) {
-    for (int64_t c = 0; c < patch.channels; ++c) {
-      const bool matches = pixel[c] == maxima[c] || std::isnan(pixel[c]);
-      if (matches && positions[c] < 0) positions[c] = position;
+  const int64_t channels = patch.channels;
+  std::fill_n(positions, channels, -1);
+  patch.for_each_pixel([=](int64_t position, const float* pixel) {
+#pragma omp simd
+    for (int64_t c = 0; c < channels; ++c) {
+      // Masks, since no processor could predict a branch here.
+      const int32_t matches = -static_cast<int32_t>(pixel[c] == maxima[c]) |
+                              -static_cast<int32_t>(std::isnan(pixel[c]));
+      positions[c] += (position + 1) & matches & (positions[c] >> 63);
     }
   });
 }
