@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from harness.data import inputs_of
+from harness.data import Arrays, inputs_of
 from harness.kernels import count_kernels
 from harness.quantizers import peer_models
 from harness.results import Results, run_benchmark
@@ -11,6 +11,13 @@ from harness.runtime import Classifier, median_latencies_ms
 from harness.wring import Wring, quantize_recipe
 
 OURS, FULL_RANGE = "wring", "wring, onnxruntime-vnni"
+TIMED_VALUES = 3 * 224 * 224
+
+
+def timed_inputs(classifier: Classifier) -> Arrays:
+    """One full-size image, or enough small ones that waking the threads is not what is timed."""
+    inputs = inputs_of(classifier.batches[0])
+    return {name: array[: max(1, TIMED_VALUES // array[0].size)] for name, array in inputs.items()}
 
 
 def measure(folder: Path, wring: Wring, results: Results) -> None:
@@ -26,7 +33,7 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
     kernels = {
         name: count_kernels(classifier.model, model, sample) for name, model in models.items()
     }
-    latency = median_latencies_ms(models, sample)
+    latency = median_latencies_ms(models, timed_inputs(classifier))
     for name in models:
         row = {"model": name} | asdict(quality[name]) | asdict(kernels[name])
         lead = quality[OURS].sqnr_db - quality[name].sqnr_db

@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
 from harness.openvino_runtime import run_in_openvino
 from harness.results import Results, run_benchmark
-from harness.runtime import Classifier
+from harness.runtime import Classifier, first_outputs
 from harness.target_rules import RULES, Graph
 from harness.wring import Wring, quantize_recipe
 
@@ -28,7 +29,8 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
             integer = sum(name in ("u8", "i8") for name in types)
             results.at_least(f"{target}: integer kernels", integer, max(len(types), 1))
         else:
-            runtime, quality = "ONNX Runtime", classifier.quality(model)
+            logits = np.concatenate(first_outputs(model, classifier.batches, saturate=False))
+            runtime, quality = "ONNX Runtime", classifier.quality_of(logits)
         results.rows.append({"target": target, "runtime": runtime} | asdict(quality))
         results.at_least(f"{target}: agreement in {runtime}", quality.agreement, 0.95)
 

@@ -111,6 +111,8 @@ def peer_models(folder: Path, matched: bool) -> dict[str, Path]:
     cache, setting = cache_folder(folder), "matched" if matched else "defaults"
     models: dict[str, Path] = {}
     for calibrator, (method, _) in ORT_CALIBRATORS.items():
+        if not matched and calibrator != "min-max":  # which is its default
+            continue
         stem = "ort-" + calibrator.replace(" ", "-")
         path = models[f"ORT {calibrator}, {setting}"] = cache / f"{stem}-{setting}.onnx"
         if not path.exists():

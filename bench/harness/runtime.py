@@ -16,23 +16,32 @@ from harness.data import Arrays, inputs_of, labels_of, read_batches, split_path
 onnxruntime.set_default_logger_severity(3)
 
 
-def open_session(model: Path, **settings: object) -> onnxruntime.InferenceSession:
+def open_session(
+    model: Path, entries: dict[str, str] | None = None, **settings: object
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    for key, entry in (entries or {}).items():
+        options.add_session_config_entry(key, entry)
     for name, value in settings.items():
         setattr(options, name, value)
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def run_model(model: Path, batches: list[Arrays]) -> list[Arrays]:
-    session = open_session(model)
+def run_model(model: Path, batches: list[Arrays], saturate: bool = True) -> list[Arrays]:
+    """Without `saturate`, x86 computes full-range weights exactly, as other hardware does."""
+    entries = {
+        "session.intra_op.allow_spinning": "0",  # changes no result, and spares a busy machine
+        "session.x64quantprecision": "0" if saturate else "1",
+    }
+    session = open_session(model, entries)
     names = [output.name for output in session.get_outputs()]
     return [
         dict(zip(names, session.run(names, inputs_of(batch)), strict=True)) for batch in batches
     ]
 
 
-def first_outputs(model: Path, batches: list[Arrays]) -> list[NDArray[Any]]:
-    return [next(iter(outputs.values())) for outputs in run_model(model, batches)]
+def first_outputs(model: Path, batches: list[Arrays], saturate: bool = True) -> list[NDArray[Any]]:
+    return [next(iter(outputs.values())) for outputs in run_model(model, batches, saturate)]
 
 
 def cache_folder(folder: Path) -> Path:
@@ -89,20 +98,21 @@ class Classifier:
 
 
 def median_latencies_ms(
-    models: dict[str, Path], inputs: Arrays, rounds: int = 15
+    models: dict[str, Path], inputs: Arrays, rounds: int = 7
 ) -> dict[str, float]:
-    """The models take turns, so that drift in the machine's speed falls on all alike."""
-    sessions = {name: open_session(model) for name, model in models.items()}
+    """The models take turns, so that drift in the machine's speed falls on all alike.
+
+    Each turn has a new session, since two sessions of one model can differ by several percent.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds):
-        for name, session in sessions.items():
-            time.sleep(
-                0.1
-            )  # the previous session's threads spin for a while, and would take this one's cores
+        for name, model in models.items():
+            session = open_session(model)
             session.run(None, inputs)
-            end_of_turn = time.perf_counter() + 0.2
+            end_of_turn = time.perf_counter() + 0.3
             while time.perf_counter() < end_of_turn:
                 start = time.perf_counter()
                 session.run(None, inputs)
                 seconds[name].append(time.perf_counter() - start)
+            del session  # its threads would spin on, and take the next one's cores
     return {name: 1000 * statistics.median(times) for name, times in seconds.items()}
