@@ -16,11 +16,14 @@ double share_right(const MetricState& state) {
                  state.count(kTotal));
 }
 
-// A tie or a NaN ranks above the label's class, so that no answer is right by its place in the row.
+// Of equal scores the first ranks higher, as in a deployed arg-max: quantized scores often tie. A
+// NaN ranks above every class.
 bool is_among_best(std::span<const float> scores, int64_t label, int64_t places) {
   const float own = scores[label];
-  return !std::isnan(own) &&
-         std::ranges::count_if(scores, [own](float score) { return !(score < own); }) <= places;
+  const auto ahead =
+      std::ranges::count_if(scores.first(label), [own](float score) { return !(score < own); }) +
+      std::ranges::count_if(scores.subspan(label), [own](float score) { return !(score <= own); });
+  return !std::isnan(own) && ahead < places;
 }
 
 class TopK final : public ClassMetric {
@@ -67,15 +70,9 @@ bool has_nan(std::span<const float> scores) {
   return std::ranges::any_of(scores, [](float score) { return std::isnan(score); });
 }
 
-// Whether every best class of `scores` is a best class of `reference`.
 bool agrees(std::span<const float> scores, std::span<const float> reference) {
-  if (has_nan(scores) || has_nan(reference)) return false;
-  const float best = std::ranges::max(scores);
-  const float best_reference = std::ranges::max(reference);
-  for (size_t index = 0; index < scores.size(); ++index) {
-    if (scores[index] == best && reference[index] != best_reference) return false;
-  }
-  return true;
+  return !has_nan(reference) &&
+         is_among_best(scores, std::ranges::max_element(reference) - reference.begin(), 1);
 }
 
 class Agreement final : public Metric {

@@ -38,12 +38,14 @@ double score(const MetricOptions& options, std::vector<MetricInput> batches) {
   return metric->result(state);
 }
 
-TEST(Metric, TiesAndNaNsAreNeverRight) {
+TEST(Metric, TiesGoToTheFirstClassAndNaNsAreNeverRight) {
   const Tensor scores = floats({5, 2}, {0, 0, NAN, 1, 1, NAN, NAN, NAN, 1, 0});
-  EXPECT_EQ(score({"top1"}, {with_labels(scores, integers({0, 0, 0, 0, 0}))}), 0.2);
-  EXPECT_EQ(score({"top5"}, {with_labels(full({1, 6}, 0, DType::kFloat32), integers({0}))}), 0);
+  EXPECT_EQ(score({"top1"}, {with_labels(scores, integers({0, 0, 0, 0, 0}))}), 0.4);
+  EXPECT_EQ(score({"top1"}, {with_labels(scores, integers({1, 1, 1, 1, 1}))}), 0);
+  EXPECT_EQ(score({"top5"}, {with_labels(full({1, 6}, 0, DType::kFloat32), integers({4}))}), 1);
+  EXPECT_EQ(score({"top5"}, {with_labels(full({1, 6}, 0, DType::kFloat32), integers({5}))}), 0);
   const Tensor reference = broadcast_to(floats({2}, {1, 0}), {5, 2});
-  EXPECT_EQ(score({"agreement"}, {with_reference(scores, reference)}), 0.2);
+  EXPECT_EQ(score({"agreement"}, {with_reference(scores, reference)}), 0.4);
   EXPECT_EQ(score({"auc"}, {with_labels(floats({2}, {NAN, 0}), integers({1, 0}))}), 0);
   EXPECT_EQ(score({"auc"}, {with_labels(floats({2}, {NAN, 0}), integers({0, 1}))}), 0);
 }
