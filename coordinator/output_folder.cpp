@@ -84,6 +84,9 @@ void check_output_folder(const fs::path& folder, const fs::path& input_model, bo
   check_writable(folder);
 
   std::vector<std::string> replaced = files_in_report(folder / kReportFile);
+  if (!writes_model && std::ranges::find(replaced, kModelFile) != replaced.end()) {
+    refuse(folder, "it holds a compressed model, which a run with no steps would not replace");
+  }
   replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile});
   if (writes_model) replaced.emplace_back(kModelFile);
   for (const std::string& name : replaced) {

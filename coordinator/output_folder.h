@@ -15,8 +15,8 @@ inline constexpr const char* kReportFile = "report.json";
 inline constexpr const char* kFilledInHeader =
     "# Filled in by wring, and replaced by the next run into this folder.\n";
 
-// Throws InputError if `folder` cannot be written, or if a result there would replace `input_model`
-// or a recipe that wring did not write. Changes nothing.
+// Throws InputError if `folder` cannot be written, or if a result there would cost the user
+// `input_model`, a recipe that wring did not write, or an earlier model. Changes nothing.
 void check_output_folder(const std::filesystem::path& folder,
                          const std::filesystem::path& input_model, bool writes_model);
 

@@ -208,9 +208,22 @@ def test_a_new_result_replaces_only_the_old_one(wring, write_recipe, classifier,
     recipe = write_recipe(classifier.recipe)
     wring("run", recipe)
     (tmp_path / "out/notes.txt").write_text("mine")
-    wring("run", recipe, "--set", "steps=[]")
-    assert sorted(classifier.result()) == ["notes.txt", *RESULT_FILES[1:]]
-    report = classifier.report()
+    earlier = classifier.result()
+    wring("run", recipe, "--set", "steps.quantize.weight_bits=5")
+    assert sorted(classifier.result()) == sorted(["notes.txt", *RESULT_FILES])
+    assert classifier.result()["model.onnx"] != earlier["model.onnx"]
+
+
+def test_a_run_with_no_steps_only_evaluates(wring, write_recipe, classifier):
+    recipe = write_recipe(classifier.recipe)
+    wring("run", recipe)
+    earlier = classifier.result()
+    assert "holds a compressed model" in wring("run", recipe, "--set", "steps=[]", status=2).stderr
+    assert classifier.result() == earlier
+
+    wring("run", recipe, "--set", "steps=[]", "--output", "plain")
+    assert sorted(classifier.result("plain")) == RESULT_FILES[1:]
+    report = classifier.report("plain")
     assert (report["metric"]["drop"], report["sqnr_db"], report["steps"]) == (0, None, [])
 
 
