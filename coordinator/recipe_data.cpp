@@ -110,6 +110,7 @@ DatasetOptions read_shared_keys(const Settings& settings, DatasetOptions options
 }
 
 DatasetOptions read_split(const Settings& split, DatasetOptions options) {
+  if (split.is_list()) split.fail("a split has one path; put the files in a folder, and name that");
   options.path = split.expand_as_value_of("path")["path"].path();
   if (split["labels"].present()) options.labels = split["labels"].path();
   if (split["batch_size"].present()) {

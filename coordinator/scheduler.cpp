@@ -1,7 +1,9 @@
 #include "coordinator/scheduler.h"
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <indicators/progress_bar.hpp>
 
@@ -13,13 +15,22 @@
 namespace wring {
 namespace {
 
+// A line that wraps cannot be redrawn in place.
+size_t bar_width(const std::string& activity) {
+  constexpr int64_t kWidest = 30;
+  constexpr int64_t kFigures = 34;  // the brackets, the percentage, and times of over an hour
+  winsize terminal{};
+  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &terminal) != 0 || terminal.ws_col == 0) return kWidest;
+  return std::clamp<int64_t>(terminal.ws_col - std::ssize(activity) - kFigures, 1, kWidest);
+}
+
 class Progress {
  public:
   Progress(std::string activity, int64_t samples)
       : activity_(std::move(activity)), samples_(samples) {
     if (isatty(STDERR_FILENO) == 0) return;
     namespace option = indicators::option;
-    bar_.emplace(option::BarWidth{30}, option::PrefixText{activity_ + " "},
+    bar_.emplace(option::BarWidth{bar_width(activity_)}, option::PrefixText{activity_ + " "},
                  option::MaxProgress{static_cast<size_t>(samples)}, option::ShowPercentage{true},
                  option::ShowElapsedTime{true}, option::ShowRemainingTime{true},
                  option::Stream{std::cerr});

@@ -127,6 +127,7 @@ def test_mistakes_in_a_recipe(refused):
         ("model:", "modle:", "recipe.yaml:1: unknown key 'modle' at the top level; did you mean"),
         ("  calibration", "  calibraton", "did you mean 'calibration'?"),
         ("  eval", "eval", "recipe.yaml:5: unknown key 'eval' at the top level; it belongs under"),
+        ("{path: data.npz, batch_size: 2}", "[a.npz, b.npz]", "a split has one path"),
         ("{path", "{pth", "did you mean 'path'?"),
         ("      calibrator", "    calibrator", "'calibrator' stands beside 'quantize'"),
         ("      calibrator", "\tcalibrator", "recipe.yaml:8: this line is indented with a tab"),

@@ -6,6 +6,7 @@ import platform
 import pty
 import subprocess
 import sys
+import termios
 import time
 
 import numpy as np
@@ -268,9 +269,12 @@ def test_progress_is_a_bar_on_a_terminal_only(wring, write_recipe, classifier, r
     recipe = write_recipe(classifier.recipe)
     assert "%" not in wring("run", recipe, ranks=ranks).stderr
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 50))
     with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb") as stderr:
         wring("run", recipe, ranks=ranks, stderr=stderr)
-        assert b"100%" in shown.read(1 << 16)
+        bars = [line for line in shown.read(1 << 16).splitlines() if b"%" in line]
+    assert any(b"100%" in line for line in bars)
+    assert max(map(len, bars)) < 50
 
 
 def test_check_prints_the_plan_and_writes_nothing(wring, write_recipe, classifier, tmp_path):
