@@ -252,13 +252,20 @@ def test_a_killed_run_leaves_the_earlier_result(
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it lowers an x86 instruction set")
-def test_unlike_hosts_are_noticed(wring, write_recipe, classifier, tmp_path):
-    # The second rank gets an older instruction set, and another folder behind the same path.
+def test_a_rank_on_an_older_cpu_is_noticed(wring, write_recipe, classifier):
+    arguments = ["run", write_recipe(classifier.recipe)]
+    second = ["env", "ONEDNN_MAX_CPU_ISA=SSE41", PROGRAM, *arguments]
+    messages = wring(*arguments, ":", "-n", 1, *second, ranks=1, status=1).stderr
+    assert messages.count("different kinds of CPU") == 1
+    assert messages.count("rank 1: ") == messages.count("needs an x86 processor with AVX2") == 1
+
+
+def test_an_output_folder_that_is_not_shared_is_noticed(wring, write_recipe, classifier, tmp_path):
+    # The second rank gets another folder behind the same path.
     (tmp_path / "elsewhere").mkdir()
     arguments = ["run", write_recipe(classifier.recipe), "--output", "/proc/self/cwd/out"]
-    second = ["env", "-C", "elsewhere", "ONEDNN_MAX_CPU_ISA=SSE41", PROGRAM, *arguments]
+    second = ["env", "-C", "elsewhere", PROGRAM, *arguments]
     messages = wring(*arguments, ":", "-n", 1, *second, ranks=1, status=2).stderr
-    assert messages.count("different kinds of CPU") == 1
     assert messages.count("a file system that all hosts share") == 1
     assert "calibrating" not in messages
     assert not (tmp_path / "out").exists()
