@@ -65,7 +65,7 @@ Tensor reduce_marked(ReduceOp op, const Tensor& x, const std::vector<bool>& mark
 
 Tensor reduce(ReduceOp op, const Tensor& x, const std::vector<int64_t>& axes, bool keep_axes) {
   if (gives_index(op) && axes.size() != 1) throw InputError("expected one axis, got {}", axes);
-  if (axes.empty()) return x;
+  if (axes.empty()) return op == ReduceOp::kAbsMax ? map(MapOp::kAbs, x) : x;
   if (is_tracked(x)) return tracked_reduce(op, x, axes, keep_axes);
   const std::vector<bool> marked = mark_axes(x, axes);
   const DType dtype = gives_index(op) ? DType::kInt64 : x.dtype();

@@ -224,6 +224,44 @@ TEST_P(Gradient, OfConv) {
   check(cases);
 }
 
+// Convolution is linear in each operand, so <operand, its gradient> equals <result, its gradient>.
+// With small whole numbers that is exact, at channel counts that reach the libraries' fast kernels.
+TEST_P(Gradient, OfConvIsItsAdjointInAnyGeometry) {
+  RandomTensors random(5, device());
+  const auto dot = [](const Tensor& a, const Tensor& b) {
+    return total(cast(a * b, DType::kFloat64)).item<double>();
+  };
+  for (int trial = 0; trial < 60; ++trial) {
+    set_cpu_threads(random.one_in(4) ? 2 : 1);
+    const bool is_depthwise = random.one_in(3);
+    const int64_t groups = random.between(1, is_depthwise ? 36 : 2);
+    const int64_t channels = is_depthwise ? 1 : random.between(1, 20);
+    Shape input = {random.between(1, 3), groups * channels};
+    Shape kernel = {groups * (is_depthwise ? 1 : random.between(1, 20)), channels};
+    Window geometry;
+    for (int64_t axes = random.one_in(4) ? 1 : 2; axes > 0; --axes) {
+      kernel.push_back(random.between(1, 5));
+      geometry.strides.push_back(random.between(1, 3));
+      geometry.dilations.push_back(random.one_in(5) ? 2 : 1);
+      geometry.pads_before.push_back(random.between(0, 2));
+      geometry.pads_after.push_back(random.between(0, 2));
+      const int64_t reach = (kernel.back() - 1) * geometry.dilations.back() + 1;
+      const int64_t least = reach - geometry.pads_before.back() - geometry.pads_after.back();
+      input.push_back(std::max<int64_t>(least, 1) + random.between(0, 8));
+    }
+    SCOPED_TRACE("trial " + std::to_string(trial) + ": " + to_string(input) + to_string(kernel));
+    const Tensor x = row_major(random.view<float>(input, -3, 3));
+    const Tensor weight = row_major(random.view<float>(kernel, -3, 3));
+    const Tensor y = conv(x, weight, geometry, groups);
+    const Tensor gradient = row_major(random.view<float>(y.shape(), -3, 3));
+    const double expected = dot(y, gradient);
+    EXPECT_NEAR(dot(weight, conv_grad_weight(x, gradient, geometry, groups, kernel)), expected,
+                0.5);
+    EXPECT_NEAR(dot(x, conv_grad_input(gradient, weight, geometry, groups, input)), expected, 0.5);
+  }
+  set_cpu_threads(1);
+}
+
 TEST_P(Gradient, OfPoolingAndNormalization) {
   Cases cases = {
       {"softmax", {{2, 3, 2}}, [](Tensors& x) { return softmax(x[0] * 2, 1); }},

@@ -19,6 +19,7 @@ class Reduce : public DeviceTest {
     std::vector<T> sums(element_count(kept), 0);
     std::vector<T> least(sums.size(), 99);
     std::vector<T> greatest(sums.size(), -99);
+    std::vector<T> widest(sums.size(), 0);
     const std::vector<T> values = elements<T>(x);
     for (const Shape& index : all_indices(shape)) {
       const T value = values[position_of(index, shape)];
@@ -26,11 +27,13 @@ class Reduce : public DeviceTest {
       sums[to] += value;
       least[to] = std::min(least[to], value);
       greatest[to] = std::max(greatest[to], value);
+      widest[to] = std::max(widest[to], std::abs(value));
     }
     ASSERT_EQ(reduce(ReduceOp::kSum, x, axes).shape(), kept);
     ASSERT_EQ(elements<T>(reduce(ReduceOp::kSum, x, axes)), sums);
     ASSERT_EQ(elements<T>(reduce(ReduceOp::kMin, x, axes, false)), least);
     ASSERT_EQ(elements<T>(reduce(ReduceOp::kMax, x, axes, false)), greatest);
+    ASSERT_EQ(elements<T>(reduce(ReduceOp::kAbsMax, x, axes, false)), widest);
   }
 
   RandomTensors random_{3, device()};
@@ -46,6 +49,20 @@ TEST_P(Reduce, MatchesNaiveLoopsOverAnyAxes) {
     expect_sum_and_extremes<int32_t>(shape, axes);
   }
   for (int trial = 0; trial < 8; ++trial) expect_sum_and_extremes<float>({3, 1100}, {trial % 2});
+}
+
+TEST_P(Reduce, ThreadsShareLongReductions) {
+  set_cpu_threads(3);
+  for (const Shape& shape : {Shape{2, 140'001, 1}, {2, 30'001, 5}, {1, 131, 1100}}) {
+    const Tensor x = row_major(random_.view<float>(shape));
+    const std::vector<float> values = x.to_vector<float>();
+    std::vector<float> sums(shape[0] * shape[2]);
+    for (int64_t i = 0; i < x.size(); ++i) {
+      sums[i / (shape[1] * shape[2]) * shape[2] + i % shape[2]] += values[i];
+    }
+    EXPECT_EQ(elements<float>(reduce(ReduceOp::kSum, x, {1})), sums);
+  }
+  set_cpu_threads(1);
 }
 
 TEST_P(Reduce, ArgMaxFindsTheFirstMaximum) {
