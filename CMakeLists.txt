@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(wring VERSION 0.1.0 LANGUAGES CXX)
 
+option(WRING_CUDA "Build the CUDA device, if the toolkit is found" ON)
 option(WRING_TESTS "Build the C++ tests" ON)
 option(WRING_WERROR "Treat warnings in the source as errors" OFF)
 
@@ -33,6 +34,7 @@ find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 
+include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 # Lowest first. A folder may include only the folders that it USES, and theirs.

@@ -5,12 +5,21 @@ target_compile_options(wring_warnings INTERFACE
 
 # wring_layer(<folder> [USES <folder>...] [PUBLIC <library>...] [PRIVATE <library>...])
 # Builds a folder's sources into a library named after it: core/graph becomes core_graph.
+# Sources in an nvidia/ folder need CUDA; in a build without it, without_cuda.cpp stands in.
 function(wring_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;PUBLIC;PRIVATE")
   string(REPLACE "/" "_" target ${folder})
   string(REPLACE "/" "_" used_targets "${layer_USES}")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+  file(GLOB_RECURSE with_cuda ${folder}/*/nvidia/*.cpp ${folder}/nvidia/*.cpp)
+  if(WRING_HAS_CUDA AND with_cuda)
+    list(FILTER sources EXCLUDE REGEX "/without_cuda\\.cpp$")
+    list(APPEND layer_PRIVATE cuda_kernels)
+    wring_use_cuda(${with_cuda})
+  elseif(with_cuda)
+    list(REMOVE_ITEM sources ${with_cuda})
+  endif()
 
   add_library(${target} STATIC ${sources})
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})

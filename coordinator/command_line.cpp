@@ -6,6 +6,7 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/graph/onnx.h"
+#include "core/tensor/cuda/gpu.h"
 #include "core/tensor/device.h"
 #include "worker/team.h"
 
@@ -19,11 +20,14 @@ struct Arguments {
   std::string model;
   std::string input_arrays;
   std::string output_arrays;
+  std::string device = "auto";
 };
 
 std::string describe_version() {
-  return fmt::format("wring {}\ndevices: cpu ({})\nONNX {}\n{}", WRING_VERSION, describe_cpu(),
-                     onnx_library_version(), mpi_library_version());
+  const std::string cuda = describe_cuda();
+  return fmt::format("wring {}\ndevices: cpu ({}){}\nONNX {}\n{}", WRING_VERSION, describe_cpu(),
+                     cuda.empty() ? "" : ", cuda (" + cuda + ")", onnx_library_version(),
+                     mpi_library_version());
 }
 
 void add_recipe_options(CLI::App& command, RecipeArguments& recipe) {
@@ -48,6 +52,9 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   predict.add_option("MODEL", arguments.model, "An ONNX file")->required();
   predict.add_option("IN", arguments.input_arrays, "An .npz, keyed by input name")->required();
   predict.add_option("OUT", arguments.output_arrays, "The .npz to write")->required();
+  predict.add_option("--device", arguments.device, "Where to run it")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
+      ->capture_default_str();
 }
 
 [[noreturn]] void reject_command(CLI::App& app) {
@@ -87,7 +94,8 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
   } else if (arguments.command == "predict") {
     const int threads = team.share_of_cores();
     if (team.is_coordinator()) {
-      predict(arguments.model, arguments.input_arrays, arguments.output_arrays, threads);
+      predict(arguments.model, arguments.input_arrays, arguments.output_arrays, arguments.device,
+              threads);
     }
   } else if (team.is_coordinator()) {
     fmt::print("{}",

@@ -27,6 +27,6 @@ void check_recipe(Team& team, const RecipeArguments& arguments);
 // These are for one rank.
 std::string describe_model(const std::filesystem::path& path);
 void predict(const std::filesystem::path& model_path, const std::filesystem::path& input_path,
-             const std::filesystem::path& output_path, int threads);
+             const std::filesystem::path& output_path, const std::string& device, int threads);
 
 }  // namespace wring

@@ -1,9 +1,6 @@
 #include "coordinator/job.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 
 #include "coordinator/evaluation.h"
 #include "coordinator/format.h"
@@ -19,29 +16,6 @@
 
 namespace wring {
 namespace {
-
-std::vector<std::string> distinct_across_ranks(Team& team, const std::string& own) {
-  std::vector<std::string> distinct;
-  for (std::string& value : team.all_gather(own)) {
-    if (std::ranges::find(distinct, value) == distinct.end()) distinct.push_back(std::move(value));
-  }
-  return distinct;
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
-void warn_of_mixed_hardware(Team& team) {
-  const std::vector<std::string> kinds = distinct_across_ranks(team, describe_cpu());
-  if (kinds.size() == 1) return;
-  log_warning(
-      fmt::format("the ranks run on different kinds of CPU ({}), so the result may depend "
-                  "on the number of ranks",
-                  join(kinds)));
-}
 
 // Says which file or key an InputError of `check` is about.
 void in_context(const std::string& where, const std::function<void()>& check) {
@@ -77,7 +51,7 @@ std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
   std::unique_ptr<Dataset> data;
   in_context(split.where, [&] {
     data = open_dataset(split.options, input_specs(job.model));
-    job.trial = run_trial(job.model, *job.recipe.device, *data);
+    job.trial = run_trial(job.model, job.hardware.choice.device(), *data);
   });
   warn_of_unused_preprocessing(split, *data);
   return data;
@@ -154,9 +128,8 @@ Job::Job(Team& job_team, Recipe job_recipe)
       recipe(std::move(job_recipe)),
       threads(recipe.threads ? *recipe.threads : team.share_of_cores()),
       scheduler(team.rank(), team.size()),
-      worker(team, scheduler, *recipe.device, threads),
-      hosts(distinct_across_ranks(team, host_name())) {
-  warn_of_mixed_hardware(team);
+      hardware(set_up_hardware(team, recipe.hardware)),
+      worker(team, scheduler, hardware.choice.device(), threads) {
   require_data_for_metrics(recipe);
   if (team.is_coordinator())
     check_output_folder(recipe.output, recipe.model, !recipe.steps.empty());
@@ -167,6 +140,7 @@ Job::Job(Team& job_team, Recipe job_recipe)
   prepare_evaluation(*this);
   prepare_calibration(*this);
   team.barrier();
+  hardware.choice.explain();
 }
 
 std::string describe_plan(const Job& job) {
@@ -174,8 +148,13 @@ std::string describe_plan(const Job& job) {
   Table facts{
       {"model", recipe.model.string()},
       {"target", recipe.target->name},
-      {"device", fmt::format("{}, {} of {}", recipe.device->name(),
+      {"device", fmt::format("{}, {} of {}", job.hardware.choice.device().name(),
                              count_of(job.team.size(), "rank"), count_of(job.threads, "thread"))}};
+  if (const std::optional<Gpu>& gpu = job.hardware.choice.gpu) {
+    facts.push_back(
+        {"gpu", fmt::format("{}, TF32 {}, statistics over {}", gpu->model,
+                            recipe.hardware.tf32 ? "on" : "off", job.hardware.library)});
+  }
   for (const auto& [name, split] : recipe.splits) {
     facts.push_back({"data." + name, describe_split(job, name)});
   }

@@ -24,8 +24,8 @@ struct Job {
   Recipe recipe;
   int threads;
   RoundRobinScheduler scheduler;
+  Hardware hardware;
   Worker worker;
-  std::vector<std::string> hosts;  // each once, in the order of their ranks
 
   Model model;
   std::vector<StepPlan> plans;           // one for each step

@@ -3,6 +3,7 @@
 #include "compression/pipeline.h"
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
+#include "coordinator/hardware.h"
 #include "coordinator/trial.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -126,7 +127,7 @@ std::string describe_model(const fs::path& path) {
 }
 
 void predict(const fs::path& model_path, const fs::path& input_path, const fs::path& output_path,
-             int threads) {
+             const std::string& device, int threads) {
   for (const fs::path& input : {model_path, input_path}) {
     if (std::error_code absent; fs::equivalent(input, output_path, absent)) {
       throw InputError("{}: the outputs would overwrite this input; name another file",
@@ -135,7 +136,8 @@ void predict(const fs::path& model_path, const fs::path& input_path, const fs::p
   }
   set_cpu_threads(threads);
   const Model model = load_onnx(model_path);
-  const Executor executor(model, host());
+  const DeviceChoice choice = choose_device({.device = device}, 0);
+  const Executor executor(model, choice.device());
   const NamedTensors inputs = read_inputs(model, input_path);
   Tensors outputs;
   try {
@@ -144,6 +146,7 @@ void predict(const fs::path& model_path, const fs::path& input_path, const fs::p
     throw InputError("{}: {}; check the arrays against `wring inspect {}`", input_path.string(),
                      error.what(), model_path.string());
   }
+  choice.explain();
 
   NamedTensors arrays;
   for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];

@@ -37,13 +37,6 @@ void check_format(const Settings& format) {
   }
 }
 
-Device& choose_device(const Settings& device) {
-  if (device.choice({"auto", "cpu", "cuda"}, "auto") == "cuda") {
-    device.fail("this build of wring has no CUDA device; use cpu or auto");
-  }
-  return host();
-}
-
 // A step is a mapping with one key, its kind.
 std::string read_step_kind(const Settings& item) {
   const std::vector<std::string> kinds = step_kinds();
@@ -93,7 +86,7 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.output = settings["output"].path(default_output);
   check_format(settings["format"]);
   recipe.target = &find_target(settings["target"].choice(target_names(), "onnxruntime"));
-  recipe.device = &choose_device(settings["device"]);
+  recipe.hardware = read_hardware_request(settings);
   recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer(1, kMostThreads);
   recipe.splits = read_splits(settings["data"], recipe.seed);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "compression/pipeline.h"
+#include "coordinator/hardware.h"
 #include "core/data/training_data.h"
 #include "core/stats/metric.h"
 
@@ -45,7 +46,7 @@ struct Recipe {
   std::filesystem::path model;
   std::filesystem::path output;
   const Target* target = nullptr;
-  Device* device = nullptr;
+  HardwareRequest hardware;
   uint64_t seed = 0;
   std::optional<int> threads;           // of each rank
   std::map<std::string, Split> splits;  // those that the recipe gives, by their keys under `data`

@@ -60,10 +60,10 @@ Report begin_report(const Job& job) {
                 .output = job.recipe.output,
                 .eval_samples = job.eval ? job.eval->sample_count() : 0,
                 .target = job.recipe.target->name,
-                .device = job.recipe.device->name(),
+                .device = job.hardware.choice.device().name(),
                 .ranks = job.team.size(),
                 .threads = job.threads,
-                .hosts = job.hosts};
+                .hosts = job.hardware.hosts};
   if (job.team.is_coordinator()) {
     const int64_t bytes = onnx_size_bytes(job.recipe.model);
     const int64_t multiply_adds = multiply_adds_per_sample(job.model, job.trial);

@@ -3,6 +3,11 @@ find_package(GTest CONFIG REQUIRED)
 # Tests spend their time in the libraries, so they are built for a quick compile.
 add_compile_options(-O0)
 
+# The devices that tests run on. The emulated GPU does real arithmetic, so it is optimized.
+add_library(test_devices STATIC support/devices.cpp)
+target_link_libraries(test_devices PUBLIC core_tensor GTest::gtest)
+target_compile_options(test_devices PRIVATE -O1 -ffp-contract=off)
+
 # One program for each layer, from tests/<folder>/*.cpp.
 get_property(layers GLOBAL PROPERTY WRING_LAYERS)
 foreach(folder IN LISTS layers)
@@ -10,7 +15,7 @@ foreach(folder IN LISTS layers)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
   if(sources)
     add_executable(${layer}_test ${sources})
-    target_link_libraries(${layer}_test PRIVATE ${layer} GTest::gmock GTest::gtest_main)
+    target_link_libraries(${layer}_test PRIVATE ${layer} test_devices GTest::gmock GTest::gtest_main)
     add_test(NAME ${folder} COMMAND ${layer}_test --gtest_brief=1)
   endif()
 endforeach()
@@ -21,3 +26,5 @@ target_link_libraries(core_runtime_test PRIVATE ONNX::onnx_proto protobuf::libpr
 # Shows the end-to-end tests what a data set delivers.
 add_executable(dump_batches support/dump_batches.cpp)
 target_link_libraries(dump_batches PRIVATE core_data)
+
+target_compile_definitions(coordinator_test PRIVATE WRING_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

@@ -10,6 +10,9 @@ class SingleProcess final : public Communicator {
   int rank() const override { return 0; }
   int size() const override { return 1; }
   std::vector<int> ranks_on_host() const override { return {0}; }
+  std::unique_ptr<Communicator> split(int /*group*/) override {
+    return std::make_unique<SingleProcess>();
+  }
 
   void all_reduce(Tensor& /*values*/, Reduction /*reduction*/) override {}
   void broadcast(Tensor& /*values*/, int /*root*/) override {}

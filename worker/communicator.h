@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "core/tensor/tensor.h"
@@ -21,6 +22,8 @@ class Communicator {
   virtual int size() const = 0;
   // The ranks that share this one's memory, itself included, in ascending order.
   virtual std::vector<int> ranks_on_host() const = 0;
+  // The ranks that give the same `group`, in their present order. It must not outlive this one.
+  virtual std::unique_ptr<Communicator> split(int group) = 0;
 
   // In place. `values` is int64, float32 or float64.
   virtual void all_reduce(Tensor& values, Reduction reduction) = 0;
@@ -37,5 +40,13 @@ bool started_by_launcher();
 
 // For host tensors. Initializes MPI, and finalizes it when destroyed, so a process may make one.
 std::unique_ptr<Communicator> make_mpi_communicator();
+
+// Returns NCCL's name and version. Throws InputError if it is not installed.
+std::string load_nccl();
+
+// For tensors on `gpu`, among `ranks`, which carry NCCL's id. A collective. A failure or a
+// time-out, here or in a later call, ends the job with a message.
+std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> ranks,
+                                                     Device& gpu, double timeout_seconds);
 
 }  // namespace wring

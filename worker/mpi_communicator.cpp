@@ -42,7 +42,7 @@ void poll_until_done(MPI_Request request) {
 
 // Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
 template <typename Start>
-void for_each_chunk(const Tensor& message, const Start& start) {
+void for_each_chunk(MPI_Comm ranks, const Tensor& message, const Start& start) {
   if (&message.device() != &host() || !message.is_row_major()) {
     throw Error("MPI takes row-major host tensors");
   }
@@ -51,7 +51,7 @@ void for_each_chunk(const Tensor& message, const Start& start) {
   MPI_Request request = MPI_REQUEST_NULL;
   if (fragmented) {
     // Once all have arrived, polling moves data instead of waiting.
-    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    MPI_Ibarrier(ranks, &request);
     sleep_until_done(request);
   }
   for (size_t offset = 0; offset < bytes; offset += kChunkBytes) {
@@ -71,9 +71,9 @@ MPI_Datatype mpi_type(DType type) {
   throw Error("cannot all-reduce {} values", name_of(type));
 }
 
-std::vector<int> find_ranks_on_host(int rank) {
+std::vector<int> find_ranks_on_host(MPI_Comm all, int rank) {
   MPI_Comm neighbours = MPI_COMM_NULL;
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &neighbours);
+  MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &neighbours);
   int count = 0;
   MPI_Comm_size(neighbours, &count);
   std::vector<int> ranks(count);
@@ -90,15 +90,18 @@ int slurm_task_count() {
 // MPI's default error handler ends the job, so no call's result needs checking.
 class MpiCommunicator final : public Communicator {
  public:
-  MpiCommunicator() {
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    MPI_Comm_size(MPI_COMM_WORLD, &size_);
-    ranks_on_host_ = find_ranks_on_host(rank_);
+  // Takes over `ranks`; if they are the world, it takes over MPI itself.
+  explicit MpiCommunicator(MPI_Comm ranks) : ranks_(ranks) {
+    MPI_Comm_rank(ranks_, &rank_);
+    MPI_Comm_size(ranks_, &size_);
+    ranks_on_host_ = find_ranks_on_host(ranks_, rank_);
   }
 
   ~MpiCommunicator() override {
+    if (ranks_ != MPI_COMM_WORLD) {
+      MPI_Comm_free(&ranks_);
+      return;
+    }
     MPI_Request request = MPI_REQUEST_NULL;
     MPI_Ibarrier(MPI_COMM_WORLD, &request);
     sleep_until_done(request);
@@ -109,18 +112,24 @@ class MpiCommunicator final : public Communicator {
   int size() const override { return size_; }
   std::vector<int> ranks_on_host() const override { return ranks_on_host_; }
 
+  std::unique_ptr<Communicator> split(int group) override {
+    MPI_Comm members = MPI_COMM_NULL;
+    MPI_Comm_split(ranks_, group, rank_, &members);
+    return std::make_unique<MpiCommunicator>(members);
+  }
+
   void all_reduce(Tensor& values, Reduction reduction) override {
     MPI_Datatype type = mpi_type(values.dtype());
     const int element_bytes = static_cast<int>(size_of(values.dtype()));
-    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
+    for_each_chunk(ranks_, values, [&](size_t offset, int bytes, MPI_Request* request) {
       MPI_Iallreduce(MPI_IN_PLACE, byte_at(values, offset), bytes / element_bytes, type,
-                     reduction == Reduction::kSum ? MPI_SUM : MPI_MAX, MPI_COMM_WORLD, request);
+                     reduction == Reduction::kSum ? MPI_SUM : MPI_MAX, ranks_, request);
     });
   }
 
   void broadcast(Tensor& values, int root) override {
-    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
-      MPI_Ibcast(byte_at(values, offset), bytes, MPI_BYTE, root, MPI_COMM_WORLD, request);
+    for_each_chunk(ranks_, values, [&](size_t offset, int bytes, MPI_Request* request) {
+      MPI_Ibcast(byte_at(values, offset), bytes, MPI_BYTE, root, ranks_, request);
     });
   }
 
@@ -129,7 +138,7 @@ class MpiCommunicator final : public Communicator {
     shape.insert(shape.begin(), size_);
     Tensor whole = Tensor::empty(shape, part.dtype());
     const auto part_bytes = static_cast<MPI_Aint>(part.size() * size_of(part.dtype()));
-    for_each_chunk(part, [&](size_t offset, int bytes, MPI_Request* request) {
+    for_each_chunk(ranks_, part, [&](size_t offset, int bytes, MPI_Request* request) {
       // The ranks' chunks land a whole part apart.
       MPI_Datatype chunk = MPI_DATATYPE_NULL;
       MPI_Datatype spaced_chunk = MPI_DATATYPE_NULL;
@@ -137,7 +146,7 @@ class MpiCommunicator final : public Communicator {
       MPI_Type_create_resized(chunk, 0, part_bytes, &spaced_chunk);
       MPI_Type_commit(&spaced_chunk);
       MPI_Iallgather(byte_at(part, offset), bytes, MPI_BYTE, byte_at(whole, offset), 1,
-                     spaced_chunk, MPI_COMM_WORLD, request);
+                     spaced_chunk, ranks_, request);
       MPI_Type_free(&spaced_chunk);
       MPI_Type_free(&chunk);
     });
@@ -145,6 +154,7 @@ class MpiCommunicator final : public Communicator {
   }
 
  private:
+  MPI_Comm ranks_;
   int rank_ = 0;
   int size_ = 1;
   std::vector<int> ranks_on_host_;
@@ -160,7 +170,9 @@ bool has_process_manager() {
 bool started_by_launcher() { return has_process_manager() || slurm_task_count() > 1; }
 
 std::unique_ptr<Communicator> make_mpi_communicator() {
-  auto communicator = std::make_unique<MpiCommunicator>();
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
+  auto communicator = std::make_unique<MpiCommunicator>(MPI_COMM_WORLD);
   if (communicator->size() == 1 && !has_process_manager() && slurm_task_count() > 1) {
     throw InputError(
         "srun started {} tasks that cannot reach each other, so each would do the whole job; "

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <future>
 #include <mutex>
+#include <numeric>
 #include <thread>
 
 #include "core/tensor/device.h"
@@ -16,6 +17,40 @@ namespace wring {
 namespace {
 
 constexpr std::chrono::milliseconds kReportInterval{100};
+// One thread uploads or scores its batch while the GPU computes the other's. More take only memory.
+constexpr int kGpuSeats = 2;
+
+// Numbered places, for which threads wait.
+class Seats {
+ public:
+  explicit Seats(int count) : free_(count) { std::iota(free_.begin(), free_.end(), 0); }
+
+  void use(const std::function<void(int seat)>& work) {
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [this] { return !free_.empty() || failure_; });
+    if (failure_) std::rethrow_exception(failure_);
+    const int seat = free_.back();
+    free_.pop_back();
+    lock.unlock();
+    try {
+      work(seat);
+    } catch (...) {
+      lock.lock();
+      failure_ = std::current_exception();
+      freed_.notify_all();
+      throw;
+    }
+    lock.lock();
+    free_.push_back(seat);
+    freed_.notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  std::vector<int> free_;
+  std::exception_ptr failure_;  // once set, nobody is seated
+};
 
 // Hands a rank's batches to its threads. Each reads its own, unless one is read ahead for them.
 class BatchReader {
@@ -122,9 +157,12 @@ void Pass::run(const std::string& activity, const Dataset& data,
                const std::function<void(int, const Batch&)>& process) const {
   const std::unique_ptr<BatchSource> source =
       scheduler.deal(activity, data.batch_count(), data.sample_count());
-  BatchReader reader(data, *source, threads == 1 || &device != &host());
+  BatchReader reader(data, *source, threads == 1);
+  // With a GPU every thread still reads and decodes batches, but they take turns to run them.
+  Seats seats(std::min(threads, kGpuSeats));
   const ComputeThreads::Process located = [&](int thread, const Batch& batch) {
-    process_or_locate(process, data, thread, batch);
+    const auto run_as = [&](int number) { process_or_locate(process, data, number, batch); };
+    &device == &host() ? run_as(thread) : seats.use(run_as);
   };
   ComputeThreads compute(threads, reader, located);
 

@@ -17,9 +17,9 @@ struct Pass {
   Device& device;
   int threads;
 
-  // A collective, for use inside Team::guard. Calls `process` for each of this rank's batches, from
-  // threads numbered below `threads`, and returns when every rank has finished. If a batch fails on
-  // any rank, all stop after the batches that they have begun.
+  // A collective, for use inside Team::guard. Calls `process` for each of this rank's batches, with
+  // a number below `threads` that no concurrent call has, and returns when every rank has finished.
+  // If a batch fails on any rank, all stop after the batches that they have begun.
   void run(const std::string& activity, const Dataset& data,
            const std::function<void(int thread, const Batch& batch)>& process) const;
 };

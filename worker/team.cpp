@@ -5,8 +5,10 @@
 #include <new>
 #include <utility>
 
+#include "core/tensor/device.h"
 #include "worker/communicator.h"
 #include "worker/cores.h"
+#include "worker/reducer.h"
 
 namespace wring {
 namespace {
@@ -98,6 +100,11 @@ Team::~Team() = default;
 int Team::rank() const { return communicator_->rank(); }
 int Team::size() const { return communicator_->size(); }
 
+int Team::local_rank() const {
+  const std::vector<int> neighbours = communicator_->ranks_on_host();
+  return static_cast<int>(std::ranges::find(neighbours, rank()) - neighbours.begin());
+}
+
 void Team::guard(const std::function<void()>& work) {
   std::exception_ptr own_failure;
   ++guard_depth_;
@@ -144,6 +151,19 @@ void Team::max(std::span<int64_t> values) {
   reduce_integers(*communicator_, values, Reduction::kMax);
 }
 
+void Team::connect(Device& device, const ReducerOptions& options) {
+  stop_if_any_rank_failed();
+  reducer_ = std::make_unique<Reducer>(*communicator_, device, options);
+}
+
+void Team::reduce_in_bulk(std::span<int64_t> values, Reduction reduction) {
+  stop_if_any_rank_failed();
+  if (!reducer_ || values.empty()) return reduce_integers(*communicator_, values, reduction);
+  Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
+  reducer_->all_reduce(message, reduction);
+  message.device().transfer(values.data(), message.address(), values.size_bytes());
+}
+
 std::string Team::broadcast(std::string bytes) {
   stop_if_any_rank_failed();
   if (!is_coordinator()) bytes.clear();
@@ -173,8 +193,7 @@ int Team::share_of_cores() {
     std::memcpy(cores_by_rank.emplace_back(mask.size() / sizeof(int)).data(), mask.data(),
                 mask.size());
   }
-  return share_cores(cores_by_rank, std::ranges::find(neighbours, rank()) - neighbours.begin(),
-                     cpu_quota());
+  return share_cores(cores_by_rank, local_rank(), cpu_quota());
 }
 
 }  // namespace wring

@@ -13,6 +13,10 @@
 namespace wring {
 
 class Communicator;
+class Device;
+class Reducer;
+struct ReducerOptions;
+enum class Reduction : uint8_t;
 
 // A fault in the data. Whichever rank was dealt that batch would have met it, so no rank is named.
 class BatchError : public InputError {
@@ -35,6 +39,7 @@ class Team {
 
   int rank() const;
   int size() const;
+  int local_rank() const;  // among the ranks on this host
   bool is_coordinator() const { return rank() == 0; }
 
   // Runs `work` on every rank. If it throws on any, every rank then throws the same InputError or
@@ -44,6 +49,10 @@ class Team {
   // Collectives.
   void sum(std::span<int64_t> values);
   void max(std::span<int64_t> values);
+  // Chooses how reduce_in_bulk() travels: over NCCL if `device` is a GPU.
+  void connect(Device& device, const ReducerOptions& options);
+  // The same as sum() or max(), for large messages.
+  void reduce_in_bulk(std::span<int64_t> values, Reduction reduction);
   std::string broadcast(std::string bytes);  // from rank 0
   std::vector<std::string> all_gather(const std::string& bytes);
   void barrier();
@@ -57,6 +66,7 @@ class Team {
   void stop_if_any_rank_failed();
 
   std::unique_ptr<Communicator> communicator_;
+  std::unique_ptr<Reducer> reducer_;  // null before connect()
   int guard_depth_ = 0;
   // Set while the ranks unwind, without talking, to the guard at `failure_depth_`.
   std::exception_ptr agreed_failure_;

@@ -5,6 +5,7 @@
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/runtime/executor.h"
+#include "worker/communicator.h"
 #include "worker/padding.h"
 #include "worker/pass.h"
 #include "worker/team.h"
@@ -102,8 +103,10 @@ std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dat
   std::vector<TensorStats> records;
   team_.guard([&] {
     records = collect_own_share({team_, scheduler_, device_, threads_}, model, data, combined);
-    merge_across_ranks(records, {.sum = [&](std::span<int64_t> values) { team_.sum(values); },
-                                 .max = [&](std::span<int64_t> values) { team_.max(values); }});
+    merge_across_ranks(
+        records,
+        {.sum = [&](std::span<int64_t> values) { team_.reduce_in_bulk(values, Reduction::kSum); },
+         .max = [&](std::span<int64_t> values) { team_.reduce_in_bulk(values, Reduction::kMax); }});
   });
   warn_of_non_finite(combined, records);
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "core/stats/tensor_stats.h"
 #include "core/tensor/device.h"
@@ -11,6 +12,8 @@ namespace wring {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+// Fetching from a GPU waits for all its work, so the results of this many batches go together.
+constexpr size_t kMostPending = 64;
 
 std::vector<int64_t> axes_but(const Tensor& x, int64_t kept) {
   std::vector<int64_t> axes = all_axes(x);
@@ -20,6 +23,13 @@ std::vector<int64_t> axes_but(const Tensor& x, int64_t kept) {
 
 Tensor fill_padding(const Tensor& x, const Tensor& valid, float value) {
   return map(MapOp::kSelect, valid, x, Tensor::scalar(value));
+}
+
+// Empties `vectors`, and returns their elements, with one transfer from their device.
+std::vector<float> fetch(Tensors& vectors) {
+  const Tensors parts = std::exchange(vectors, {});
+  if (parts.empty()) return {};
+  return (parts.size() == 1 ? parts.front() : concatenate(parts, 0)).to_vector<float>();
 }
 
 }  // namespace
@@ -35,6 +45,7 @@ void StatsCollector::add(const Tensor& x, int64_t samples) {
   if (counter_) counter_->add(values);
   if (request_.sample_extremes) add_extremes(values, values, samples);
   if (request_.channel_axis) add_channel_sums(values, values.size());
+  drain_if_due();
 }
 
 void StatsCollector::add(const Tensor& x, int64_t samples, const Tensor& valid) {
@@ -52,9 +63,11 @@ void StatsCollector::add(const Tensor& x, int64_t samples, const Tensor& valid) 
                  samples);
   }
   if (request_.channel_axis) add_channel_sums(fill_padding(values, valid, 0), counted);
+  drain_if_due();
 }
 
 TensorStats StatsCollector::finish() {
+  drain();
   if (counter_) {
     stats_.histogram = counter_->read();
     stats_.histogram.nans -= padding_count_;
@@ -65,8 +78,24 @@ TensorStats StatsCollector::finish() {
 void StatsCollector::add_extremes(const Tensor& lowest, const Tensor& highest, int64_t samples) {
   const bool by_sample = lowest.rank() > 0 && lowest.dim(0) == samples;
   const std::vector<int64_t> axes = by_sample ? axes_but(lowest, 0) : all_axes(lowest);
-  const auto minima = reduce(ReduceOp::kMin, lowest, axes).to_vector<float>();
-  const auto maxima = reduce(ReduceOp::kMax, highest, axes).to_vector<float>();
+  pending_minima_.push_back(reshape(reduce(ReduceOp::kMin, lowest, axes), {-1}));
+  pending_maxima_.push_back(reshape(reduce(ReduceOp::kMax, highest, axes), {-1}));
+}
+
+void StatsCollector::drain_if_due() {
+  const size_t pending = std::max(pending_minima_.size(), pending_sums_.size());
+  if (device_ == &host() || pending >= kMostPending) drain();
+}
+
+void StatsCollector::drain() {
+  if (stats_.channels_varied) pending_sums_.clear();
+  const std::vector<float> sums = fetch(pending_sums_);
+  for (auto next = sums.begin(); next != sums.end();) {
+    for (ExactSum& total : stats_.channel_sums) total.add(*next++);
+  }
+
+  const std::vector<float> minima = fetch(pending_minima_);
+  const std::vector<float> maxima = fetch(pending_maxima_);
   for (size_t i = 0; i < minima.size(); ++i) {
     if (!std::isfinite(minima[i]) || !std::isfinite(maxima[i])) continue;
     stats_.sample_min_sum.add(minima[i]);
@@ -78,10 +107,10 @@ void StatsCollector::add_extremes(const Tensor& lowest, const Tensor& highest, i
 
 void StatsCollector::add_channel_sums(const Tensor& x, int64_t counted) {
   const int64_t axis = normalize_axis(*request_.channel_axis, x.rank());
-  const auto sums = reduce(ReduceOp::kSum, x, axes_but(x, axis)).to_vector<float>();
+  pending_sums_.push_back(reshape(reduce(ReduceOp::kSum, x, axes_but(x, axis)), {-1}));
+  // Merging makes room for the channels, or notices that their number has changed.
   TensorStats batch;
-  batch.channel_sums.resize(sums.size());
-  for (size_t i = 0; i < sums.size(); ++i) batch.channel_sums[i].add(sums[i]);
+  if (std::ssize(stats_.channel_sums) != x.dim(axis)) batch.channel_sums.resize(x.dim(axis));
   batch.values_per_channel = counted / x.dim(axis);
   for (int64_t back = 1; back < x.rank() && back <= std::ssize(batch.extent_sums); ++back) {
     batch.extent_sums.end()[-back] = x.dim(-back) * batch.values_per_channel;

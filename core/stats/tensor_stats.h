@@ -72,12 +72,18 @@ class StatsCollector {
  private:
   void add_extremes(const Tensor& lowest, const Tensor& highest, int64_t samples);
   void add_channel_sums(const Tensor& x, int64_t counted);
+  void drain_if_due();
+  void drain();
 
   StatsRequest request_;
   Device* device_;
   std::unique_ptr<HistogramCounter> counter_;
   int64_t padding_count_ = 0;
   TensorStats stats_;
+  // A vector for each batch, still on the device and not yet in `stats_`.
+  Tensors pending_minima_;
+  Tensors pending_maxima_;
+  Tensors pending_sums_;
 };
 
 }  // namespace wring

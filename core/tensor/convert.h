@@ -103,7 +103,7 @@ WRING_HOST_DEVICE To convert(From x) {
 
 // Returns visit(T{}) for the T that stores `type`.
 template <typename Visitor>
-auto visit_stored_type(DType type, const Visitor& visit) {
+WRING_HOST_DEVICE auto visit_stored_type(DType type, const Visitor& visit) {
   // clang-format off
   switch (type) {
     case DType::kFloat32: return visit(float{});
@@ -127,7 +127,7 @@ auto visit_stored_type(DType type, const Visitor& visit) {
 
 // The same for the four types that devices do arithmetic in.
 template <typename Visitor>
-auto visit_compute_type(DType type, const Visitor& visit) {
+WRING_HOST_DEVICE auto visit_compute_type(DType type, const Visitor& visit) {
   if (type == DType::kFloat32) return visit(float{});
   if (type == DType::kFloat64) return visit(double{});
   if (type == DType::kInt64) return visit(int64_t{});

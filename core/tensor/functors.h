@@ -135,10 +135,12 @@ WRING_MAP_FUNCTION(kFakeQuantizeScaleGrad, 4, kFloats, step_size_slope(x, y, z, 
 
 // Calls visit(MapFunction<op>{}).
 template <typename Visitor>
-void visit_map_function(MapOp op, const Visitor& visit) {
+WRING_HOST_DEVICE void visit_map_function(MapOp op, const Visitor& visit) {
   [&]<int... codes>(std::integer_sequence<int, codes...>) {
-    ((op == static_cast<MapOp>(codes) ? visit(MapFunction<static_cast<MapOp>(codes)>{}) : void()),
-     ...);
+    // Stopping at the first match lets compilers make a jump table of it.
+    static_cast<void>(((op == static_cast<MapOp>(codes) &&
+                        (visit(MapFunction<static_cast<MapOp>(codes)>{}), true)) ||
+                       ...));
   }(std::make_integer_sequence<int, kMapOpCount>{});
 }
 
@@ -188,7 +190,7 @@ struct AbsoluteMaximum {
 
 // Returns visit(reduction). kArgMin and kArgMax give Minimum and Maximum.
 template <typename T, typename Visitor>
-auto visit_reduction(ReduceOp op, const Visitor& visit) {
+WRING_HOST_DEVICE auto visit_reduction(ReduceOp op, const Visitor& visit) {
   if (op == ReduceOp::kSum) return visit(Sum<T>{});
   if (op == ReduceOp::kProduct) return visit(Product<T>{});
   if (op == ReduceOp::kAbsMax) return visit(AbsoluteMaximum<T>{});
@@ -198,7 +200,7 @@ auto visit_reduction(ReduceOp op, const Visitor& visit) {
 
 // The same for a ScatterOp other than kAssign.
 template <typename T, typename Visitor>
-auto visit_reduction(ScatterOp op, const Visitor& visit) {
+WRING_HOST_DEVICE auto visit_reduction(ScatterOp op, const Visitor& visit) {
   if (op == ScatterOp::kAdd) return visit(Sum<T>{});
   if (op == ScatterOp::kMultiply) return visit(Product<T>{});
   if (op == ScatterOp::kMin) return visit(Minimum<T>{});

@@ -29,6 +29,20 @@ size_t byte_count(const Shape& shape, DType dtype) {
   return static_cast<size_t>(element_count(shape)) * size_of(dtype);
 }
 
+// Operators read small constants, such as bounds and scales, on every run. A frozen one is fetched
+// from its device once, since each fetch waits for all the work before it.
+Tensor readable_at_once(const Tensor& x) {
+  constexpr size_t kLargestMirrored = 4096;
+  Storage& storage = *x.storage();
+  if (&x.device() == &host() || !storage.frozen() || storage.bytes() > kLargestMirrored) return x;
+  auto mirror = std::static_pointer_cast<Storage>(storage.derived("host copy", [&] {
+    auto copy = std::make_shared<Storage>(host(), storage.bytes());
+    x.device().transfer(copy->data(), storage.data(), storage.bytes());
+    return copy;
+  }));
+  return {std::move(mirror), x.dtype(), x.shape(), x.strides(), x.offset()};
+}
+
 }  // namespace
 
 Storage::Storage(Device& device, size_t bytes)
@@ -156,7 +170,7 @@ void* Tensor::host_address(DType expected) const {
 
 void Tensor::copy_to_host(void* destination, DType dtype) const {
   if (size() == 0) return;
-  const Tensor packed = row_major(cast(detach(*this), dtype));
+  const Tensor packed = row_major(cast(readable_at_once(detach(*this)), dtype));
   packed.device().transfer(destination, packed.address(), byte_count(shape_, dtype));
 }
 

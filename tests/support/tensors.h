@@ -9,20 +9,9 @@
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
+#include "tests/support/devices.h"
 
 namespace wring::test {
-
-// A suite that derives from this runs on every device, once named in WRING_TEST_ON_DEVICES.
-class DeviceTest : public testing::TestWithParam<Device*> {
- protected:
-  static Device& device() { return *GetParam(); }
-};
-
-inline std::vector<Device*> all_devices() { return {&host()}; }
-
-#define WRING_TEST_ON_DEVICES(Suite)                                                      \
-  INSTANTIATE_TEST_SUITE_P(Devices, Suite, testing::ValuesIn(wring::test::all_devices()), \
-                           [](const auto& test) { return test.param->name(); })
 
 // Every index of a shape, in row-major order.
 inline std::vector<Shape> all_indices(const Shape& shape) {

@@ -36,6 +36,9 @@ class ThreadCommunicator final : public Communicator {
     std::iota(ranks.begin(), ranks.end(), 0);
     return ranks;
   }
+  std::unique_ptr<Communicator> split(int /*group*/) override {
+    throw Error("groups of ranks are tested under mpirun");
+  }
 
   void all_reduce(Tensor& values, Reduction reduction) override {
     const bool is_sum = reduction == Reduction::kSum;

@@ -15,6 +15,7 @@
 #include "core/base/text.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
+#include "tests/support/devices.h"
 
 namespace wring {
 namespace {
@@ -82,9 +83,9 @@ std::string difference(const Tensor& actual, const Tensor& expected, const std::
 }
 
 // How the outputs differ from the case's; empty if they do not.
-std::string run_case(const fs::path& folder) {
+std::string run_case(const fs::path& folder, Device& device) {
   const Model model = load_onnx(folder / "model.onnx");
-  const Executor executor(model, host());
+  const Executor executor(model, device);
   const auto load = [&](const char* kind, size_t index) {
     return load_onnx_tensor(folder / "test_data_set_0" / fmt::format("{}_{}.pb", kind, index));
   };
@@ -107,9 +108,10 @@ std::string cause_of(const std::string& refusal) {
   return std::regex_replace(refusal, kParticulars, "");
 }
 
-class Conformance : public testing::Test {
+class Conformance : public test::DeviceTest {
  protected:
   void SetUp() override {
+    DeviceTest::SetUp();
     if (std::getenv("WRING_ONNX_CASES") == nullptr) {
       GTEST_SKIP() << "WRING_ONNX_CASES is not set; launch/test sets it";
     }
@@ -135,7 +137,7 @@ class Conformance : public testing::Test {
       if (filter_ != nullptr && !matches_glob(filter_, name)) continue;
       ++tried;
       try {
-        const std::string problem = run_case(folder);
+        const std::string problem = run_case(folder, device());
         if (!problem.empty()) throw Error(problem);
         if (filter_ != nullptr) fmt::print("passed {}\n", name);
         ++(expects_a_random_draw(name) ? draws : passes);
@@ -156,8 +158,9 @@ class Conformance : public testing::Test {
 
   const char* filter_ = std::getenv("WRING_ONNX_FILTER");
 };
+WRING_TEST_ON_DEVICES(Conformance);
 
-TEST_F(Conformance, CommonCasesMostlyPassAndAreOtherwiseRefused) {
+TEST_P(Conformance, CommonCasesMostlyPassAndAreOtherwiseRefused) {
   const std::vector<fs::path> common = cases(true);
   ASSERT_EQ(common.size(), kCommonCases);
   const size_t passes = run(common);
@@ -166,7 +169,7 @@ TEST_F(Conformance, CommonCasesMostlyPassAndAreOtherwiseRefused) {
   }
 }
 
-TEST_F(Conformance, OtherCasesPassOrAreRefused) {
+TEST_P(Conformance, OtherCasesPassOrAreRefused) {
   const std::vector<fs::path> others = cases(false);
   ASSERT_FALSE(others.empty());
   run(others);

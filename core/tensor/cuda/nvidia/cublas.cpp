@@ -1,0 +1,57 @@
+#include <cublas_v2.h>
+
+#include <mutex>
+
+#include "core/base/error.h"
+#include "core/tensor/cuda/nvidia/libraries.h"
+#include "core/tensor/cuda/nvidia/runtime.h"
+
+namespace wring::cuda {
+namespace {
+
+struct Cublas {
+  SharedLibrary library{"cublas", CUBLAS_VER_MAJOR};
+  WRING_IMPORT(cublasCreate_v2);
+  WRING_IMPORT(cublasGetStatusString);
+  WRING_IMPORT(cublasGetVersion_v2);
+  WRING_IMPORT(cublasSetMathMode);
+  WRING_IMPORT(cublasSetStream_v2);
+  WRING_IMPORT(cublasSgemmStridedBatched_64);
+
+  cublasHandle_t handle = nullptr;
+  std::mutex mutex;
+
+  void check(cublasStatus_t status) const {
+    if (status != CUBLAS_STATUS_SUCCESS) {
+      throw Error("cuBLAS failed: {}", cublasGetStatusString(status));
+    }
+  }
+
+  // cuBLAS is column-major, so it sees every matrix transposed, and is asked for b' a'.
+  void multiply(const Product& product) {
+    const auto& [a, b, output, batches, rows, columns, depth] = product;
+    const float one = 1;
+    const float zero = 0;
+    const std::scoped_lock lock(mutex);
+    check(cublasSgemmStridedBatched_64(
+        handle, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+        columns, rows, depth, &one, b.data, b.row_length, b.spacing, a.data, a.row_length,
+        a.spacing, &zero, output.data, output.row_length, output.spacing, batches));
+  }
+};
+
+}  // namespace
+
+Library<Product> open_cublas(cudaStream_t stream, bool tf32) {
+  const auto cublas = std::make_shared<Cublas>();
+  int version = 0;
+  cublas->check(cublas->cublasCreate_v2(&cublas->handle));
+  cublas->check(cublas->cublasSetStream_v2(cublas->handle, stream));
+  cublas->check(cublas->cublasSetMathMode(cublas->handle,
+                                          tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH));
+  cublas->check(cublas->cublasGetVersion_v2(cublas->handle, &version));
+  return {[cublas](const Product& product) { cublas->multiply(product); },
+          fmt::format("cuBLAS {}.{}.{}", version / 10000, version / 100 % 100, version % 100)};
+}
+
+}  // namespace wring::cuda

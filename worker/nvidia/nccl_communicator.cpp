@@ -1,0 +1,159 @@
+#include <nccl.h>
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <cstring>
+#include <functional>
+#include <thread>
+
+#include "core/base/error.h"
+#include "core/tensor/cuda/nvidia/runtime.h"
+#include "worker/communicator.h"
+#include "worker/deadline.h"
+
+namespace wring {
+namespace {
+
+struct Api {
+  cuda::SharedLibrary library{"nccl", NCCL_MAJOR};
+  WRING_IMPORT(ncclAllGather);
+  WRING_IMPORT(ncclAllReduce);
+  WRING_IMPORT(ncclBroadcast);
+  WRING_IMPORT(ncclCommDestroy);
+  WRING_IMPORT(ncclCommGetAsyncError);
+  WRING_IMPORT(ncclCommInitRank);
+  WRING_IMPORT(ncclGetErrorString);
+  WRING_IMPORT(ncclGetLastError);
+  WRING_IMPORT(ncclGetUniqueId);
+  WRING_IMPORT(ncclGetVersion);
+};
+
+const Api& api() {
+  static const Api loaded;
+  return loaded;
+}
+
+ncclDataType_t nccl_type(DType type) {
+  if (type == DType::kInt64) return ncclInt64;
+  if (type == DType::kFloat32) return ncclFloat32;
+  if (type == DType::kFloat64) return ncclFloat64;
+  throw Error("cannot all-reduce {} values", name_of(type));
+}
+
+size_t byte_count(const Tensor& x) { return x.size() * size_of(x.dtype()); }
+
+std::string describe_failure(const std::string& what) {
+  std::array<char, 256> host_name{};
+  gethostname(host_name.data(), host_name.size() - 1);
+  return fmt::format(
+      "NCCL on {} {}; run with NCCL_DEBUG=INFO to see why, or set `communication.library: mpi`",
+      host_name.data(), what);
+}
+
+class NcclCommunicator final : public Communicator {
+ public:
+  NcclCommunicator(std::unique_ptr<Communicator> ranks, Device& gpu, double timeout_seconds)
+      : ranks_(std::move(ranks)), gpu_(gpu), timeout_seconds_(timeout_seconds) {
+    const Deadline deadline = start("connecting");
+    cuda::stream_of(gpu_);  // NCCL takes the calling thread's GPU
+    ncclUniqueId id{};
+    if (rank() == 0) check(api().ncclGetUniqueId(&id));
+    Tensor bytes = Tensor::copy_of(&id, {sizeof(id)}, DType::kUInt8);
+    ranks_->broadcast(bytes, 0);
+    std::memcpy(&id, bytes.address(), sizeof(id));
+    check(api().ncclCommInitRank(&handle_, size(), id, rank()));
+  }
+
+  ~NcclCommunicator() override {
+    const Deadline deadline = start("disconnecting");
+    api().ncclCommDestroy(handle_);
+  }
+
+  int rank() const override { return ranks_->rank(); }
+  int size() const override { return ranks_->size(); }
+  std::vector<int> ranks_on_host() const override { return ranks_->ranks_on_host(); }
+
+  std::unique_ptr<Communicator> split(int group) override {
+    return make_nccl_communicator(ranks_->split(group), gpu_, timeout_seconds_);
+  }
+
+  void all_reduce(Tensor& values, Reduction reduction) override {
+    run(values, [&](cudaStream_t stream) {
+      return api().ncclAllReduce(values.address(), values.address(), values.size(),
+                                 nccl_type(values.dtype()),
+                                 reduction == Reduction::kSum ? ncclSum : ncclMax, handle_, stream);
+    });
+  }
+
+  void broadcast(Tensor& values, int root) override {
+    run(values, [&](cudaStream_t stream) {
+      return api().ncclBroadcast(values.address(), values.address(), byte_count(values), ncclUint8,
+                                 root, handle_, stream);
+    });
+  }
+
+  Tensor all_gather(const Tensor& part) override {
+    Shape shape = part.shape();
+    shape.insert(shape.begin(), size());
+    Tensor whole = Tensor::empty(shape, part.dtype(), gpu_);
+    run(part, [&](cudaStream_t stream) {
+      return api().ncclAllGather(part.address(), whole.address(), byte_count(part), ncclUint8,
+                                 handle_, stream);
+    });
+    return whole;
+  }
+
+ private:
+  Deadline start(const char* activity) const {
+    return {timeout_seconds_,
+            describe_failure(fmt::format("was still {} after {} s (communication.timeout)",
+                                         activity, timeout_seconds_))};
+  }
+
+  void check(ncclResult_t result) const {
+    if (result == ncclSuccess) return;
+    end_job(describe_failure(fmt::format("failed: {}: {}", api().ncclGetErrorString(result),
+                                         api().ncclGetLastError(handle_))));
+  }
+
+  // Polls, since a network fault leaves the stream waiting for ever and shows only to those who
+  // ask.
+  void run(const Tensor& message, const std::function<ncclResult_t(cudaStream_t)>& enqueue) const {
+    if (&message.device() != &gpu_ || !message.is_row_major()) {
+      throw Error("NCCL takes row-major tensors on its GPU");
+    }
+    const Deadline deadline = start("waiting for the other ranks");
+    cudaStream_t stream = cuda::stream_of(gpu_);
+    check(enqueue(stream));
+    for (cudaError_t status; (status = cudaStreamQuery(stream)) != cudaSuccess;) {
+      if (status != cudaErrorNotReady) {
+        end_job(describe_failure(fmt::format("failed: {}", cudaGetErrorString(status))));
+      }
+      ncclResult_t fault = ncclSuccess;
+      check(api().ncclCommGetAsyncError(handle_, &fault));
+      check(fault);
+      std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
+  }
+
+  std::unique_ptr<Communicator> ranks_;
+  Device& gpu_;
+  double timeout_seconds_;
+  ncclComm_t handle_ = nullptr;
+};
+
+}  // namespace
+
+std::string load_nccl() {
+  int version = 0;
+  api().ncclGetVersion(&version);
+  return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
+
+std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> ranks,
+                                                     Device& gpu, double timeout_seconds) {
+  return std::make_unique<NcclCommunicator>(std::move(ranks), gpu, timeout_seconds);
+}
+
+}  // namespace wring

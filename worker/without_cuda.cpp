@@ -1,0 +1,14 @@
+#include "core/base/error.h"
+#include "worker/communicator.h"
+
+namespace wring {
+
+std::string load_nccl() { throw InputError("this wring was built without CUDA"); }
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps it
+std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> /*ranks*/,
+                                                     Device& /*gpu*/, double /*timeout_seconds*/) {
+  throw InputError("this wring was built without CUDA");
+}
+
+}  // namespace wring
