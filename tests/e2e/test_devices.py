@@ -1,0 +1,80 @@
+"""The choice of device where no GPU is visible, the routes of the statistics, and the archive."""
+
+import os
+import subprocess
+
+import pytest
+from conftest import PROGRAM, ROOT
+
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_program_needs_none_of_nvidias_libraries():
+    libraries = subprocess.run(["ldd", PROGRAM], capture_output=True, text=True, check=True).stdout
+    assert "libmpi" in libraries
+    assert not [
+        name for name in ("libcuda", "libcublas", "libcudnn", "libnccl") if name in libraries
+    ]
+
+
+def test_auto_uses_the_cpu_and_says_why(wring, write_recipe, classifier):
+    done = wring("run", write_recipe(classifier.recipe), ranks=2, env=NO_GPU)
+    assert done.stderr.count("using the CPU, since") == 1
+    assert classifier.report()["device"] == "cpu"
+    chosen = wring("check", write_recipe(classifier.recipe | {"device": "cpu"}), env=NO_GPU)
+    assert "using the CPU" not in chosen.stderr
+
+
+def test_cuda_says_what_is_missing(wring, write_recipe, classifier):
+    built_in = "cuda (CUDA" in wring("--version").stdout
+    causes = ("no NVIDIA driver", "no GPU is visible") if built_in else ("built without CUDA",)
+    recipe = write_recipe({"device": "cuda"} | classifier.recipe)
+    predict = ("predict", "model.onnx", "data.npz", "out.npz", "--device", "cuda")
+    for arguments, ranks, where in [
+        (("run", recipe), 2, ":1: device"),
+        (predict, None, "--device"),
+    ]:
+        stderr = wring(*arguments, ranks=ranks, status=2, env=NO_GPU).stderr
+        assert stderr.count(f"{where}: cannot use cuda") == 1
+        assert any(cause in stderr for cause in causes)
+
+
+def test_nccl_is_refused_on_the_cpu(wring, write_recipe, classifier):
+    recipe = classifier.recipe | {"device": "cpu", "communication": {"library": "nccl"}}
+    assert "the device is the CPU" in wring("check", write_recipe(recipe), status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "communication",
+    [
+        {"communicators": 3},
+        {"hierarchical": True},
+        {"hierarchical": True, "group_size": 2, "communicators": 2},
+    ],
+)
+def test_every_route_writes_the_same_bytes(wring, write_recipe, classifier, communication):
+    wring("run", write_recipe(classifier.recipe), "--output", "alone")
+    wring("run", write_recipe(classifier.recipe | {"communication": communication}), ranks=3)
+    assert classifier.result()["model.onnx"] == classifier.result("alone")["model.onnx"]
+
+
+def test_the_archive_runs_from_another_folder_with_no_environment(tmp_path):
+    archive = tmp_path / "wring.tar.xz"
+    subprocess.run(
+        [ROOT / "launch/archive", archive], env=os.environ | {"XZ_OPT": "-0"}, check=True
+    )
+    subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
+    top = (tmp_path / "wring").rename(tmp_path / "moved")
+
+    for program in ("bin/wring", "bin/prterun", "libexec/mpirun"):
+        listing = subprocess.run(["ldd", top / program], capture_output=True, text=True).stdout
+        found = [line.split()[2] for line in listing.splitlines() if "=>" in line]
+        outside = {path.rsplit("/")[-1].split(".")[0] for path in found if str(top) not in path}
+        assert found
+        assert outside <= {"libc", "libdl", "libm", "libpthread", "librt", "libutil"}
+
+    launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
+    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+    command = ["wring", "run", top / "share/quickstart/recipe.yaml", "--output", "out"]
+    subprocess.run([*launcher, *command], cwd=tmp_path, env={}, check=True, timeout=120)
+    assert '"ranks": 2' in (tmp_path / "out/report.json").read_text()
