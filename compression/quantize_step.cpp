@@ -32,34 +32,63 @@ int read_bits(const Settings& bits, int fallback, const Target& target) {
   return value;
 }
 
-LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base,
-                                  const Target& target) {
-  LayerSettings settings;
-  settings.calibrator = keys["calibrator"].choice(calibrator_names(), base.calibrator);
-  settings.percentile = keys["percentile"].real(0, 100, base.percentile);
+void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (!keys[name].present()) continue;
+    keys[name].fail(
+        "this does not go with `activations: dynamic`, which calibrates nothing, and quantizes "
+        "only the inputs of layers with weights, to 8 bits; remove one of them");
+  }
+}
+
+// "asymmetric", "symmetric" or "dynamic".
+std::string read_activations(const Settings& value, bool symmetric, const Target& target) {
+  const std::string kind =
+      value.choice({"asymmetric", "symmetric", "dynamic"},
+                   symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
+  if (kind == "dynamic" && !target.has_dynamic_activations) {
+    value.fail(fmt::format(
+        "{} cannot range activations at inference time; calibrate them, or set `target` to "
+        "onnxruntime or onnxruntime-vnni",
+        target.name));
+  }
+  if (target.needs_symmetric_activations && kind != "symmetric") {
+    value.fail(fmt::format("{} takes only symmetric activations", target.name));
+  }
+  return kind;
+}
+
+void read_activation_settings(const Settings& keys, const Target& target, LayerSettings& settings) {
+  settings.calibrator = keys["calibrator"].choice(calibrator_names(), settings.calibrator);
+  settings.percentile = keys["percentile"].real(0, 100, settings.percentile);
   if (settings.percentile < 50) {
     keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
   }
+  settings.activation_bits = read_bits(keys["activation_bits"], settings.activation_bits, target);
+  const std::string kind = read_activations(keys["activations"], settings.symmetric, target);
+  if (kind == "dynamic") keys["activations"].fail("only a whole step can be dynamic");
+  settings.symmetric = kind == "symmetric";
+}
+
+LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
+                                  const Target& target) {
+  LayerSettings settings = base;
   settings.weight_bits = read_bits(keys["weight_bits"], base.weight_bits, target);
-  settings.activation_bits = read_bits(keys["activation_bits"], base.activation_bits, target);
   settings.per_channel = keys["per_channel"].flag(base.per_channel);
   settings.clip_weights = keys["clip_weights"].flag(
       settings.weight_bits == base.weight_bits ? base.clip_weights
                                                : settings.weight_bits < kFewestBitsWithoutClipping);
-  const bool must_be_symmetric = target.needs_symmetric_activations;
-  settings.symmetric =
-      keys["activations"].choice({"asymmetric", "symmetric"}, base.symmetric || must_be_symmetric
-                                                                  ? "symmetric"
-                                                                  : "asymmetric") == "symmetric";
-  if (must_be_symmetric && !settings.symmetric) {
-    keys["activations"].fail(fmt::format("{} takes only symmetric activations", target.name));
+  if (dynamic) {
+    refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
+  } else {
+    read_activation_settings(keys, target, settings);
   }
   return settings;
 }
 
-std::vector<std::string> read_ops(const Settings& list, const Target& target) {
+std::vector<std::string> read_ops(const Settings& list, bool dynamic, const Target& target) {
   std::vector<std::string> known = layer_ops();
-  known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
+  if (!dynamic) known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
   for (const Settings& item : list.items()) item.choice(known);
   return list.texts(layer_ops());
 }
@@ -96,22 +125,29 @@ std::vector<std::vector<Mention>> read_ties(const Settings& list) {
 
 QuantizeOptions read_options(const Settings& keys, const Target& target) {
   QuantizeOptions options;
-  options.settings = read_layer_settings(keys, {}, target);
-  options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
-  options.ops = read_ops(keys["ops"], target);
-  options.full = keys["full"].flag(options.full);
-  options.attention = keys["attention"].flag(options.attention);
+  options.dynamic = read_activations(keys["activations"], false, target) == "dynamic";
+  options.settings = read_layer_settings(keys, {}, options.dynamic, target);
+  options.ops = read_ops(keys["ops"], options.dynamic, target);
+  if (options.dynamic) {
+    refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie"});
+  } else {
+    options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+    options.full = keys["full"].flag(options.full);
+    options.attention = keys["attention"].flag(options.attention);
+    options.ties = read_ties(keys["tie"]);
+  }
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {
     const std::vector<Mention> patterns = read_mentions(entry["match"]);
     if (patterns.empty()) entry["match"].text();  // reports the missing key
-    options.overrides.push_back({patterns, read_layer_settings(entry, options.settings, target)});
+    if (options.dynamic) refuse_with_dynamic(entry, {"activations"});
+    options.overrides.push_back(
+        {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
   }
   for (const std::string& tensor : keys["scales"].keys()) {
     options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
   }
-  options.ties = read_ties(keys["tie"]);
   return options;
 }
 
@@ -141,18 +177,21 @@ class QuantizeStep : public Step {
     if (quantized == 0) refuse_idle_step(result);
     model = std::move(result.model);
     const LayerSettings& settings = options_.settings;
-    return {.summary =
-                fmt::format("{} of {} layers, W{}A{}, {} activations calibrated by {}", quantized,
-                            result.layers.size(), settings.weight_bits, settings.activation_bits,
-                            result.activations.size(), settings.calibrator),
-            .calibration_passes = 1,
-            .layers = layer_outcomes(result)};
+    return {
+        .summary = fmt::format(
+            "{} of {} layers, W{}A{}, {} activations {}", quantized, result.layers.size(),
+            settings.weight_bits, settings.activation_bits, result.activations.size(),
+            options_.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator),
+        .calibration_passes = options_.dynamic ? 0 : 1,
+        .layers = layer_outcomes(result)};
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
     const PostTrainingQuantization method(std::move(model), options_, context.target);
     const StatsByTensor stats =
-        context.worker.collect(method.calibration_model(), *context.calibration, method.requests());
+        options_.dynamic ? StatsByTensor()
+                         : context.worker.collect(method.calibration_model(), *context.calibration,
+                                                  method.requests());
     QuantizedModel result = method.finish(stats);
     model = std::move(result.model);
 

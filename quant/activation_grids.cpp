@@ -25,19 +25,6 @@ class Groups {
   std::map<std::string, std::string> parents_;
 };
 
-// The values that the tensor's one reader can tell apart. No codes need be spent on the rest.
-Interval relevant_values(const std::string& tensor, const GraphIndex& index) {
-  Interval relevant = Interval::everything();
-  const Node* reader = index.sole_consumer(tensor);
-  if (reader != nullptr && reader->op == "HardSwish") relevant.low = -3;
-  if (reader != nullptr && reader->op == "HardSigmoid" && reader->real("alpha", 0.2F) > 0) {
-    const double slope = reader->real("alpha", 0.2F);
-    const double offset = reader->real("beta", 0.5F);
-    relevant = Interval{-offset / slope, (1 - offset) / slope}.hull({0, 0});
-  }
-  return relevant;
-}
-
 class GridChooser {
  public:
   GridChooser(const Placement& placement, const PlacementInput& input, const StatsByTensor& stats)
@@ -51,7 +38,7 @@ class GridChooser {
     for (const std::vector<Mention>& tie : in_.options.ties) join(tie);
   }
 
-  std::map<std::string, Grid> choose() const {
+  std::map<std::string, Quantizer> choose() const {
     std::map<std::string, Interval> ranges;
     for (const auto& [name, placed] : tensors_) {
       // What a MaxPool drops, nobody reads; only its copy's range matters.
@@ -59,11 +46,14 @@ class GridChooser {
       Interval& range = ranges[groups_.leader(name)];
       range = range.hull(calibrate(name, placed.settings));
     }
-    std::map<std::string, Grid> shared = given_grids(ranges);
+    std::map<std::string, Quantizer> shared = given_grids(ranges);
     for (const auto& [leader, range] : ranges) {
-      shared.try_emplace(leader, fit_grid(range, format(leader)));
+      const bool is_asymmetric = format(leader).symmetry == Symmetry::kAsymmetric;
+      shared.try_emplace(leader,
+                         as_quantizer(fit_grid(range, format(leader)),
+                                      is_asymmetric ? Ranging::kAsymmetric : Ranging::kSymmetric));
     }
-    std::map<std::string, Grid> grids;
+    std::map<std::string, Quantizer> grids;
     for (const auto& [name, placed] : tensors_) grids[name] = shared.at(groups_.leader(name));
     return grids;
   }
@@ -135,12 +125,15 @@ class GridChooser {
     return grid;
   }
 
-  std::map<std::string, Grid> given_grids(const std::map<std::string, Interval>& ranges) const {
-    std::map<std::string, Grid> grids;
+  std::map<std::string, Quantizer> given_grids(
+      const std::map<std::string, Interval>& ranges) const {
+    std::map<std::string, Quantizer> grids;
     for (const GivenScale& given : in_.options.scales) {
       if (!tensors_.contains(given.tensor.text)) continue;
       const std::string& leader = groups_.leader(given.tensor.text);
-      if (!grids.try_emplace(leader, given_grid(given, ranges.at(leader))).second) {
+      const Quantizer quantizer =
+          as_quantizer(given_grid(given, ranges.at(leader)), Ranging::kFixed);
+      if (!grids.try_emplace(leader, quantizer).second) {
         throw InputError(
             "{}: '{}' shares its scale with a tensor that was given one already; "
             "give only one of them",
@@ -159,9 +152,21 @@ class GridChooser {
 
 }  // namespace
 
-std::map<std::string, Grid> choose_activation_grids(const Placement& placement,
-                                                    const PlacementInput& input,
-                                                    const StatsByTensor& stats) {
+Interval relevant_values(const std::string& tensor, const GraphIndex& index) {
+  Interval relevant = Interval::everything();
+  const Node* reader = index.sole_consumer(tensor);
+  if (reader != nullptr && reader->op == "HardSwish") relevant.low = -3;
+  if (reader != nullptr && reader->op == "HardSigmoid" && reader->real("alpha", 0.2F) > 0) {
+    const double slope = reader->real("alpha", 0.2F);
+    const double offset = reader->real("beta", 0.5F);
+    relevant = Interval{-offset / slope, (1 - offset) / slope}.hull({0, 0});
+  }
+  return relevant;
+}
+
+std::map<std::string, Quantizer> choose_activation_grids(const Placement& placement,
+                                                         const PlacementInput& input,
+                                                         const StatsByTensor& stats) {
   return GridChooser(placement, input, stats).choose();
 }
 

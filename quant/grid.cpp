@@ -10,6 +10,12 @@ namespace {
 // tensor's scale times its weights', so it must not be coarse.
 constexpr Interval kRangeOfDeadTensor{0, 1e-2};
 
+// Rounded down: a runtime drops a Clip before a quantizer only if the grid stays inside it.
+float bounded(double exact) {
+  const auto scale = static_cast<float>(exact);
+  return std::max(scale > exact ? std::nextafter(scale, 0.0F) : scale, kSmallestScale);
+}
+
 }  // namespace
 
 double Interval::magnitude() const { return std::max(std::abs(low), std::abs(high)); }
@@ -33,16 +39,33 @@ Interval Grid::span() const {
           static_cast<double>(codes.highest - zero_point) * scale};
 }
 
+Grid Grid::narrowed_to(const Interval& bounds) const {
+  double exact = scale;
+  if (zero_point > codes.lowest) {
+    exact = std::min(exact, bounds.low / static_cast<double>(codes.lowest - zero_point));
+  }
+  if (zero_point < codes.highest) {
+    exact = std::min(exact, bounds.high / static_cast<double>(codes.highest - zero_point));
+  }
+  return {bounded(exact), zero_point, codes};
+}
+
+Quantizer as_quantizer(const Grid& grid, Ranging ranging) {
+  return {.scale = Tensor::scalar(grid.scale),
+          .zero_point = Tensor::scalar(static_cast<float>(grid.zero_point)),
+          .codes = grid.codes,
+          .ranging = ranging};
+}
+
+Grid as_grid(const Quantizer& quantizer) {
+  return {quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes};
+}
+
 Grid fit_grid(Interval range, const GridFormat& format) {
   range = range.hull({0, 0});
   if (range.magnitude() == 0) range = kRangeOfDeadTensor;
   const IntegerRange codes = format.codes();
   const int64_t steps = codes.highest - codes.lowest;
-  // Rounded down: a runtime drops a Clip before a quantizer only if the grid stays inside it.
-  const auto bounded = [](double exact) {
-    const auto scale = static_cast<float>(exact);
-    return std::max(scale > exact ? std::nextafter(scale, 0.0F) : scale, kSmallestScale);
-  };
 
   if (format.symmetry == Symmetry::kSigned ||
       (format.symmetry == Symmetry::kSymmetric && range.low < 0)) {

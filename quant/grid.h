@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "core/tensor/dtype.h"
+#include "core/graph/quantizer.h"
 
 namespace wring {
 
@@ -42,10 +42,19 @@ struct Grid {
   IntegerRange codes{};
 
   Interval span() const;
+  // With a scale no larger than lets its span lie within `bounds`. Those hold zero, and are zero
+  // only at an end where the span is.
+  Grid narrowed_to(const Interval& bounds) const;
 };
+
+// A grid for a whole tensor, in the graph's form and back.
+Quantizer as_quantizer(const Grid& grid, Ranging ranging);
+Grid as_grid(const Quantizer& quantizer);
 
 // No scale is smaller, so that the product of two is a normal float.
 inline constexpr float kSmallestScale = 1e-12F;
+// Training makes none larger, so that every value on a grid is finite.
+inline constexpr float kLargestScale = 1e30F;
 
 // The finest grid that holds zero exactly and covers `range` to within half a step. Its scale is
 // finite and positive for any finite range, an empty one included.

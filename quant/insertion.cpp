@@ -15,12 +15,6 @@ std::set<std::string> defined_tensors(const Graph& graph) {
   return names;
 }
 
-Quantizer as_quantizer(const Grid& grid) {
-  return {.scale = Tensor::scalar(grid.scale),
-          .zero_point = Tensor::scalar(static_cast<float>(grid.zero_point)),
-          .codes = grid.codes};
-}
-
 class Inserter {
  public:
   Inserter(const Model& model, const GraphIndex& index, const Placement& placement,
@@ -37,6 +31,7 @@ class Inserter {
     for (const std::string& tensor : defined_tensors(graph)) {
       if (placement_.tensors.contains(tensor)) name_activation(tensor, pending);
     }
+    const size_t activations = pending.size();
     std::map<std::pair<std::string, const Storage*>, std::string> weights;
     for (Node& node : graph.nodes) {
       redirect(node);
@@ -52,10 +47,15 @@ class Inserter {
       }
       weight = quantized;
     }
-    for (const auto& [input, output, quantizer] : pending) {
+    for (size_t i = 0; i < pending.size(); ++i) {
+      const auto& [input, output, quantizer] = pending[i];
       add_quantizer(graph, names_, input, output, quantizer);
+      if (i < activations) share_constants(graph.nodes.back(), graph);
     }
   }
+
+  // For the main graph, where every sub-graph can read them.
+  NamedTensors& activation_constants() { return activation_constants_; }
 
  private:
   struct Pending {
@@ -75,7 +75,7 @@ class Inserter {
   }
 
   void name_activation(const std::string& tensor, std::vector<Pending>& pending) {
-    const Quantizer quantizer = as_quantizer(decisions_.activations.at(tensor));
+    const Quantizer& quantizer = decisions_.activations.at(tensor);
     if (const Node* earlier = earlier_quantizer(tensor)) {
       quantized_[tensor] = earlier->outputs[0];
     } else if (placement_.tensors.at(tensor).replaces_float && index_.is_output(tensor)) {
@@ -84,6 +84,17 @@ class Inserter {
     } else {
       quantized_[tensor] = names_.make(tensor + "/quantized");
       pending.push_back({tensor, quantized_[tensor], quantizer});
+    }
+  }
+
+  // So that training moves the quantizers of one grid together.
+  void share_constants(Node& quantizer, Graph& graph) {
+    const Storage* grid = graph.constants.at(quantizer.inputs[1]).storage().get();
+    const std::vector<std::string>& first =
+        first_inputs_.try_emplace(grid, quantizer.inputs).first->second;
+    for (const size_t input : {1, 2}) {
+      activation_constants_.insert(graph.constants.extract(quantizer.inputs[input]));
+      quantizer.inputs[input] = first[input];
     }
   }
 
@@ -120,6 +131,8 @@ class Inserter {
   std::map<std::string, size_t> weight_inputs_;
   std::map<std::string, std::string> quantized_;
   std::map<std::string, std::string> renamed_;
+  std::map<const Storage*, std::vector<std::string>> first_inputs_;  // of each grid's quantizers
+  NamedTensors activation_constants_;
 };
 
 }  // namespace
@@ -153,6 +166,7 @@ Model insert_quantizers(const Model& model, const GraphIndex& index, const Place
   Model result = model;
   Inserter inserter(model, index, placement, decisions);
   for_each_graph(result.graph, [&](Graph& graph) { inserter.edit(graph); });
+  result.graph.constants.merge(inserter.activation_constants());
   sort_nodes(result.graph);
   remove_unused(result);
   return result;

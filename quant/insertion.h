@@ -10,8 +10,9 @@ namespace wring {
 
 // Every value that quantizing a model settles.
 struct Decisions {
-  std::map<std::string, Grid> activations;   // by tensor
-  std::map<std::string, Quantizer> weights;  // by layer; equal ones share their scale's storage
+  // Equal ones share their scale's storage.
+  std::map<std::string, Quantizer> activations;  // by tensor
+  std::map<std::string, Quantizer> weights;      // by layer
 
   struct Bias {
     size_t input;

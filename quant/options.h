@@ -51,6 +51,8 @@ struct QuantizeOptions {
   std::vector<GivenScale> scales;
   std::vector<std::vector<Mention>> ties;
   bool bias_correction = true;
+  // Layers' inputs are ranged at inference time, to 8 bits, and nothing is calibrated.
+  bool dynamic = false;
 };
 
 }  // namespace wring

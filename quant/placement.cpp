@@ -118,6 +118,9 @@ class Placer {
     if (!layer && !in_.options.attention) {
       return "it multiplies two activations; attention: true quantizes these";
     }
+    if (layer && layer->weight_input == 0 && in_.options.dynamic) {
+      return "dynamic activations need the weights as the second operand";
+    }
     const std::string& operand = node.inputs[layer ? layer->weight_input : 1];
     if (layer && index_.constant(operand) == nullptr) return "an earlier step quantized it";
     if (!is_float32(operand)) return "it does not compute in float32";

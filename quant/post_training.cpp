@@ -27,6 +27,22 @@ Model prepared(Model model) {
   return model;
 }
 
+// With dynamic activations a layer's output is float, and nothing between layers is quantized.
+Target as_used(Target target, const QuantizeOptions& options) {
+  if (options.dynamic) {
+    target.fuses_output_quantizer = false;
+    target.integer_ops.clear();
+  }
+  return target;
+}
+
+std::map<std::string, Quantizer> dynamic_grids(const Placement& placement) {
+  const Quantizer quantizer = as_quantizer({.codes = range_of(DType::kUInt8)}, Ranging::kDynamic);
+  std::map<std::string, Quantizer> grids;
+  for (const auto& [name, placed] : placement.tensors) grids[name] = quantizer;
+  return grids;
+}
+
 TensorStats stats_of(const Tensor& values) {
   StatsCollector collector({}, host());
   collector.add(values, 1);
@@ -82,10 +98,13 @@ Quantizer given_weights(const GivenScale& given, const Tensor& weight, const Wei
 std::string describe(const PlacedNode& placed, const Placement& placement,
                      const Decisions& decisions) {
   const size_t data_input = placed.layer ? placed.layer->data_input : 0;
-  const int bits = placement.tensors.at(placed.node->inputs[data_input]).settings.activation_bits;
+  const std::string& data = placed.node->inputs[data_input];
+  const int bits = placement.tensors.at(data).settings.activation_bits;
   if (!placed.layer) return fmt::format("{}-bit activations", bits);
   const Quantizer& weights = decisions.weights.at(placed.node->name);
-  return fmt::format("{}-bit activations; weights within ±{}, per {}", bits, weights.codes.highest,
+  const bool is_dynamic = decisions.activations.at(data).ranging == Ranging::kDynamic;
+  return fmt::format("{}-bit {}activations; weights within ±{}, per {}", bits,
+                     is_dynamic ? "dynamic " : "", weights.codes.highest,
                      weights.scale.rank() == 0 ? "tensor" : "channel");
 }
 
@@ -94,7 +113,7 @@ std::string describe(const PlacedNode& placed, const Placement& placement,
 PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
                                                    const Target& target)
     : options_(options),
-      target_(target),
+      target_(as_used(target, options)),
       selection_(model, options),
       model_(prepared(std::move(model))),
       index_(model_.graph),
@@ -103,6 +122,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
 }
 
 std::vector<StatsRequest> PostTrainingQuantization::requests() const {
+  if (options_.dynamic) return {};
   std::map<std::string, StatsRequest> by_tensor;
   for (const auto& [name, placed] : placement_.tensors) {
     if (index_.constant(name) != nullptr) continue;
@@ -125,6 +145,7 @@ std::vector<StatsRequest> PostTrainingQuantization::requests() const {
 }
 
 QuantizedModel PostTrainingQuantization::finish(const StatsByTensor& stats) const {
+  if (options_.dynamic) return build(placement_, {}, true);
   // Leaving a layer float can move a quantizer onto a tensor that was not observed.
   Unfit unfit;
   for (Placement placement = placement_;; placement = place_quantizers(placement_input(unfit))) {
@@ -157,6 +178,7 @@ PlacementInput PostTrainingQuantization::placement_input(const Unfit& unfit) con
 void PostTrainingQuantization::check_mentions() const {
   std::vector<std::string> activations;
   for (const auto& [name, placed] : placement_.tensors) activations.push_back(name);
+  if (options_.dynamic) activations.clear();
   std::vector<std::string> tensors = activations;
   for (const PlacedNode& placed : placement_.nodes) {
     if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
@@ -176,7 +198,9 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
                                                const StatsByTensor& stats,
                                                bool fits_weights) const {
   Decisions decisions;
-  decisions.activations = choose_activation_grids(placement, placement_input({}), stats);
+  decisions.activations = options_.dynamic
+                              ? dynamic_grids(placement)
+                              : choose_activation_grids(placement, placement_input({}), stats);
 
   std::map<std::string, std::optional<int64_t>> mean_axes;
   for (const StatsRequest& request : requests()) mean_axes[request.tensor] = request.channel_axis;
@@ -192,6 +216,7 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
     Quantizer& quantizer = fitted[{weight, format}];
     if (given != options_.scales.end() && !quantizer.scale.defined()) {
       quantizer = given_weights(*given, layer.weight, format);
+      quantizer.ranging = Ranging::kFixed;
     } else if (!quantizer.scale.defined()) {
       quantizer = fits_weights
                       ? fit_weights(layer.weight, format)
@@ -213,8 +238,10 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
     }
   }
 
-  QuantizedModel result{.model = insert_quantizers(model_, index_, placement, decisions),
-                        .activations = decisions.activations};
+  QuantizedModel result{.model = insert_quantizers(model_, index_, placement, decisions)};
+  for (const auto& [name, quantizer] : decisions.activations) {
+    result.activations[name] = as_grid(quantizer);
+  }
   for (const PlacedNode& placed : placement.nodes) {
     const bool quantized = placed.left_float.empty();
     result.layers.push_back(

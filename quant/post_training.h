@@ -27,7 +27,7 @@ struct QuantizedModel {
 class PostTrainingQuantization {
  public:
   // Throws InputError if the options name what the model lacks, or leave nothing to quantize. The
-  // options and the target must outlive this object.
+  // options must outlive this object.
   PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target);
   PostTrainingQuantization(const PostTrainingQuantization&) = delete;
   PostTrainingQuantization& operator=(const PostTrainingQuantization&) = delete;
@@ -46,7 +46,7 @@ class PostTrainingQuantization {
                        bool fits_weights) const;
 
   const QuantizeOptions& options_;
-  const Target& target_;
+  const Target target_;
   const Selection selection_;
   const Model model_;
   const GraphIndex index_;

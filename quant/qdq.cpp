@@ -4,15 +4,16 @@
 #include <cmath>
 
 #include "core/base/text.h"
-#include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "quant/dynamic.h"
 #include "quant/grid.h"
 #include "quant/layer.h"
 #include "quant/optimizer_guards.h"
+#include "quant/rewriting.h"
 #include "quant/weights.h"
 
 namespace wring {
@@ -22,61 +23,6 @@ constexpr int64_t kOpsetWithInt4 = 21;
 
 // Half of int32's range; the other half is for the products that are added to a bias.
 constexpr double kLargestBiasCode = 1 << 30;
-
-// Appends nodes and constants to one graph, under fresh names.
-class Writer {
- public:
-  Writer(Graph& graph, NameMaker& names) : graph_(graph), names_(names) {}
-
-  std::string constant(const std::string& name, const Tensor& values) {
-    const std::string unique = names_.make(name);
-    (graph_.constants[unique] = row_major(values)).freeze();
-    return unique;
-  }
-
-  std::string fresh(const std::string& name) { return names_.make(name); }
-
-  // `output` must be fresh, or have lost its producer.
-  std::string node(const std::string& op, std::vector<std::string> inputs,
-                   const std::string& output, std::map<std::string, Attribute> attributes = {}) {
-    added_.push_back(
-        {names_.make(output + "/" + op), op, std::move(inputs), {output}, std::move(attributes)});
-    return output;
-  }
-
-  void quantizer(const std::string& input, const std::string& output, const Quantizer& quantizer) {
-    Graph scratch;
-    add_quantizer(scratch, names_, input, output, quantizer);
-    graph_.constants.merge(scratch.constants);
-    added_.push_back(std::move(scratch.nodes.front()));
-  }
-
-  // Until now, references to the graph's nodes have stayed valid.
-  void finish() { std::ranges::move(added_, std::back_inserter(graph_.nodes)); }
-
- private:
-  Graph& graph_;
-  NameMaker& names_;
-  std::vector<Node> added_;
-};
-
-using Rewrite = std::function<void(Node& node, const GraphIndex& before, Writer& writer)>;
-
-// Calls `rewrite` on every node, with an index of the graph as it was. A node whose outputs it
-// clears is removed.
-void rewrite_nodes(Model& model, const Rewrite& rewrite) {
-  const Graph original = model.graph;
-  const GraphIndex before(original);
-  NameMaker names(original);
-  for_each_graph(model.graph, [&](Graph& graph) {
-    Writer writer(graph, names);
-    for (Node& node : graph.nodes) rewrite(node, before, writer);
-    writer.finish();
-    std::erase_if(graph.nodes, [](const Node& node) { return node.outputs.empty(); });
-  });
-  sort_nodes(model.graph);
-  remove_unused(model);
-}
 
 std::map<std::string, Attribute> axis_of(const Tensor& scale, int64_t axis) {
   if (scale.rank() == 0) return {};
@@ -133,18 +79,6 @@ void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
   node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
 }
 
-bool fits_in_int4(const Quantizer& quantizer) {
-  return quantizer.codes.lowest < 0 && quantizer.codes.highest <= range_of(DType::kInt4).highest;
-}
-
-// Integer kernels take int8 alone. The runtime folds the Cast as it loads the model.
-std::string write_constant_codes(const std::string& name, const Tensor& codes, DType type,
-                                 bool packed, Writer& writer) {
-  if (!packed) return writer.constant(name + "/codes", cast(codes, type));
-  return writer.node("Cast", {writer.constant(name + "/packed", cast(codes, DType::kInt4))},
-                     writer.fresh(name + "/codes"), {{"to", dtype_to_onnx(type)}});
-}
-
 // The input of the Clip that makes `tensor`, if the grid lies within its bounds; else `tensor`.
 const std::string& bypass_clip(const std::string& tensor, const Quantizer& quantizer,
                                const GraphIndex& index) {
@@ -154,9 +88,7 @@ const std::string& bypass_clip(const std::string& tensor, const Quantizer& quant
   const Tensor* low = index.constant(clip->input(1));
   const Tensor* high = index.constant(clip->input(2));
   if (low == nullptr || high == nullptr) return tensor;
-  const Interval span =
-      Grid{quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes}
-          .span();
+  const Interval span = as_grid(quantizer).span();
   return span.clamped_to({low->item<double>(), high->item<double>()}) == span ? clip->inputs[0]
                                                                               : tensor;
 }
@@ -199,19 +131,19 @@ void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Targ
     codes =
         writer.node("QuantizeLinear", {rounded, scale, zero}, writer.fresh(input + "/codes"), axis);
   } else {
-    codes = write_constant_codes(input, quantized_codes(*constant, quantizer), type,
-                                 target.stores_packed_weights && fits_in_int4(quantizer), writer);
+    codes = writer.codes(input, quantized_codes(*constant, quantizer), type,
+                         is_packed(quantizer, target));
   }
   writer.node("DequantizeLinear", {codes, scale, zero}, node.outputs[0], axis);
   node.outputs.clear();
 }
 
-bool has_int4_weights(const Model& model) {
+bool has_packed_weights(const Model& model, const Target& target) {
   const GraphIndex index(model.graph);
   bool found = false;
   for_each_node(model.graph, [&](const Node& node) {
     found = found || (is_quantizer(node) && index.constant(node.inputs[0]) != nullptr &&
-                      fits_in_int4(*find_quantizer(index, node.outputs[0])));
+                      is_packed(*find_quantizer(index, node.outputs[0]), target));
   });
   return found;
 }
@@ -219,7 +151,8 @@ bool has_int4_weights(const Model& model) {
 }  // namespace
 
 void lower_to_qdq(Model& model, const Target& target) {
-  if (target.stores_packed_weights && has_int4_weights(model)) raise_opset(model, kOpsetWithInt4);
+  if (has_packed_weights(model, target)) raise_opset(model, kOpsetWithInt4);
+  lower_dynamic_layers(model, target);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (target.quantizes_float_layers) shield_float_layer(node, before, writer);
     if (target.stores_integer_bias) write_integer_bias(node, before, writer);

@@ -8,6 +8,7 @@ namespace {
 
 Target onnxruntime_vnni() {
   return {.name = "onnxruntime-vnni",
+          .has_dynamic_activations = true,
           .stores_packed_weights = true,
           .stores_integer_bias = true,
           .fuses_output_quantizer = true,

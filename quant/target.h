@@ -15,6 +15,7 @@ struct Target {
 
   DType activation_type = DType::kUInt8;
   bool needs_symmetric_activations = false;  // and a zero point of 0
+  bool has_dynamic_activations = false;      // ranged at inference time
   int fewest_bits = 2;
 
   // The largest weight code. Without VNNI, x86 adds pairs of products in 16 bits, and saturates

@@ -9,6 +9,10 @@ bool is_quantizer(const Node& node) {
   return node.op == kQuantizerOp && node.domain == kWringDomain;
 }
 
+Ranging ranging_of(const Node& quantizer) {
+  return static_cast<Ranging>(quantizer.integer("ranging", 0));
+}
+
 void add_quantizer(Graph& graph, NameMaker& names, const std::string& input,
                    const std::string& output, const Quantizer& quantizer) {
   const auto add_constant = [&](const char* suffix, const Tensor& value) {
@@ -25,7 +29,8 @@ void add_quantizer(Graph& graph, NameMaker& names, const std::string& input,
       .outputs = {output},
       .attributes = {{"lowest", quantizer.codes.lowest},
                      {"highest", quantizer.codes.highest},
-                     {"axis", quantizer.axis}},
+                     {"axis", quantizer.axis},
+                     {"ranging", static_cast<int64_t>(quantizer.ranging)}},
       .domain = kWringDomain,
   });
 }
@@ -41,7 +46,8 @@ std::optional<Quantizer> find_quantizer(const GraphIndex& index, const std::stri
   return Quantizer{.scale = *scale,
                    .zero_point = *zero_point,
                    .codes = {node->integer("lowest", 0), node->integer("highest", 0)},
-                   .axis = node->integer("axis", 0)};
+                   .axis = node->integer("axis", 0),
+                   .ranging = ranging_of(*node)};
 }
 
 }  // namespace wring

@@ -7,24 +7,35 @@
 
 namespace wring {
 
+// What may become of a grid once it has been chosen.
+enum class Ranging : uint8_t {
+  kAsymmetric,  // training may move the scale and the zero point
+  kSymmetric,   // training may move only the scale
+  kFixed,       // the user gave it
+  kDynamic,     // uint8, fitted to each input as the model runs; the constants mean nothing
+};
+
 // Rounding onto a grid, whatever the target: y = (clamp(round(x / scale) + zero, codes) - zero) *
 // scale. Between steps a quantizer is a node in wring's own domain, which reads x, the scale and
 // the zero point, so that weights stay float and training can reach all three. Only writing turns
-// it into a target's operators.
+// it into a target's operators. Quantizers that must keep one grid read the same constants.
 struct Quantizer {
   Tensor scale;       // float32, finite and positive: a scalar, or a vector along `axis`
   Tensor zero_point;  // float32 holding whole numbers, shaped as `scale`
   IntegerRange codes{};
   int64_t axis = 0;
+  Ranging ranging = Ranging::kSymmetric;
 };
 
 inline constexpr const char* kWringDomain = "wring";
-inline constexpr const char* kQuantizerOp = "Quantizer";  // attributes: lowest, highest, axis
+// Attributes: lowest, highest, axis, ranging.
+inline constexpr const char* kQuantizerOp = "Quantizer";
 
 class GraphIndex;
 class NameMaker;
 
 bool is_quantizer(const Node& node);
+Ranging ranging_of(const Node& quantizer);
 
 // Appends a node that quantizes `input` into `output`, with its constants. Call sort_nodes after.
 void add_quantizer(Graph& graph, NameMaker& names, const std::string& input,

@@ -87,27 +87,34 @@ Kernel build_dequantize_linear(NodeReader& node) {
   };
 }
 
+// The scale, and the zero point as float32, that DynamicQuantizeLinear gives `x`.
+std::pair<Tensor, Tensor> dynamic_grid(const Tensor& x) {
+  const float lowest = std::min(reduce(ReduceOp::kMin, x, all_axes(x)).item<float>(), 0.0F);
+  const float highest = std::max(reduce(ReduceOp::kMax, x, all_axes(x)).item<float>(), 0.0F);
+  const Tensor scale = Tensor::scalar(highest == lowest ? 1.0F : (highest - lowest) / 255.0F);
+  return {scale, cast(quantize(Tensor::scalar(-lowest), scale, Tensor::scalar(0.0F), DType::kUInt8),
+                      DType::kFloat32)};
+}
+
 Kernel build_dynamic_quantize_linear(NodeReader& /*node*/) {
   return [](Tensors& inputs) {
-    Tensor x = std::move(inputs[0]);
-    const float lowest = std::min(reduce(ReduceOp::kMin, x, all_axes(x)).item<float>(), 0.0F);
-    const float highest = std::max(reduce(ReduceOp::kMax, x, all_axes(x)).item<float>(), 0.0F);
-    const Tensor scale = Tensor::scalar(highest == lowest ? 1.0F : (highest - lowest) / 255.0F);
-    const Tensor zero_point =
-        quantize(Tensor::scalar(-lowest), scale, Tensor::scalar(0.0F), DType::kUInt8);
-    return Tensors{quantize(std::move(x), scale, cast(zero_point, DType::kFloat32), DType::kUInt8),
-                   scale, zero_point};
+    const auto [scale, zero] = dynamic_grid(inputs[0]);
+    return Tensors{quantize(std::move(inputs[0]), scale, zero, DType::kUInt8), scale,
+                   cast(zero, DType::kUInt8)};
   };
 }
 
 Kernel build_quantizer(NodeReader& node) {
   const Granularity granularity{node.get<int64_t>("axis", 0)};
   const IntegerRange codes{node.require<int64_t>("lowest"), node.require<int64_t>("highest")};
+  const bool is_dynamic =
+      static_cast<Ranging>(node.get<int64_t>("ranging", 0)) == Ranging::kDynamic;
   return [=](Tensors& inputs) {
     const DType dtype = inputs[0].dtype();
     Tensor x = cast(std::move(inputs[0]), DType::kFloat32);
-    Tensor scale = granularity.spread(inputs[1], x);
-    Tensor zero = granularity.spread(inputs[2], x);
+    auto [scale, zero] =
+        is_dynamic ? dynamic_grid(x)
+                   : std::pair(granularity.spread(inputs[1], x), granularity.spread(inputs[2], x));
     return single(cast(
         map(MapOp::kFakeQuantize, std::move(x), std::move(scale), std::move(zero), bounds(codes)),
         dtype));

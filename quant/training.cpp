@@ -1,0 +1,308 @@
+#include "quant/training.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "core/graph/index.h"
+#include "core/tensor/autodiff.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "quant/activation_grids.h"
+#include "quant/layer.h"
+#include "quant/range_method.h"
+
+namespace wring {
+namespace {
+
+// A learning quantizer reads its method's parameter after x, the scale and the zero point.
+constexpr size_t kParameterInput = 3;
+
+double finite_extreme(ReduceOp op, const Tensor& x) {
+  if (x.size() == 0) return 0;
+  const auto extreme = reduce(op, x, all_axes(x)).item<double>();
+  if (std::isfinite(extreme)) return extreme;
+  const Tensor finite = map(MapOp::kLess, map(MapOp::kAbs, x), Tensor::scalar(HUGE_VALF));
+  return reduce(op, map(MapOp::kSelect, finite, x, Tensor::scalar(0.0F)), all_axes(x))
+      .item<double>();
+}
+
+// Zero and the finite values of `x`, cut to `relevant`. It takes a second pass only for a lower end
+// that can matter.
+Interval extremes(const Tensor& x, Interval relevant, bool centred) {
+  Interval seen;
+  if (centred && relevant == Interval::everything()) {
+    seen.high = finite_extreme(ReduceOp::kAbsMax, x);
+  } else {
+    seen = {relevant.low < 0 ? finite_extreme(ReduceOp::kMin, x) : 0,
+            finite_extreme(ReduceOp::kMax, x)};
+  }
+  seen = seen.clamped_to(relevant).hull({0, 0});
+  return centred ? Interval{-seen.magnitude(), seen.magnitude()} : seen;
+}
+
+// All ranks' hulls, in one collective.
+std::vector<Interval> hulls_over_ranks(const std::vector<Interval>& own, StepReducer& ranks) {
+  std::vector<float> reaches;
+  for (const Interval& interval : own) {
+    reaches.push_back(static_cast<float>(-interval.low));
+    reaches.push_back(static_cast<float>(interval.high));
+  }
+  reaches = ranks.max(Tensor::of(reaches)).to_vector<float>();
+  std::vector<Interval> hulls(own.size());
+  for (size_t i = 0; i < hulls.size(); ++i) hulls[i] = {-reaches[2 * i], reaches[2 * i + 1]};
+  return hulls;
+}
+
+// A grid that moves. The strings name the model's constants.
+struct TrainedGrid {
+  std::unique_ptr<RangeMethod> method;
+  std::string scale;
+  std::string zero_point;
+  std::string weight;     // that it rounds; empty for an activation
+  std::string parameter;  // empty if nothing is learned
+  bool centred = false;
+  Interval seen;  // by this rank, in this step
+};
+
+using TrainedGrids = std::vector<std::shared_ptr<TrainedGrid>>;
+
+void follow_extremes(TrainedGrids grids, StepReducer& ranks) {
+  std::erase_if(grids, [](const auto& grid) { return !grid->method->follows_extremes(); });
+  if (grids.empty()) return;
+  std::vector<Interval> seen;
+  for (const auto& grid : grids) seen.push_back(std::exchange(grid->seen, {}));
+  seen = hulls_over_ranks(seen, ranks);
+  for (size_t i = 0; i < grids.size(); ++i) {
+    if (seen[i].magnitude() > 0) grids[i]->method->follow(seen[i]);
+  }
+}
+
+void store_grids(const TrainedGrids& grids, Model& model) {
+  std::map<std::string, Tensor*> constants;
+  for_each_graph(model.graph, [&](Graph& graph) {
+    for (auto& [name, value] : graph.constants) constants[name] = &value;
+    for (Node& node : graph.nodes) {
+      if (is_quantizer(node)) node.inputs.resize(kParameterInput);
+    }
+  });
+  const auto read = [&](const std::string& name) {
+    return name.empty() ? Tensor() : *constants.at(name);
+  };
+  const auto write = [&](const std::string& name, const Tensor& value) {
+    (*constants.at(name) = row_major(to_device(value, host()))).freeze();
+  };
+  for (const auto& grid : grids) {
+    const Quantizer quantizer = grid->method->grid(read(grid->weight), read(grid->parameter));
+    write(grid->scale, quantizer.scale);
+    write(grid->zero_point, quantizer.zero_point);
+    model.graph.constants.erase(grid->parameter);
+  }
+}
+
+class MovingQuantizer final : public TrainingNode {
+ public:
+  struct Role {
+    Interval relevant = Interval::everything();  // the values that the grid need cover
+    bool is_copy = false;                        // its input is on the grid already
+  };
+
+  // One node is given `all` the grids, and acts for them between steps.
+  MovingQuantizer(std::shared_ptr<TrainedGrid> grid, Role role, TrainedGrids all)
+      : grid_(std::move(grid)), role_(role), all_(std::move(all)) {}
+
+  Tensors forward(Tensors& inputs, StepReducer& ranks) override {
+    Tensor x = std::move(inputs[0]);
+    if (role_.is_copy) return single(std::move(x));
+    if (grid_->method->follows_extremes() && ranks.local_samples() > 0) {
+      grid_->seen = grid_->seen.hull(extremes(detach(x), role_.relevant, grid_->centred));
+    }
+    return single(grid_->method->round(std::move(x), optional_input(inputs, kParameterInput)));
+  }
+
+  void end_step(StepReducer& ranks) override { follow_extremes(all_, ranks); }
+
+  void store(Model& model) const override {
+    if (!all_.empty()) store_grids(all_, model);
+  }
+
+ private:
+  std::shared_ptr<TrainedGrid> grid_;
+  Role role_;
+  TrainedGrids all_;
+};
+
+// Ranges a tensor as the runtime would if it were given all ranks' samples at once.
+class DynamicQuantizer final : public TrainingNode {
+ public:
+  Tensors forward(Tensors& inputs, StepReducer& ranks) override {
+    Interval seen;
+    if (ranks.local_samples() > 0)
+      seen = extremes(detach(inputs[0]), Interval::everything(), false);
+    const Grid grid = fit_grid(hulls_over_ranks({seen}, ranks)[0], {});
+    return single(round_straight_through(inputs[0], as_quantizer(grid, Ranging::kDynamic)));
+  }
+
+  void store(Model& /*model*/) const override {}
+};
+
+// What the Relu or Clip that makes `tensor` confines it to.
+Interval activation_bounds(const std::string& tensor, const GraphIndex& index) {
+  Interval bounds = Interval::everything();
+  const Node* node = index.producer(tensor);
+  if (node != nullptr && node->op == "Relu") bounds.low = 0;
+  if (node != nullptr && node->op == "Clip") {
+    if (const Tensor* low = index.constant(node->input(1))) bounds.low = low->item<double>();
+    if (const Tensor* high = index.constant(node->input(2))) bounds.high = high->item<double>();
+  }
+  return bounds;
+}
+
+// The quantizers that share a grid.
+using Sharers = std::vector<const Node*>;
+
+class GridFinder {
+ public:
+  GridFinder(const TrainingProblem& problem, const QatOptions& options,
+             const std::function<bool(const Node&)>& frozen)
+      : index_(problem.model.graph), options_(options), frozen_(frozen) {
+    for (const Parameter& parameter : problem.parameters) trained_.insert(parameter.name);
+  }
+
+  // Null if the grid stays as it is.
+  std::shared_ptr<TrainedGrid> find(const Sharers& sharers) const {
+    const Node& first = *sharers.front();
+    const Quantizer calibrated = *find_quantizer(index_, first.outputs[0]);
+    if (calibrated.ranging == Ranging::kFixed) return nullptr;
+    TrainedGrid grid{.scale = first.inputs[1], .zero_point = first.inputs[2]};
+    if (rounds_weights(first)) {
+      grid.weight = first.inputs[0];
+      if (!trained_.contains(grid.weight)) return nullptr;
+      grid.method = make_weight_method({.calibrated = calibrated, .options = options_});
+    } else if (std::ranges::any_of(sharers,
+                                   [&](const Node* node) { return serves_training(*node); })) {
+      grid.centred = is_centred(calibrated);
+      grid.method = make_activation_method({calibrated, bounds(sharers, calibrated), options_});
+    }
+    return grid.method ? std::make_shared<TrainedGrid>(std::move(grid)) : nullptr;
+  }
+
+  MovingQuantizer::Role role(const Node& quantizer) const {
+    const std::string& input = quantizer.inputs[0];
+    MovingQuantizer::Role role{relevant_values(input, index_)};
+    if (role.relevant == Interval::everything()) {
+      role.relevant = relevant_values(quantizer.outputs[0], index_);
+    }
+    if (activation_bounds(input, index_).low >= 0) role.relevant.low = 0;
+    const Node* source = index_.producer(input);
+    while (source != nullptr && only_moves_values(*source)) {
+      source = index_.producer(source->inputs[0]);
+    }
+    role.is_copy =
+        source != nullptr && is_quantizer(*source) && source->inputs[1] == quantizer.inputs[1];
+    return role;
+  }
+
+ private:
+  bool rounds_weights(const Node& quantizer) const {
+    return std::ranges::any_of(index_.uses(quantizer.outputs[0]), [&](const GraphIndex::Use& use) {
+      const std::optional<WeightedLayer> layer = find_weights(*use.node, index_);
+      return layer && layer->weight_input == use.input;
+    });
+  }
+
+  // Whether its values reach an output, or a node that is not frozen, as they are.
+  bool serves_training(const Node& node) const {
+    return std::ranges::any_of(node.outputs, [&](const std::string& output) {
+      return index_.is_output(output) ||
+             std::ranges::any_of(index_.uses(output), [&](const GraphIndex::Use& use) {
+               const Node& reader = *use.node;
+               return is_quantizer(reader) || only_moves_values(reader) ? serves_training(reader)
+                                                                        : !frozen_(reader);
+             });
+    });
+  }
+
+  // A runtime drops a Relu or Clip, and so can fuse the layer before it, only if the grid lies
+  // within its bounds. Those that the calibrated grid meets must go on holding.
+  Interval bounds(const Sharers& sharers, const Quantizer& calibrated) const {
+    const Interval span = as_grid(calibrated).span();
+    Interval result = Interval::everything();
+    if (calibrated.ranging == Ranging::kSymmetric && !is_centred(calibrated)) result.low = 0;
+    for (const Node* quantizer : sharers) {
+      const Interval own = activation_bounds(quantizer->inputs[0], index_);
+      if (span.clamped_to(own) == span) result = result.clamped_to(own);
+    }
+    return result;
+  }
+
+  const GraphIndex index_;
+  const QatOptions& options_;
+  const std::function<bool(const Node&)>& frozen_;
+  std::set<std::string> trained_;
+};
+
+// In a sub-graph ranks cannot meet, and with a fixed batch size the runtime never sees more than one
+// pass's samples. There the ordinary kernel ranges each pass by itself.
+void add_dynamic_quantizers(TrainingProblem& problem) {
+  const Graph& graph = problem.model.graph;
+  for (const std::string& input : graph.inputs) {
+    const Shape shape = known_shape(problem.model, input).value_or(Shape());
+    if (!shape.empty() && shape[0] > 0) return;
+  }
+  for (const Node& node : graph.nodes) {
+    if (is_quantizer(node) && ranging_of(node) == Ranging::kDynamic) {
+      problem.nodes[node.name] = std::make_shared<DynamicQuantizer>();
+    }
+  }
+}
+
+void add_parameters(const TrainedGrids& grids, TrainingProblem& problem) {
+  Graph& graph = problem.model.graph;
+  NameMaker names(graph);
+  std::map<std::string, std::string> by_scale;
+  for (const auto& grid : grids) {
+    const Tensor initial = grid->method->initial_parameter();
+    if (!initial.defined()) continue;
+    by_scale[grid->scale] = grid->parameter = names.make(grid->scale + "/learned");
+    (graph.constants[grid->parameter] = initial).freeze();
+    problem.parameters.push_back(
+        {.name = grid->parameter, .decays = false, .rate_multiplier = kRangeRateMultiplier});
+  }
+  for_each_node(graph, [&](Node& node) {
+    if (is_quantizer(node) && by_scale.contains(node.inputs[1])) {
+      node.inputs.push_back(by_scale.at(node.inputs[1]));
+    }
+  });
+}
+
+}  // namespace
+
+void add_quantizer_training(TrainingProblem& problem, const QatOptions& options,
+                            const std::function<bool(const Node&)>& frozen) {
+  const Graph& graph = problem.model.graph;
+  std::map<std::string, Sharers> by_scale;
+  for_each_node(graph, [&](const Node& node) {
+    if (is_quantizer(node) && ranging_of(node) != Ranging::kDynamic) {
+      by_scale[node.inputs[1]].push_back(&node);
+    }
+  });
+  add_dynamic_quantizers(problem);
+
+  const GridFinder finder(problem, options, frozen);
+  TrainedGrids grids;
+  for (const auto& [scale, sharers] : by_scale) {
+    if (auto grid = finder.find(sharers)) grids.push_back(std::move(grid));
+  }
+  TrainedGrids unassigned = grids;
+  for (const auto& grid : grids) {
+    for (const Node* node : by_scale.at(grid->scale)) {
+      problem.nodes[node->name] = std::make_shared<MovingQuantizer>(grid, finder.role(*node),
+                                                                    std::exchange(unassigned, {}));
+    }
+  }
+  add_parameters(grids, problem);
+}
+
+}  // namespace wring
