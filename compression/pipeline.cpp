@@ -14,6 +14,17 @@ std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& step
   return plans;
 }
 
+void rehearse_steps(Model model, const std::vector<NamedStep>& steps, const StepContext& context) {
+  for (const NamedStep& entry : steps) {
+    entry.step->rehearse(model, context);
+    entry.step->plan(model, context.target);
+  }
+}
+
+bool has_failed(const StepRecord& record) {
+  return record.outcome.training && !record.outcome.training->failure.empty();
+}
+
 std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
                                   const StepContext& context) {
   std::vector<StepRecord> records;

@@ -25,6 +25,12 @@ struct StepRecord {
 std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& steps,
                                  const Target& target);
 
+// Tries each step that trains on its first batch, in the same way. Throws InputError.
+void rehearse_steps(Model model, const std::vector<NamedStep>& steps, const StepContext& context);
+
+// Whether training went wrong in the step, which then gave its last good state.
+bool has_failed(const StepRecord& record);
+
 // A collective.
 std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
                                   const StepContext& context);

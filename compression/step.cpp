@@ -1,6 +1,7 @@
 #include "compression/step.h"
 
 #include "compression/quantize_step.h"
+#include "compression/train_step.h"
 #include "core/base/text.h"
 
 namespace wring {
@@ -12,7 +13,8 @@ struct StepKind {
 };
 
 const std::vector<StepKind>& registry() {
-  static const std::vector<StepKind> kKinds{{"quantize", make_quantize_step}};
+  static const std::vector<StepKind> kKinds{{"quantize", make_quantize_step},
+                                            {"train", make_train_step}};
   return kKinds;
 }
 

@@ -24,11 +24,14 @@ struct TrainingSettings {
   std::string where;  // the step's place in the recipe
 };
 
+// In the order of OptimizerKind.
+std::vector<std::string> optimizer_names();
+
 // Reads the shared keys. Those that are absent take their values from `defaults`.
 TrainingSettings read_training_settings(const Settings& keys, TrainingSettings defaults = {});
 
 // The model with its parameters, and its batch norms and quantizers as TrainingNodes, but no loss.
-// Constants are folded, so that the names of weights may change, but those of activations do not.
+// Activations keep their names.
 // Throws InputError for a pattern that matches nothing, or if nothing is left to train.
 TrainingProblem make_training_problem(Model model, const TrainingSettings& settings, uint64_t seed);
 

@@ -94,6 +94,20 @@ std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, con
   return named;
 }
 
+std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named, const Model& model,
+                                          const Trial& trial, const Dataset& tune) {
+  if (named.empty() && labels_are_classes(tune, count_classes(model, trial)))
+    return {{.name = "top1"}};
+  std::vector<MetricOptions> metrics;
+  for (const MetricEntry& entry : named) {
+    const MetricTraits traits = metric_traits(entry.options);
+    const bool has_labels = traits.labels_may_be_input || tune.has_labels(entry.options.labels);
+    if (entry.needs_data() && (has_labels || !traits.needs_labels))
+      metrics.push_back(entry.options);
+  }
+  return metrics;
+}
+
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries) {
   std::vector<MetricOptions> options(entries.size());
   std::ranges::transform(entries, options.begin(), &MetricEntry::options);

@@ -14,6 +14,11 @@ namespace wring {
 std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Model& model,
                                              const Trial& trial, const Dataset& data);
 
+// What may choose among the states of training: the `named` metrics that `tune` has the labels for,
+// or with none named, top1 for a classifier. `trial` is on `tune`.
+std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named, const Model& model,
+                                          const Trial& trial, const Dataset& tune);
+
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries);
 
 struct MetricResult {

@@ -5,7 +5,7 @@
 #include "coordinator/evaluation.h"
 #include "coordinator/format.h"
 #include "coordinator/output_folder.h"
-#include "core/base/error.h"
+#include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/graph/onnx.h"
@@ -16,15 +16,6 @@
 
 namespace wring {
 namespace {
-
-// Says which file or key an InputError of `check` is about.
-void in_context(const std::string& where, const std::function<void()>& check) {
-  try {
-    check();
-  } catch (const InputError& error) {
-    throw InputError("{}: {}", where, error.what());
-  }
-}
 
 void require_data_for_metrics(const Recipe& recipe) {
   for (const MetricEntry& entry : recipe.metrics) {
@@ -57,6 +48,24 @@ std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
   return data;
 }
 
+void add_label_array(DatasetOptions& options, const std::string& name) {
+  if (name != "labels" && std::ranges::count(options.label_arrays, name) == 0) {
+    options.label_arrays.push_back(name);
+  }
+}
+
+Split with_labels_of_metrics(Split split, const std::vector<MetricEntry>& metrics) {
+  for (const MetricEntry& entry : metrics) add_label_array(split.options, entry.options.labels);
+  return split;
+}
+
+Split with_labels_of_steps(Split split, const std::vector<StepPlan>& plans) {
+  for (const StepPlan& plan : plans) {
+    for (const std::string& name : plan.label_arrays) add_label_array(split.options, name);
+  }
+  return split;
+}
+
 void prepare_evaluation(Job& job) {
   job.metrics = job.recipe.metrics;
   const auto found = job.recipe.splits.find("eval");
@@ -65,13 +74,7 @@ void prepare_evaluation(Job& job) {
     return;
   }
 
-  Split split = found->second;
-  std::vector<std::string>& arrays = split.options.label_arrays;
-  for (const MetricEntry& entry : job.metrics) {
-    const std::string& labels = entry.options.labels;
-    if (labels != "labels" && std::ranges::find(arrays, labels) == arrays.end())
-      arrays.push_back(labels);
-  }
+  const Split split = with_labels_of_metrics(found->second, job.metrics);
   job.eval = open_split(job, split);
   job.metrics = add_default_metrics(job.metrics, job.model, *job.trial, *job.eval);
   in_context(split.where,
@@ -91,13 +94,49 @@ void prepare_calibration(Job& job) {
   job.calibration = open_split(job, found->second);
 }
 
+void prepare_tuning(Job& job) {
+  const auto found = job.recipe.splits.find("tune");
+  if (found == job.recipe.splits.end()) return;
+  const Split split =
+      with_labels_of_steps(with_labels_of_metrics(found->second, job.recipe.metrics), job.plans);
+  job.tune = open_split(job, split);
+  job.tune_metrics = tuning_metrics(job.recipe.metrics, job.model, *job.trial, *job.tune);
+  in_context(split.where,
+             [&] { job.worker.check_metrics(job.model, *job.tune, job.tune_metrics); });
+}
+
+void prepare_training(Job& job) {
+  const auto reader = std::ranges::find_if(job.plans, &StepPlan::trains);
+  if (reader == job.plans.end()) return;
+  const auto found = job.recipe.splits.find("train");
+  if (found == job.recipe.splits.end()) {
+    throw InputError("{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
+                     job.recipe.file, job.recipe.steps[reader - job.plans.begin()].name);
+  }
+  const Split split = with_labels_of_steps(found->second, job.plans);
+  in_context(split.where, [&] {
+    job.train =
+        open_training_data({split.options, split.shuffle, split.augment}, input_specs(job.model));
+  });
+  prepare_tuning(job);
+}
+
+std::string describe_batches(int64_t samples, int64_t batches, int64_t batch_size) {
+  return fmt::format("{} in {} of up to {}", count_of(samples, "sample"),
+                     count_of(batches, "batch", "batches"), batch_size);
+}
+
 std::string describe_split(const Job& job, const std::string& name) {
+  if (name == "train" && job.train) {
+    return describe_batches(job.train->sample_count(), job.train->batch_count(),
+                            job.train->batch_size());
+  }
   const Dataset* data = nullptr;
+  if (name == "tune") data = job.tune.get();
   if (name == "calibration") data = job.calibration.get();
   if (name == "eval") data = job.eval.get();
   if (data == nullptr) return "not read by any step";
-  return fmt::format("{} in {} of up to {}", count_of(data->sample_count(), "sample"),
-                     count_of(data->batch_count(), "batch", "batches"), data->batch_size());
+  return describe_batches(data->sample_count(), data->batch_count(), data->batch_size());
 }
 
 std::string describe_metrics(const std::vector<MetricEntry>& metrics) {
@@ -110,6 +149,9 @@ std::string describe_metrics(const std::vector<MetricEntry>& metrics) {
 }
 
 std::string describe_step(size_t index, const NamedStep& step, const StepPlan& plan) {
+  if (plan.trains && plan.layers.empty()) {
+    return fmt::format("\nstep {}, {}: {}\n", index + 1, step.name, plan.summary);
+  }
   Table left_alone;
   for (const LayerOutcome& layer : plan.layers) {
     if (!layer.compressed) left_alone.push_back({layer.name, layer.op, layer.detail});
@@ -138,9 +180,16 @@ Job::Job(Team& job_team, Recipe job_recipe)
   in_context(recipe.model.string(), [&] { require_supported(model); });
   plans = plan_steps(model, recipe.steps, *recipe.target);
   prepare_evaluation(*this);
+  prepare_training(*this);
   prepare_calibration(*this);
+  if (train) rehearse_steps(model, recipe.steps, step_context());
   team.barrier();
   hardware.choice.explain();
+}
+
+StepContext Job::step_context() {
+  return {worker,      *recipe.target, calibration.get(), recipe.seed,
+          train.get(), tune.get(),     tune_metrics,      &model};
 }
 
 std::string describe_plan(const Job& job) {

@@ -8,6 +8,7 @@
 #include "coordinator/recipe.h"
 #include "coordinator/scheduler.h"
 #include "coordinator/trial.h"
+#include "core/data/training_data.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -20,6 +21,9 @@ struct Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
+  // It refers to the job, whose `model` is the original.
+  StepContext step_context();
+
   Team& team;
   Recipe recipe;
   int threads;
@@ -30,9 +34,12 @@ struct Job {
   Model model;
   std::vector<StepPlan> plans;           // one for each step
   std::unique_ptr<Dataset> calibration;  // null if no step reads it
-  std::unique_ptr<Dataset> eval;         // null if the recipe has none
-  std::vector<MetricEntry> metrics;      // with the defaults; empty if there is no evaluation
-  std::optional<Trial> trial;            // on `calibration`, or else on `eval`
+  std::unique_ptr<TrainingData> train;   // null if no step trains
+  std::unique_ptr<Dataset> tune;         // null then too, or if the recipe has none
+  std::vector<MetricOptions> tune_metrics;
+  std::unique_ptr<Dataset> eval;     // null if the recipe has none
+  std::vector<MetricEntry> metrics;  // with the defaults; empty if there is no evaluation
+  std::optional<Trial> trial;        // on `calibration`, or else on `tune` or `eval`
 };
 
 // What `wring check` prints.

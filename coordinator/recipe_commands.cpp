@@ -77,10 +77,11 @@ Report begin_report(const Job& job) {
 void compress(Job& job, const fs::path& file, Report& report) {
   const Recipe& recipe = job.recipe;
   const Stopwatch steps;
-  // Without an evaluation, the original's weights can be freed as the steps replace them.
-  Model model = job.metrics.empty() ? std::move(job.model) : job.model;
-  report.steps = run_steps(model, recipe.steps,
-                           {job.worker, *recipe.target, job.calibration.get(), recipe.seed});
+  // If nothing reads the original again, its weights can be freed as the steps replace them.
+  const bool reads_original = !job.metrics.empty() || !job.tune_metrics.empty() ||
+                              std::ranges::any_of(job.plans, &StepPlan::reads_original);
+  Model model = reads_original ? job.model : std::move(job.model);
+  report.steps = run_steps(model, recipe.steps, job.step_context());
   report.timings.steps = steps.seconds();
 
   const Stopwatch writing;
@@ -160,7 +161,8 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   report.timings.evaluation = evaluation.seconds();
   report.timings.total = whole.seconds();
 
-  const ExitStatus status = check_gates(report.metrics);
+  ExitStatus status = check_gates(report.metrics);
+  if (std::ranges::any_of(report.steps, has_failed)) status = ExitStatus::kFailed;
   if (folder) publish(*folder, std::move(report));
   return status;
 }

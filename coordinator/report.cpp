@@ -36,6 +36,25 @@ Json metric_json(const MetricResult& result) {
           {"passed", or_null(result.passed)}};
 }
 
+Json training_json(const TrainingLog& log) {
+  Json curve = Json::array();
+  for (const CurvePoint& point : log.curve) {
+    Json terms = Json::object();
+    for (const auto& [name, value] : point.terms) terms[name] = value;
+    curve.push_back({{"iteration", point.iteration},
+                     {"epoch", point.epoch},
+                     {"learning_rate", point.learning_rate},
+                     {"loss", or_null(point.loss)},
+                     {"terms", terms},
+                     {"metric", or_null(point.metric)}});
+  }
+  return {{"iterations", log.iterations},
+          {"kept_iteration", log.kept_iteration},
+          {"failure", log.failure.empty() ? Json() : Json(log.failure)},
+          {"metric", log.metric.empty() ? Json() : Json(log.metric)},
+          {"curve", curve}};
+}
+
 Json step_json(const StepRecord& step) {
   Json layers = Json::array();
   for (const LayerOutcome& layer : step.outcome.layers) {
@@ -57,7 +76,8 @@ Json step_json(const StepRecord& step) {
           {"name", step.name},
           {"seconds", step.seconds},
           {"layers", layers},
-          {"tensors", tensors}};
+          {"tensors", tensors},
+          {"training", step.outcome.training ? training_json(*step.outcome.training) : Json()}};
 }
 
 Json pair_json(const BeforeAndAfter& pair) {
@@ -89,6 +109,21 @@ std::vector<std::string> metric_row(const MetricResult& result) {
     row.push_back((*result.passed ? "passed " : "MISSED ") + describe_gate(result.entry));
   }
   return row;
+}
+
+std::string describe_outcome(const StepOutcome& outcome) {
+  if (!outcome.training) {
+    return fmt::format("compressed {} of {}",
+                       std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
+                       count_of(std::ssize(outcome.layers), "layer"));
+  }
+  const TrainingLog& log = *outcome.training;
+  if (!log.failure.empty()) return "FAILED: " + log.failure;
+  std::string text = fmt::format("{}, last loss {}", count_of(log.iterations, "step"),
+                                 format_score(log.curve.back().loss.value_or(NAN)));
+  if (log.metric.empty()) return text;
+  return text +
+         fmt::format("; kept step {}, the best by {} on tune", log.kept_iteration, log.metric);
 }
 
 }  // namespace
@@ -134,10 +169,7 @@ std::string report_summary(const Report& report) {
 
   std::string text = format_table(table) + "\n";
   for (const StepRecord& step : report.steps) {
-    const std::vector<LayerOutcome>& layers = step.outcome.layers;
-    text += fmt::format("{}: compressed {} of {}\n", step.name,
-                        std::ranges::count(layers, true, &LayerOutcome::compressed),
-                        count_of(std::ssize(layers), "layer"));
+    text += fmt::format("{}: {}\n", step.name, describe_outcome(step.outcome));
   }
   if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
   if (report.steps.empty()) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/tensor/device.h"
+#include "core/tensor/layout.h"
 #include "worker/communicator.h"
 #include "worker/cores.h"
 #include "worker/reducer.h"
@@ -162,6 +163,17 @@ void Team::reduce_in_bulk(std::span<int64_t> values, Reduction reduction) {
   Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
   reducer_->all_reduce(message, reduction);
   message.device().transfer(values.data(), message.address(), values.size_bytes());
+}
+
+void Team::reduce_as_agreed(Tensor& values, Reduction reduction) {
+  Device& home = values.device();
+  if (reducer_) {
+    reducer_->all_reduce(values, reduction);
+  } else {
+    values = to_device(values, host());
+    communicator_->all_reduce(values, reduction);
+  }
+  values = to_device(values, home);
 }
 
 std::string Team::broadcast(std::string bytes) {

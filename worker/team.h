@@ -16,6 +16,7 @@ class Communicator;
 class Device;
 class Reducer;
 struct ReducerOptions;
+class Tensor;
 enum class Reduction : uint8_t;
 
 // A fault in the data. Whichever rank was dealt that batch would have met it, so no rank is named.
@@ -53,6 +54,9 @@ class Team {
   void connect(Device& device, const ReducerOptions& options);
   // The same as sum() or max(), for large messages.
   void reduce_in_bulk(std::span<int64_t> values, Reduction reduction);
+  // Of a row-major tensor on any device. It does not ask whether a rank has failed, so it must come
+  // straight after another collective.
+  void reduce_as_agreed(Tensor& values, Reduction reduction);
   std::string broadcast(std::string bytes);  // from rank 0
   std::vector<std::string> all_gather(const std::string& bytes);
   void barrier();

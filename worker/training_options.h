@@ -41,10 +41,10 @@ struct TrainingOptions {
   std::optional<int64_t> tune_every;
 };
 
-enum class LossKind : uint8_t { kCrossEntropy, kBce, kMse, kL1 };
+enum class LossKind : uint8_t { kCrossEntropy, kBce, kMse, kL1, kAuto };
 
 struct LabelLossOptions {
-  LossKind kind = LossKind::kCrossEntropy;
+  LossKind kind = LossKind::kAuto;
   std::string output;             // empty for the first
   std::string labels = "labels";  // an array of the data, or an input of the model
   std::optional<int64_t> ignore_label;

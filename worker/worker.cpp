@@ -97,6 +97,8 @@ std::vector<InputSpec> input_specs(const Model& model) {
 Worker::Worker(Team& team, Scheduler& scheduler, Device& device, int threads)
     : team_(team), scheduler_(scheduler), device_(device), threads_(std::max(threads, 1)) {}
 
+Pass Worker::pass() const { return {team_, scheduler_, device_, threads_}; }
+
 std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dataset& data,
                                                    const std::vector<StatsRequest>& requests) {
   const std::vector<StatsRequest> combined = combine_requests(requests);

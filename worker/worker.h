@@ -14,6 +14,7 @@ namespace wring {
 
 class Scheduler;
 class Team;
+struct Pass;
 
 struct Candidate {
   const Model* model;
@@ -50,6 +51,9 @@ class Worker {
   // same object it runs once. `data` may be null if every metric is a `command`.
   std::vector<Scores> evaluate(const Candidate& baseline, const Candidate& compressed,
                                const Dataset* data, const std::vector<MetricOptions>& metrics);
+
+  // For the passes of training.h.
+  Pass pass() const;
 
  private:
   Team& team_;

@@ -46,8 +46,12 @@ def run_benchmark(
     description: str | None,
     models: Iterable[str],
     measure: Callable[[Path, Wring, Results], None],
+    prepared: bool = True,
 ) -> None:
-    """Calls `measure` with each chosen model's folder, and exits with 1 if any check missed."""
+    """Calls `measure` with each chosen model's folder, and exits with 1 if any check missed.
+
+    Unless the models are `prepared`, `measure` makes them itself, and the folder only names one.
+    """
     parser = argparse.ArgumentParser(description=description)
     names = list(models)
     parser.add_argument("models", nargs="*", choices=names, help="default: all")
@@ -58,7 +62,7 @@ def run_benchmark(
     parser.add_argument("--ranks", type=int, default=2)
     arguments = parser.parse_args()
     folders = [arguments.work.resolve() / name for name in arguments.models or names]
-    if missing := [folder.name for folder in folders if not folder.exists()]:
+    if prepared and (missing := [folder.name for folder in folders if not folder.exists()]):
         parser.error(f"not in {arguments.work}: run bench/prepare.py {' '.join(missing)}")
 
     missed = False

@@ -119,6 +119,7 @@ def main() -> None:
     test_images = read_idx(data / "t10k-images-idx3-ubyte.gz")[:EVALUATION_IMAGES]
     test_labels = read_idx(data / "t10k-labels-idx1-ubyte.gz")[:EVALUATION_IMAGES]
     write_idx(here / "calibration-images.idx.gz", train_images[:CALIBRATION_IMAGES])
+    write_idx(here / "calibration-labels.idx.gz", train_labels[:CALIBRATION_IMAGES])
     write_idx(here / "eval-images.idx.gz", test_images)
     write_idx(here / "eval-labels.idx.gz", test_labels)
 

@@ -101,6 +101,17 @@ std::vector<std::string> unsupported_nodes(const Model& model) {
   return list_problems(needed_part(model, {}));
 }
 
+Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
+                  const NodeKernels& replaced) {
+  const FoldingRules rules{
+      .kept = {observed.begin(), observed.end()},
+      .may_fold = [&](const Node& node) { return !replaced.contains(node.name); }};
+  Model prepared = needed_part(model, rules.kept);
+  refuse_if_any(list_problems(prepared));
+  evaluate_constants(prepared, rules);
+  return make_plan(prepared, device, observed, replaced);
+}
+
 struct Executor::State {
   Device* device;
   std::vector<std::string> input_names;
@@ -111,11 +122,7 @@ struct Executor::State {
 Executor::Executor(const Model& model, Device& device, const std::vector<std::string>& observed)
     : state_(std::make_unique<State>(State{&device, model.graph.inputs})) {
   require_defined(model, observed);
-  const FoldingRules rules{.kept = {observed.begin(), observed.end()}};
-  Model prepared = needed_part(model, rules.kept);
-  refuse_if_any(list_problems(prepared));
-  evaluate_constants(prepared, rules);
-  state_->plan = make_plan(prepared, device, observed);
+  state_->plan = prepare_plan(model, device, observed);
   for (const std::string& name : model.graph.inputs) {
     state_->inputs.push_back({name, model.types.at(name).dtype, known_shape(model, name)});
   }

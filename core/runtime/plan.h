@@ -39,8 +39,17 @@ struct Plan {
   int slot_count = 0;
 };
 
+// Kernels to run in place of some nodes' own, by node name. Such a node is neither folded nor
+// fused.
+using NodeKernels = std::map<std::string, Kernel>;
+
+// Prunes a copy of the model, folds its constants and plans it. Throws as require_supported does.
+Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
+                  const NodeKernels& replaced = {});
+
 // Plans the main graph of a model that is pruned and has only supported nodes.
-Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed);
+Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
+               const NodeKernels& replaced);
 
 // `x` on `device`, unless it is a few integers: shapes and indices are read by the host.
 Tensor place(const Tensor& x, Device& device);

@@ -17,7 +17,9 @@ struct Context {
   const Model& model;
   Device& device;
   GraphIndex index;
+  const NodeKernels& replaced;
   NameSet observed;
+  NameSet unfused;  // the observed tensors, and the outputs of replaced nodes
   std::unordered_map<std::string, std::vector<size_t>> observed_positions;
   std::unordered_map<std::string, Tensor> placed_constants;
 };
@@ -60,7 +62,9 @@ class Planner {
       const std::vector<std::string> captures = variable_captures(node);
       step.kernel = value_operator->build(reader, plan_bodies(node, captures));
       for (const std::string& name : captures) inputs.push_back({name});
-    } else if (auto fusion = fuse(Match(context_.model, context_.index, context_.observed, node))) {
+    } else if (context_.replaced.contains(node.name)) {
+      step.kernel = on_values(context_.replaced.at(node.name));
+    } else if (auto fusion = fuse(Match(context_.model, context_.index, context_.unfused, node))) {
       named = fusion->main_node;
       step.kernel = on_values(std::move(fusion->kernel));
       inputs = std::move(fusion->inputs);
@@ -145,8 +149,15 @@ class Planner {
 
 }  // namespace
 
-Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed) {
-  Context context{model, device, GraphIndex(model.graph), {observed.begin(), observed.end()}};
+Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
+               const NodeKernels& replaced) {
+  Context context{
+      model, device, GraphIndex(model.graph), replaced, {observed.begin(), observed.end()}};
+  context.unfused = context.observed;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (replaced.contains(node.name))
+      context.unfused.insert(node.outputs.begin(), node.outputs.end());
+  });
   for (size_t i = 0; i < observed.size(); ++i) context.observed_positions[observed[i]].push_back(i);
   return Planner(context, model.graph).plan({});
 }

@@ -15,6 +15,7 @@ import pytest
 import yaml
 from onnx import helper, numpy_helper
 from quantized import Quantized, normal
+from training import Trained
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build" / "wring"
@@ -183,6 +184,43 @@ def quantize(tmp_path, wring, write_recipe):
         }
         result = wring("run", write_recipe(defaults | recipe), ranks=ranks, status=status)
         return result.stderr if status else Quantized(model, folder / "out", inputs, result.stderr)
+
+    return run
+
+
+@pytest.fixture
+def train(tmp_path, wring, write_recipe):
+    """train(model, arrays, options, ranks=None, status=0, split={}, ...) gives a Trained.
+
+    `arrays` is a dict, or a list of them, one a batch. With status 2 it gives the message instead.
+    """
+    numbers = itertools.count()
+
+    def save(arrays, path):
+        if isinstance(arrays, dict):
+            np.savez(path.with_suffix(".npz"), **arrays)
+            return path.with_suffix(".npz")
+        path.mkdir()
+        for number, batch in enumerate(arrays):
+            np.savez(path / f"{number}.npz", **batch)
+        return path
+
+    def run(model, arrays, options, ranks=None, status=0, split=None, tune=None, **recipe):
+        folder = tmp_path / f"run{next(numbers)}"
+        folder.mkdir()
+        data = {"train": {"path": save(arrays, folder / "train"), **(split or {})}}
+        if tune is not None:
+            data["tune"] = {"path": save(tune, folder / "tune")}
+        steps = [*recipe.pop("before", []), {"train": options}]
+        if len(steps) > 1:
+            data["calibration"] = {"path": data["train"]["path"]}
+        content = {"model": model, "output": folder / "out", "threads": 1, "data": data}
+        path = write_recipe(content | {"steps": steps} | recipe)
+        result = wring("run", path, ranks=ranks, status=status)
+        if status == 2:
+            assert not (folder / "out" / "model.onnx").exists()
+            return result.stderr
+        return Trained(model, folder / "out" / "model.onnx", result.stderr)
 
     return run
 

@@ -1,0 +1,220 @@
+#include "compression/training.h"
+
+#include <algorithm>
+
+#include "core/base/context.h"
+#include "core/base/log.h"
+#include "core/base/random.h"
+#include "core/base/text.h"
+#include "core/data/training_data.h"
+#include "core/graph/edit.h"
+#include "core/runtime/preparation.h"
+#include "core/runtime/simplify.h"
+#include "core/runtime/weights.h"
+#include "quant/qdq.h"
+#include "worker/batch_norm.h"
+#include "worker/label_loss.h"
+#include "worker/pass.h"
+#include "worker/training.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+// A model that was exported for training would go on using batch statistics and dropping values.
+void leave_training_mode(Model& model) {
+  for_each_node(model.graph, [](Node& node) {
+    if (node.op == "Dropout") node.inputs.resize(1);
+    if (node.op == "BatchNormalization" && node.attributes.erase("training_mode") > 0) {
+      node.outputs.resize(1);
+    }
+  });
+}
+
+// The layers whose weights must stay.
+NameSet match_frozen(const std::vector<Weight>& weights, const std::vector<Mention>& patterns) {
+  std::vector<std::string> layers;
+  NameSet seen;
+  for (const Weight& weight : weights) {
+    std::ranges::copy_if(weight.layers, std::back_inserter(layers),
+                         [&](const std::string& layer) { return seen.insert(layer).second; });
+  }
+  NameSet frozen;
+  for (const Mention& pattern : patterns) {
+    const auto matches = [&](const std::string& layer) {
+      return matches_glob(pattern.text, layer);
+    };
+    if (std::ranges::none_of(layers, matches)) {
+      throw InputError("{}: '{}' matches no node that has weights; {}", pattern.where, pattern.text,
+                       suggest(pattern.text, layers));
+    }
+    std::ranges::copy_if(layers, std::inserter(frozen, frozen.end()), matches);
+  }
+  return frozen;
+}
+
+void initialize(Model& model, const std::vector<Weight>& weights, uint64_t seed) {
+  for_each_graph(model.graph, [&](Graph& graph) {
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const auto constant = graph.constants.find(weights[i].name);
+      if (constant == graph.constants.end()) continue;
+      constant->second =
+          initial_values(weights[i].role, constant->second.shape(), random_bits(seed, i));
+      constant->second.freeze();
+    }
+  });
+}
+
+// Those of sub-graphs stay frozen, since ranks differ in how often they run.
+void synchronize_batch_norms(TrainingProblem& problem, const NameSet& frozen) {
+  const GraphIndex index(problem.model.graph);
+  for (const Node& node : problem.model.graph.nodes) {
+    if (node.op == "BatchNormalization" && !frozen.contains(node.name) &&
+        index.constant(node.input(3)) != nullptr && index.constant(node.input(4)) != nullptr) {
+      problem.nodes[node.name] = make_synchronized_batch_norm(node, index);
+    }
+  }
+}
+
+size_t count_synchronized(const TrainingProblem& problem) {
+  return std::ranges::count_if(problem.model.graph.nodes, [&](const Node& node) {
+    return node.op == "BatchNormalization" && problem.nodes.contains(node.name);
+  });
+}
+
+std::string describe_batch_norms(const TrainingProblem& problem) {
+  size_t all = 0;
+  for_each_node(problem.model.graph,
+                [&](const Node& node) { all += node.op == "BatchNormalization" ? 1 : 0; });
+  if (all == 0) return "";
+  const size_t synchronized = count_synchronized(problem);
+  return fmt::format("; batch norms: {} synchronized, {} frozen", synchronized, all - synchronized);
+}
+
+// The first metric that reads labels, since the others favour whatever is most like the original.
+const MetricOptions* choose_metric(const std::vector<MetricOptions>& metrics) {
+  const auto labelled = std::ranges::find_if(
+      metrics, [](const MetricOptions& metric) { return metric_traits(metric).needs_labels; });
+  if (labelled != metrics.end()) return &*labelled;
+  return metrics.empty() ? nullptr : &metrics.front();
+}
+
+std::optional<Judge> make_judge(const TrainingProblem& problem, const StepContext& context,
+                                const Strip& strip) {
+  if (context.tune == nullptr) return std::nullopt;
+  const MetricOptions* metric = choose_metric(context.metrics);
+  if (metric == nullptr) {
+    return Judge{"loss", false, [&](const Model& model) {
+                   return mean_loss(context.worker.pass(), problem, model, *context.tune);
+                 }};
+  }
+  const MetricTraits traits = metric_traits(*metric);
+  return Judge{metric->name, traits.higher_is_better, [&, metric, traits](Model model) {
+                 if (strip) strip(model);
+                 const Candidate baseline{traits.needs_labels ? &model : context.original};
+                 return context.worker.evaluate(baseline, {&model}, context.tune, {*metric})
+                     .front()
+                     .compressed;
+               }};
+}
+
+}  // namespace
+
+TrainingProblem make_training_problem(Model model, const TrainingSettings& settings,
+                                      uint64_t seed) {
+  if (const std::string op = find_quantized_operator(model); !op.empty()) {
+    throw InputError(
+        "{}: the model's file is already quantized (it has {} nodes), so its float weights are "
+        "gone; start from the float model, with a `quantize` step before this one",
+        settings.where, op);
+  }
+  widen_to_float32(model);
+  leave_training_mode(model);
+  std::vector<Weight> weights = separate_weights(model);
+  const NameSet frozen = match_frozen(weights, settings.freeze);
+  std::erase_if(weights, [&](const Weight& weight) {
+    return std::ranges::any_of(weight.layers,
+                               [&](const std::string& layer) { return frozen.contains(layer); });
+  });
+  if (settings.initialize_randomly) initialize(model, weights, seed);
+
+  TrainingProblem problem{std::move(model)};
+  for (const Weight& weight : weights) {
+    if (weight.is_statistic()) continue;
+    const WeightRole role = weight.role;
+    problem.parameters.push_back({weight.name, role == WeightRole::kKernel ||
+                                                   role == WeightRole::kMatrix ||
+                                                   role == WeightRole::kTable});
+  }
+  if (problem.parameters.empty()) {
+    throw InputError("{}: there is nothing to train: {}", settings.where,
+                     frozen.empty() ? "the model has no float32 or float16 weights"
+                                    : "`freeze` matches every layer");
+  }
+  if (settings.sync_batch_norm) synchronize_batch_norms(problem, frozen);
+  add_quantizer_training(problem, settings.quantizers,
+                         [&](const Node& node) { return frozen.contains(node.name); });
+  return problem;
+}
+
+void add_label_loss(TrainingProblem& problem, const TrainingSettings& settings, double weight) {
+  in_context(settings.where, [&] { add_label_loss(problem, settings.loss, weight); });
+}
+
+StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& settings) {
+  const GraphIndex index(problem.model.graph);
+  int64_t values = 0;
+  for (const Parameter& parameter : problem.parameters) {
+    values += index.constant(parameter.name)->size();
+  }
+  const TrainingOptions& loop = settings.loop;
+  StepPlan plan{
+      .summary = fmt::format(
+          "trains {} parameters in {} tensors{}, by {} at a rate of {:g}, {}{}", values,
+          problem.parameters.size(), settings.initialize_randomly ? " from random values" : "",
+          optimizer_names()[static_cast<size_t>(loop.optimizer.kind)], loop.schedule.learning_rate,
+          loop.iterations ? fmt::format("iterations: {}", *loop.iterations)
+                          : fmt::format("epochs: {:g}", loop.epochs),
+          describe_batch_norms(problem)),
+      .trains = true};
+  const std::string& labels = settings.loss.labels;
+  if (labels != LabelLossOptions().labels &&
+      std::ranges::count(problem.model.graph.inputs, labels) == 0) {
+    plan.label_arrays.push_back(labels);
+  }
+  return plan;
+}
+
+void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
+                       const StepContext& context) {
+  in_context(settings.where, [&] {
+    if (context.train->fixed_rows() && count_synchronized(problem) > 0) {
+      throw InputError(
+          "batch norm cannot be synchronized in a model whose batch size is fixed; export it with "
+          "a dynamic batch axis, or set `batch_norm: frozen`");
+    }
+    if (context.tune == nullptr && settings.loop.tune_every) {
+      throw InputError("`tune_every` needs data; add `tune: PATH` under `data`");
+    }
+    rehearse(context.worker.pass(), problem, *context.train);
+    if (context.tune != nullptr && context.metrics.empty()) {
+      in_context("data.tune", [&] { check_loss(context.worker.pass(), problem, *context.tune); });
+    }
+  });
+}
+
+StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
+                         const StepContext& context, Model& result, const Strip& strip) {
+  TrainedModel trained;
+  in_context(settings.where, [&] {
+    trained = train(context.worker.pass(), problem, *context.train, settings.loop,
+                    make_judge(problem, context, strip));
+  });
+  if (!trained.log.failure.empty()) log_warning(settings.where + ": " + trained.log.failure);
+  result = std::move(trained.model);
+  if (strip) strip(result);
+  remove_unused(result);
+  return {.training = std::move(trained.log)};
+}
+
+}  // namespace wring

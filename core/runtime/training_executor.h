@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/runtime/plan.h"
+#include "core/runtime/training_problem.h"
+
+namespace wring {
+
+// Computes a problem's tensors with its TrainingNodes, from parameters that are given each time.
+class TrainingExecutor {
+ public:
+  // `ranks` must outlive the executor, and the records of gradients that it makes.
+  TrainingExecutor(const TrainingProblem& problem, Device& device, StepReducer& ranks);
+
+  // Those of the problem's that its tensors depend on, in the order in which they are first read.
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+
+  // `inputs` must fit the model. `values` has one tensor for each of parameters().
+  NamedTensors run(const NamedTensors& inputs, const Tensors& values) const;
+
+ private:
+  Device& device_;
+  std::vector<std::string> inputs_;
+
+  std::vector<std::string> tensors_;
+  std::vector<Parameter> parameters_;
+  Plan plan_;
+};
+
+// The part of `model` that computes `tensors`, which become its outputs.
+Model computing(Model model, const std::vector<std::string>& tensors);
+
+}  // namespace wring

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "worker/parameters.h"
+#include "worker/training_options.h"
+
+namespace wring {
+
+// For the step that follows `done` of a run's `total`.
+double learning_rate_at(const ScheduleOptions& schedule, int64_t done, int64_t total);
+
+// PyTorch's SGD, Adam and AdamW, after its clip_grad_norm_.
+class Optimizer {
+ public:
+  // `buckets` must outlive the optimizer.
+  Optimizer(const OptimizerOptions& options, std::vector<Bucket>& buckets);
+
+  // Moves the values along their gradients times `gradient_scale`, and spoils the gradients. If
+  // those are not finite it changes nothing, and returns false.
+  bool step(double learning_rate, double gradient_scale);
+
+ private:
+  // Decaying sums of the gradients and of their squares. Adam's averages are these times 1 - beta,
+  // which is left to the scalars to save two passes.
+  struct Moments {
+    Tensor first;
+    Tensor second;
+  };
+
+  double gradient_norm() const;
+  void sgd_step(Bucket& bucket, Moments& moments, double rate) const;
+  void adam_step(Bucket& bucket, Moments& moments, double rate) const;
+
+  OptimizerOptions options_;
+  std::vector<Bucket>& buckets_;
+  std::vector<Moments> moments_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace wring

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/runtime/training_problem.h"
+
+namespace wring {
+
+// Parameters that travel between ranks and are updated together, end to end in float32 vectors.
+struct Bucket {
+  bool decays = true;
+  double rate_multiplier = 1;
+  size_t members = 0;
+  Tensor values;  // replaced by an update, never overwritten
+  Tensor gradient;
+};
+
+// The values and gradients of a problem's parameters, on one device.
+class ParameterStore {
+ public:
+  // `parameters` are constants of `model`, in the order in which a forward pass reads them.
+  ParameterStore(const Model& model, const std::vector<Parameter>& parameters, Device& device);
+
+  // In the order in which a backward pass completes them.
+  std::vector<Bucket>& buckets() { return buckets_; }
+  size_t bucket_of(size_t parameter) const { return places_[parameter].bucket; }
+
+  // A tracked view of each parameter.
+  Tensors leaves() const;
+  // An undefined `gradient` counts as zero.
+  void set_gradient(size_t parameter, const Tensor& gradient);
+  void add_gradient(size_t parameter, const Tensor& gradient);
+
+  // The values of each bucket, which later updates leave as they are.
+  Tensors values() const;
+  // Copies such `values` to the constants of `model`.
+  void write(const Tensors& values, Model& model) const;
+
+ private:
+  struct Place {
+    std::string name;
+    Shape shape;
+    size_t bucket = 0;
+    int64_t offset = 0;
+
+    Tensor in(const Tensor& vector) const;
+  };
+
+  std::vector<Place> places_;
+  std::vector<Bucket> buckets_;
+};
+
+}  // namespace wring

@@ -1,0 +1,185 @@
+#include "worker/trainer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/stats/metric.h"
+#include "core/tensor/autodiff.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "worker/padding.h"
+
+namespace wring {
+namespace {
+
+// This rank's part of `importance` times the loss of a global batch.
+Tensor own_part(const std::vector<LossTerm>& own, const LossSums& whole, double importance) {
+  Tensor loss = Tensor::scalar(0.0F);
+  for (size_t i = 0; i < own.size(); ++i) {
+    const double count = whole.terms[i].count;
+    loss = loss + own[i].total * (count > 0 ? own[i].weight * importance / count : 0);
+  }
+  return loss;
+}
+
+}  // namespace
+
+void LossSums::add(const LossSums& more) {
+  if (terms.empty()) {
+    terms = more.terms;
+    return;
+  }
+  for (size_t i = 0; i < more.terms.size(); ++i) {
+    terms[i].total += more.terms[i].total;
+    terms[i].count += more.terms[i].count;
+  }
+}
+
+double LossSums::loss() const {
+  double loss = 0;
+  for (const Term& term : terms) loss += term.weight * term.mean();
+  return loss;
+}
+
+bool LossSums::counts_anything() const {
+  return std::ranges::any_of(terms, [](const Term& term) { return term.count > 0; });
+}
+
+std::vector<LossTerm> loss_terms(const TrainingProblem& problem, NamedTensors tensors,
+                                 const Batch& batch) {
+  const Padding padding(batch);
+  for (auto& [name, value] : tensors) {
+    value = padding.without_repeats(value, axis_hints(problem.model, name));
+  }
+  const Tensor mask = batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
+  std::vector<LossTerm> terms;
+  for (const Loss& loss : problem.losses) {
+    std::ranges::move(loss({tensors, batch.labels, mask}), std::back_inserter(terms));
+  }
+  return terms;
+}
+
+Trainer::Trainer(const TrainingProblem& problem, const TrainingData& data,
+                 const OptimizerOptions& options, Team& team, Device& device, int threads)
+    : problem_(problem),
+      data_(data),
+      exchange_(team, threads),
+      executor_(problem, device, exchange_),
+      parameters_(problem.model, executor_.parameters(), device),
+      optimizer_(options, parameters_.buckets()),
+      values_before_update_(parameters_.values()) {
+  if (executor_.parameters().empty()) {
+    throw InputError("the loss depends on no weight that may change; check `output` and `freeze`");
+  }
+}
+
+Trainer::Outcome Trainer::step(int64_t batches, const std::function<Share()>& next_share,
+                               double learning_rate) {
+  Outcome outcome;
+  exchange_.run([&] { outcome = compute_step(batches, next_share, learning_rate); });
+  return outcome;
+}
+
+Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Share()>& next_share,
+                                       double learning_rate) {
+  Outcome outcome;
+  double total_importance = 0;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    const Share share = next_share();
+    const Tensors leaves = parameters_.leaves();
+    std::vector<LossTerm> own = forward(share, leaves);
+    const LossSums whole = sum_over_ranks(own);
+    outcome.losses.add(whole);
+    if (!std::isfinite(whole.loss())) return {outcome.losses, "loss"};
+
+    // The counts of later batches are not known yet, so the division comes at the end. That has
+    // room for one count: several terms have only the samples in common.
+    double importance = 1;
+    if (batches > 1) {
+      importance =
+          own.size() == 1 ? whole.terms[0].count : static_cast<double>(share.global_samples);
+    }
+    total_importance += importance;
+    const Tensor loss = own_part(own, whole, importance);
+    own.clear();
+    gather_gradients(loss, leaves, batch == 0, batch + 1 == batches);
+  }
+  exchange_.finish_sums();
+
+  Tensors values = parameters_.values();
+  if (!optimizer_.step(learning_rate, total_importance > 0 ? 1 / total_importance : 1)) {
+    return {outcome.losses, "gradient"};
+  }
+  values_before_update_ = std::move(values);
+  for (const auto& [name, node] : problem_.nodes) node->end_step(exchange_);
+  return outcome;
+}
+
+std::vector<LossTerm> Trainer::forward(const Share& share, const Tensors& leaves) {
+  std::vector<LossTerm> sums;
+  for (const auto& [batch, stands_in] : share.pieces) {
+    exchange_.set_local_samples(stands_in ? 0 : batch.samples);
+    std::vector<LossTerm> terms;
+    try {
+      terms = loss_terms(problem_, executor_.run(batch.inputs, leaves), batch);
+    } catch (const LabelError& error) {
+      throw InputError("{}: {}", data_.locate_label(share.epoch, batch.first_sample + error.row()),
+                       error.what());
+    }
+    for (size_t i = 0; i < terms.size(); ++i) {
+      // A stand-in still goes back through the model, to join the reductions on the way.
+      if (stands_in) terms[i] = {terms[i].name, terms[i].total * 0.0, 0, terms[i].weight};
+      if (i >= sums.size()) continue;
+      terms[i].total = terms[i].total + sums[i].total;
+      terms[i].count += sums[i].count;
+    }
+    sums = std::move(terms);
+  }
+  return sums;
+}
+
+LossSums Trainer::sum_over_ranks(const std::vector<LossTerm>& own) {
+  std::vector<double> numbers;
+  for (const LossTerm& term : own) {
+    numbers.insert(numbers.end(), {term.total.item<double>(), term.count});
+  }
+  numbers = exchange_.sum(Tensor::of(numbers)).to_vector<double>();
+  LossSums whole;
+  for (size_t i = 0; i < own.size(); ++i) {
+    whole.terms.push_back({own[i].name, own[i].weight, numbers[2 * i], numbers[2 * i + 1]});
+  }
+  return whole;
+}
+
+// In a step's last batch, each bucket sets out as soon as it and those before it are whole.
+void Trainer::gather_gradients(const Tensor& loss, const Tensors& leaves, bool is_first,
+                               bool is_last) {
+  std::vector<Bucket>& buckets = parameters_.buckets();
+  std::vector<size_t> delivered(buckets.size());
+  size_t sent = 0;
+  backward(loss, leaves, [&](size_t parameter, const Tensor& gradient) {
+    if (is_first) {
+      parameters_.set_gradient(parameter, gradient);
+    } else {
+      parameters_.add_gradient(parameter, gradient);
+    }
+    ++delivered[parameters_.bucket_of(parameter)];
+    while (is_last && sent < buckets.size() && delivered[sent] == buckets[sent].members) {
+      exchange_.start_sum(buckets[sent++].gradient);
+    }
+  });
+}
+
+void Trainer::undo_last_update() {
+  std::vector<Bucket>& buckets = parameters_.buckets();
+  for (size_t i = 0; i < buckets.size(); ++i) buckets[i].values = values_before_update_[i];
+}
+
+Model Trainer::model() const {
+  Model model = problem_.model;
+  parameters_.write(parameters_.values(), model);
+  for (const auto& [name, node] : problem_.nodes) node->store(model);
+  return model;
+}
+
+}  // namespace wring

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/runtime/training_executor.h"
+#include "worker/exchange.h"
+#include "worker/optimizer.h"
+#include "worker/shares.h"
+
+namespace wring {
+
+// The terms of a loss, over any number of samples.
+struct LossSums {
+  struct Term {
+    std::string name;
+    double weight = 1;
+    double total = 0;
+    double count = 0;
+
+    double mean() const { return count > 0 ? total / count : 0; }
+  };
+  std::vector<Term> terms;
+
+  void add(const LossSums& more);
+  double loss() const;
+  bool counts_anything() const;
+};
+
+// The terms of every loss of `problem`, given its `tensors` for `batch`.
+std::vector<LossTerm> loss_terms(const TrainingProblem& problem, NamedTensors tensors,
+                                 const Batch& batch);
+
+// Takes optimizer steps, together with the other ranks' trainers.
+class Trainer {
+ public:
+  // The references must outlive the trainer.
+  Trainer(const TrainingProblem& problem, const TrainingData& data, const OptimizerOptions& options,
+          Team& team, Device& device, int threads);
+
+  struct Outcome {
+    LossSums losses;     // over all ranks
+    std::string spoilt;  // "loss" or "gradient", if it was not finite; then nothing was updated
+  };
+  // A collective, for use inside Team::guard: one step, over `batches` shares from `next_share`.
+  Outcome step(int64_t batches, const std::function<Share()>& next_share, double learning_rate);
+
+  // Takes back the last update, so that the parameters are the last that gave finite results.
+  void undo_last_update();
+
+  // The problem's model, with the parameters and the state of its nodes as they are now.
+  Model model() const;
+
+ private:
+  Outcome compute_step(int64_t batches, const std::function<Share()>& next_share,
+                       double learning_rate);
+  std::vector<LossTerm> forward(const Share& share, const Tensors& leaves);
+  LossSums sum_over_ranks(const std::vector<LossTerm>& own);
+  void gather_gradients(const Tensor& loss, const Tensors& leaves, bool is_first, bool is_last);
+
+  const TrainingProblem& problem_;
+  const TrainingData& data_;
+  Exchange exchange_;
+  TrainingExecutor executor_;
+  ParameterStore parameters_;
+  Optimizer optimizer_;
+  Tensors values_before_update_;
+};
+
+}  // namespace wring

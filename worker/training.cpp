@@ -1,0 +1,232 @@
+#include "worker/training.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+#include "core/base/log.h"
+#include "core/stats/metric.h"
+#include "core/tensor/math.h"
+#include "worker/pass.h"
+#include "worker/team.h"
+#include "worker/trainer.h"
+
+namespace wring {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kPointsInCurve = 50;
+constexpr int64_t kFewestJudgements = 4;
+constexpr std::chrono::seconds kTimeBetweenLines{10};
+
+int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / parts; }
+
+int64_t count_batches(const TrainingOptions& options, const TrainingData& data) {
+  if (options.iterations) return *options.iterations * options.accumulate;
+  return std::max<int64_t>(1,
+                           std::llround(options.epochs * static_cast<double>(data.batch_count())));
+}
+
+class TrainingRun {
+ public:
+  TrainingRun(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
+              const TrainingOptions& options, const std::optional<Judge>& judge)
+      : data_(data),
+        options_(options),
+        judge_(judge),
+        batches_(count_batches(options, data)),
+        iterations_(divide_up(batches_, options.accumulate)),
+        log_every_(options.log_every.value_or(divide_up(iterations_, kPointsInCurve))),
+        judge_every_(
+            options.tune_every.value_or(std::min(divide_up(data.batch_count(), options.accumulate),
+                                                 divide_up(iterations_, kFewestJudgements)))),
+        reader_(data, batches_, pass.team.rank(), pass.team.size()),
+        trainer_(problem, data, options.optimizer, pass.team, pass.device, pass.threads) {}
+
+  TrainedModel run() && {
+    log_info(fmt::format("training: {} steps, over {} samples in batches of up to {}", iterations_,
+                         data_.sample_count(), data_.batch_size()));
+    if (judge_) {
+      log_.metric = judge_->metric;
+      add_point({.metric = consider(0)});
+    }
+    while (log_.iterations < iterations_ && log_.failure.empty()) take_step();
+    if (!judge_ && log_.failure.empty()) consider(iterations_);
+    if (judge_) {
+      log_info(fmt::format("training: keeping step {}, whose {} on the tune data is {:.6g}",
+                           log_.kept_iteration, log_.metric, best_score_));
+    }
+    if (!counted_anything_ && log_.failure.empty()) {
+      throw InputError("every label was ignored or masked; check `ignore_label` and `mask`");
+    }
+    return {std::move(*kept_), std::move(log_)};
+  }
+
+ private:
+  void take_step() {
+    const double rate = learning_rate_at(options_.schedule, log_.iterations, iterations_);
+    const Trainer::Outcome outcome = trainer_.step(
+        std::min(options_.accumulate, batches_ - reader_.batches_read()),
+        [this] { return reader_.next(); }, rate);
+    if (!outcome.spoilt.empty()) return stop(outcome.spoilt);
+    counted_anything_ |= outcome.losses.counts_anything();
+    since_point_.add(outcome.losses);
+
+    const int64_t done = ++log_.iterations;
+    const bool judges = judge_ && (done % judge_every_ == 0 || done == iterations_);
+    if (!judges && done % log_every_ != 0 && done != iterations_) return;
+    CurvePoint point{
+        done,
+        static_cast<double>(reader_.batches_read()) / static_cast<double>(data_.batch_count()),
+        rate, since_point_.loss()};
+    for (const LossSums::Term& term : since_point_.terms) {
+      point.terms.emplace_back(term.name, term.mean());
+    }
+    since_point_ = {};
+    if (judges) point.metric = consider(done);
+    add_point(std::move(point));
+  }
+
+  // The update that led here is to blame as likely as the batch, so it is taken back.
+  void stop(const std::string& spoilt) {
+    trainer_.undo_last_update();
+    consider(std::max<int64_t>(log_.iterations - 1, 0));
+    log_.failure = fmt::format(
+        "the {} was not finite in step {} of {}, so training stopped with the state after step {}; "
+        "lower `learning_rate`, set `clip_norm`, or look for NaN in the data",
+        spoilt, log_.iterations + 1, iterations_, log_.kept_iteration);
+  }
+
+  // Keeps the present state, unless the judge prefers an earlier one. Returns its score.
+  std::optional<double> consider(int64_t iteration) {
+    Model model = trainer_.model();
+    const double score = judge_ ? judge_->score(model) : NAN;
+    const bool is_no_worse =
+        std::isnan(best_score_) ||
+        (judge_ && (judge_->higher_is_better ? score >= best_score_ : score <= best_score_));
+    if (is_no_worse) {
+      kept_ = std::move(model);
+      best_score_ = score;
+      log_.kept_iteration = iteration;
+    }
+    return judge_ ? std::optional(score) : std::nullopt;
+  }
+
+  void add_point(CurvePoint point) {
+    std::string line = fmt::format("training: step {} of {}", point.iteration, iterations_);
+    if (point.loss) line += fmt::format(", epoch {:.2f}, loss {:.5g}", point.epoch, *point.loss);
+    if (point.metric) line += fmt::format(", {} on tune {:.6g}", log_.metric, *point.metric);
+    const Clock::time_point now = Clock::now();
+    const int64_t left = iterations_ - point.iteration;
+    if (point.iteration > 0 && left > 0) {
+      const std::chrono::duration<double> rest = (now - start_) / point.iteration * left;
+      line += fmt::format(", about {:.0f} s left", rest.count());
+    }
+    const bool is_shown = point.metric || left == 0 || now - last_line_ >= kTimeBetweenLines;
+    if (is_shown) last_line_ = now;
+    (is_shown ? log_info : log_debug)(line);
+    log_.curve.push_back(std::move(point));
+  }
+
+  const TrainingData& data_;
+  const TrainingOptions& options_;
+  const std::optional<Judge>& judge_;
+  int64_t batches_;
+  int64_t iterations_;
+  int64_t log_every_;
+  int64_t judge_every_;
+  ShareReader reader_;
+  Trainer trainer_;
+
+  TrainingLog log_;
+  LossSums since_point_;
+  bool counted_anything_ = false;
+  std::optional<Model> kept_;
+  double best_score_ = NAN;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point last_line_ = start_;
+};
+
+// A problem's loss on batches of a data set. Threads may share it.
+class LossMeter {
+ public:
+  LossMeter(const TrainingProblem& problem, const Model& model, Device& device, const Dataset& data)
+      : problem_(problem), data_(data), executor_(computing(model, problem.tensors), device) {}
+
+  LossSums operator()(const Batch& batch) const {
+    const Tensors values = executor_.run(batch.inputs);
+    NamedTensors tensors;
+    for (size_t i = 0; i < values.size(); ++i) tensors[problem_.tensors[i]] = values[i];
+    LossSums sums;
+    try {
+      for (const LossTerm& term : loss_terms(problem_, tensors, batch)) {
+        sums.terms.push_back({term.name, term.weight, term.total.item<double>(), term.count});
+      }
+    } catch (const LabelError& error) {
+      throw InputError("{}: {}", data_.locate_label(batch.first_sample + error.row()),
+                       error.what());
+    }
+    return sums;
+  }
+
+ private:
+  const TrainingProblem& problem_;
+  const Dataset& data_;
+  Executor executor_;
+};
+
+std::string total_key(size_t term) { return fmt::format("weighted total {}", term); }
+std::string count_key(size_t term) { return fmt::format("count {}", term); }
+
+}  // namespace
+
+TrainedModel train(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
+                   const TrainingOptions& options, const std::optional<Judge>& judge) {
+  TrainedModel result;
+  pass.team.guard([&] { result = TrainingRun(pass, problem, data, options, judge).run(); });
+  return result;
+}
+
+void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data) {
+  if (const std::string why = data.why_indivisible(); !why.empty() && pass.team.size() > 1) {
+    throw InputError("its batches cannot be divided among {} ranks, so train on one: {}",
+                     pass.team.size(), why);
+  }
+  Team alone(make_single_process_communicator());
+  Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0}, alone, pass.device,
+                  pass.threads);
+  trainer.step(1, [&] { return first_samples(data); }, 0);
+}
+
+double mean_loss(const Pass& pass, const TrainingProblem& problem, const Model& model,
+                 const Dataset& data) {
+  MetricState whole;
+  pass.team.guard([&] {
+    const LossMeter meter(problem, model, pass.device, data);
+    std::vector<MetricState> by_thread(pass.threads);
+    pass.run("evaluating", data, [&](int thread, const Batch& batch) {
+      const std::vector<LossSums::Term> terms = meter(batch).terms;
+      for (size_t i = 0; i < terms.size(); ++i) {
+        by_thread[thread].sums[total_key(i)].add(terms[i].weight * terms[i].total);
+        by_thread[thread].sums[count_key(i)].add(terms[i].count);
+      }
+    });
+    MetricState own;
+    for (MetricState& state : by_thread) own.merge(std::move(state));
+    for (const std::string& bytes : pass.team.all_gather(own.serialize())) {
+      whole.merge(MetricState::parse(bytes));
+    }
+  });
+  LossSums sums;
+  for (size_t i = 0; whole.sums.contains(count_key(i)); ++i) {
+    sums.terms.push_back({.total = whole.sum(total_key(i)), .count = whole.sum(count_key(i))});
+  }
+  return sums.loss();
+}
+
+void check_loss(const Pass& pass, const TrainingProblem& problem, const Dataset& data) {
+  LossMeter(problem, problem.model, pass.device, data)(data.read(0));
+}
+
+}  // namespace wring
