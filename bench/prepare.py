@@ -4,11 +4,16 @@ import argparse
 from pathlib import Path
 
 from harness import DEFAULT_WORK
-from zoo import classifiers, detector, ocr, speech, text
+from zoo import classifiers, detector, digits, ocr, speech, text
 from zoo.common import Builder, Sources
 
 BUILDERS: dict[str, Builder] = (
-    classifiers.BUILDERS | text.BUILDERS | speech.BUILDERS | ocr.BUILDERS | detector.BUILDERS
+    classifiers.BUILDERS
+    | text.BUILDERS
+    | speech.BUILDERS
+    | ocr.BUILDERS
+    | detector.BUILDERS
+    | digits.BUILDERS
 )
 
 
