@@ -112,7 +112,8 @@ void StatsCollector::add_channel_sums(const Tensor& x, int64_t counted) {
   TensorStats batch;
   if (std::ssize(stats_.channel_sums) != x.dim(axis)) batch.channel_sums.resize(x.dim(axis));
   batch.values_per_channel = counted / x.dim(axis);
-  for (int64_t back = 1; back < x.rank() && back <= std::ssize(batch.extent_sums); ++back) {
+  // Only the axes after the channels, which are those that a convolution slides along.
+  for (int64_t back = 1; back < x.rank() - axis && back <= std::ssize(batch.extent_sums); ++back) {
     batch.extent_sums.end()[-back] = x.dim(-back) * batch.values_per_channel;
   }
   stats_.merge(batch);
