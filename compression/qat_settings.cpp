@@ -4,8 +4,7 @@
 
 namespace wring {
 
-QatOptions read_qat_options(const Settings& step) {
-  QatOptions options;
+QatOptions read_qat_options(const Settings& step, QatOptions options) {
   options.weight_ranges = step["weight_ranges"].choice(weight_range_names(), options.weight_ranges);
   options.activation_ranges =
       step["activation_ranges"].choice(activation_range_names(), options.activation_ranges);

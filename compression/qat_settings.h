@@ -6,6 +6,7 @@
 namespace wring {
 
 // Reads `weight_ranges`, `activation_ranges`, `moving_rate` and `window_size` from a step's keys.
-QatOptions read_qat_options(const Settings& step);
+// Those that are absent keep their values in `options`.
+QatOptions read_qat_options(const Settings& step, QatOptions options);
 
 }  // namespace wring

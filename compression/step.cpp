@@ -1,5 +1,6 @@
 #include "compression/step.h"
 
+#include "compression/distill_step.h"
 #include "compression/quantize_step.h"
 #include "compression/train_step.h"
 #include "core/base/text.h"
@@ -13,8 +14,8 @@ struct StepKind {
 };
 
 const std::vector<StepKind>& registry() {
-  static const std::vector<StepKind> kKinds{{"quantize", make_quantize_step},
-                                            {"train", make_train_step}};
+  static const std::vector<StepKind> kKinds{
+      {"quantize", make_quantize_step}, {"train", make_train_step}, {"distill", make_distill_step}};
   return kKinds;
 }
 

@@ -105,15 +105,28 @@ void prepare_tuning(Job& job) {
              [&] { job.worker.check_metrics(job.model, *job.tune, job.tune_metrics); });
 }
 
-void prepare_training(Job& job) {
-  const auto reader = std::ranges::find_if(job.plans, &StepPlan::trains);
-  if (reader == job.plans.end()) return;
-  const auto found = job.recipe.splits.find("train");
-  if (found == job.recipe.splits.end()) {
-    throw InputError("{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
-                     job.recipe.file, job.recipe.steps[reader - job.plans.begin()].name);
+// Null if no step trains. Distillation needs no labels, so the calibration samples can serve it.
+const Split* training_split(const Job& job) {
+  const auto& splits = job.recipe.splits;
+  const std::string name = splits.contains("train") ? "train" : "calibration";
+  const Split* split = nullptr;
+  for (size_t i = 0; i < job.plans.size(); ++i) {
+    if (!job.plans[i].trains) continue;
+    const NamedStep& step = job.recipe.steps[i];
+    if (!splits.contains(name) || (name != "train" && step.kind != "distill")) {
+      throw InputError(
+          "{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
+          job.recipe.file, step.name);
+    }
+    split = &splits.at(name);
   }
-  const Split split = with_labels_of_steps(found->second, job.plans);
+  return split;
+}
+
+void prepare_training(Job& job) {
+  const Split* source = training_split(job);
+  if (source == nullptr) return;
+  const Split split = with_labels_of_steps(*source, job.plans);
   in_context(split.where, [&] {
     job.train =
         open_training_data({split.options, split.shuffle, split.augment}, input_specs(job.model));
@@ -127,7 +140,7 @@ std::string describe_batches(int64_t samples, int64_t batches, int64_t batch_siz
 }
 
 std::string describe_split(const Job& job, const std::string& name) {
-  if (name == "train" && job.train) {
+  if (job.train && &job.recipe.splits.at(name) == training_split(job)) {
     return describe_batches(job.train->sample_count(), job.train->batch_count(),
                             job.train->batch_size());
   }

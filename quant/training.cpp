@@ -243,8 +243,8 @@ class GridFinder {
   std::set<std::string> trained_;
 };
 
-// In a sub-graph ranks cannot meet, and with a fixed batch size the runtime never sees more than one
-// pass's samples. There the ordinary kernel ranges each pass by itself.
+// In a sub-graph ranks cannot meet, and with a fixed batch size the runtime never sees more than
+// one pass's samples. There the ordinary kernel ranges each pass by itself.
 void add_dynamic_quantizers(TrainingProblem& problem) {
   const Graph& graph = problem.model.graph;
   for (const std::string& input : graph.inputs) {

@@ -1,6 +1,8 @@
 """Image classifiers."""
 
+import itertools
 import runpy
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,8 @@ from zoo.common import (
 )
 
 CALIBRATION_SAMPLES = 256
+HELD_OUT = 5000  # of Fashion-MNIST's training images
+QUICKSTART = REPOSITORY / "configs" / "quickstart"
 SIDE = 224
 
 
@@ -98,27 +102,50 @@ def untrained(sources: Sources, folder: Path, name: str) -> None:
     export_classifier(model, folder)
 
 
+def quickstart_script() -> dict[str, Any]:
+    return runpy.run_path(str(QUICKSTART / "train.py"))
+
+
+def read_fashion(sources: Sources, split: str) -> tuple[torch.Tensor, torch.Tensor]:
+    quickstart = quickstart_script()
+    images = quickstart["read_idx"](sources.fashion_mnist / f"{split}-images-idx3-ubyte.gz")
+    labels = quickstart["read_idx"](sources.fashion_mnist / f"{split}-labels-idx1-ubyte.gz")
+    return quickstart["normalize"](images), torch.tensor(labels).long()
+
+
+def write_fashion(sources: Sources, folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """Writes the calibration and evaluation sets, and returns the training set."""
+    images, labels = read_fashion(sources, "t10k")
+    save(folder / "eval.npz", {"image": images.numpy(), "labels": labels.numpy()})
+    images, labels = read_fashion(sources, "train")
+    np.save(folder / "calibration.npy", images[:CALIBRATION_SAMPLES].numpy())
+    return images, labels
+
+
 def mobilenet_v1_fashion(sources: Sources, folder: Path) -> None:
     """MobileNetV1 at a quarter of its width, trained like the quickstart's model."""
-    quickstart: dict[str, Any] = runpy.run_path(
-        str(REPOSITORY / "configs" / "quickstart" / "train.py")
-    )
-
-    def read(split: str) -> tuple[torch.Tensor, torch.Tensor]:
-        images = quickstart["read_idx"](sources.fashion_mnist / f"{split}-images-idx3-ubyte.gz")
-        labels = quickstart["read_idx"](sources.fashion_mnist / f"{split}-labels-idx1-ubyte.gz")
-        return quickstart["normalize"](images), torch.tensor(labels).long()
-
     model: Any = timm.models.efficientnet._gen_mobilenet_v1(
         "mobilenetv1_100", 0.25, in_chans=1, num_classes=10
     )
     model.conv_stem.stride = (1, 1)  # 28 pixels do not survive five halvings
-    images, labels = read("train")
-    quickstart["train"](model, images, labels, epochs=2)
-    np.save(folder / "calibration.npy", images[:CALIBRATION_SAMPLES].numpy())
-    images, labels = read("t10k")
-    save(folder / "eval.npz", {"image": images.numpy(), "labels": labels.numpy()})
+    quickstart_script()["train"](model, *write_fashion(sources, folder), epochs=2)
     export_classifier(model, folder)
+
+
+def mobilenet_v2_fashion(sources: Sources, folder: Path) -> None:
+    """The quickstart's model, data to train it further, and an untrained student.onnx."""
+    images, labels = (tensor.numpy() for tensor in write_fashion(sources, folder))
+    for split, part in {"train": slice(-HELD_OUT), "held_out": slice(-HELD_OUT, None)}.items():
+        save(folder / f"{split}.npz", {"image": images[part], "labels": labels[part]})
+
+    convolution = quickstart_script()["convolution"]
+    layers = []
+    for inputs, outputs in itertools.pairwise([1, 16, 32, 32]):
+        layers += [*convolution(inputs, outputs, 3, stride=2), torch.nn.ReLU()]
+    student = torch.nn.Sequential(*layers, torch.nn.Flatten(), torch.nn.Linear(32 * 4 * 4, 10))
+    export_classifier(student, folder, "unfolded")
+    (folder / "model.onnx").rename(folder / "student.onnx")
+    shutil.copyfile(QUICKSTART / "model.onnx", folder / "model.onnx")
 
 
 def vit(sources: Sources, folder: Path) -> None:
@@ -137,5 +164,6 @@ BUILDERS: dict[str, Builder] = {
     "mobilenet_v2": partial(untrained, name="mobilenetv2_100"),
     "mobilenet_v3": partial(untrained, name="mobilenetv3_large_100"),
     "mobilenet_v1_fashion": mobilenet_v1_fashion,
+    "mobilenet_v2_fashion": mobilenet_v2_fashion,
     "vit": vit,
 }

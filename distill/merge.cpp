@@ -1,0 +1,145 @@
+#include "distill/merge.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "core/graph/index.h"
+#include "core/graph/onnx.h"
+#include "core/runtime/simplify.h"
+
+namespace wring {
+namespace {
+
+void set_for_inference(Node& node) {
+  if (!node.domain.empty()) return;
+  if (node.op == "Dropout") node.inputs.resize(1);
+  if (node.op == "BatchNormalization") {
+    node.attributes.erase("training_mode");
+    node.outputs.resize(1);
+  }
+}
+
+bool has_input(const Model& model, const std::string& name) {
+  return std::ranges::count(model.graph.inputs, name) > 0;
+}
+
+void check_input_map(const Model& student, const Model& teacher, const NameMap& inputs) {
+  for (const auto& [own, shared] : inputs) {
+    if (!has_input(teacher, own)) {
+      throw InputError("the teacher has no input '{}'; {}", own,
+                       suggest(own, teacher.graph.inputs));
+    }
+    if (!has_input(student, shared)) {
+      throw InputError("the student has no input '{}'; {}", shared,
+                       suggest(shared, student.graph.inputs));
+    }
+  }
+}
+
+std::string shared_input(const Model& student, const Model& teacher, const NameMap& inputs,
+                         const std::string& input) {
+  if (const auto given = inputs.find(input); given != inputs.end()) return given->second;
+  if (has_input(student, input)) return input;
+  if (student.graph.inputs.size() == 1 && teacher.graph.inputs.size() == 1) {
+    return student.graph.inputs.front();
+  }
+  throw InputError(
+      "the student has no input named as the teacher's '{0}'; add `inputs: {{{0}: NAME}}` with one "
+      "of: {1}",
+      input, join(student.graph.inputs));
+}
+
+// A dynamic axis fits any size.
+void check_shapes_fit(const Model& student, const std::string& shared, const Model& teacher,
+                      const std::string& input) {
+  const std::optional<Shape> given = known_shape(student, shared);
+  const std::optional<Shape> wanted = known_shape(teacher, input);
+  const auto fits = [](int64_t first, int64_t second) {
+    return first < 0 || second < 0 || first == second;
+  };
+  if (!given || !wanted || std::ranges::equal(*given, *wanted, fits)) return;
+  throw InputError(
+      "the teacher's input '{}' is {} but the student's '{}' is {}; both are given the same "
+      "batches, so export them with equal or dynamic sizes",
+      input, to_string(*wanted), shared, to_string(*given));
+}
+
+// Gives every node a new name, and every tensor that has none yet in `renamed`.
+void add_prefix(Graph& root, const std::string& prefix, NameMaker& names, NameMap& renamed) {
+  const auto rename = [&](std::string& tensor) {
+    if (tensor.empty()) return;
+    const auto [entry, is_new] = renamed.try_emplace(tensor);
+    if (is_new) entry->second = names.make(prefix + tensor);
+    tensor = entry->second;
+  };
+  for_each_graph(root, [&](Graph& graph) {
+    std::ranges::for_each(graph.inputs, rename);
+    std::ranges::for_each(graph.outputs, rename);
+    NamedTensors constants;
+    for (const auto& [old_name, value] : graph.constants) {
+      std::string name = old_name;
+      rename(name);
+      constants[name] = value;
+    }
+    graph.constants = std::move(constants);
+    for (Node& node : graph.nodes) {
+      std::ranges::for_each(node.inputs, rename);
+      std::ranges::for_each(node.outputs, rename);
+    }
+  });
+  for_each_node(root, [&](Node& node) { node.name = names.make(prefix + node.name); });
+}
+
+}  // namespace
+
+Model as_teacher(Model model) {
+  for_each_node(model.graph, set_for_inference);
+  widen_to_float32(model);
+  return model;
+}
+
+NameMap merge_teacher(Model& student, Model teacher, const std::string& prefix,
+                      const NameMap& inputs) {
+  check_input_map(student, teacher, inputs);
+  raise_opset(student, teacher.opset);
+  raise_opset(teacher, student.opset);
+
+  NameMaker names(student.graph);
+  NameMap renamed;
+  for (const std::string& input : teacher.graph.inputs) {
+    const std::string shared = shared_input(student, teacher, inputs, input);
+    check_shapes_fit(student, shared, teacher, input);
+    const DType dtype = teacher.types.at(input).dtype;
+    if (dtype == student.types.at(shared).dtype) {
+      renamed[input] = shared;
+      continue;
+    }
+    const std::string converted = renamed[input] = names.make(prefix + input);
+    student.graph.nodes.push_back({names.make(converted + "/Cast"),
+                                   "Cast",
+                                   {shared},
+                                   {converted},
+                                   {{"to", dtype_to_onnx(dtype)}}});
+  }
+  add_prefix(teacher.graph, prefix, names, renamed);
+
+  for (const auto& [tensor, type] : teacher.types) {
+    if (renamed.contains(tensor)) student.types.try_emplace(renamed.at(tensor), type);
+  }
+  student.graph.constants.merge(teacher.graph.constants);
+  std::ranges::move(teacher.graph.nodes, std::back_inserter(student.graph.nodes));
+  return renamed;
+}
+
+Model without_teachers(Model student, const Model& merged) {
+  const GraphIndex index(merged.graph);
+  for_each_graph(student.graph, [&](Graph& graph) {
+    for (auto& [name, value] : graph.constants) {
+      if (const Tensor* trained = index.constant(name)) value = *trained;
+    }
+  });
+  return student;
+}
+
+}  // namespace wring
