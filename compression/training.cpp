@@ -21,16 +21,6 @@
 namespace wring {
 namespace {
 
-// A model that was exported for training would go on using batch statistics and dropping values.
-void leave_training_mode(Model& model) {
-  for_each_node(model.graph, [](Node& node) {
-    if (node.op == "Dropout") node.inputs.resize(1);
-    if (node.op == "BatchNormalization" && node.attributes.erase("training_mode") > 0) {
-      node.outputs.resize(1);
-    }
-  });
-}
-
 // The layers whose weights must stay.
 NameSet match_frozen(const std::vector<Weight>& weights, const std::vector<Mention>& patterns) {
   std::vector<std::string> layers;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "compression/qat_settings.h"
+#include "compression/settings_enum.h"
 #include "compression/training.h"
 #include "worker/label_loss.h"
 
@@ -13,13 +14,6 @@ namespace {
 constexpr int64_t kMostSteps = 1'000'000'000;
 constexpr double kLargestValue = 1e30;
 constexpr int64_t kLargestLabel = int64_t{1} << 53;
-
-// `names` follows the order of the enumeration.
-template <typename Enum>
-Enum read_enum(const Settings& value, const std::vector<std::string>& names, Enum fallback) {
-  const std::string chosen = value.choice(names, names[static_cast<size_t>(fallback)]);
-  return static_cast<Enum>(std::ranges::find(names, chosen) - names.begin());
-}
 
 // For keys that would have no effect.
 void refuse(const Settings& keys, const std::vector<std::string>& names, const char* needed) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "compression/settings_enum.h"
 #include "coordinator/recipe.h"
 
 namespace wring {
@@ -11,13 +12,6 @@ namespace {
 constexpr int64_t kLongestSide = 1 << 15;
 constexpr int64_t kLargestInteger = std::numeric_limits<int64_t>::max();
 constexpr double kLargestReal = std::numeric_limits<double>::max();
-
-// `names` follows the order of the enumeration.
-template <typename Enum>
-Enum read_enum(const Settings& value, const std::vector<std::string>& names, Enum fallback) {
-  const std::string chosen = value.choice(names, names[static_cast<size_t>(fallback)]);
-  return static_cast<Enum>(std::ranges::find(names, chosen) - names.begin());
-}
 
 std::array<int64_t, 2> read_height_and_width(const Settings& value) {
   const std::vector<Settings> sides = value.items();

@@ -7,18 +7,10 @@
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/simplify.h"
+#include "core/runtime/weights.h"
 
 namespace wring {
 namespace {
-
-void set_for_inference(Node& node) {
-  if (!node.domain.empty()) return;
-  if (node.op == "Dropout") node.inputs.resize(1);
-  if (node.op == "BatchNormalization") {
-    node.attributes.erase("training_mode");
-    node.outputs.resize(1);
-  }
-}
 
 bool has_input(const Model& model, const std::string& name) {
   return std::ranges::count(model.graph.inputs, name) > 0;
@@ -94,7 +86,7 @@ void add_prefix(Graph& root, const std::string& prefix, NameMaker& names, NameMa
 }  // namespace
 
 Model as_teacher(Model model) {
-  for_each_node(model.graph, set_for_inference);
+  leave_training_mode(model);
   widen_to_float32(model);
   return model;
 }

@@ -254,4 +254,13 @@ Tensor initial_values(WeightRole role, const Shape& shape, uint64_t seed) {
   return full(shape, role == kBias || role == kRunningMean ? 0 : 1, DType::kFloat32);
 }
 
+void leave_training_mode(Model& model) {
+  for_each_node(model.graph, [](Node& node) {
+    if (node.op == "Dropout") node.inputs.resize(1);
+    if (node.op == "BatchNormalization" && node.attributes.erase("training_mode") > 0) {
+      node.outputs.resize(1);
+    }
+  });
+}
+
 }  // namespace wring

@@ -39,4 +39,8 @@ std::vector<Weight> separate_weights(Model& model);
 // Values for a layer that has learned nothing.
 Tensor initial_values(WeightRole role, const Shape& shape, uint64_t seed);
 
+// Makes Dropout and BatchNormalization nodes that were exported for training compute as in
+// inference.
+void leave_training_mode(Model& model);
+
 }  // namespace wring
