@@ -28,7 +28,7 @@ OPTIMIZERS: dict[str, tuple[Any, float, dict[str, Any]]] = {
 # is. Its gradient would be rounding noise, which Adam scales up to full steps.
 
 
-class Cnn(nn.Module):
+class Cnn(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()
         self.stem = nn.Sequential(
@@ -56,7 +56,7 @@ class Cnn(nn.Module):
         return self.head(x + self.block(x))
 
 
-class Block(nn.Module):
+class Block(nn.Module):  # type: ignore[misc, unused-ignore]
     def __init__(self) -> None:
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
@@ -74,7 +74,7 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-class Transformer(nn.Module):
+class Transformer(nn.Module):  # type: ignore[misc, unused-ignore]
     """A causal language model whose head is tied to its embeddings."""
 
     def __init__(self) -> None:

@@ -95,6 +95,20 @@ Quantizer given_weights(const GivenScale& given, const Tensor& weight, const Wei
   return weight_quantizer(given.scales, format);
 }
 
+// The user's scales, if there are any; otherwise fitted ones, or ones that only hold their place.
+Quantizer choose_weights(const std::string& name, const Tensor& weight, const WeightFormat& format,
+                         const std::vector<GivenScale>& scales, bool fits) {
+  for (const GivenScale& given : scales) {
+    if (given.tensor.text != name) continue;
+    Quantizer quantizer = given_weights(given, weight, format);
+    quantizer.ranging = Ranging::kFixed;
+    return quantizer;
+  }
+  if (fits) return fit_weights(weight, format);
+  return weight_quantizer(std::vector<float>(format.axis ? weight.dim(*format.axis) : 1, 1),
+                          format);
+}
+
 std::string describe(const PlacedNode& placed, const Placement& placement,
                      const Decisions& decisions) {
   const size_t data_input = placed.layer ? placed.layer->data_input : 0;
@@ -177,8 +191,10 @@ PlacementInput PostTrainingQuantization::placement_input(const Unfit& unfit) con
 
 void PostTrainingQuantization::check_mentions() const {
   std::vector<std::string> activations;
-  for (const auto& [name, placed] : placement_.tensors) activations.push_back(name);
-  if (options_.dynamic) activations.clear();
+  if (!options_.dynamic) {
+    activations.reserve(placement_.tensors.size());
+    for (const auto& [name, placed] : placement_.tensors) activations.push_back(name);
+  }
   std::vector<std::string> tensors = activations;
   for (const PlacedNode& placed : placement_.nodes) {
     if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
@@ -211,18 +227,9 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
     const WeightedLayer& layer = *placed.layer;
     const std::string& weight = node.inputs[layer.weight_input];
     const WeightFormat format = weight_format(placed, selection_.settings(node), target_);
-    const auto given = std::ranges::find(options_.scales, weight,
-                                         [](const GivenScale& entry) { return entry.tensor.text; });
     Quantizer& quantizer = fitted[{weight, format}];
-    if (given != options_.scales.end() && !quantizer.scale.defined()) {
-      quantizer = given_weights(*given, layer.weight, format);
-      quantizer.ranging = Ranging::kFixed;
-    } else if (!quantizer.scale.defined()) {
-      quantizer = fits_weights
-                      ? fit_weights(layer.weight, format)
-                      : weight_quantizer(
-                            std::vector<float>(format.axis ? layer.weight.dim(*format.axis) : 1, 1),
-                            format);
+    if (!quantizer.scale.defined()) {
+      quantizer = choose_weights(weight, layer.weight, format, options_.scales, fits_weights);
     }
     decisions.weights[node.name] = quantizer;
 

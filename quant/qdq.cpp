@@ -80,8 +80,8 @@ void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
 }
 
 // The input of the Clip that makes `tensor`, if the grid lies within its bounds; else `tensor`.
-const std::string& bypass_clip(const std::string& tensor, const Quantizer& quantizer,
-                               const GraphIndex& index) {
+std::string bypass_clip(const std::string& tensor, const Quantizer& quantizer,
+                        const GraphIndex& index) {
   const Node* clip = index.producer(tensor);
   if (clip == nullptr || clip->op != "Clip" || index.sole_consumer(tensor) == nullptr)
     return tensor;
@@ -97,7 +97,7 @@ std::string write_activation_codes(const std::string& input, const Quantizer& qu
                                    const std::string& scale, const std::string& zero,
                                    const GraphIndex& before, Writer& writer) {
   const bool is_narrow = quantizer.codes != range_of(type);
-  const std::string codes = writer.node(
+  std::string codes = writer.node(
       "QuantizeLinear", {is_narrow ? bypass_clip(input, quantizer, before) : input, scale, zero},
       writer.fresh(input + "/codes"));
   if (!is_narrow) return codes;

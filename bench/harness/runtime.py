@@ -17,7 +17,7 @@ onnxruntime.set_default_logger_severity(3)
 
 
 def open_session(
-    model: Path, entries: dict[str, str] | None = None, **settings: object
+    model: Path, entries: dict[str, str] | None = None, /, **settings: object
 ) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     for key, entry in (entries or {}).items():

@@ -155,7 +155,7 @@ class BackwardPass {
     total = total.defined() ? std::move(total) + std::move(gradient) : std::move(gradient);
   }
 
-  void accumulate(const GradientNode& node, const AccumulatingRule& rule, Tensor gradient) {
+  void accumulate(const GradientNode& node, const AccumulatingRule& rule, const Tensor& gradient) {
     Tensor& total = total_of(node);
     if (!total.defined()) total = filled_like(node, Tensor::scalar(0.0F));
     if (!is_reusable(total)) total = filled_like(node, total);

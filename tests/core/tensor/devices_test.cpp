@@ -30,19 +30,25 @@ bool calls_a_math_library(MapOp op, DType dtype) {
   return dtype == DType::kFloat64 || is_trigonometric || op == MapOp::kPow;
 }
 
+// How many inputs the function takes, and of which types.
+std::pair<int, std::vector<DType>> signature_of(MapOp op) {
+  int count = 0;
+  std::vector<DType> types;
+  scalar::visit_map_function(op, [&]<typename Function>(Function) {
+    count = Function::kInputs;
+    if (scalar::contains<float>(Function::kDomain)) types = {DType::kFloat32, DType::kFloat64};
+    if (scalar::contains<uint8_t>(Function::kDomain)) types = {DType::kBool};
+    if (scalar::contains<int64_t>(Function::kDomain)) {
+      types.insert(types.end(), {DType::kInt64, DType::kUInt64});
+    }
+  });
+  return {count, types};
+}
+
 TEST_P(AgainstCpu, EveryFunctionInEveryType) {
   for (int code = 0; code < kMapOpCount; ++code) {
     const auto op = static_cast<MapOp>(code);
-    int count = 0;
-    std::vector<DType> types;
-    scalar::visit_map_function(op, [&]<typename Function>(Function) {
-      count = Function::kInputs;
-      if (scalar::contains<float>(Function::kDomain)) types = {DType::kFloat32, DType::kFloat64};
-      if (scalar::contains<uint8_t>(Function::kDomain)) types = {DType::kBool};
-      if (scalar::contains<int64_t>(Function::kDomain)) {
-        types.insert(types.end(), {DType::kInt64, DType::kUInt64});
-      }
-    });
+    const auto [count, types] = signature_of(op);
     for (const DType dtype : count > 0 ? types : std::vector<DType>()) {
       Tensors inputs;
       for (int i = 0; i < count; ++i)

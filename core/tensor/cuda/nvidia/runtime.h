@@ -28,7 +28,9 @@ class SharedLibrary {
 };
 
 // Declares a member with the name and type of `function`, from the SharedLibrary `library`.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name being declared
 #define WRING_IMPORT(function) \
   decltype(&::function) function = reinterpret_cast<decltype(&::function)>(library.find(#function))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace wring::cuda
