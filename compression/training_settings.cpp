@@ -67,6 +67,7 @@ ScheduleOptions read_schedule(const Settings& keys, ScheduleOptions options) {
   }
   if (!milestones.present()) {
     std::vector<std::string> texts;
+    texts.reserve(options.milestones.size());
     for (const double milestone : options.milestones) texts.push_back(fmt::format("{}", milestone));
     milestones.fill_in(texts);
   }

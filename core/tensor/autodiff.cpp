@@ -189,7 +189,7 @@ class BackwardPass {
     if (gradient.defined() && node.rule) {
       gradients = node.rule(std::move(gradient));
     } else if (gradient.defined()) {
-      accumulate(*node.inputs.front(), node.accumulating_rule, std::move(gradient));
+      accumulate(*node.inputs.front(), node.accumulating_rule, gradient);
     }
     const Links inputs = node.release();
     gradients.resize(inputs.size());
