@@ -10,6 +10,7 @@
 #include "core/base/text.h"
 #include "core/data/npz.h"
 #include "core/graph/onnx.h"
+#include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 
@@ -48,18 +49,6 @@ std::string describe_operators(const Model& model) {
   Table rows;
   for (const auto& [op, count] : sorted) rows.push_back({op, std::to_string(count)});
   return format_table(rows, "  ");
-}
-
-// Constants of int64 and bool hold shapes, indices and masks, which nobody trained.
-int64_t count_parameters(const Model& model) {
-  int64_t count = 0;
-  for_each_graph(model.graph, [&](const Graph& graph) {
-    for (const auto& [name, constant] : graph.constants) {
-      if (constant.dtype() != DType::kInt64 && constant.dtype() != DType::kBool)
-        count += constant.size();
-    }
-  });
-  return count;
 }
 
 // Floats may be rounded to other floats. Any other conversion must keep every value.

@@ -171,4 +171,17 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model) {
   return counts;
 }
 
+int64_t count_parameters(const Tensor& constant) {
+  const bool is_trained = constant.dtype() != DType::kInt64 && constant.dtype() != DType::kBool;
+  return is_trained ? constant.size() : 0;
+}
+
+int64_t count_parameters(const Model& model) {
+  int64_t count = 0;
+  for_each_graph(model.graph, [&](const Graph& graph) {
+    for (const auto& [name, constant] : graph.constants) count += count_parameters(constant);
+  });
+  return count;
+}
+
 }  // namespace wring

@@ -15,4 +15,9 @@ namespace wring {
 std::map<std::string, int64_t> count_multiply_adds(const Model& model, const NamedTensors& inputs);
 std::map<std::string, int64_t> count_multiply_adds(const Model& model);
 
+// The elements of a constant, or of all of a model's. Constants of int64 and bool hold shapes,
+// indices and masks, which nobody trained, and count as none.
+int64_t count_parameters(const Tensor& constant);
+int64_t count_parameters(const Model& model);
+
 }  // namespace wring
