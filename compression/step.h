@@ -8,6 +8,7 @@
 
 #include "compression/settings.h"
 #include "core/graph/graph.h"
+#include "core/graph/outcome.h"
 #include "core/stats/metric.h"
 #include "worker/training_log.h"
 
@@ -17,24 +18,6 @@ class Dataset;
 class TrainingData;
 class Worker;
 struct Target;
-
-// What a step did to one layer, or why it did nothing.
-struct LayerOutcome {
-  std::string name;
-  std::string op;
-  bool compressed = false;
-  std::string detail;  // "8-bit weights, 8-bit activations", or the reason
-};
-
-// The grid that an activation was given.
-struct TensorOutcome {
-  std::string name;
-  double observed_min = 0;
-  double observed_max = 0;
-  double scale = 0;
-  int64_t zero_point = 0;
-  int64_t non_finite = 0;
-};
 
 struct StepOutcome {
   std::vector<LayerOutcome> layers;

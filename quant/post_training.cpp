@@ -122,32 +122,43 @@ std::string describe(const PlacedNode& placed, const Placement& placement,
                      weights.scale.rank() == 0 ? "tensor" : "channel");
 }
 
-}  // namespace
-
-PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
-                                                   const Target& target)
-    : options_(options),
-      target_(as_used(target, options)),
-      selection_(model, options),
-      model_(prepared(std::move(model))),
-      index_(model_.graph),
-      placement_(place_quantizers(placement_input({}))) {
-  check_mentions();
+void check_mentions(const Placement& placement, const QuantizeOptions& options) {
+  std::vector<std::string> activations;
+  if (!options.dynamic) {
+    activations.reserve(placement.tensors.size());
+    for (const auto& [name, placed] : placement.tensors) activations.push_back(name);
+  }
+  std::vector<std::string> tensors = activations;
+  for (const PlacedNode& placed : placement.nodes) {
+    if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
+  }
+  const auto check = [](const Mention& tensor, const std::vector<std::string>& known) {
+    if (std::ranges::find(known, tensor.text) != known.end()) return;
+    throw InputError("{}: '{}' is not among the tensors that this step quantizes; {}", tensor.where,
+                     tensor.text, suggest(tensor.text, known));
+  };
+  for (const GivenScale& given : options.scales) check(given.tensor, tensors);
+  for (const std::vector<Mention>& tie : options.ties) {
+    for (const Mention& member : tie) check(member, activations);
+  }
 }
 
-std::vector<StatsRequest> PostTrainingQuantization::requests() const {
-  if (options_.dynamic) return {};
+std::vector<StatsRequest> requests_for(const Placement& placement, const PlacementInput& in,
+                                       Reuse reuse) {
+  if (in.options.dynamic) return {};
+  const bool wants_all = reuse == Reuse::kOtherOptions;
   std::map<std::string, StatsRequest> by_tensor;
-  for (const auto& [name, placed] : placement_.tensors) {
-    if (index_.constant(name) != nullptr) continue;
+  for (const auto& [name, placed] : placement.tensors) {
+    if (in.index.constant(name) != nullptr) continue;
     by_tensor[name] = {
         .tensor = name,
-        .sample_extremes = find_calibrator(placed.settings.calibrator).needs_sample_extremes};
+        .sample_extremes =
+            wants_all || find_calibrator(placed.settings.calibrator).needs_sample_extremes};
   }
-  for (const PlacedNode& placed : placement_.nodes) {
-    if (!options_.bias_correction || !placed.layer) continue;
+  for (const PlacedNode& placed : placement.nodes) {
+    if (!(wants_all || in.options.bias_correction) || !placed.layer) continue;
     const auto request = by_tensor.find(placed.node->inputs[placed.layer->data_input]);
-    const auto correction = BiasCorrection::find(*placed.node, *placed.layer, index_);
+    const auto correction = BiasCorrection::find(*placed.node, *placed.layer, in.index);
     if (correction && request != by_tensor.end() && !request->second.channel_axis) {
       request->second.channel_axis = correction->channel_axis();
     }
@@ -158,84 +169,32 @@ std::vector<StatsRequest> PostTrainingQuantization::requests() const {
   return result;
 }
 
-QuantizedModel PostTrainingQuantization::finish(const StatsByTensor& stats) const {
-  if (options_.dynamic) return build(placement_, {}, true);
-  // Leaving a layer float can move a quantizer onto a tensor that was not observed.
-  Unfit unfit;
-  for (Placement placement = placement_;; placement = place_quantizers(placement_input(unfit))) {
-    const size_t known = unfit.size();
-    for (const auto& [name, placed] : placement.tensors) {
-      std::string reason = "was not calibrated";
-      if (const Tensor* constant = index_.constant(name)) {
-        const Histogram histogram = stats_of(*constant).histogram;
-        reason = histogram.nans + histogram.infinities > 0 ? "is not finite" : unfitness(histogram);
-      } else if (stats.contains(name)) {
-        reason = unfitness(stats.at(name).histogram);
-      }
-      if (!reason.empty()) unfit.try_emplace(name, reason);
-    }
-    if (unfit.size() == known) return build(placement, stats, true);
-  }
-}
-
-QuantizedModel PostTrainingQuantization::sketch() const {
-  const TensorStats ones = stats_of(Tensor::scalar(1.0F));
-  StatsByTensor stats;
-  for (const auto& [name, placed] : placement_.tensors) stats[name] = ones;
-  return build(placement_, stats, false);
-}
-
-PlacementInput PostTrainingQuantization::placement_input(const Unfit& unfit) const {
-  return {model_, index_, selection_, options_, target_, unfit};
-}
-
-void PostTrainingQuantization::check_mentions() const {
-  std::vector<std::string> activations;
-  if (!options_.dynamic) {
-    activations.reserve(placement_.tensors.size());
-    for (const auto& [name, placed] : placement_.tensors) activations.push_back(name);
-  }
-  std::vector<std::string> tensors = activations;
-  for (const PlacedNode& placed : placement_.nodes) {
-    if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
-  }
-  const auto check = [](const Mention& tensor, const std::vector<std::string>& known) {
-    if (std::ranges::find(known, tensor.text) != known.end()) return;
-    throw InputError("{}: '{}' is not among the tensors that this step quantizes; {}", tensor.where,
-                     tensor.text, suggest(tensor.text, known));
-  };
-  for (const GivenScale& given : options_.scales) check(given.tensor, tensors);
-  for (const std::vector<Mention>& tie : options_.ties) {
-    for (const Mention& member : tie) check(member, activations);
-  }
-}
-
-QuantizedModel PostTrainingQuantization::build(const Placement& placement,
-                                               const StatsByTensor& stats,
-                                               bool fits_weights) const {
+QuantizedModel build(const Placement& placement, const PlacementInput& in,
+                     const std::vector<StatsRequest>& requests, const StatsByTensor& stats,
+                     bool fits_weights) {
   Decisions decisions;
-  decisions.activations = options_.dynamic
-                              ? dynamic_grids(placement)
-                              : choose_activation_grids(placement, placement_input({}), stats);
+  decisions.activations =
+      in.options.dynamic ? dynamic_grids(placement) : choose_activation_grids(placement, in, stats);
 
   std::map<std::string, std::optional<int64_t>> mean_axes;
-  for (const StatsRequest& request : requests()) mean_axes[request.tensor] = request.channel_axis;
+  for (const StatsRequest& request : requests) mean_axes[request.tensor] = request.channel_axis;
   std::map<std::pair<std::string, WeightFormat>, Quantizer> fitted;
   for (const PlacedNode& placed : placement.nodes) {
     if (!placed.layer) continue;
     const Node& node = *placed.node;
     const WeightedLayer& layer = *placed.layer;
     const std::string& weight = node.inputs[layer.weight_input];
-    const WeightFormat format = weight_format(placed, selection_.settings(node), target_);
+    const WeightFormat format = weight_format(placed, in.selection.settings(node), in.target);
     Quantizer& quantizer = fitted[{weight, format}];
     if (!quantizer.scale.defined()) {
-      quantizer = choose_weights(weight, layer.weight, format, options_.scales, fits_weights);
+      quantizer = choose_weights(weight, layer.weight, format, in.options.scales, fits_weights);
     }
     decisions.weights[node.name] = quantizer;
 
     const std::string& data = node.inputs[layer.data_input];
-    const auto correction = BiasCorrection::find(node, layer, index_);
-    if (!correction || mean_axes[data] != correction->channel_axis()) continue;
+    const auto correction = BiasCorrection::find(node, layer, in.index);
+    if (!in.options.bias_correction || !correction || mean_axes[data] != correction->channel_axis())
+      continue;
     // An Add that runs in integers rounds its constant by more than the correction.
     const Node& reader = correction->reader();
     const auto addend = placement.tensors.find(reader.input(correction->reader_input()));
@@ -245,9 +204,13 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
     }
   }
 
-  QuantizedModel result{.model = insert_quantizers(model_, index_, placement, decisions)};
+  QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions)};
   for (const auto& [name, quantizer] : decisions.activations) {
-    result.activations[name] = as_grid(quantizer);
+    const Grid grid = result.activations[name] = as_grid(quantizer);
+    if (!stats.contains(name)) continue;
+    const Histogram& seen = stats.at(name).histogram;
+    result.tensors.push_back(
+        {name, seen.min, seen.max, grid.scale, grid.zero_point, seen.nans + seen.infinities});
   }
   for (const PlacedNode& placed : placement.nodes) {
     const bool quantized = placed.left_float.empty();
@@ -256,6 +219,63 @@ QuantizedModel PostTrainingQuantization::build(const Placement& placement,
          quantized ? describe(placed, placement, decisions) : placed.left_float});
   }
   return result;
+}
+
+Model without_constants(Model model) {
+  for_each_graph(model.graph, [](Graph& graph) { graph.constants.clear(); });
+  return model;
+}
+
+}  // namespace
+
+PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
+                                                   const Target& target, Reuse reuse)
+    : target_(as_used(target, options)), named_(without_constants(model)) {
+  const Selection selection(named_, options);
+  model_ = prepared(std::move(model));
+  const GraphIndex index(model_.graph);
+  const Unfit none;
+  const PlacementInput input{model_, index, selection, options, target_, none};
+  const Placement placement = place_quantizers(input);
+  check_mentions(placement, options);
+  requests_ = requests_for(placement, input, reuse);
+}
+
+QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
+                                                const StatsByTensor& stats) const {
+  const Selection selection(named_, options);
+  const GraphIndex index(model_.graph);
+  Unfit unfit;
+  const PlacementInput input{model_, index, selection, options, target_, unfit};
+  if (options.dynamic) return build(place_quantizers(input), input, requests_, {}, true);
+  // Leaving a layer float can move a quantizer onto a tensor that was not observed.
+  while (true) {
+    const Placement placement = place_quantizers(input);
+    const size_t known = unfit.size();
+    for (const auto& [name, placed] : placement.tensors) {
+      std::string reason = "was not calibrated";
+      if (const Tensor* constant = index.constant(name)) {
+        const Histogram histogram = stats_of(*constant).histogram;
+        reason = histogram.nans + histogram.infinities > 0 ? "is not finite" : unfitness(histogram);
+      } else if (stats.contains(name)) {
+        reason = unfitness(stats.at(name).histogram);
+      }
+      if (!reason.empty()) unfit.try_emplace(name, reason);
+    }
+    if (unfit.size() == known) return build(placement, input, requests_, stats, true);
+  }
+}
+
+QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) const {
+  const Selection selection(named_, options);
+  const GraphIndex index(model_.graph);
+  const Unfit none;
+  const PlacementInput input{model_, index, selection, options, target_, none};
+  const Placement placement = place_quantizers(input);
+  const TensorStats ones = stats_of(Tensor::scalar(1.0F));
+  StatsByTensor stats;
+  for (const auto& [name, placed] : placement.tensors) stats[name] = ones;
+  return build(placement, input, requests_, stats, false);
 }
 
 }  // namespace wring

@@ -4,53 +4,49 @@
 #include <string>
 #include <vector>
 
+#include "core/graph/outcome.h"
 #include "quant/activation_grids.h"
 #include "quant/placement.h"
 
 namespace wring {
 
-struct LayerReport {
-  std::string name;
-  std::string op;
-  bool quantized;
-  std::string detail;  // what was done, or why nothing was
-};
-
 struct QuantizedModel {
   Model model;  // float weights, with quantizers
-  std::vector<LayerReport> layers;
+  std::vector<LayerOutcome> layers;
   std::map<std::string, Grid> activations;
+  std::vector<TensorOutcome> tensors;  // the activations that were calibrated
+};
+
+// Which options the statistics are to serve.
+enum class Reuse : uint8_t {
+  kNone,
+  // Any that quantize no more layers: other bits, calibrators, overrides and remedies, and further
+  // exclusions. Only `dynamic` must stay as it is.
+  kOtherOptions,
 };
 
 // Quantizes a model from one pass of statistics: construct it, run calibration_model() to gather
-// requests(), and pass the result to finish().
+// requests(), and pass the result to finish(). Threads may share it.
 class PostTrainingQuantization {
  public:
-  // Throws InputError if the options name what the model lacks, or leave nothing to quantize. The
-  // options must outlive this object.
-  PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target);
-  PostTrainingQuantization(const PostTrainingQuantization&) = delete;
-  PostTrainingQuantization& operator=(const PostTrainingQuantization&) = delete;
+  // Throws InputError if the options name what the model lacks.
+  PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target,
+                           Reuse reuse);
 
   const Model& calibration_model() const { return model_; }
-  std::vector<StatsRequest> requests() const;
-  QuantizedModel finish(const StatsByTensor& stats) const;
+  const std::vector<StatsRequest>& requests() const { return requests_; }
+
+  // A layer whose tensors were not among the requests stays float, with that as its reason.
+  QuantizedModel finish(const QuantizeOptions& options, const StatsByTensor& stats) const;
 
   // As finish(), but quickly and with no data: the right structure, and meaningless scales.
-  QuantizedModel sketch() const;
+  QuantizedModel sketch(const QuantizeOptions& options) const;
 
  private:
-  PlacementInput placement_input(const std::map<std::string, std::string>& unfit) const;
-  void check_mentions() const;
-  QuantizedModel build(const Placement& placement, const StatsByTensor& stats,
-                       bool fits_weights) const;
-
-  const QuantizeOptions& options_;
-  const Target target_;
-  const Selection selection_;
-  const Model model_;
-  const GraphIndex index_;
-  const Placement placement_;
+  Target target_;
+  Model named_;  // as the user knows it, for patterns; without its constants
+  Model model_;
+  std::vector<StatsRequest> requests_;
 };
 
 }  // namespace wring

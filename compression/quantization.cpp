@@ -1,0 +1,66 @@
+#include "compression/quantization.h"
+
+#include <algorithm>
+
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "quant/qdq.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+[[noreturn]] void refuse_idle_step(const QuantizedModel& result, const std::string& where) {
+  if (result.layers.empty()) {
+    throw InputError("{}: the model has no convolution or matrix product to quantize", where);
+  }
+  throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where,
+                   result.layers.front().name, result.layers.front().detail);
+}
+
+}  // namespace
+
+Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
+                         Reuse reuse)
+    : method_(std::move(model), options, context.target, reuse) {
+  if (options.dynamic) return;
+  stats_ =
+      context.worker.collect(method_.calibration_model(), *context.calibration, method_.requests());
+}
+
+QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
+  return Calibration(std::move(model), options, context, Reuse::kNone).finish(options);
+}
+
+StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,
+                           const std::string& where) {
+  if (const std::string op = find_quantized_operator(model); !op.empty()) {
+    throw InputError(
+        "{}: the model is already quantized (it has {} nodes); start from the float "
+        "model, or remove this step to evaluate it as it is",
+        where, op);
+  }
+  QuantizedModel result =
+      PostTrainingQuantization(std::move(model), options, target, Reuse::kNone).sketch(options);
+  const auto quantized = std::ranges::count_if(result.layers, &LayerOutcome::compressed);
+  if (quantized == 0) refuse_idle_step(result, where);
+  model = std::move(result.model);
+  const LayerSettings& settings = options.settings;
+  return {
+      .summary = fmt::format(
+          "{} of {} layers, W{}A{}, {} activations {}", quantized, result.layers.size(),
+          settings.weight_bits, settings.activation_bits, result.activations.size(),
+          options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator),
+      .calibration_passes = options.dynamic ? 0 : 1,
+      .layers = std::move(result.layers)};
+}
+
+StepOutcome adopt(QuantizedModel result, Model& model) {
+  if (result.activations.empty()) {
+    log_warning("the calibration data left every layer float; the report gives the reasons");
+  }
+  model = std::move(result.model);
+  return {.layers = std::move(result.layers), .tensors = std::move(result.tensors)};
+}
+
+}  // namespace wring

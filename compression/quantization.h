@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+
+#include "compression/step.h"
+#include "quant/post_training.h"
+
+// Post-training quantization with its passes over the data, for the steps that build on it.
+namespace wring {
+
+// One pass over the calibration data, from which a model can be quantized in many ways.
+class Calibration {
+ public:
+  // A collective. With Reuse::kNone, finish() must be given these same options.
+  Calibration(Model model, const QuantizeOptions& options, const StepContext& context, Reuse reuse);
+
+  // Runs no model, and threads may call it at once. See PostTrainingQuantization::finish().
+  QuantizedModel finish(const QuantizeOptions& options) const {
+    return method_.finish(options, stats_);
+  }
+
+  // The float model that was calibrated: simplified, with its nodes' names kept.
+  const Model& float_model() const { return method_.calibration_model(); }
+
+ private:
+  PostTrainingQuantization method_;
+  StatsByTensor stats_;
+};
+
+// A collective: every stage that `options` asks for.
+QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context);
+
+// Step::plan() for quantize(). `where` is the step's place in the recipe.
+StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,
+                           const std::string& where);
+
+// Moves the result into `model`, and returns the step's account of it.
+StepOutcome adopt(QuantizedModel result, Model& model);
+
+}  // namespace wring

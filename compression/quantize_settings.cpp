@@ -1,0 +1,154 @@
+#include "compression/quantize_settings.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "quant/calibrator.h"
+#include "quant/layer.h"
+
+namespace wring {
+namespace {
+
+constexpr double kLargestValue = 1e30;
+
+// Below this many bits, a weight's few large values are worth clipping to round the rest finer.
+constexpr int kFewestBitsWithoutClipping = 7;
+
+int read_bits(const Settings& bits, int fallback, const Target& target) {
+  const auto value = static_cast<int>(bits.integer(2, 8, fallback));
+  if (value < target.fewest_bits) {
+    bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
+  }
+  return value;
+}
+
+void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    if (!keys[name].present()) continue;
+    keys[name].fail(
+        "this does not go with `activations: dynamic`, which calibrates nothing, and quantizes "
+        "only the inputs of layers with weights, to 8 bits; remove one of them");
+  }
+}
+
+// "asymmetric", "symmetric" or "dynamic".
+std::string read_activations(const Settings& value, bool symmetric, const Target& target) {
+  const std::string kind =
+      value.choice({"asymmetric", "symmetric", "dynamic"},
+                   symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
+  if (kind == "dynamic" && !target.has_dynamic_activations) {
+    value.fail(fmt::format(
+        "{} cannot range activations at inference time; calibrate them, or set `target` to "
+        "onnxruntime or onnxruntime-vnni",
+        target.name));
+  }
+  if (target.needs_symmetric_activations && kind != "symmetric") {
+    value.fail(fmt::format("{} takes only symmetric activations", target.name));
+  }
+  return kind;
+}
+
+void read_activation_settings(const Settings& keys, const Target& target, LayerSettings& settings) {
+  settings.calibrator = keys["calibrator"].choice(calibrator_names(), settings.calibrator);
+  settings.percentile = keys["percentile"].real(0, 100, settings.percentile);
+  if (settings.percentile < 50) {
+    keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
+  }
+  settings.activation_bits = read_bits(keys["activation_bits"], settings.activation_bits, target);
+  const std::string kind = read_activations(keys["activations"], settings.symmetric, target);
+  if (kind == "dynamic") keys["activations"].fail("only a whole step can be dynamic");
+  settings.symmetric = kind == "symmetric";
+}
+
+LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
+                                  const Target& target) {
+  LayerSettings settings = base;
+  settings.weight_bits = read_bits(keys["weight_bits"], base.weight_bits, target);
+  settings.per_channel = keys["per_channel"].flag(base.per_channel);
+  settings.clip_weights = keys["clip_weights"].flag(
+      settings.weight_bits == base.weight_bits ? base.clip_weights
+                                               : settings.weight_bits < kFewestBitsWithoutClipping);
+  if (dynamic) {
+    refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
+  } else {
+    read_activation_settings(keys, target, settings);
+  }
+  return settings;
+}
+
+std::vector<std::string> read_ops(const Settings& list, bool dynamic, const Target& target) {
+  std::vector<std::string> known = layer_ops();
+  if (!dynamic) known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
+  for (const Settings& item : list.items()) item.choice(known);
+  return list.texts(layer_ops());
+}
+
+// A scale or a list of them, {scale, zero_point}, or {min, max}.
+GivenScale read_given_scale(const std::string& tensor, const Settings& value) {
+  GivenScale given{.tensor = {tensor, value.where()}};
+  if (value.is_mapping() && (value["min"].present() || value["max"].present())) {
+    const double low = value["min"].real(-kLargestValue, kLargestValue);
+    given.range = {low, value["max"].real(low, kLargestValue)};
+    return given;
+  }
+  for (const Settings& item : (value.is_mapping() ? value["scale"] : value).items()) {
+    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestValue)));
+  }
+  if (given.scales.empty()) value.fail("give a scale, {scale, zero_point} or {min, max}");
+  if (value.is_mapping() && value["zero_point"].present()) {
+    given.zero_point = value["zero_point"].integer(-128, 255);
+  }
+  return given;
+}
+
+// A list of groups, or one group by itself.
+std::vector<std::vector<Mention>> read_ties(const Settings& list) {
+  std::vector<Settings> groups = list.items();
+  if (!groups.empty() && std::ranges::none_of(groups, &Settings::is_list)) groups = {list};
+  std::vector<std::vector<Mention>> ties;
+  for (const Settings& group : groups) {
+    ties.push_back(read_mentions(group));
+    if (ties.back().size() < 2) group.fail("a tie needs at least two tensors");
+  }
+  return ties;
+}
+
+}  // namespace
+
+std::vector<Mention> read_mentions(const Settings& list) {
+  list.texts();  // so that the filled-in recipe shows the key
+  std::vector<Mention> mentions;
+  for (const Settings& item : list.items()) mentions.push_back({item.text(), item.where()});
+  return mentions;
+}
+
+QuantizeOptions read_quantize_options(const Settings& keys, const Target& target) {
+  QuantizeOptions options;
+  options.dynamic = read_activations(keys["activations"], false, target) == "dynamic";
+  options.settings = read_layer_settings(keys, {}, options.dynamic, target);
+  options.ops = read_ops(keys["ops"], options.dynamic, target);
+  if (options.dynamic) {
+    refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie"});
+  } else {
+    options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+    options.full = keys["full"].flag(options.full);
+    options.attention = keys["attention"].flag(options.attention);
+    options.ties = read_ties(keys["tie"]);
+  }
+  options.exclude = read_mentions(keys["exclude"]);
+  options.exclude_after = read_mentions(keys["exclude_after"]);
+  for (const Settings& entry : keys["overrides"].items()) {
+    const std::vector<Mention> patterns = read_mentions(entry["match"]);
+    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    if (options.dynamic) refuse_with_dynamic(entry, {"activations"});
+    options.overrides.push_back(
+        {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
+  }
+  for (const std::string& tensor : keys["scales"].keys()) {
+    options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
+  }
+  return options;
+}
+
+}  // namespace wring
