@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -60,6 +61,12 @@ struct Graph {
   std::vector<Node> nodes;
 };
 
+// Elements of a layer's constant that are held at zero. Use it through mask.h.
+struct Mask {
+  Tensor keep;    // bool, false where an element is held
+  Tensor backup;  // the constant before it was masked; undefined once that no longer fits the layer
+};
+
 struct Model {
   Graph graph;
   int64_t opset = 0;  // of ONNX's own domain
@@ -67,6 +74,8 @@ struct Model {
   std::map<std::string, TensorType> types;
   // The file's other content (metadata, producer, doc strings), which only its format interprets.
   std::string file_header;
+  // By the name and input of the node that reads the constant. No file format holds them.
+  std::map<std::pair<std::string, size_t>, Mask> masks;
 };
 
 // Visits `graph`, then its sub-graphs at any depth.

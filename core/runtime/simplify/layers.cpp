@@ -123,7 +123,7 @@ std::optional<std::vector<int64_t>> zero_padding(const Node& pad, const GraphInd
 // Edits nodes in place and only adds constants, so one index serves throughout.
 class LayerFolder {
  public:
-  LayerFolder(Graph& graph, const Model& model, const GraphIndex& index, NameMaker& names)
+  LayerFolder(Graph& graph, Model& model, const GraphIndex& index, NameMaker& names)
       : graph_(graph), model_(model), index_(index), names_(names) {}
 
   void run() {
@@ -144,6 +144,8 @@ class LayerFolder {
     std::string& name = node.inputs[input];
     if (index_.sole_consumer(name) != &node) name = names_.make(node.name + suffix);
     (graph_.constants[name] = row_major(value)).freeze();
+    const auto mask = model_.masks.find({node.name, input});
+    if (mask != model_.masks.end()) mask->second.backup = {};
   }
 
   void absorb_padding(Node& conv) const {
@@ -260,7 +262,7 @@ class LayerFolder {
   }
 
   Graph& graph_;
-  const Model& model_;
+  Model& model_;
   const GraphIndex& index_;
   NameMaker& names_;
 };
