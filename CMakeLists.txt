@@ -17,6 +17,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_package(CLI11 REQUIRED)
 find_package(dnnl 3.1 REQUIRED)
+find_package(Eigen3 REQUIRED)
 find_package(fmt REQUIRED)
 find_package(hwy REQUIRED)
 find_package(indicators REQUIRED)
@@ -39,7 +40,7 @@ include(cmake/layers.cmake)
 
 # Lowest first. A folder may include only the folders that it USES, and theirs.
 wring_layer(core/base PUBLIC fmt::fmt PRIVATE spdlog::spdlog)
-wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
+wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
 wring_layer(core/graph USES core/tensor PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
 wring_layer(core/data USES core/tensor
   PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)

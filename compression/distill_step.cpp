@@ -190,6 +190,7 @@ class DistillStep : public Step {
     StepPlan plan = plan_training(student, settings_);
     plan.reads_original = !std::ranges::all_of(
         teachers_, [](const Teacher& teacher) { return teacher.model.has_value(); });
+    plan.needs_labels = false;
     model = student.model;
     return plan;
   }

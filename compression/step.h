@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "compression/settings.h"
@@ -19,10 +21,24 @@ class TrainingData;
 class Worker;
 struct Target;
 
+// Figures that only one kind of step has. The report gives each row as an object keyed by column.
+struct OutcomeTable {
+  using Cell = std::variant<std::monostate, bool, int64_t, double, std::string,
+                            std::vector<int64_t>, std::vector<double>>;
+  std::string name;
+  std::vector<std::string> columns;
+  std::vector<std::vector<Cell>> rows;
+};
+
 struct StepOutcome {
+  std::string summary;  // one line, for standard output; if empty, the layers are counted
   std::vector<LayerOutcome> layers;
   std::vector<TensorOutcome> tensors;
   std::optional<TrainingLog> training;
+  std::vector<OutcomeTable> tables;
+  // By name, for the output folder, where the step's name and a dot are put before it.
+  std::map<std::string, std::string> files;
+  std::string missed;  // a budget of the step's own that it could not meet: exit status 3
 };
 
 struct StepPlan {
@@ -32,6 +48,8 @@ struct StepPlan {
   bool trains = false;               // it needs the `train` split, and reads `tune` if there is one
   std::vector<std::string> label_arrays;  // that it reads from `train`, beside "labels"
   bool reads_original = false;
+  bool needs_labels = true;  // to train; if not, `calibration` can stand in for `train`
+  bool scores = false;       // it compares candidates, on `tune` or else on `calibration`
 };
 
 struct StepContext {
@@ -43,6 +61,9 @@ struct StepContext {
   const Dataset* tune = nullptr;        // null if the recipe has none
   std::vector<MetricOptions> metrics;   // the recipe's that can be computed on `tune`, in order
   const Model* original = nullptr;      // before any step; not null if the step's plan reads it
+  const Dataset* scoring = nullptr;     // not null if the step's plan scores; see scoring.h
+  // The recipe's first metric that `scoring` can give, or else one that needs no labels.
+  MetricOptions scoring_metric;
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

@@ -55,12 +55,22 @@ bool labels_are_classes(const Dataset& data, int64_t classes) {
          std::ranges::all_of(values, [](double label) { return label == std::floor(label); });
 }
 
-// The first heads the report. Regressed values and embeddings have the shape of class scores, so
-// agreement comes before sqnr only where labels or an image suggest a classifier.
+// Regressed values and embeddings have the shape of class scores, so agreement comes before sqnr
+// only where an image suggests a classifier.
+std::vector<std::string> label_free_metrics(const Model& model, const Trial& trial) {
+  const int64_t classes = count_classes(model, trial);
+  const Tensor& output = trial.outputs.front();
+  if (!is_floating(output.dtype())) return {"agreement", "sqnr"};
+  if (classes > 0 && std::ranges::any_of(trial.inputs, is_image)) return {"agreement", "sqnr"};
+  if (classes > 0) return {"sqnr", "cosine", "agreement"};
+  if (output.size() > trial.rows && !suppresses_boxes(model)) return {"sqnr", "cosine"};
+  return {"sqnr"};
+}
+
+// The first heads the report.
 std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
                                          const Dataset& data, bool none_named) {
   const int64_t classes = count_classes(model, trial);
-  const Tensor& output = trial.outputs.front();
   if (!none_named) {
     if (classes == 0) return {"sqnr"};
     return {"agreement", "sqnr"};
@@ -73,11 +83,7 @@ std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
                ? "data.eval: no default metric fits the labels, so the two models are only "
                  "compared; to score them, name a metric, as in `evaluate: rmse`"
                : "data.eval has no `labels`, so the two models are only compared");
-  if (!is_floating(output.dtype())) return {"agreement", "sqnr"};
-  if (classes > 0 && std::ranges::any_of(trial.inputs, is_image)) return {"agreement", "sqnr"};
-  if (classes > 0) return {"sqnr", "cosine", "agreement"};
-  if (output.size() > trial.rows && !suppresses_boxes(model)) return {"sqnr", "cosine"};
-  return {"sqnr"};
+  return label_free_metrics(model, trial);
 }
 
 }  // namespace
@@ -106,6 +112,16 @@ std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named,
       metrics.push_back(entry.options);
   }
   return metrics;
+}
+
+MetricOptions choose_scoring_metric(const std::vector<MetricEntry>& named, const Model& model,
+                                    const Trial& trial, const Dataset& data) {
+  const std::vector<MetricOptions> possible = tuning_metrics(named, model, trial, data);
+  if (!possible.empty()) return possible.front();
+  // The drop in a classifier's accuracy is at most its disagreement with the original.
+  const bool classifies = !named.empty() && named.front().options.name.starts_with("top");
+  if (classifies) return {.name = "agreement", .output = named.front().options.output};
+  return {.name = label_free_metrics(model, trial).front()};
 }
 
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries) {

@@ -19,6 +19,10 @@ std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, con
 std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named, const Model& model,
                                           const Trial& trial, const Dataset& tune);
 
+// The first of those, or else the nearest that needs no labels.
+MetricOptions choose_scoring_metric(const std::vector<MetricEntry>& named, const Model& model,
+                                    const Trial& trial, const Dataset& data);
+
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries);
 
 struct MetricResult {

@@ -105,6 +105,25 @@ void prepare_tuning(Job& job) {
              [&] { job.worker.check_metrics(job.model, *job.tune, job.tune_metrics); });
 }
 
+void prepare_scoring(Job& job) {
+  const auto scorer = std::ranges::find_if(job.plans, &StepPlan::scores);
+  if (scorer == job.plans.end()) return;
+  const auto& splits = job.recipe.splits;
+  const auto found = splits.find(splits.contains("tune") ? "tune" : "calibration");
+  if (found == splits.end()) {
+    throw InputError(
+        "{}: the step '{}' needs samples to compare its candidates on, and never looks at `eval`; "
+        "add `tune: PATH` under `data`",
+        job.recipe.file, job.recipe.steps[scorer - job.plans.begin()].name);
+  }
+  const Split split = with_labels_of_metrics(found->second, job.recipe.metrics);
+  job.scoring = open_split(job, split);
+  job.scoring_metric =
+      choose_scoring_metric(job.recipe.metrics, job.model, *job.trial, *job.scoring);
+  in_context(split.where,
+             [&] { job.worker.check_metrics(job.model, *job.scoring, {job.scoring_metric}); });
+}
+
 // Null if no step trains. Distillation needs no labels, so the calibration samples can serve it.
 const Split* training_split(const Job& job) {
   const auto& splits = job.recipe.splits;
@@ -113,7 +132,7 @@ const Split* training_split(const Job& job) {
   for (size_t i = 0; i < job.plans.size(); ++i) {
     if (!job.plans[i].trains) continue;
     const NamedStep& step = job.recipe.steps[i];
-    if (!splits.contains(name) || (name != "train" && step.kind != "distill")) {
+    if (!splits.contains(name) || (name != "train" && job.plans[i].needs_labels)) {
       throw InputError(
           "{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
           job.recipe.file, step.name);
@@ -145,8 +164,11 @@ std::string describe_split(const Job& job, const std::string& name) {
                             job.train->batch_size());
   }
   const Dataset* data = nullptr;
-  if (name == "tune") data = job.tune.get();
+  if (name == "tune") data = job.tune ? job.tune.get() : job.scoring.get();
   if (name == "calibration") data = job.calibration.get();
+  if (name == "calibration" && data == nullptr && !job.recipe.splits.contains("tune")) {
+    data = job.scoring.get();
+  }
   if (name == "eval") data = job.eval.get();
   if (data == nullptr) return "not read by any step";
   return describe_batches(data->sample_count(), data->batch_count(), data->batch_size());
@@ -194,6 +216,7 @@ Job::Job(Team& job_team, Recipe job_recipe)
   plans = plan_steps(model, recipe.steps, *recipe.target);
   prepare_evaluation(*this);
   prepare_training(*this);
+  prepare_scoring(*this);
   prepare_calibration(*this);
   if (train) rehearse_steps(model, recipe.steps, step_context());
   team.barrier();
@@ -201,8 +224,8 @@ Job::Job(Team& job_team, Recipe job_recipe)
 }
 
 StepContext Job::step_context() {
-  return {worker,      *recipe.target, calibration.get(), recipe.seed,
-          train.get(), tune.get(),     tune_metrics,      &model};
+  return {worker,       *recipe.target, calibration.get(), recipe.seed,   train.get(), tune.get(),
+          tune_metrics, &model,         scoring.get(),     scoring_metric};
 }
 
 std::string describe_plan(const Job& job) {

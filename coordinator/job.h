@@ -37,6 +37,8 @@ struct Job {
   std::unique_ptr<TrainingData> train;   // null if no step trains
   std::unique_ptr<Dataset> tune;         // null then too, or if the recipe has none
   std::vector<MetricOptions> tune_metrics;
+  std::unique_ptr<Dataset> scoring;  // null if no step compares candidates
+  MetricOptions scoring_metric;
   std::unique_ptr<Dataset> eval;     // null if the recipe has none
   std::vector<MetricEntry> metrics;  // with the defaults; empty if there is no evaluation
   std::optional<Trial> trial;        // on `calibration`, or else on `tune` or `eval`

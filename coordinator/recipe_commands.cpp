@@ -121,7 +121,20 @@ ExitStatus check_gates(const std::vector<MetricResult>& results) {
   return status;
 }
 
+bool has_missed(const StepRecord& step) { return !step.outcome.missed.empty(); }
+
+// A step's name is the user's text, which may hold a slash or begin with a dot.
+std::string file_of_step(std::string step, const std::string& name) {
+  std::ranges::replace_if(step, [](char letter) { return letter == '/' || letter == '.'; }, '_');
+  return step + "." + name;
+}
+
 void publish(const OutputFolder& folder, Report report) {
+  for (const StepRecord& step : report.steps) {
+    for (const auto& [name, content] : step.outcome.files) {
+      folder.stage(file_of_step(step.name, name), content);
+    }
+  }
   const std::string summary = report_summary(report);
   log_debug("result:\n" + summary);
   folder.stage(kLogFile, log_transcript());
@@ -162,6 +175,7 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   report.timings.total = whole.seconds();
 
   ExitStatus status = check_gates(report.metrics);
+  if (std::ranges::any_of(report.steps, has_missed)) status = ExitStatus::kGateMissed;
   if (std::ranges::any_of(report.steps, has_failed)) status = ExitStatus::kFailed;
   if (folder) publish(*folder, std::move(report));
   return status;

@@ -23,6 +23,29 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+std::string format_score(double score) {
+  if (std::isinf(score)) return "-";
+  return std::abs(score) < 1e-3 && score != 0 ? fmt::format("{:.2e}", score)
+                                              : fmt::format("{:.4f}", score);
+}
+
+std::string describe_outcome(const StepOutcome& outcome) {
+  const bool failed = outcome.training && !outcome.training->failure.empty();
+  if (!outcome.summary.empty() && !failed) return outcome.summary;
+  if (!outcome.training) {
+    return fmt::format("compressed {} of {}",
+                       std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
+                       count_of(std::ssize(outcome.layers), "layer"));
+  }
+  const TrainingLog& log = *outcome.training;
+  if (failed) return "FAILED: " + log.failure;
+  std::string text = fmt::format("{}, last loss {}", count_of(log.iterations, "step"),
+                                 format_score(log.curve.back().loss.value_or(NAN)));
+  if (log.metric.empty()) return text;
+  return text +
+         fmt::format("; kept step {}, the best by {} on tune", log.kept_iteration, log.metric);
+}
+
 Json metric_json(const MetricResult& result) {
   const MetricOptions& options = result.entry.options;
   return {{"name", options.name},
@@ -55,6 +78,22 @@ Json training_json(const TrainingLog& log) {
           {"curve", curve}};
 }
 
+struct CellJson {
+  Json operator()(std::monostate /*empty*/) const { return {}; }
+  Json operator()(const auto& value) const { return value; }
+};
+
+Json table_json(const OutcomeTable& table) {
+  Json rows = Json::array();
+  for (const std::vector<OutcomeTable::Cell>& cells : table.rows) {
+    Json& row = rows.emplace_back(Json::object());
+    for (size_t column = 0; column < cells.size(); ++column) {
+      row[table.columns.at(column)] = std::visit(CellJson(), cells[column]);
+    }
+  }
+  return rows;
+}
+
 Json step_json(const StepRecord& step) {
   Json layers = Json::array();
   for (const LayerOutcome& layer : step.outcome.layers) {
@@ -72,11 +111,16 @@ Json step_json(const StepRecord& step) {
                        {"zero_point", tensor.zero_point},
                        {"non_finite", tensor.non_finite}});
   }
+  Json tables = Json::object();
+  for (const OutcomeTable& table : step.outcome.tables) tables[table.name] = table_json(table);
   return {{"kind", step.kind},
           {"name", step.name},
           {"seconds", step.seconds},
+          {"summary", describe_outcome(step.outcome)},
+          {"missed", step.outcome.missed.empty() ? Json() : Json(step.outcome.missed)},
           {"layers", layers},
           {"tensors", tensors},
+          {"tables", tables},
           {"training", step.outcome.training ? training_json(*step.outcome.training) : Json()}};
 }
 
@@ -92,12 +136,6 @@ Json timings_json(const Timings& timings) {
           {"total", timings.total}};
 }
 
-std::string format_score(double score) {
-  if (std::isinf(score)) return "-";
-  return std::abs(score) < 1e-3 && score != 0 ? fmt::format("{:.2e}", score)
-                                              : fmt::format("{:.4f}", score);
-}
-
 std::vector<std::string> metric_row(const MetricResult& result) {
   const std::string name = describe_metric(result.entry);
   if (result.entry.options.name == "sqnr") {
@@ -109,21 +147,6 @@ std::vector<std::string> metric_row(const MetricResult& result) {
     row.push_back((*result.passed ? "passed " : "MISSED ") + describe_gate(result.entry));
   }
   return row;
-}
-
-std::string describe_outcome(const StepOutcome& outcome) {
-  if (!outcome.training) {
-    return fmt::format("compressed {} of {}",
-                       std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
-                       count_of(std::ssize(outcome.layers), "layer"));
-  }
-  const TrainingLog& log = *outcome.training;
-  if (!log.failure.empty()) return "FAILED: " + log.failure;
-  std::string text = fmt::format("{}, last loss {}", count_of(log.iterations, "step"),
-                                 format_score(log.curve.back().loss.value_or(NAN)));
-  if (log.metric.empty()) return text;
-  return text +
-         fmt::format("; kept step {}, the best by {} on tune", log.kept_iteration, log.metric);
 }
 
 }  // namespace
@@ -170,6 +193,7 @@ std::string report_summary(const Report& report) {
   std::string text = format_table(table) + "\n";
   for (const StepRecord& step : report.steps) {
     text += fmt::format("{}: {}\n", step.name, describe_outcome(step.outcome));
+    if (!step.outcome.missed.empty()) text += fmt::format("  MISSED: {}\n", step.outcome.missed);
   }
   if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
   if (report.steps.empty()) {

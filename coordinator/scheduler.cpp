@@ -26,8 +26,8 @@ size_t bar_width(const std::string& activity) {
 
 class Progress {
  public:
-  Progress(std::string activity, int64_t samples)
-      : activity_(std::move(activity)), samples_(samples) {
+  Progress(std::string activity, int64_t samples, std::string unit)
+      : activity_(std::move(activity)), samples_(samples), unit_(std::move(unit)) {
     if (isatty(STDERR_FILENO) == 0) return;
     namespace option = indicators::option;
     bar_.emplace(option::BarWidth{bar_width(activity_)}, option::PrefixText{activity_ + " "},
@@ -47,7 +47,7 @@ class Progress {
       if (!bar_->is_completed()) bar_->set_progress(done);
     } else if (since_line_.seconds() >= kSecondsBetweenLines && done > 0 && done < samples_) {
       since_line_ = {};
-      log_info(fmt::format("{}: {} of {} samples, about {:.0f} s left", activity_, done, samples_,
+      log_info(fmt::format("{}: {} of {} {}, about {:.0f} s left", activity_, done, samples_, unit_,
                            since_start_.seconds() * (samples_ - done) / done));
     }
   }
@@ -55,6 +55,7 @@ class Progress {
  private:
   std::string activity_;
   int64_t samples_;
+  std::string unit_;
   Stopwatch since_start_;
   Stopwatch since_line_;
   std::optional<indicators::ProgressBar> bar_;
@@ -88,7 +89,16 @@ std::unique_ptr<BatchSource> RoundRobinScheduler::deal(const std::string& activi
   log_info(fmt::format("{}: {} in {}", activity, count_of(samples, "sample"),
                        count_of(batches, "batch", "batches")));
   return std::make_unique<StridedBatches>(
-      rank_, ranks_, batches, rank_ == 0 ? std::make_unique<Progress>(activity, samples) : nullptr);
+      rank_, ranks_, batches,
+      rank_ == 0 ? std::make_unique<Progress>(activity, samples, "samples") : nullptr);
+}
+
+std::unique_ptr<BatchSource> RoundRobinScheduler::deal_tasks(const std::string& activity,
+                                                             int64_t tasks) {
+  log_info(fmt::format("{}: {}", activity, count_of(tasks, "task")));
+  return std::make_unique<StridedBatches>(
+      rank_, ranks_, tasks,
+      rank_ == 0 ? std::make_unique<Progress>(activity, tasks, "tasks") : nullptr);
 }
 
 }  // namespace wring

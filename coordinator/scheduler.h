@@ -12,6 +12,7 @@ class RoundRobinScheduler : public Scheduler {
 
   std::unique_ptr<BatchSource> deal(const std::string& activity, int64_t batches,
                                     int64_t samples) override;
+  std::unique_ptr<BatchSource> deal_tasks(const std::string& activity, int64_t tasks) override;
 
  private:
   int rank_;

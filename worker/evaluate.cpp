@@ -29,11 +29,14 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
 // A model that gives its outputs by name, on the host.
 class Predictor {
  public:
-  Predictor(const Model& model, Device& device)
-      : executor_(model, device), names_(model.graph.outputs) {}
+  Predictor(const Candidate& candidate, Device& device)
+      : known_(candidate.predictions), names_(candidate.model->graph.outputs) {
+    if (known_ == nullptr) executor_.emplace(*candidate.model, device);
+  }
 
   NamedTensors operator()(const Batch& batch) const {
-    const Tensors values = executor_.run(batch.inputs);
+    if (!executor_) return known_->at(batch.index);
+    const Tensors values = executor_->run(batch.inputs);
     NamedTensors outputs;
     for (size_t index = 0; index < names_.size(); ++index) {
       outputs.emplace(names_[index], to_device(values[index], host()));
@@ -42,7 +45,8 @@ class Predictor {
   }
 
  private:
-  Executor executor_;
+  const Predictions* known_;
+  std::optional<Executor> executor_;
   std::vector<std::string> names_;
 };
 
@@ -53,8 +57,8 @@ struct States {
 };
 
 // This rank's states, by scorer. With no `compressed` model, only the baseline's are filled.
-std::vector<States> score_own_share(const Pass& pass, const Model& baseline,
-                                    const Model* compressed, const Dataset& data,
+std::vector<States> score_own_share(const Pass& pass, const Candidate& baseline,
+                                    const Candidate* compressed, const Dataset& data,
                                     const std::vector<Scorer>& scorers) {
   const Predictor predict_baseline(baseline, pass.device);
   std::optional<Predictor> predict_compressed;
@@ -94,8 +98,9 @@ MetricState merge_states(Team& team, const MetricState& own) {
   return whole;
 }
 
-std::vector<Scores> score_batches(const Pass& pass, const Model& baseline, const Model* compressed,
-                                  const Dataset& data, const std::vector<Scorer>& scorers) {
+std::vector<Scores> score_batches(const Pass& pass, const Candidate& baseline,
+                                  const Candidate* compressed, const Dataset& data,
+                                  const std::vector<Scorer>& scorers) {
   const std::vector<States> states = score_own_share(pass, baseline, compressed, data, scorers);
   std::vector<Scores> scores;
   for (size_t index = 0; index < scorers.size(); ++index) {
@@ -146,7 +151,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
     const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
     if (scorers.empty()) return;
     const Batch batch = data.read(0);
-    const NamedTensors outputs = Predictor(model, device_)(batch);
+    const NamedTensors outputs = Predictor({&model}, device_)(batch);
     std::vector<MetricInput> examples;
     for (const Scorer& scorer : scorers) {
       MetricState discarded;
@@ -172,8 +177,7 @@ std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate&
   team_.guard([&] {
     const std::vector<Scorer> scorers = make_scorers(metrics, *baseline.model, data);
     if (!scorers.empty()) {
-      scores = score_batches({team_, scheduler_, device_, threads_}, *baseline.model,
-                             same ? nullptr : compressed.model, *data, scorers);
+      scores = score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers);
     }
     for (size_t index = 0; index < metrics.size(); ++index) {
       if (!is_command(metrics[index])) continue;

@@ -55,8 +55,10 @@ class Seats {
 // Hands a rank's batches to its threads. Each reads its own, unless one is read ahead for them.
 class BatchReader {
  public:
-  BatchReader(const Dataset& data, BatchSource& source, bool read_ahead)
-      : data_(data), source_(source), read_ahead_(read_ahead) {}
+  using Read = std::function<Batch(int64_t number)>;
+
+  BatchReader(Read read, BatchSource& source, bool read_ahead)
+      : read_(std::move(read)), source_(source), read_ahead_(read_ahead) {}
 
   std::optional<Batch> next() {
     if (!read_ahead_) return read();
@@ -70,10 +72,10 @@ class BatchReader {
   std::optional<Batch> read() {
     const std::optional<int64_t> number = source_.next();
     if (!number) return std::nullopt;
-    return data_.read(*number);
+    return read_(*number);
   }
 
-  const Dataset& data_;
+  Read read_;
   BatchSource& source_;
   bool read_ahead_;
   std::mutex mutex_;
@@ -151,30 +153,45 @@ void process_or_locate(const ComputeThreads::Process& process, const Dataset& da
   }
 }
 
+void run_dealt(const Pass& pass, BatchSource& source, BatchReader& reader,
+               const ComputeThreads::Process& process) {
+  // With a GPU every thread still reads and decodes batches, but they take turns to run them.
+  Seats seats(std::min(pass.threads, kGpuSeats));
+  const ComputeThreads::Process seated = [&](int thread, const Batch& batch) {
+    const auto run_as = [&](int number) { process(number, batch); };
+    &pass.device == &host() ? run_as(thread) : seats.use(run_as);
+  };
+  ComputeThreads compute(pass.threads, reader, seated);
+
+  // A rank that has finished goes straight into the next round, and sleeps there. The last one to
+  // finish therefore ends the pass at once.
+  for (int64_t ranks_finished = 0; ranks_finished < pass.team.size();) {
+    const bool finished = compute.wait(kReportInterval);
+    std::array<int64_t, 2> totals = {compute.samples_done(), finished ? 1 : 0};
+    pass.team.sum(totals);
+    source.show_progress(totals[0]);
+    ranks_finished = totals[1];
+  }
+}
+
 }  // namespace
 
 void Pass::run(const std::string& activity, const Dataset& data,
                const std::function<void(int, const Batch&)>& process) const {
   const std::unique_ptr<BatchSource> source =
       scheduler.deal(activity, data.batch_count(), data.sample_count());
-  BatchReader reader(data, *source, threads == 1);
-  // With a GPU every thread still reads and decodes batches, but they take turns to run them.
-  Seats seats(std::min(threads, kGpuSeats));
-  const ComputeThreads::Process located = [&](int thread, const Batch& batch) {
-    const auto run_as = [&](int number) { process_or_locate(process, data, number, batch); };
-    &device == &host() ? run_as(thread) : seats.use(run_as);
-  };
-  ComputeThreads compute(threads, reader, located);
+  BatchReader reader([&](int64_t number) { return data.read(number); }, *source, threads == 1);
+  run_dealt(*this, *source, reader, [&](int thread, const Batch& batch) {
+    process_or_locate(process, data, thread, batch);
+  });
+}
 
-  // A rank that has finished goes straight into the next round, and sleeps there. The last one to
-  // finish therefore ends the pass at once.
-  for (int64_t ranks_finished = 0; ranks_finished < team.size();) {
-    const bool finished = compute.wait(kReportInterval);
-    std::array<int64_t, 2> totals = {compute.samples_done(), finished ? 1 : 0};
-    team.sum(totals);
-    source->show_progress(totals[0]);
-    ranks_finished = totals[1];
-  }
+void Pass::run_tasks(const std::string& activity, int64_t count,
+                     const std::function<void(int64_t)>& process) const {
+  const std::unique_ptr<BatchSource> source = scheduler.deal_tasks(activity, count);
+  BatchReader reader([](int64_t task) { return Batch{.index = task, .samples = 1}; }, *source,
+                     /*read_ahead=*/false);
+  run_dealt(*this, *source, reader, [&](int, const Batch& task) { process(task.index); });
 }
 
 }  // namespace wring

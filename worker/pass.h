@@ -22,6 +22,10 @@ struct Pass {
   // If a batch fails on any rank, all stop after the batches that they have begun.
   void run(const std::string& activity, const Dataset& data,
            const std::function<void(int thread, const Batch& batch)>& process) const;
+
+  // The same for each of this rank's share of `count` tasks.
+  void run_tasks(const std::string& activity, int64_t count,
+                 const std::function<void(int64_t task)>& process) const;
 };
 
 }  // namespace wring

@@ -28,6 +28,8 @@ class Scheduler {
   // Every rank calls this at the start of a pass. `activity` labels it: "calibrating".
   virtual std::unique_ptr<BatchSource> deal(const std::string& activity, int64_t batches,
                                             int64_t samples) = 0;
+  // The same for independent tasks, each of which counts as a batch of one sample.
+  virtual std::unique_ptr<BatchSource> deal_tasks(const std::string& activity, int64_t tasks) = 0;
 };
 
 }  // namespace wring

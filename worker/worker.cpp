@@ -1,10 +1,13 @@
 #include "worker/worker.h"
 
 #include <algorithm>
+#include <mutex>
+#include <utility>
 
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/runtime/executor.h"
+#include "core/stats/tensor_sum.h"
 #include "worker/communicator.h"
 #include "worker/padding.h"
 #include "worker/pass.h"
@@ -83,6 +86,11 @@ void warn_of_non_finite(const std::vector<StatsRequest>& requests,
   if (tensors.size() > kMostShown) log_debug("all of those: " + join(tensors, tensors.size()));
 }
 
+IntegerAllReduce in_bulk(Team& team) {
+  return {.sum = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kSum); },
+          .max = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kMax); }};
+}
+
 }  // namespace
 
 std::vector<InputSpec> input_specs(const Model& model) {
@@ -104,11 +112,8 @@ std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dat
   const std::vector<StatsRequest> combined = combine_requests(requests);
   std::vector<TensorStats> records;
   team_.guard([&] {
-    records = collect_own_share({team_, scheduler_, device_, threads_}, model, data, combined);
-    merge_across_ranks(
-        records,
-        {.sum = [&](std::span<int64_t> values) { team_.reduce_in_bulk(values, Reduction::kSum); },
-         .max = [&](std::span<int64_t> values) { team_.reduce_in_bulk(values, Reduction::kMax); }});
+    records = collect_own_share(pass(), model, data, combined);
+    merge_across_ranks(records, in_bulk(team_));
   });
   warn_of_non_finite(combined, records);
 
@@ -117,6 +122,24 @@ std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dat
     by_tensor.emplace(combined[index].tensor, std::move(records[index]));
   }
   return by_tensor;
+}
+
+Tensors Worker::sum(const std::string& activity, const Dataset& data,
+                    const std::vector<Shape>& shapes, DType dtype,
+                    const std::function<void(const Batch&, const AddTerm&)>& process) {
+  Tensors totals;
+  team_.guard([&] {
+    std::vector<TensorSum> sums(shapes.begin(), shapes.end());
+    std::vector<std::mutex> mutexes(sums.size());
+    const AddTerm add = [&](size_t total, const Tensor& term) {
+      const std::scoped_lock lock(mutexes.at(total));
+      sums[total].add(term);
+    };
+    pass().run(activity, data, [&](int, const Batch& batch) { process(batch, add); });
+    merge_across_ranks(sums, in_bulk(team_));
+    for (TensorSum& sum : sums) totals.push_back(std::exchange(sum, TensorSum({0})).value(dtype));
+  });
+  return totals;
 }
 
 }  // namespace wring

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,9 +18,13 @@ class Scheduler;
 class Team;
 struct Pass;
 
+// A model's outputs for each batch of a data set, on the host.
+using Predictions = std::vector<NamedTensors>;
+
 struct Candidate {
   const Model* model;
-  std::filesystem::path file;  // what a `command` metric is given
+  std::filesystem::path file;                // what a `command` metric is given
+  const Predictions* predictions = nullptr;  // if given, the model is not run
 };
 
 struct Scores {
@@ -40,6 +46,21 @@ class Worker {
   std::map<std::string, TensorStats> collect(const Model& model, const Dataset& data,
                                              const std::vector<StatsRequest>& requests);
 
+  // One pass, which adds up whatever `process` makes of each batch, as TensorSum does. Threads call
+  // `process` at once. Returns a host tensor of `dtype` for each of `shapes`.
+  using AddTerm = std::function<void(size_t total, const Tensor& term)>;
+  Tensors sum(const std::string& activity, const Dataset& data, const std::vector<Shape>& shapes,
+              DType dtype, const std::function<void(const Batch&, const AddTerm&)>& process);
+
+  // Runs `count` independent tasks side by side, and returns their results in order, on the host.
+  // Each runs on one thread of one rank, with single-threaded kernels, and has a worker that goes
+  // through a data set alone. Tasks start in order, so put the longest first.
+  using Task = std::function<Tensors(int64_t task, Worker& alone)>;
+  std::vector<Tensors> map(const std::string& activity, int64_t count, const Task& task);
+
+  // Absent if they would take more than `most_bytes`.
+  std::optional<Predictions> predict(const Model& model, const Dataset& data, int64_t most_bytes);
+
   // Throws InputError if a metric cannot be computed: no such output, no labels, labels of the
   // wrong shape or out of range. Runs one batch, and reads every label.
   void check_metrics(const Model& model, const Dataset& data,
@@ -52,6 +73,7 @@ class Worker {
   std::vector<Scores> evaluate(const Candidate& baseline, const Candidate& compressed,
                                const Dataset* data, const std::vector<MetricOptions>& metrics);
 
+  Device& device() const { return device_; }
   // For the passes of training.h.
   Pass pass() const;
 

@@ -117,6 +117,13 @@ void remove_unused(Model& model) {
   std::erase_if(model.types, [&](const auto& entry) { return !needed.contains(entry.first); });
 }
 
+Model with_outputs(Model model, const std::vector<std::string>& outputs) {
+  model.graph.outputs = outputs;
+  for (const std::string& name : outputs) model.types.try_emplace(name);
+  remove_unused(model);
+  return model;
+}
+
 void sort_nodes(Graph& graph) { for_each_graph(graph, sort_one_graph); }
 
 }  // namespace wring

@@ -15,6 +15,9 @@ void redirect_inputs(Graph& graph,
 // Removes, at any depth, the nodes, constants and types that no output depends on. Inputs stay.
 void remove_unused(Model& model);
 
+// What computes `outputs`, which are float32 tensors of the main graph, and nothing else.
+Model with_outputs(Model model, const std::vector<std::string>& outputs);
+
 // Puts the nodes of every graph in execution order, moving as few as it can. After it, new nodes
 // may simply have been appended. Throws InputError on a cycle.
 void sort_nodes(Graph& graph);

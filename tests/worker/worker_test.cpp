@@ -80,6 +80,9 @@ struct TakeTurns final : Scheduler {
   std::unique_ptr<BatchSource> deal(const std::string&, int64_t batches, int64_t) override {
     return std::make_unique<Source>(*this, batches);
   }
+  std::unique_ptr<BatchSource> deal_tasks(const std::string&, int64_t tasks) override {
+    return std::make_unique<Source>(*this, tasks);
+  }
 
   Team& team;
   int64_t last_progress = 0;

@@ -1,0 +1,124 @@
+#include "core/runtime/layer_matrix.h"
+
+#include "core/runtime/operators/window.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+namespace {
+
+constexpr int64_t kAnyOpset = 13;  // a window's attributes are the same in all
+
+Window window_of(const Node& convolution, const Shape& input, const Shape& weight) {
+  NodeReader reader(convolution, kAnyOpset);
+  return WindowAttributes(reader).window_over(input, spatial_sizes(weight));
+}
+
+Tensor padded(const Tensor& x, const Window& window) {
+  Shape before{0, 0};
+  Shape after{0, 0};
+  before.insert(before.end(), window.pads_before.begin(), window.pads_before.end());
+  after.insert(after.end(), window.pads_after.begin(), window.pads_after.end());
+  if (before == Shape(x.rank()) && after == before) return x;
+  return pad(x, before, after, full({}, 0, x.dtype(), x.device()));
+}
+
+// A view of `x` as [groups, samples, places..., channels of a group, taps...].
+Tensor patches(const Tensor& x, const Window& window, const Shape& weight, int64_t groups) {
+  const Shape kernel = spatial_sizes(weight);
+  const Shape places = spatial_sizes(windowed_shape(x.shape(), kernel, window));
+  const Tensor source = padded(x, window);
+  const Shape& steps = source.strides();
+  Shape shape{groups, x.dim(0)};
+  Shape strides{steps[1] * weight[1], steps[0]};
+  for (size_t axis = 0; axis < kernel.size(); ++axis) {
+    shape.push_back(places[axis]);
+    strides.push_back(steps[axis + 2] * window.strides[axis]);
+  }
+  shape.push_back(weight[1]);
+  strides.push_back(steps[1]);
+  for (size_t axis = 0; axis < kernel.size(); ++axis) {
+    shape.push_back(kernel[axis]);
+    strides.push_back(steps[axis + 2] * window.dilations[axis]);
+  }
+  return {source.storage(), source.dtype(), shape, strides, source.offset()};
+}
+
+Tensor with_channels_last(const Tensor& x) {
+  std::vector<int64_t> order = spatial_axes(x);
+  order.insert(order.begin(), 0);
+  order.push_back(1);
+  return permute(x, order);
+}
+
+}  // namespace
+
+std::optional<LayerMatrix> LayerMatrix::of(const Node& node, const Shape& weight_shape) {
+  const bool is_dense = (node.op == "Gemm" || node.op == "MatMul") && weight_shape.size() == 2;
+  const bool fits = is_dense || (node.op == "Conv" && weight_shape.size() > 2);
+  if (!node.domain.empty() || !fits || element_count(weight_shape) == 0) return std::nullopt;
+  return LayerMatrix(node, weight_shape);
+}
+
+LayerMatrix::LayerMatrix(Node node, Shape weight_shape)
+    : node_(std::move(node)),
+      weight_shape_(std::move(weight_shape)),
+      groups_(node_.integer("group", 1)) {}
+
+bool LayerMatrix::stores_outputs_first() const {
+  return is_convolution() || node_.integer("transB", 0) != 0;
+}
+
+int64_t LayerMatrix::outputs() const {
+  return weight_shape_[stores_outputs_first() ? 0 : 1] / groups_;
+}
+
+int64_t LayerMatrix::columns() const {
+  return element_count(weight_shape_) / (outputs() * groups_);
+}
+
+int64_t LayerMatrix::taps() const { return is_convolution() ? columns() / weight_shape_[1] : 1; }
+
+Tensor LayerMatrix::matrix(const Tensor& weight) const {
+  return reshape(stores_outputs_first() ? weight : swap_axes(weight, 0, 1),
+                 {groups_, outputs(), columns()});
+}
+
+Tensor LayerMatrix::weight(const Tensor& matrix) const {
+  return row_major(
+      reshape(stores_outputs_first() ? matrix : swap_axes(matrix, 1, 2), weight_shape_));
+}
+
+Tensor LayerMatrix::input_rows(const Tensor& x) const {
+  const Shape shape{groups_, -1, columns()};
+  if (is_convolution()) {
+    const Window window = window_of(node_, x.shape(), weight_shape_);
+    return reshape(patches(x, window, weight_shape_, groups_), shape);
+  }
+  return reshape(node_.integer("transA", 0) != 0 ? swap_axes(x, 0, 1) : x, shape);
+}
+
+Tensor LayerMatrix::output_rows(const Tensor& y) const {
+  const Tensor rows = is_convolution() ? with_channels_last(y) : y;
+  return swap_axes(reshape(rows, {-1, groups_, outputs()}), 0, 1);
+}
+
+Shape LayerMatrix::output_shape(const Shape& input) const {
+  if (is_convolution()) {
+    Shape shape =
+        windowed_shape(input, spatial_sizes(weight_shape_), window_of(node_, input, weight_shape_));
+    shape[1] = weight_shape_[0];
+    return shape;
+  }
+  Shape shape = node_.integer("transA", 0) != 0 ? Shape{input[1], input[0]} : input;
+  shape.back() = outputs();
+  return shape;
+}
+
+Tensor LayerMatrix::valid_rows(const Tensor& valid, const Shape& input) const {
+  const Tensor whole = broadcast_to(valid, output_shape(input));
+  const Tensor one_channel = slice(whole, is_convolution() ? 1 : -1, 0, 1);
+  return reshape(cast(one_channel, DType::kFloat32), {1, -1, 1});
+}
+
+}  // namespace wring

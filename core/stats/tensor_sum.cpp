@@ -1,0 +1,100 @@
+#include "core/stats/tensor_sum.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/base/error.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+namespace {
+
+constexpr int kDigitBits = 32;
+constexpr double kBase = 0x1p32;
+constexpr int64_t kLowestPlace = -31;   // its unit's reciprocal is still a double
+constexpr int64_t kSpoiledPlace = 100;  // above any finite value's
+
+// The place of the leading digit of the greatest magnitude.
+template <typename T>
+int64_t leading_place(std::span<const T> values) {
+  T peak = 0;
+  bool all_finite = true;
+  for (const T value : values) {
+    peak = std::max(peak, std::abs(value));
+    all_finite &= std::isfinite(value);
+  }
+  if (!all_finite) return kSpoiledPlace;
+  if (peak == 0) return kLowestPlace;
+  const double place = std::floor(static_cast<double>(std::ilogb(peak)) / kDigitBits);
+  return std::max(static_cast<int64_t>(place), kLowestPlace);
+}
+
+template <typename T>
+void add_digits(std::span<const T> values, int64_t place, std::span<int64_t> digits) {
+  const double per_unit = std::ldexp(1.0, static_cast<int>(-place * kDigitBits));
+  for (size_t index = 0; index < values.size(); ++index) {
+    const double units = values[index] * per_unit;
+    const auto upper = static_cast<int64_t>(units);
+    digits[2 * index] += upper;
+    digits[2 * index + 1] += static_cast<int64_t>((units - static_cast<double>(upper)) * kBase);
+  }
+}
+
+template <typename T>
+Tensor from_digits(const Shape& shape, int64_t place, std::span<const int64_t> digits) {
+  const double unit =
+      place == kSpoiledPlace ? NAN : std::ldexp(1.0, static_cast<int>(place * kDigitBits));
+  Tensor result = Tensor::empty(shape, dtype_of<T>());
+  const std::span<T> values = result.mutable_values<T>();
+  for (size_t index = 0; index < values.size(); ++index) {
+    const auto upper = static_cast<double>(digits[2 * index]);
+    const auto lower = static_cast<double>(digits[2 * index + 1]);
+    values[index] = static_cast<T>((upper + lower / kBase) * unit);
+  }
+  return result;
+}
+
+}  // namespace
+
+TensorSum::TensorSum(Shape shape)
+    : shape_(std::move(shape)), place_(kLowestPlace), digits_(2 * element_count(shape_)) {}
+
+void TensorSum::add(const Tensor& term) {
+  if (term.shape() != shape_) {
+    throw Error("cannot add {} to a sum of {}", to_string(term.shape()), to_string(shape_));
+  }
+  const auto add_values = [this](auto values) {
+    raise_to(leading_place(values));
+    if (place_ != kSpoiledPlace) add_digits(values, place_, digits_);
+  };
+  const Tensor on_host = to_device(term, host());
+  if (term.dtype() == DType::kFloat32) return add_values(row_major(on_host).values<float>());
+  add_values(row_major(cast(on_host, DType::kFloat64)).values<double>());
+}
+
+Tensor TensorSum::value(DType dtype) const {
+  if (dtype == DType::kFloat32) return from_digits<float>(shape_, place_, digits_);
+  return cast(from_digits<double>(shape_, place_, digits_), dtype);
+}
+
+void TensorSum::raise_to(int64_t place) {
+  if (place <= place_) return;
+  for (size_t index = 0; index < digits_.size(); index += 2) {
+    digits_[index + 1] = place == place_ + 1 ? digits_[index] : 0;
+    digits_[index] = 0;
+  }
+  place_ = place;
+}
+
+void merge_across_ranks(std::span<TensorSum> sums, const IntegerAllReduce& all_reduce) {
+  std::vector<int64_t> places(sums.size());
+  std::ranges::transform(sums, places.begin(), &TensorSum::place_);
+  all_reduce.max(places);
+  for (size_t index = 0; index < sums.size(); ++index) {
+    sums[index].raise_to(places[index]);
+    all_reduce.sum(sums[index].digits_);
+  }
+}
+
+}  // namespace wring
