@@ -50,12 +50,14 @@ struct StepPlan {
   bool reads_original = false;
   bool needs_labels = true;  // to train; if not, `calibration` can stand in for `train`
   bool scores = false;       // it compares candidates, on `tune` or else on `calibration`
+  // Not empty if the step can do without `calibration`, and then makes no pass.
+  std::string summary_without_data;
 };
 
 struct StepContext {
   Worker& worker;
   const Target& target;
-  const Dataset* calibration;  // not null if the step's plan has calibration passes
+  const Dataset* calibration;  // not null if the step's plan has passes that it cannot do without
   uint64_t seed;
   const TrainingData* train = nullptr;  // not null if the step's plan trains
   const Dataset* tune = nullptr;        // null if the recipe has none

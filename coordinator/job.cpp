@@ -82,16 +82,22 @@ void prepare_evaluation(Job& job) {
 }
 
 void prepare_calibration(Job& job) {
-  const auto reader = std::ranges::find_if(
-      job.plans, [](const StepPlan& plan) { return plan.calibration_passes > 0; });
-  if (reader == job.plans.end()) return;
   const auto found = job.recipe.splits.find("calibration");
-  if (found == job.recipe.splits.end()) {
-    throw InputError(
-        "{}: the step '{}' needs samples of real inputs; add `calibration: PATH` under `data`",
-        job.recipe.file, job.recipe.steps[reader - job.plans.begin()].name);
+  for (size_t i = 0; i < job.plans.size(); ++i) {
+    StepPlan& plan = job.plans[i];
+    const bool is_optional = !plan.summary_without_data.empty();
+    if (plan.calibration_passes == 0 && !is_optional) continue;
+    if (found != job.recipe.splits.end()) {
+      if (!job.calibration) job.calibration = open_split(job, found->second);
+    } else if (is_optional) {
+      plan.summary = plan.summary_without_data;
+      plan.calibration_passes = 0;
+    } else {
+      throw InputError(
+          "{}: the step '{}' needs samples of real inputs; add `calibration: PATH` under `data`",
+          job.recipe.file, job.recipe.steps[i].name);
+    }
   }
-  job.calibration = open_split(job, found->second);
 }
 
 void prepare_tuning(Job& job) {
