@@ -209,9 +209,12 @@ class Pact final : public LearnedRange {
     const Quantizer quantizer = grid({}, parameter);
     const Tensor input = detach(x);
     const Tensor output = quantized_values(input, quantizer);
-    const Interval span = as_grid(quantizer).span();
+    // In steps, since reading the scale would wait for a GPU.
+    const auto zero = quantizer.zero_point.item<double>();
+    const MapScalars span = {static_cast<double>(quantizer.codes.lowest) - zero,
+                             static_cast<double>(quantizer.codes.highest) - zero};
     return with_gradient(output, {x, parameter}, [=](const Tensor& gradient) {
-      const Tensor inside = map_list(MapOp::kClampGrad, {input, gradient}, {span.low, span.high});
+      const Tensor inside = map_list(MapOp::kClampGrad, {input / quantizer.scale, gradient}, span);
       // A clipped value's output is an end of the range, which is proportional to the scale.
       const Tensor pull = (gradient - inside) * output;
       return Tensors{inside, reduce(ReduceOp::kSum, pull, all_axes(pull), false) * kLogStep};

@@ -19,37 +19,42 @@ namespace {
 // A learning quantizer reads its method's parameter after x, the scale and the zero point.
 constexpr size_t kParameterInput = 3;
 
-double finite_extreme(ReduceOp op, const Tensor& x) {
-  if (x.size() == 0) return 0;
-  const auto extreme = reduce(op, x, all_axes(x)).item<double>();
-  if (std::isfinite(extreme)) return extreme;
-  const Tensor finite = map(MapOp::kLess, map(MapOp::kAbs, x), Tensor::scalar(HUGE_VALF));
-  return reduce(op, map(MapOp::kSelect, finite, x, Tensor::scalar(0.0F)), all_axes(x))
-      .item<double>();
+// Values that are not finite count as zero. On a GPU, a look at whether there are any would wait
+// for all the work before it, which costs more than a pass that clears them.
+Tensor finite_extreme(ReduceOp op, const Tensor& x) {
+  if (&x.device() == &host()) {
+    Tensor extreme = reduce(op, x, all_axes(x));
+    if (std::isfinite(extreme.item<double>())) return extreme;
+  }
+  return reduce(op, map_list(MapOp::kClampGrad, {x, x}, {-HUGE_VAL, HUGE_VAL}), all_axes(x));
 }
 
-// Zero and the finite values of `x`, cut to `relevant`. It takes a second pass only for a lower end
-// that can matter.
-Interval extremes(const Tensor& x, Interval relevant, bool centred) {
-  Interval seen;
+Tensor no_reach() { return full({2}, 0, DType::kFloat32); }
+
+// How far the finite values of `x`, cut to `relevant`, reach below zero and above it: two numbers,
+// which stay on x's device. It takes a second pass only for a lower end that can matter.
+Tensor reach_of(const Tensor& x, Interval relevant, bool centred) {
+  if (x.size() == 0) return no_reach();
+  const auto end = [&](ReduceOp op, double low, double high) {
+    return map(MapOp::kClamp, cast(reshape(finite_extreme(op, x), {1}), DType::kFloat32),
+               {low, high});
+  };
   if (centred && relevant == Interval::everything()) {
-    seen.high = finite_extreme(ReduceOp::kAbsMax, x);
-  } else {
-    seen = {relevant.low < 0 ? finite_extreme(ReduceOp::kMin, x) : 0,
-            finite_extreme(ReduceOp::kMax, x)};
+    return broadcast_to(end(ReduceOp::kAbsMax, 0, HUGE_VAL), {2});
   }
-  seen = seen.clamped_to(relevant).hull({0, 0});
-  return centred ? Interval{-seen.magnitude(), seen.magnitude()} : seen;
+  const Tensor above =
+      end(ReduceOp::kMax, std::max(relevant.low, 0.0), std::max(relevant.high, 0.0));
+  const Tensor below =
+      relevant.low < 0
+          ? map(MapOp::kAbs, end(ReduceOp::kMin, relevant.low, std::min(relevant.high, 0.0)))
+          : full({1}, 0, DType::kFloat32, x.device());
+  return centred ? broadcast_to(map(MapOp::kMax, below, above), {2})
+                 : concatenate({below, above}, 0);
 }
 
-// All ranks' hulls, in one collective.
-std::vector<Interval> hulls_over_ranks(const std::vector<Interval>& own, StepReducer& ranks) {
-  std::vector<float> reaches;
-  for (const Interval& interval : own) {
-    reaches.push_back(static_cast<float>(-interval.low));
-    reaches.push_back(static_cast<float>(interval.high));
-  }
-  reaches = ranks.max(Tensor::of(reaches)).to_vector<float>();
+// The hulls of all ranks' reaches, in one collective and one fetch from the device.
+std::vector<Interval> hulls_over_ranks(const Tensors& own, StepReducer& ranks) {
+  const std::vector<float> reaches = ranks.max(concatenate(own, 0)).to_vector<float>();
   std::vector<Interval> hulls(own.size());
   for (size_t i = 0; i < hulls.size(); ++i) hulls[i] = {-reaches[2 * i], reaches[2 * i + 1]};
   return hulls;
@@ -63,7 +68,7 @@ struct TrainedGrid {
   std::string weight;     // that it rounds; empty for an activation
   std::string parameter;  // empty if nothing is learned
   bool centred = false;
-  Interval seen;  // by this rank, in this step
+  Tensor reach;  // of this rank's values in this step; undefined if it has seen none
 };
 
 using TrainedGrids = std::vector<std::shared_ptr<TrainedGrid>>;
@@ -71,9 +76,11 @@ using TrainedGrids = std::vector<std::shared_ptr<TrainedGrid>>;
 void follow_extremes(TrainedGrids grids, StepReducer& ranks) {
   std::erase_if(grids, [](const auto& grid) { return !grid->method->follows_extremes(); });
   if (grids.empty()) return;
-  std::vector<Interval> seen;
-  for (const auto& grid : grids) seen.push_back(std::exchange(grid->seen, {}));
-  seen = hulls_over_ranks(seen, ranks);
+  Tensors own;
+  for (const auto& grid : grids) {
+    own.push_back(grid->reach.defined() ? std::exchange(grid->reach, {}) : no_reach());
+  }
+  const std::vector<Interval> seen = hulls_over_ranks(own, ranks);
   for (size_t i = 0; i < grids.size(); ++i) {
     if (seen[i].magnitude() > 0) grids[i]->method->follow(seen[i]);
   }
@@ -116,7 +123,8 @@ class MovingQuantizer final : public TrainingNode {
     Tensor x = std::move(inputs[0]);
     if (role_.is_copy) return single(std::move(x));
     if (grid_->method->follows_extremes() && ranks.local_samples() > 0) {
-      grid_->seen = grid_->seen.hull(extremes(detach(x), role_.relevant, grid_->centred));
+      const Tensor reach = reach_of(detach(x), role_.relevant, grid_->centred);
+      grid_->reach = grid_->reach.defined() ? map(MapOp::kMax, grid_->reach, reach) : reach;
     }
     return single(grid_->method->round(std::move(x), optional_input(inputs, kParameterInput)));
   }
@@ -137,10 +145,10 @@ class MovingQuantizer final : public TrainingNode {
 class DynamicQuantizer final : public TrainingNode {
  public:
   Tensors forward(Tensors& inputs, StepReducer& ranks) override {
-    Interval seen;
-    if (ranks.local_samples() > 0)
-      seen = extremes(detach(inputs[0]), Interval::everything(), false);
-    const Grid grid = fit_grid(hulls_over_ranks({seen}, ranks)[0], {});
+    const Tensor reach = ranks.local_samples() > 0
+                             ? reach_of(detach(inputs[0]), Interval::everything(), false)
+                             : no_reach();
+    const Grid grid = fit_grid(hulls_over_ranks({reach}, ranks)[0], {});
     return single(round_straight_through(inputs[0], as_quantizer(grid, Ranging::kDynamic)));
   }
 
