@@ -56,7 +56,9 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(std::unique_ptr<Communicator> ranks, Device& gpu, double timeout_seconds)
       : ranks_(std::move(ranks)), gpu_(gpu), timeout_seconds_(timeout_seconds) {
     const Deadline deadline = start("connecting");
-    cuda::stream_of(gpu_);  // NCCL takes the calling thread's GPU
+    cuda::stream_of(gpu_);  // NCCL, the stream and the event take the calling thread's GPU
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
+    check(cudaEventCreateWithFlags(&message_ready_, cudaEventDisableTiming));
     ncclUniqueId id{};
     if (rank() == 0) check(api().ncclGetUniqueId(&id));
     Tensor bytes = Tensor::copy_of(&id, {sizeof(id)}, DType::kUInt8);
@@ -68,6 +70,8 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override {
     const Deadline deadline = start("disconnecting");
     api().ncclCommDestroy(handle_);
+    cudaEventDestroy(message_ready_);
+    cudaStreamDestroy(stream_);
   }
 
   int rank() const override { return ranks_->rank(); }
@@ -79,17 +83,17 @@ class NcclCommunicator final : public Communicator {
   }
 
   void all_reduce(Tensor& values, Reduction reduction) override {
-    run(values, [&](cudaStream_t stream) {
-      return api().ncclAllReduce(values.address(), values.address(), values.size(),
-                                 nccl_type(values.dtype()),
-                                 reduction == Reduction::kSum ? ncclSum : ncclMax, handle_, stream);
+    run(values, [&] {
+      return api().ncclAllReduce(
+          values.address(), values.address(), values.size(), nccl_type(values.dtype()),
+          reduction == Reduction::kSum ? ncclSum : ncclMax, handle_, stream_);
     });
   }
 
   void broadcast(Tensor& values, int root) override {
-    run(values, [&](cudaStream_t stream) {
+    run(values, [&] {
       return api().ncclBroadcast(values.address(), values.address(), byte_count(values), ncclUint8,
-                                 root, handle_, stream);
+                                 root, handle_, stream_);
     });
   }
 
@@ -97,9 +101,9 @@ class NcclCommunicator final : public Communicator {
     Shape shape = part.shape();
     shape.insert(shape.begin(), size());
     Tensor whole = Tensor::empty(shape, part.dtype(), gpu_);
-    run(part, [&](cudaStream_t stream) {
+    run(part, [&] {
       return api().ncclAllGather(part.address(), whole.address(), byte_count(part), ncclUint8,
-                                 handle_, stream);
+                                 handle_, stream_);
     });
     return whole;
   }
@@ -117,19 +121,27 @@ class NcclCommunicator final : public Communicator {
                                          api().ncclGetLastError(handle_))));
   }
 
-  // Polls, since a network fault leaves the stream waiting for ever and shows only to those who
+  static void check(cudaError_t status) {
+    if (status == cudaSuccess) return;
+    end_job(describe_failure(fmt::format("failed: {}", cudaGetErrorString(status))));
+  }
+
+  // In training, another thread goes on filling the GPU's stream. On a stream of its own, a call
+  // waits only for the work before it, and overlaps the rest. Nothing need wait for the call in
+  // turn, since it has ended on return; that also keeps two communicators from running at once.
+  //
+  // It polls, since a network fault leaves the stream waiting for ever and shows only to those who
   // ask.
-  void run(const Tensor& message, const std::function<ncclResult_t(cudaStream_t)>& enqueue) const {
+  void run(const Tensor& message, const std::function<ncclResult_t()>& enqueue) const {
     if (&message.device() != &gpu_ || !message.is_row_major()) {
       throw Error("NCCL takes row-major tensors on its GPU");
     }
     const Deadline deadline = start("waiting for the other ranks");
-    cudaStream_t stream = cuda::stream_of(gpu_);
-    check(enqueue(stream));
-    for (cudaError_t status; (status = cudaStreamQuery(stream)) != cudaSuccess;) {
-      if (status != cudaErrorNotReady) {
-        end_job(describe_failure(fmt::format("failed: {}", cudaGetErrorString(status))));
-      }
+    check(cudaEventRecord(message_ready_, cuda::stream_of(gpu_)));
+    check(cudaStreamWaitEvent(stream_, message_ready_));
+    check(enqueue());
+    for (cudaError_t status; (status = cudaStreamQuery(stream_)) != cudaSuccess;) {
+      if (status != cudaErrorNotReady) check(status);
       ncclResult_t fault = ncclSuccess;
       check(api().ncclCommGetAsyncError(handle_, &fault));
       check(fault);
@@ -140,6 +152,8 @@ class NcclCommunicator final : public Communicator {
   std::unique_ptr<Communicator> ranks_;
   Device& gpu_;
   double timeout_seconds_;
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t message_ready_ = nullptr;
   ncclComm_t handle_ = nullptr;
 };
 

@@ -12,7 +12,7 @@ namespace wring::cuda {
 // Throws Error, saying what was being done, unless `status` is success.
 void check(cudaError_t status, const char* activity);
 
-// The stream on which all of a GPU's work runs, in order. Makes that GPU the calling thread's.
+// The stream on which a GPU computes, in order. Makes that GPU the calling thread's.
 cudaStream_t stream_of(Device& gpu);
 
 // A library that is loaded at run time, so that wring starts without it. It is never unloaded.
