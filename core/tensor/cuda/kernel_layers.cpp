@@ -155,7 +155,7 @@ void KernelDevice::conv(const Tensor& input, const Tensor& weight, const Window&
 }
 
 void KernelDevice::conv_grad_input(const Tensor& gradient, const Tensor& weight,
-                                   const Window& window, int64_t /*groups*/, const Tensor& output) {
+                                   const Window& window, int64_t groups, const Tensor& output) {
   const SplitPadding padding(window, weight);
   Shape shape = output.shape();
   for (size_t axis = 0; axis < shape.size(); ++axis) {
@@ -163,7 +163,12 @@ void KernelDevice::conv_grad_input(const Tensor& gradient, const Tensor& weight,
   }
   Tensor x = padding.is_needed ? empty_like(output, shape, output.dtype()) : output;
   if (padding.is_needed) x = channels_last(x);
-  convolve(describe(kX, x, weight, gradient, window, padding.even));
+  if (is_pointwise(weight, window, groups)) {
+    multiply_matrices(by_channel(gradient), by_channel(channels_last_weight(weight)),
+                      by_channel(x));
+  } else {
+    convolve(describe(kX, x, weight, gradient, window, padding.even));
+  }
   if (!padding.is_needed) return;
   for (int64_t axis = 2; axis < x.rank(); ++axis) {
     x = slice(x, axis, padding.before[axis], output.dim(axis));
@@ -172,11 +177,15 @@ void KernelDevice::conv_grad_input(const Tensor& gradient, const Tensor& weight,
 }
 
 void KernelDevice::conv_grad_weight(const Tensor& input, const Tensor& gradient,
-                                    const Window& window, int64_t /*groups*/,
-                                    const Tensor& output) {
+                                    const Window& window, int64_t groups, const Tensor& output) {
   const SplitPadding padding(window, output);
+  const Tensor x = padding.apply(input);
+  if (is_pointwise(output, window, groups)) {
+    return multiply_matrices(swap_axes(by_channel(gradient), 0, 1), by_channel(x),
+                             by_channel(output));
+  }
   const Tensor weight = channels_last(output);
-  convolve(describe(kWeight, padding.apply(input), weight, gradient, window, padding.even));
+  convolve(describe(kWeight, x, weight, gradient, window, padding.even));
   if (weight.storage() != output.storage()) assign(output, weight);
 }
 

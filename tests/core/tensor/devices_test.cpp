@@ -119,6 +119,9 @@ TEST_P(AgainstCpu, PaddingBeyondTheKernel) {
     EXPECT_THAT(conv_grad_input(there(y), weight, window, 1, x.shape()).to_vector<float>(),
                 Pointwise(FloatNear(1e-4),
                           conv_grad_input(y, weight, window, 1, x.shape()).to_vector<float>()));
+    EXPECT_THAT(conv_grad_weight(there(x), y, window, 1, weight.shape()).to_vector<float>(),
+                Pointwise(FloatNear(1e-4),
+                          conv_grad_weight(x, y, window, 1, weight.shape()).to_vector<float>()));
   }
 }
 
