@@ -23,6 +23,10 @@ endforeach()
 # It reads ONNX's test cases itself, to choose among them whether or not wring can load them.
 target_link_libraries(core_runtime_test PRIVATE ONNX::onnx_proto protobuf::libprotobuf)
 
+# The whole program on emulated GPUs. Its definitions keep those of the libraries from being linked.
+add_executable(emulated_wring support/emulated_wring.cpp)
+target_link_libraries(emulated_wring PRIVATE coordinator test_devices)
+
 # Shows the end-to-end tests what a data set delivers.
 add_executable(dump_batches support/dump_batches.cpp)
 target_link_libraries(dump_batches PRIVATE core_data)

@@ -30,7 +30,8 @@ def start_wring(tmp_path):
     processes = []
 
     def start(*arguments, ranks=None, **options):
-        launcher = [PROGRAM] if ranks is None else [ROOT / "launch" / "local", "-n", ranks]
+        program = os.environ.get("WRING_PROGRAM", PROGRAM)
+        launcher = [program] if ranks is None else [ROOT / "launch" / "local", "-n", ranks]
         defaults = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         process = subprocess.Popen(
             [str(word) for word in [*launcher, *arguments]],

@@ -1,6 +1,9 @@
 #include "tests/support/devices.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -16,6 +19,8 @@ namespace {
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 62U;
 constexpr size_t kFenceBytes = 64;
 constexpr unsigned char kPoison = 0xFF;  // NaN, or the index -1
+
+std::atomic<int64_t> download_count = 0;
 
 bool is_on_device(const void* address) {
   return (reinterpret_cast<uintptr_t>(address) & kDeviceBit) != 0;
@@ -44,13 +49,16 @@ class EmulatedGpu final : public cuda::KernelDevice {
   void release(void* block, size_t bytes) override {
     unsigned char* start = flip(block);
     for (const unsigned char* fence : {start - kFenceBytes, start + bytes}) {
-      EXPECT_EQ(std::count(fence, fence + kFenceBytes, kPoison), kFenceBytes) << "a stray write";
+      if (std::count(fence, fence + kFenceBytes, kPoison) == kFenceBytes) continue;
+      std::fputs("a kernel wrote outside its tensor\n", stderr);
+      std::abort();
     }
     std::memset(start, kPoison, bytes);
     host().release(start - kFenceBytes, bytes + 2 * kFenceBytes);
   }
 
   void transfer(void* destination, const void* source, size_t bytes) override {
+    if (!is_on_device(destination)) ++download_count;
     std::memcpy(is_on_device(destination) ? flip(destination) : destination,
                 is_on_device(source) ? flip(source) : source, bytes);
   }
@@ -139,6 +147,8 @@ Device& emulated_gpu() {
   static Device* const device = new EmulatedGpu;
   return *device;
 }
+
+int64_t emulated_downloads() { return download_count; }
 
 void DeviceTest::SetUp() {
   try {

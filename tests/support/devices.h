@@ -13,6 +13,9 @@ namespace wring::test {
 // host's. It cannot show faults in streams, in the histogram's atomics or in the libraries' calls.
 Device& emulated_gpu();
 
+// How often the host has read its memory. On a GPU, each time waits for all the work before it.
+int64_t emulated_downloads();
+
 // A suite that derives from this runs on every device, once named in WRING_TEST_ON_DEVICES. Without
 // a GPU, its `cuda` cases are skipped.
 class DeviceTest : public testing::TestWithParam<std::string> {

@@ -8,6 +8,7 @@
 #include "core/runtime/registry.h"
 #include "core/runtime/value.h"
 #include "tests/core/runtime/models.h"
+#include "tests/support/devices.h"
 #include "tests/support/finite_differences.h"
 
 namespace wring::test {
@@ -217,9 +218,9 @@ Tensors sample_inputs(const Model& model) {
   return inputs;
 }
 
-Differentiable function_of(const Model& model) {
+Differentiable function_of(const Model& model, Device& device = host()) {
   return [names = model.graph.inputs,
-          executor = std::make_shared<Executor>(model, host())](Tensors& inputs) {
+          executor = std::make_shared<Executor>(model, device)](Tensors& inputs) {
     NamedTensors named;
     for (size_t i = 0; i < names.size(); ++i) named[names[i]] = inputs[i];
     return executor->run(named);
@@ -239,6 +240,32 @@ TEST(OperatorGradient, MatchesFiniteDifferences) {
         const Model model = test.model();
         expect_finite_differences(function_of(model), sample_inputs(model));
       });
+    }
+  }
+}
+
+class GradientOnDevice : public DeviceTest {
+ protected:
+  static Tensors gradients_on(Device& where, const Model& model) {
+    Tensors leaves;
+    for (const Tensor& input : sample_inputs(model))
+      leaves.push_back(track(to_device(input, where)));
+    return gradients_of(weighted_loss(function_of(model, where), leaves), leaves);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Devices, GradientOnDevice, testing::Values("emulated", "cuda"),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(GradientOnDevice, MatchesTheCpus) {
+  for (const auto& [kind, cases] : all_cases()) {
+    for (const Case& test : cases) {
+      SCOPED_TRACE(test.nodes);
+      const Model model = test.model();
+      const Tensors expected = gradients_on(host(), model);
+      const Tensors actual = gradients_on(device(), model);
+      for (size_t i = 0; i < expected.size(); ++i) {
+        expect_slopes(actual[i], to_device(expected[i], device()), expected[i].to_vector<double>());
+      }
     }
   }
 }
