@@ -30,10 +30,9 @@ Verdict Scoring::judge(const Model& candidate, Worker& worker) const {
   const Scores& chosen = scores.front();
   const double noise = std::pow(10, -scores.back().compressed / 10);
   // `sqnr` has no finite baseline, so its drop is the noise itself.
-  const double drop = metric().name == "sqnr" ? std::pow(10, -chosen.compressed / 10)
-                      : metric_traits(metric()).higher_is_better
-                          ? chosen.baseline - chosen.compressed
-                          : chosen.compressed - chosen.baseline;
+  const double drop = metric().name == "sqnr"
+                          ? std::pow(10, -chosen.compressed / 10)
+                          : metric_traits(metric()).drop(chosen.baseline, chosen.compressed);
   return {chosen.compressed, worst_if_nan(drop), worst_if_nan(scores.size() > 1 ? noise : drop)};
 }
 

@@ -39,6 +39,9 @@ struct StepOutcome {
   // By name, for the output folder, where the step's name and a dot are put before it.
   std::map<std::string, std::string> files;
   std::string missed;  // a budget of the step's own that it could not meet: exit status 3
+  // Of a step that searched: a step that gives the same model with no search, as the keys to set in
+  // this one, each with its value in YAML.
+  std::map<std::string, std::string> settled;
 };
 
 struct StepPlan {

@@ -131,18 +131,23 @@ std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries) {
 }
 
 MetricResult judge(const MetricEntry& entry, const Scores& scores) {
-  const double drop = metric_traits(entry.options).higher_is_better
-                          ? scores.baseline - scores.compressed
-                          : scores.compressed - scores.baseline;
-  if (!entry.has_gate()) return {entry, scores, drop, std::nullopt};
+  const MetricTraits traits = metric_traits(entry.options);
+  const double drop = traits.drop(scores.baseline, scores.compressed);
+  MetricResult result{entry, scores, drop};
+  if (scores.margin) {
+    // Nothing is more like the original than the original.
+    const double least = traits.perfect ? 0 : -HUGE_VAL;
+    result.interval = {std::max(drop - *scores.margin, least), drop + *scores.margin};
+  }
+  if (!entry.has_gate()) return result;
 
-  // In doubles, 0.91 - 0.90 exceeds 0.01.
-  const double magnitude = std::abs(scores.baseline);
-  const double least_drop = drop - 1e-12 * magnitude;
-  const bool passed =
-      std::isfinite(drop) && (!entry.max_drop || least_drop <= *entry.max_drop) &&
-      (!entry.max_relative_drop || least_drop <= *entry.max_relative_drop * magnitude);
-  return {entry, scores, drop, passed};
+  const double gate = std::min(
+      entry.max_drop.value_or(HUGE_VAL),
+      entry.max_relative_drop ? *entry.max_relative_drop * std::abs(scores.baseline) : HUGE_VAL);
+  result.passed = is_within(drop, gate, scores.baseline);
+  result.gate_is_in_interval =
+      result.interval && result.interval->front() <= gate && gate < result.interval->back();
+  return result;
 }
 
 std::string describe_metric(const MetricEntry& entry) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,9 +31,11 @@ struct MetricResult {
   Scores scores;
   double drop;                 // positive is worse; not finite for sqnr
   std::optional<bool> passed;  // absent if there is no gate
+  // The paired 95% confidence interval of the drop, if it is known.
+  std::optional<std::array<double, 2>> interval;
+  bool gate_is_in_interval = false;  // so other samples might well give the other verdict
 };
 
-// A drop that is exactly at a gate passes, and one that is not a finite number misses.
 MetricResult judge(const MetricEntry& entry, const Scores& scores);
 
 // "top1", or "top1 of logits" if the entry names an output.

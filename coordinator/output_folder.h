@@ -8,6 +8,7 @@ namespace wring {
 
 inline constexpr const char* kModelFile = "model.onnx";
 inline constexpr const char* kRecipeFile = "recipe.yaml";
+inline constexpr const char* kPlainRecipeFile = "plain.yaml";
 inline constexpr const char* kLogFile = "wring.log";
 inline constexpr const char* kReportFile = "report.json";
 

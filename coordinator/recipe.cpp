@@ -115,4 +115,17 @@ Recipe read_recipe(const RecipeSource& source) {
   return recipe;
 }
 
+std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records) {
+  RecipeSource source{.file = recipe.file,
+                      .text = recipe.filled_in,
+                      .working_folder = recipe.output,
+                      .output = (recipe.output / "").parent_path().string() + "-plain"};
+  for (size_t step = 0; step < records.size(); ++step) {
+    for (const auto& [key, value] : records[step].outcome.settled) {
+      source.overrides.push_back(fmt::format("steps.{}.{}={}", step, key, value));
+    }
+  }
+  return source.overrides.empty() ? "" : read_recipe(source).filled_in;
+}
+
 }  // namespace wring

@@ -58,6 +58,10 @@ struct Recipe {
 // Finds every mistake that shows without the model or the data, and throws InputError.
 Recipe read_recipe(const RecipeSource& source);
 
+// The filled-in recipe with what its steps' searches settled on in their place, which writes the
+// same model to a folder beside the recipe's own. Empty if no step searched.
+std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records);
+
 // Parts of read_recipe: the value of `data`, and `evaluate` or `metrics` from the top level.
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);

@@ -103,7 +103,7 @@ std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_onnx(file));
   const std::vector<Scores> scores =
       job.worker.evaluate(baseline, written ? Candidate{&*written, file} : baseline, job.eval.get(),
-                          options_of(job.metrics));
+                          options_of(job.metrics), Margins::kFind);
   std::vector<MetricResult> results(scores.size());
   std::ranges::transform(job.metrics, scores, results.begin(), judge);
   return results;
@@ -123,17 +123,23 @@ ExitStatus check_gates(const std::vector<MetricResult>& results) {
 
 bool has_missed(const StepRecord& step) { return !step.outcome.missed.empty(); }
 
-// A step's name is the user's text, which may hold a slash or begin with a dot.
-std::string file_of_step(std::string step, const std::string& name) {
-  std::ranges::replace_if(step, [](char letter) { return letter == '/' || letter == '.'; }, '_');
-  return step + "." + name;
+// A step's name is the user's text, which may hold a slash or begin with a dot. Where it repeats,
+// the step's number follows it.
+std::string file_prefix(const std::vector<StepRecord>& steps, size_t step) {
+  std::string name = steps[step].name;
+  if (std::ranges::count(steps, name, &StepRecord::name) > 1) name += fmt::format("-{}", step + 1);
+  std::ranges::replace_if(name, [](char letter) { return letter == '/' || letter == '.'; }, '_');
+  return name + ".";
 }
 
-void publish(const OutputFolder& folder, Report report) {
-  for (const StepRecord& step : report.steps) {
-    for (const auto& [name, content] : step.outcome.files) {
-      folder.stage(file_of_step(step.name, name), content);
+void publish(const OutputFolder& folder, const Recipe& recipe, Report report) {
+  for (size_t step = 0; step < report.steps.size(); ++step) {
+    for (const auto& [name, content] : report.steps[step].outcome.files) {
+      folder.stage(file_prefix(report.steps, step) + name, content);
     }
+  }
+  if (const std::string plain = plain_recipe(recipe, report.steps); !plain.empty()) {
+    folder.stage(kPlainRecipeFile, kFilledInHeader + plain);
   }
   const std::string summary = report_summary(report);
   log_debug("result:\n" + summary);
@@ -177,7 +183,7 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   ExitStatus status = check_gates(report.metrics);
   if (std::ranges::any_of(report.steps, has_missed)) status = ExitStatus::kGateMissed;
   if (std::ranges::any_of(report.steps, has_failed)) status = ExitStatus::kFailed;
-  if (folder) publish(*folder, std::move(report));
+  if (folder) publish(*folder, job.recipe, std::move(report));
   return status;
 }
 

@@ -53,10 +53,13 @@ Json metric_json(const MetricResult& result) {
           {"baseline", result.scores.baseline},
           {"compressed", result.scores.compressed},
           {"drop", result.drop},
+          {"drop_interval", or_null(result.interval)},
           {"higher_is_better", metric_traits(options).higher_is_better},
           {"max_drop", or_null(result.entry.max_drop)},
           {"max_relative_drop", or_null(result.entry.max_relative_drop)},
-          {"passed", or_null(result.passed)}};
+          {"passed", or_null(result.passed)},
+          {"conclusive",
+           result.passed && result.interval ? Json(!result.gate_is_in_interval) : Json()}};
 }
 
 Json training_json(const TrainingLog& log) {
@@ -136,13 +139,27 @@ Json timings_json(const Timings& timings) {
           {"total", timings.total}};
 }
 
+std::string describe_interval(const MetricResult& result) {
+  if (!result.interval) return "";
+  return format_score(result.interval->front()) + " to " + format_score(result.interval->back());
+}
+
+std::string warn_of_few_samples(const MetricResult& result, int64_t samples) {
+  if (!result.gate_is_in_interval) return "";
+  return fmt::format(
+      "warning: data.eval, with {}, is too small for the gate on {}: {} lies inside the drop's 95% "
+      "interval, so other samples might give the other verdict\n",
+      count_of(samples, "sample"), describe_metric(result.entry), describe_gate(result.entry));
+}
+
 std::vector<std::string> metric_row(const MetricResult& result) {
   const std::string name = describe_metric(result.entry);
   if (result.entry.options.name == "sqnr") {
     return {name, "-", fmt::format("{:.1f} dB", result.scores.compressed), ""};
   }
   std::vector<std::string> row{name, format_score(result.scores.baseline),
-                               format_score(result.scores.compressed), format_score(result.drop)};
+                               format_score(result.scores.compressed), format_score(result.drop),
+                               describe_interval(result)};
   if (result.passed) {
     row.push_back((*result.passed ? "passed " : "MISSED ") + describe_gate(result.entry));
   }
@@ -183,7 +200,10 @@ std::string report_json(const Report& report) {
 }
 
 std::string report_summary(const Report& report) {
-  Table table{{"", "baseline", "compressed", report.metrics.empty() ? "" : "drop", ""}};
+  const bool has_interval = std::ranges::any_of(
+      report.metrics, [](const MetricResult& result) { return result.interval.has_value(); });
+  Table table{{"", "baseline", "compressed", report.metrics.empty() ? "" : "drop",
+               has_interval ? "95% interval" : "", ""}};
   for (const MetricResult& result : report.metrics) table.push_back(metric_row(result));
   table.push_back({"size", abbreviate(report.size_bytes.baseline, "B"),
                    abbreviate(report.size_bytes.compressed, "B")});
@@ -194,6 +214,9 @@ std::string report_summary(const Report& report) {
   for (const StepRecord& step : report.steps) {
     text += fmt::format("{}: {}\n", step.name, describe_outcome(step.outcome));
     if (!step.outcome.missed.empty()) text += fmt::format("  MISSED: {}\n", step.outcome.missed);
+  }
+  for (const MetricResult& result : report.metrics) {
+    text += warn_of_few_samples(result, report.eval_samples);
   }
   if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
   if (report.steps.empty()) {

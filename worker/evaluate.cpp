@@ -1,8 +1,10 @@
 // Worker's passes that score a model.
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "core/runtime/executor.h"
+#include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
 #include "worker/pass.h"
 #include "worker/scorer.h"
@@ -54,40 +56,58 @@ class Predictor {
 struct States {
   MetricState baseline;
   MetricState compressed;
+  PairedBlocks blocks;
 };
+
+// `sqnr` has no drop, being infinite for the original.
+bool has_margin(const Scorer& scorer, Margins margins) {
+  return margins == Margins::kFind && std::isfinite(scorer.perfect().value_or(0));
+}
 
 // This rank's states, by scorer. With no `compressed` model, only the baseline's are filled.
 std::vector<States> score_own_share(const Pass& pass, const Candidate& baseline,
                                     const Candidate* compressed, const Dataset& data,
-                                    const std::vector<Scorer>& scorers) {
+                                    const std::vector<Scorer>& scorers, Margins margins) {
   const Predictor predict_baseline(baseline, pass.device);
   std::optional<Predictor> predict_compressed;
   if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device);
 
-  std::vector<std::vector<States>> by_thread(pass.threads, std::vector<States>(scorers.size()));
+  const std::vector<States> empty(scorers.size(), {.blocks = PairedBlocks(data.sample_count())});
+  std::vector<std::vector<States>> by_thread(pass.threads, empty);
   pass.run("evaluating", data, [&](int thread, const Batch& batch) {
     const NamedTensors reference = predict_baseline(batch);
     const NamedTensors outputs = predict_compressed ? (*predict_compressed)(batch) : NamedTensors();
     for (size_t index = 0; index < scorers.size(); ++index) {
       const Scorer& scorer = scorers[index];
       States& states = by_thread[thread][index];
-      if (predict_compressed) {
-        scorer.add(scorer.select(batch, outputs, reference), states.compressed);
-      }
-      if (!predict_compressed || !scorer.perfect()) {
-        scorer.add(scorer.select(batch, reference, reference), states.baseline);
+      const MetricInput before = scorer.select(batch, reference, reference);
+      if (!predict_compressed || !scorer.perfect()) scorer.add(before, states.baseline);
+      if (!predict_compressed) continue;
+      const MetricInput after = scorer.select(batch, outputs, reference);
+      scorer.add(after, states.compressed);
+      if (has_margin(scorer, margins)) {
+        states.blocks.add(scorer.metric(), scorer.perfect() ? nullptr : &before, after);
       }
     }
   });
 
-  std::vector<States> merged(scorers.size());
+  std::vector<States> merged = empty;
   for (std::vector<States>& states : by_thread) {
     for (size_t index = 0; index < scorers.size(); ++index) {
       merged[index].baseline.merge(std::move(states[index].baseline));
       merged[index].compressed.merge(std::move(states[index].compressed));
+      merged[index].blocks.merge(std::move(states[index].blocks));
     }
   }
   return merged;
+}
+
+std::optional<double> find_margin(Team& team, const Scorer& scorer, const PairedBlocks& own,
+                                  const Dataset& data) {
+  PairedBlocks whole(data.sample_count());
+  for (const std::string& bytes : team.all_gather(own.serialize())) whole.merge_serialized(bytes);
+  const double margin = whole.margin(scorer.metric());
+  return std::isfinite(margin) ? std::optional(margin) : std::nullopt;
 }
 
 MetricState merge_states(Team& team, const MetricState& own) {
@@ -100,8 +120,9 @@ MetricState merge_states(Team& team, const MetricState& own) {
 
 std::vector<Scores> score_batches(const Pass& pass, const Candidate& baseline,
                                   const Candidate* compressed, const Dataset& data,
-                                  const std::vector<Scorer>& scorers) {
-  const std::vector<States> states = score_own_share(pass, baseline, compressed, data, scorers);
+                                  const std::vector<Scorer>& scorers, Margins margins) {
+  const std::vector<States> states =
+      score_own_share(pass, baseline, compressed, data, scorers, margins);
   std::vector<Scores> scores;
   for (size_t index = 0; index < scorers.size(); ++index) {
     const Scorer& scorer = scorers[index];
@@ -113,6 +134,9 @@ std::vector<Scores> score_batches(const Pass& pass, const Candidate& baseline,
                                 : result(states[index].baseline);
     scores.push_back(
         {original, compressed != nullptr ? result(states[index].compressed) : original});
+    if (compressed != nullptr && has_margin(scorer, margins)) {
+      scores.back().margin = find_margin(pass.team, scorer, states[index].blocks, data);
+    }
   }
   return scores;
 }
@@ -170,14 +194,15 @@ void Worker::check_commands(const std::vector<MetricOptions>& metrics) {
 }
 
 std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate& compressed,
-                                     const Dataset* data,
-                                     const std::vector<MetricOptions>& metrics) {
+                                     const Dataset* data, const std::vector<MetricOptions>& metrics,
+                                     Margins margins) {
   const bool same = baseline.model == compressed.model;
   std::vector<Scores> scores;
   team_.guard([&] {
     const std::vector<Scorer> scorers = make_scorers(metrics, *baseline.model, data);
     if (!scorers.empty()) {
-      scores = score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers);
+      scores =
+          score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers, margins);
     }
     for (size_t index = 0; index < metrics.size(); ++index) {
       if (!is_command(metrics[index])) continue;

@@ -91,6 +91,11 @@ void Scorer::add(const MetricInput& input, MetricState& state) const {
   }
 }
 
+double Scorer::result(const MetricState& state) const {
+  metric_->warn(state);
+  return metric_->result(state);
+}
+
 void Scorer::check_labels(const MetricInput& example, int64_t batch, const NamedTensors& labels,
                           MetricState& seen) const {
   const Tensor& own = labels.at(labels_);

@@ -22,7 +22,8 @@ class Scorer {
                      const NamedTensors& reference) const;
 
   void add(const MetricInput& input, MetricState& state) const;
-  double result(const MetricState& state) const { return metric_->result(state); }
+  double result(const MetricState& state) const;
+  const Metric& metric() const { return *metric_; }
   // The original model's score, if it needs no computing.
   std::optional<double> perfect() const { return traits_.perfect; }
 

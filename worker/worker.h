@@ -30,7 +30,11 @@ struct Candidate {
 struct Scores {
   double baseline;
   double compressed;
+  // Half the width of the paired 95% confidence interval of their difference, if it is known.
+  std::optional<double> margin;
 };
+
+enum class Margins : uint8_t { kSkip, kFind };
 
 std::vector<InputSpec> input_specs(const Model& model);
 
@@ -71,7 +75,8 @@ class Worker {
   // Runs both models on each batch, and returns each metric's scores, in order. If they are the
   // same object it runs once. `data` may be null if every metric is a `command`.
   std::vector<Scores> evaluate(const Candidate& baseline, const Candidate& compressed,
-                               const Dataset* data, const std::vector<MetricOptions>& metrics);
+                               const Dataset* data, const std::vector<MetricOptions>& metrics,
+                               Margins margins = Margins::kSkip);
 
   Device& device() const { return device_; }
   // For the passes of training.h.

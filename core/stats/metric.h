@@ -37,7 +37,15 @@ struct MetricTraits {
   std::optional<double> perfect;
   bool reads_all_outputs = false;    // all the floating ones, unless MetricOptions names one
   bool labels_may_be_input = false;  // with no labels, the model's first integer input serves
+
+  // Positive is worse.
+  double drop(double baseline, double score) const {
+    return higher_is_better ? baseline - score : score - baseline;
+  }
 };
+
+// A drop that is exactly at the gate is within it, and one that is not a finite number is not.
+bool is_within(double drop, double gate, double baseline);
 
 std::vector<std::string> metric_names();
 MetricTraits metric_traits(const MetricOptions& options);
@@ -84,6 +92,10 @@ class Metric {
   virtual void add(const MetricInput& batch, MetricState& state) const = 0;
   // NaN if nothing counted.
   virtual double result(const MetricState& state) const = 0;
+  // Logs what the result leaves out, or why there is none.
+  virtual void warn(const MetricState& /*state*/) const {}
+  // Of a metric that counts right answers: what one answer is worth.
+  virtual double resolution(const MetricState& /*state*/) const { return 0; }
 
   // Throws the LabelError that add() would, for a `batch` that has labels but no outputs.
   // `example` is any batch that add() has accepted.

@@ -103,6 +103,47 @@ std::vector<std::string> on_workers(int ranks, int threads,
   });
 }
 
+TEST(Worker, MapsTasksInOrderAndSumsAlikeAtAnyRankCount) {
+  const Arrays data(random_uniform({9, 4}, 1) * 1e3, 2);
+  const auto add_up = [&](Worker& worker, double factor) {
+    return worker.sum("adding", data, {{4}}, DType::kFloat64,
+                      [&](const Batch& batch, const Worker::AddTerm& add) {
+                        add(0, reduce(ReduceOp::kSum, batch.inputs.at("x") * factor, {0}, false));
+                      });
+  };
+  std::vector<std::vector<double>> expected;
+  on_workers(1, 1, [&](Worker& worker) {
+    for (const double factor : {0, 1, 2}) {
+      expected.push_back(add_up(worker, factor).front().to_vector<double>());
+    }
+  });
+  EXPECT_THAT(expected[1],
+              testing::Pointwise(testing::DoubleNear(0.01),
+                                 reduce(ReduceOp::kSum, data.x, {0}).to_vector<double>()));
+  for (const int ranks : {1, 2, 7}) {
+    const auto endings = on_workers(ranks, 2, [&](Worker& worker) {
+      EXPECT_EQ(add_up(worker, 1).front().to_vector<double>(), expected[1]);
+      const std::vector<Tensors> results = worker.map(
+          "trying", 3,
+          [&](int64_t task, Worker& alone) { return add_up(alone, static_cast<double>(task)); });
+      for (size_t task = 0; task < expected.size(); ++task) {
+        EXPECT_EQ(results.at(task).front().to_vector<double>(), expected[task]);
+      }
+    });
+    EXPECT_THAT(endings, Each(""));
+  }
+}
+
+TEST(Worker, StopsEveryRankWhenATaskFails) {
+  const auto endings = on_workers(3, 1, [](Worker& worker) {
+    worker.map("trying", 5, [](int64_t task, Worker&) {
+      if (task == 4) throw Error("no solution");
+      return Tensors();
+    });
+  });
+  EXPECT_THAT(endings, Each(HasSubstr("no solution")));
+}
+
 using Stats = std::map<std::string, TensorStats>;
 
 // Also checks that every rank arrives at the same statistics, and sees all the progress.

@@ -16,6 +16,8 @@ double share_right(const MetricState& state) {
                  state.count(kTotal));
 }
 
+double one_answer(const MetricState& state) { return average(1, state.count(kTotal)); }
+
 // Of equal scores the first ranks higher, as in a deployed arg-max: quantized scores often tie. A
 // NaN ranks above every class.
 bool is_among_best(std::span<const float> scores, int64_t label, int64_t places) {
@@ -48,6 +50,7 @@ class TopK final : public ClassMetric {
   }
 
   double result(const MetricState& state) const override { return share_right(state); }
+  double resolution(const MetricState& state) const override { return one_answer(state); }
 
  private:
   void add_decided(const MetricOutput& output, const std::vector<int64_t>& labels,
@@ -109,10 +112,12 @@ class Agreement final : public Metric {
     }
   }
 
-  double result(const MetricState& state) const override {
+  void warn(const MetricState& state) const override {
     warn_of_incomparable(options().name, state);
-    return share_right(state);
   }
+
+  double result(const MetricState& state) const override { return share_right(state); }
+  double resolution(const MetricState& state) const override { return one_answer(state); }
 };
 
 // The chance that a positive sample outscores a negative one, a tie counting half. Its records are
@@ -145,9 +150,6 @@ class Auc final : public Metric {
         (record[at + 1] == 0 ? negatives : positives).push_back(record[at]);
       }
     }
-    if (negatives.empty() || positives.empty()) {
-      log_warning("auc is undefined: the labels must hold both classes");
-    }
     std::ranges::sort(negatives);
     int64_t half_wins = 0;
     for (const double score : positives) {
@@ -156,6 +158,11 @@ class Auc final : public Metric {
     }
     return average(static_cast<double>(half_wins),
                    2 * std::ssize(positives) * std::ssize(negatives));
+  }
+
+  void warn(const MetricState& state) const override {
+    if (std::isnan(result(state)))
+      log_warning("auc is undefined: the labels must hold both classes");
   }
 
   void check_labels(const MetricInput& example, const MetricInput& batch,

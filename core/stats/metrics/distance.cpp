@@ -20,8 +20,11 @@ class Sqnr final : public Metric {
     }
   }
 
-  double result(const MetricState& state) const override {
+  void warn(const MetricState& state) const override {
     warn_of_incomparable(options().name, state);
+  }
+
+  double result(const MetricState& state) const override {
     if (state.count(kCount) == 0) return kNotANumber;
     const double noise = state.sum(kNoise);
     if (std::isnan(noise)) return -HUGE_VAL;  // a finite value became NaN or infinite
@@ -82,8 +85,11 @@ class Cosine final : public Metric {
     }
   }
 
-  double result(const MetricState& state) const override {
+  void warn(const MetricState& state) const override {
     warn_of_incomparable(options().name, state);
+  }
+
+  double result(const MetricState& state) const override {
     return average(state.sum(kTotal), state.count(kCount));
   }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "core/base/text.h"
 #include "core/stats/metrics/metrics.h"
@@ -62,6 +63,11 @@ MetricTraits metric_traits(const MetricOptions& options) {
   MetricTraits traits = metric.traits;
   if (metric.make == nullptr) traits.higher_is_better = options.higher_is_better;
   return traits;
+}
+
+bool is_within(double drop, double gate, double baseline) {
+  // In doubles, 0.91 - 0.90 exceeds 0.01.
+  return std::isfinite(drop) && drop - 1e-12 * std::abs(baseline) <= gate;
 }
 
 std::unique_ptr<Metric> make_metric(const MetricOptions& options) {
