@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "quant/embedding_lowering.h"
 #include "quant/qdq.h"
 
 namespace wring {
@@ -37,8 +38,9 @@ std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& st
   return records;
 }
 
-Model deployable(Model model, const Target& target) {
+Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {
   lower_to_qdq(model, target);
+  lower_tables(model, unfilled);
   return model;
 }
 

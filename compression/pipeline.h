@@ -8,6 +8,8 @@
 
 namespace wring {
 
+struct StoredTable;
+
 struct NamedStep {
   std::string kind;
   std::string name;
@@ -35,8 +37,9 @@ bool has_failed(const StepRecord& record);
 std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
                                   const StepContext& context);
 
-// The model in standard operators, in the form that `target` runs best: ready to save.
-Model deployable(Model model, const Target& target);
+// The model in standard operators, in the form that `target` runs best: ready to save, once
+// the caller has filled in what `unfilled` receives; see lower_tables.
+Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled = nullptr);
 
 // Whether the model holds ONNX's or a runtime's quantized operators.
 bool is_quantized(const Model& model);

@@ -4,6 +4,7 @@
 #include "coordinator/format.h"
 #include "coordinator/job.h"
 #include "coordinator/logging.h"
+#include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
 #include "coordinator/report.h"
 #include "coordinator/stopwatch.h"
@@ -85,9 +86,8 @@ void compress(Job& job, const fs::path& file, Report& report) {
   report.timings.steps = steps.seconds();
 
   const Stopwatch writing;
+  write_deployable(job, model, file);
   if (job.team.is_coordinator()) {
-    model = deployable(std::move(model), *recipe.target);
-    save_onnx(model, file);
     report.size_bytes.compressed = onnx_size_bytes(file);
     report.multiply_adds.compressed = multiply_adds_per_sample(model, job.trial);
   }

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "core/tensor/math.h"
 #include "quant/fragile.h"
 
@@ -78,8 +79,10 @@ class Placer {
     static const std::set<std::string> kOps{"Attention", "DeformConv", "Einsum",
                                             "GRU",       "LSTM",       "RNN"};
     const Tensor* table = node.op == "Gather" ? index_.constant(node.input(0)) : nullptr;
+    const Node* reader = table != nullptr ? index_.sole_consumer(node.outputs[0]) : nullptr;
     return kOps.contains(node.op) ||
-           (table != nullptr && table->rank() == 2 && is_floating(table->dtype()));
+           (table != nullptr && table->rank() == 2 && is_floating(table->dtype()) &&
+            (reader == nullptr || !is_row_rounding(*reader)));
   }
 
   // Where a quantizer on the node's result goes: after a Relu or Clip, which the grid then does the
@@ -114,6 +117,7 @@ class Placer {
     if (node.op == "ConvTranspose" && !in_.target.has_integer_conv_transpose) {
       return fmt::format("{} has no integer ConvTranspose", in_.target.name);
     }
+    if (reads_rounded_table(node, index_)) return "it reads the codes of a quantized table";
     if (!layer && is_convolution(node)) return "its weights are not constant";
     if (!layer && !in_.options.attention) {
       return "it multiplies two activations; attention: true quantizes these";

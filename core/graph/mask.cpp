@@ -18,7 +18,7 @@ using Reader = std::pair<std::string, size_t>;
 bool leads_to_layer(const Node& node) {
   static const std::set<std::string> kOps{"Identity", "Cast",    "CastLike", "Transpose",
                                           "Reshape",  "Flatten", "Squeeze",  "Unsqueeze"};
-  return is_quantizer(node) || kOps.contains(node.op);
+  return node.domain == kWringDomain || kOps.contains(node.op);
 }
 
 void collect_readers(const GraphIndex& index, const std::string& tensor,

@@ -21,10 +21,18 @@ Model parse_onnx(const std::string& text);
 // Loads a file that holds one TensorProto, as ONNX's test cases do. Throws InputError.
 Tensor load_onnx_tensor(const std::filesystem::path& path);
 
-// Writes `path`, and beside it `<file name>.data` if the constants take more than
-// `inline_limit` bytes. Equal models give equal bytes. Returns the files that it wrote.
+constexpr int64_t kMostInlineModelBytes = int64_t{1800} << 20U;
+
+// Writes `path`, and external_data_path(path) if the constants take more than `inline_limit` bytes
+// or some are `reserved`. Those, of the main graph, are not read: the caller writes their elements
+// into the data file, at reserved_offsets(). Equal models give equal bytes. Returns the files that
+// it wrote.
 std::vector<std::filesystem::path> save_onnx(const Model& model, const std::filesystem::path& path,
-                                             int64_t inline_limit = int64_t{1800} << 20U);
+                                             int64_t inline_limit = kMostInlineModelBytes,
+                                             const std::vector<std::string>& reserved = {});
+std::filesystem::path external_data_path(const std::filesystem::path& model);
+std::map<std::string, int64_t> reserved_offsets(const Model& model,
+                                                const std::vector<std::string>& reserved);
 
 // The size of a model file and its external data.
 int64_t onnx_size_bytes(const std::filesystem::path& path);

@@ -105,8 +105,8 @@ class Folder {
 };
 
 bool is_not_quantization(const Node& node) {
-  return !is_quantizer(node) && node.op != "QuantizeLinear" && node.op != "DequantizeLinear" &&
-         node.op != "DynamicQuantizeLinear";
+  return node.domain != kWringDomain && node.op != "QuantizeLinear" &&
+         node.op != "DequantizeLinear" && node.op != "DynamicQuantizeLinear";
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "core/tensor/autodiff.h"
 
 namespace wring {
@@ -106,7 +107,8 @@ std::unordered_map<std::string, Operator> index_tables() {
 
 const Operator* find_operator(const Node& node) {
   static const std::unordered_map<std::string, Operator> kOperators = index_tables();
-  if (node.domain != (node.op == kQuantizerOp ? kWringDomain : "")) return nullptr;
+  const bool is_our_own = node.op == kQuantizerOp || node.op == kRowRoundingOp;
+  if (node.domain != (is_our_own ? kWringDomain : "")) return nullptr;
   const auto found = kOperators.find(node.op);
   return found == kOperators.end() ? nullptr : &found->second;
 }

@@ -46,7 +46,7 @@ bool passes_values_on(const Node& node) {
   static const NameSet kOps{"Identity", "Cast",    "CastLike",  "Transpose", "Reshape",
                             "Flatten",  "Squeeze", "Unsqueeze", "Expand",    "Tile",
                             "Slice",    "Split",   "Resize"};
-  return is_quantizer(node) || kOps.contains(node.op);
+  return node.domain == kWringDomain || kOps.contains(node.op);
 }
 
 bool is_uniform(const Tensor& values) {

@@ -38,7 +38,7 @@ void for_each_subgraph(onnx::GraphProto& graph,
 }
 
 void replace_quantizer(onnx::NodeProto& node) {
-  if (node.domain() != kWringDomain || node.op_type() != kQuantizerOp) return;
+  if (node.domain() != kWringDomain) return;
   node.set_op_type("Identity");
   node.clear_domain();
   node.clear_attribute();

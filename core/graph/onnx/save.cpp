@@ -207,6 +207,21 @@ class OutputFile {
   std::ofstream stream_;
 };
 
+int64_t next_page(int64_t offset) { return (offset + kPageSize - 1) / kPageSize * kPageSize; }
+
+int64_t constant_size(const Model& model, const std::string& name) {
+  const Tensor& value = model.graph.constants.at(name);
+  return stored_size(value.shape(), value.dtype());
+}
+
+void refer_to(const std::string& location, int64_t offset, int64_t length,
+              onnx::TensorProto& proto) {
+  proto.set_data_location(onnx::TensorProto::EXTERNAL);
+  add_entry(proto, "location", location);
+  add_entry(proto, "offset", std::to_string(offset));
+  add_entry(proto, "length", std::to_string(length));
+}
+
 void write_external(const Tensor& tensor, const std::string& location, OutputFile& file,
                     onnx::TensorProto& proto) {
   const int64_t length = stored_size(tensor.shape(), tensor.dtype());
@@ -214,14 +229,11 @@ void write_external(const Tensor& tensor, const std::string& location, OutputFil
     write_inline(tensor, proto);
     return;
   }
-  const int64_t offset = (int64_t{file.stream().tellp()} + kPageSize - 1) / kPageSize * kPageSize;
+  const int64_t offset = next_page(file.stream().tellp());
   file.stream().seekp(offset);
   with_stored_bytes(tensor, [&](std::string_view bytes) { file.stream() << bytes; });
   file.check();
-  proto.set_data_location(onnx::TensorProto::EXTERNAL);
-  add_entry(proto, "location", location);
-  add_entry(proto, "offset", std::to_string(offset));
-  add_entry(proto, "length", std::to_string(length));
+  refer_to(location, offset, length, proto);
 }
 
 // Writes the main graph's constants straight from their tensors, so that no message holds a copy.
@@ -297,13 +309,36 @@ onnx::ModelProto export_model(const Model& model, const DataWriter& write_data) 
   return proto;
 }
 
-std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_t inline_limit) {
+fs::path external_data_path(const fs::path& model) { return model.string() + ".data"; }
+
+std::map<std::string, int64_t> reserved_offsets(const Model& model,
+                                                const std::vector<std::string>& reserved) {
+  std::map<std::string, int64_t> offsets;
+  int64_t end = 0;
+  for (const std::string& name : reserved) {
+    offsets[name] = end;
+    end = next_page(end + constant_size(model, name));
+  }
+  return offsets;
+}
+
+std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_t inline_limit,
+                                const std::vector<std::string>& reserved) {
   std::vector<fs::path> written{path};
   OutputFile file(path);
-  if (constant_bytes(model) > inline_limit) {
-    OutputFile data(written.emplace_back(path.string() + ".data"));
+  if (constant_bytes(model) > inline_limit || !reserved.empty()) {
+    OutputFile data(written.emplace_back(external_data_path(path)));
+    const std::string location = written.back().filename();
+    const std::map<std::string, int64_t> offsets = reserved_offsets(model, reserved);
+    if (!reserved.empty()) {
+      data.stream().seekp(offsets.at(reserved.back()) + constant_size(model, reserved.back()));
+    }
     const DataWriter write_data = [&](const Tensor& tensor, onnx::TensorProto& proto) {
-      write_external(tensor, written.back().filename(), data, proto);
+      if (const auto offset = offsets.find(proto.name()); offset != offsets.end()) {
+        refer_to(location, offset->second, constant_size(model, proto.name()), proto);
+      } else {
+        write_external(tensor, location, data, proto);
+      }
     };
     write_model(export_model(model, write_data), {}, path, file.stream());
     data.commit();

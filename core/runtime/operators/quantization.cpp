@@ -3,6 +3,8 @@
 #include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/registry.h"
+#include "core/runtime/row_coder.h"
+#include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -121,6 +123,16 @@ Kernel build_quantizer(NodeReader& node) {
   };
 }
 
+Kernel build_row_rounding(NodeReader& node) {
+  for (const auto& [name, value] : node.node().attributes) {
+    std::visit([&]<typename T>(const T&) { node.find<T>(name); }, value);
+  }
+  return [coder = RowCoder(row_rounding_of(node.node()))](Tensors& inputs) {
+    const Tensor rounded = cast(coder.decode(coder.encode(detach(inputs[0]))), inputs[0].dtype());
+    return single(with_gradient(rounded, inputs, single));  // straight through
+  };
+}
+
 }  // namespace
 
 OperatorTable quantization_operators() {
@@ -129,6 +141,7 @@ OperatorTable quantization_operators() {
       {"DynamicQuantizeLinear", build_dynamic_quantize_linear},
       {"QuantizeLinear", build_quantize_linear},
       {kQuantizerOp, build_quantizer},
+      {kRowRoundingOp, build_row_rounding},
   };
 }
 

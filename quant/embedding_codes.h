@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "core/graph/row_rounding.h"
+
+// Goes through a table's rows a few at a time, so that no copy of it is ever held.
+namespace wring {
+
+struct RowRange {
+  int64_t first;
+  int64_t count;
+};
+
+// Divides a table into pieces of work of a few megabytes, whose codes and scales fill whole pages.
+std::vector<RowRange> pieces_of(const Tensor& table);
+
+// What must be known of all of a table before any row can be rounded.
+class TableSurvey {
+ public:
+  // What `rows` add to the survey, in a form that ranks can exchange.
+  static Tensors of_rows(const Tensor& table, RowRange rows, bool for_dictionary);
+  // In the order of the rows.
+  void add(const Tensors& more);
+
+  std::optional<int64_t> first_non_finite_row() const { return non_finite_row_; }
+  float greatest_magnitude() const { return greatest_; }
+  // Zero, and the 127 greatest levels that values take once they are clipped to `threshold`.
+  std::vector<float> dictionary(float threshold) const;
+
+ private:
+  std::optional<int64_t> non_finite_row_;
+  float greatest_ = 0;
+  Tensor has_level_;
+};
+
+// Codes are int8 or int16; or uint8 for a dictionary's entries, and for 4 bits. There, with h half
+// the last axis rounded up, byte j holds code j + 8 in its low half and code j + h + 8 in its high.
+inline constexpr float kPackedZero = 8;
+DType stored_type(const RowRounding& rounding);
+Shape stored_shape(Shape table, const RowRounding& rounding);
+
+// Gives `store` the row-major codes of `rows`, in order and in parts, with float32 scales if each
+// row has its own.
+void encode_rows(
+    const Tensor& table, const RowRounding& rounding, RowRange rows,
+    const std::function<void(int64_t first_row, const Tensor& codes, const Tensor& scales)>& store);
+
+// The bytes that the codes and the scales or dictionary take.
+int64_t stored_bytes(const Shape& table, const RowRounding& rounding);
+
+}  // namespace wring
