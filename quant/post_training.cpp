@@ -43,12 +43,6 @@ std::map<std::string, Quantizer> dynamic_grids(const Placement& placement) {
   return grids;
 }
 
-TensorStats stats_of(const Tensor& values) {
-  StatsCollector collector({}, host());
-  collector.add(values, 1);
-  return collector.finish();
-}
-
 std::string unfitness(const Histogram& histogram) {
   if (finite_count(histogram) == 0) {
     return histogram.nans + histogram.infinities > 0

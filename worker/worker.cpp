@@ -26,6 +26,7 @@ std::vector<StatsRequest> combine_requests(const std::vector<StatsRequest>& requ
     StatsRequest& whole = combined[place->second];
     whole.histogram |= request.histogram;
     whole.sample_extremes |= request.sample_extremes;
+    whole.channel_spread |= request.channel_spread;
     if (!whole.channel_axis) whole.channel_axis = request.channel_axis;
     if (request.channel_axis && request.channel_axis != whole.channel_axis) {
       throw Error("tensor '{}': channel means were asked for along two axes", request.tensor);

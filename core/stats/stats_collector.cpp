@@ -45,6 +45,7 @@ void StatsCollector::add(const Tensor& x, int64_t samples) {
   if (counter_) counter_->add(values);
   if (request_.sample_extremes) add_extremes(values, values, samples);
   if (request_.channel_axis) add_channel_sums(values, values.size());
+  if (request_.channel_spread) add_channel_spread(values, values, values);
   drain_if_due();
 }
 
@@ -58,11 +59,15 @@ void StatsCollector::add(const Tensor& x, int64_t samples, const Tensor& valid) 
     counter_->add(fill_padding(values, valid, std::numeric_limits<float>::quiet_NaN()));
     padding_count_ += values.size() - counted;
   }
-  if (request_.sample_extremes) {
-    add_extremes(fill_padding(values, valid, kInfinity), fill_padding(values, valid, -kInfinity),
-                 samples);
+  const bool wants_extremes = request_.sample_extremes || request_.channel_spread;
+  const Tensor lowest = wants_extremes ? fill_padding(values, valid, kInfinity) : Tensor();
+  const Tensor highest = wants_extremes ? fill_padding(values, valid, -kInfinity) : Tensor();
+  if (request_.sample_extremes) add_extremes(lowest, highest, samples);
+  if (request_.channel_axis) {
+    const Tensor zeroed = fill_padding(values, valid, 0);
+    add_channel_sums(zeroed, counted);
+    if (request_.channel_spread) add_channel_spread(lowest, highest, zeroed);
   }
-  if (request_.channel_axis) add_channel_sums(fill_padding(values, valid, 0), counted);
   drain_if_due();
 }
 
@@ -88,10 +93,25 @@ void StatsCollector::drain_if_due() {
 }
 
 void StatsCollector::drain() {
-  if (stats_.channels_varied) pending_sums_.clear();
+  if (stats_.channels_varied) {
+    pending_sums_.clear();
+    pending_spreads_.clear();
+  }
   const std::vector<float> sums = fetch(pending_sums_);
   for (auto next = sums.begin(); next != sums.end();) {
     for (ExactSum& total : stats_.channel_sums) total.add(*next++);
+  }
+  const std::vector<float> spreads = fetch(pending_spreads_);
+  if (!spreads.empty()) {
+    stats_.channel_minima.resize(stats_.channel_sums.size(), kInfinity);
+    stats_.channel_maxima.resize(stats_.channel_sums.size(), -kInfinity);
+    stats_.channel_square_sums.resize(stats_.channel_sums.size());
+  }
+  for (auto next = spreads.begin(); next != spreads.end();) {
+    // Adding zero turns -0 into +0.
+    for (float& least : stats_.channel_minima) least = std::min(least, *next++ + 0.0F);
+    for (float& greatest : stats_.channel_maxima) greatest = std::max(greatest, *next++ + 0.0F);
+    for (ExactSum& total : stats_.channel_square_sums) total.add(*next++);
   }
 
   const std::vector<float> minima = fetch(pending_minima_);
@@ -117,6 +137,20 @@ void StatsCollector::add_channel_sums(const Tensor& x, int64_t counted) {
     batch.extent_sums.end()[-back] = x.dim(-back) * batch.values_per_channel;
   }
   stats_.merge(batch);
+}
+
+void StatsCollector::add_channel_spread(const Tensor& lowest, const Tensor& highest,
+                                        const Tensor& x) {
+  const std::vector<int64_t> axes = axes_but(x, normalize_axis(*request_.channel_axis, x.rank()));
+  pending_spreads_.push_back(reshape(reduce(ReduceOp::kMin, lowest, axes), {-1}));
+  pending_spreads_.push_back(reshape(reduce(ReduceOp::kMax, highest, axes), {-1}));
+  pending_spreads_.push_back(reshape(reduce(ReduceOp::kSum, map(MapOp::kSquare, x), axes), {-1}));
+}
+
+TensorStats stats_of(const Tensor& values) {
+  StatsCollector collector({}, host());
+  collector.add(values, 1);
+  return collector.finish();
 }
 
 }  // namespace wring

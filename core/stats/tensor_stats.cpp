@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 namespace wring {
@@ -14,6 +15,7 @@ enum LayoutWord : uint8_t {
   kChannels,
   kNegatedChannels,
   kChannelsVaried,
+  kHasSpread,
   kFirstOctave,
 };
 constexpr size_t kLayoutWords = kFirstOctave + Histogram::kOctaves;
@@ -30,7 +32,14 @@ float from_ordered(int64_t ordered) {
   return ordered < 0 ? -magnitude : magnitude;
 }
 
+void size_spread(TensorStats& stats, size_t channels) {
+  stats.channel_minima.resize(channels, std::numeric_limits<float>::infinity());
+  stats.channel_maxima.resize(channels, -std::numeric_limits<float>::infinity());
+  stats.channel_square_sums.resize(channels);
+}
+
 void drop_channels(TensorStats& stats) {
+  size_spread(stats, 0);
   stats.channel_sums.clear();
   stats.values_per_channel = 0;
   stats.extent_sums = {};
@@ -44,6 +53,7 @@ void write_layout(const TensorStats& stats, std::span<int64_t> layout) {
   layout[kChannels] = channels;
   layout[kNegatedChannels] = channels > 0 ? -channels : kNoChannels;
   layout[kChannelsVaried] = stats.channels_varied ? 1 : 0;
+  layout[kHasSpread] = stats.channel_minima.empty() ? 0 : 1;
   for (const auto& [octave, counts] : stats.histogram.octaves) layout[kFirstOctave + octave] = 1;
 }
 
@@ -55,6 +65,7 @@ void adopt_layout(TensorStats& stats, std::span<const int64_t> layout) {
     drop_channels(stats);
   } else {
     stats.channel_sums.resize(channels);
+    if (layout[kHasSpread] != 0) size_spread(stats, channels);
   }
   for (int octave = 0; octave < Histogram::kOctaves; ++octave) {
     if (layout[kFirstOctave + octave] != 0) stats.histogram.octaves.try_emplace(octave);
@@ -75,6 +86,22 @@ void for_each_count(TensorStats& stats, const Visit& visit) {
   }
   std::ranges::for_each(stats.extent_sums, visit);
   for (ExactSum& sum : stats.channel_sums) std::ranges::for_each(sum.words(), visit);
+  for (ExactSum& sum : stats.channel_square_sums) std::ranges::for_each(sum.words(), visit);
+}
+
+void merge_channel_extremes(std::span<TensorStats> records, const IntegerAllReduce& all_reduce) {
+  std::vector<int64_t> extremes;
+  for (const TensorStats& stats : records) {
+    for (const float least : stats.channel_minima) extremes.push_back(-to_ordered(least));
+    for (const float greatest : stats.channel_maxima) extremes.push_back(to_ordered(greatest));
+  }
+  if (extremes.empty()) return;
+  all_reduce.max(extremes);
+  auto next = extremes.begin();
+  for (TensorStats& stats : records) {
+    for (float& least : stats.channel_minima) least = from_ordered(-*next++);
+    for (float& greatest : stats.channel_maxima) greatest = from_ordered(*next++);
+  }
 }
 
 }  // namespace
@@ -104,6 +131,12 @@ void TensorStats::merge(const TensorStats& other) {
   for (size_t i = 0; i < other.channel_sums.size(); ++i) {
     channel_sums[i].merge(other.channel_sums[i]);
   }
+  if (channel_minima.empty()) size_spread(*this, other.channel_minima.size());
+  for (size_t i = 0; i < other.channel_minima.size(); ++i) {
+    channel_minima[i] = std::min(channel_minima[i], other.channel_minima[i]);
+    channel_maxima[i] = std::max(channel_maxima[i], other.channel_maxima[i]);
+    channel_square_sums[i].merge(other.channel_square_sums[i]);
+  }
   values_per_channel += other.values_per_channel;
   std::ranges::transform(extent_sums, other.extent_sums, extent_sums.begin(), std::plus{});
 }
@@ -114,6 +147,12 @@ int64_t finite_count(const Histogram& histogram) {
     total = std::accumulate(counts.begin(), counts.end(), total);
   }
   return total;
+}
+
+bool has_channel_spread(const TensorStats& stats) {
+  return !stats.channel_minima.empty() && stats.values_per_channel > 0 &&
+         std::ranges::all_of(stats.channel_square_sums,
+                             [](const ExactSum& sum) { return std::isfinite(sum.value()); });
 }
 
 void merge_across_ranks(std::span<TensorStats> records, const IntegerAllReduce& all_reduce) {
@@ -135,6 +174,7 @@ void merge_across_ranks(std::span<TensorStats> records, const IntegerAllReduce& 
   for (TensorStats& stats : records) {
     for_each_count(stats, [&](int64_t& count) { count = *next++; });
   }
+  merge_channel_extremes(records, all_reduce);
 }
 
 }  // namespace wring

@@ -19,6 +19,7 @@ struct StatsRequest {
   bool histogram = true;
   bool sample_extremes = false;
   std::optional<int64_t> channel_axis;  // asks for the mean of each channel along this axis
+  bool channel_spread = false;          // and for each one's extremes and mean square
 };
 
 // All that is known of a tensor after some batches. Merging is exact, so it is the same whichever
@@ -38,12 +39,22 @@ struct TensorStats {
   bool channels_varied = false;
   // With them: the size of each of the last axes, in order, summed over the values of one channel.
   std::array<int64_t, 3> extent_sums{};
+  // With `channel_spread`. The extremes mean nothing if a value was NaN.
+  std::vector<float> channel_minima;
+  std::vector<float> channel_maxima;
+  std::vector<ExactSum> channel_square_sums;
 
   void merge(const TensorStats& other);
   bool operator==(const TensorStats&) const = default;
 };
 
 int64_t finite_count(const Histogram& histogram);
+
+// Whether each channel's spread is known, and every value was finite.
+bool has_channel_spread(const TensorStats& stats);
+
+// The histogram of a tensor on the host.
+TensorStats stats_of(const Tensor& values);
 
 // Combines `values`, element by element, with those of every other rank, in place.
 struct IntegerAllReduce {
@@ -52,7 +63,7 @@ struct IntegerAllReduce {
 };
 
 // Merges each record with its counterpart on every other rank, in two collectives whatever their
-// number. Only octaves that some rank occupies are sent.
+// number, and a third for channels' extremes. Only octaves that some rank occupies are sent.
 void merge_across_ranks(std::span<TensorStats> records, const IntegerAllReduce& all_reduce);
 
 // Gathers one tensor's statistics on a device. One thread may use it at a time.
@@ -72,6 +83,7 @@ class StatsCollector {
  private:
   void add_extremes(const Tensor& lowest, const Tensor& highest, int64_t samples);
   void add_channel_sums(const Tensor& x, int64_t counted);
+  void add_channel_spread(const Tensor& lowest, const Tensor& highest, const Tensor& x);
   void drain_if_due();
   void drain();
 
@@ -84,6 +96,7 @@ class StatsCollector {
   Tensors pending_minima_;
   Tensors pending_maxima_;
   Tensors pending_sums_;
+  Tensors pending_spreads_;  // each channel's minimum, then maxima, then sums of squares
 };
 
 }  // namespace wring

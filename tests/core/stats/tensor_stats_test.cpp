@@ -12,7 +12,7 @@ namespace wring {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-const StatsRequest kEverything{.sample_extremes = true, .channel_axis = 1};
+const StatsRequest kEverything{.sample_extremes = true, .channel_axis = 1, .channel_spread = true};
 
 double sum_of(const std::vector<double>& terms) {
   ExactSum sum;
@@ -119,6 +119,9 @@ TEST(TensorStats, HoldsEachFigure) {
   EXPECT_EQ(stats.sample_magnitude_sum.value(), 4 + 3 + 7);
   EXPECT_EQ(stats.values_per_channel, 3);
   EXPECT_EQ(stats.channel_sums.at(1).value(), -4 + 3 + 7);
+  EXPECT_EQ(stats.channel_square_sums.at(1).value(), 16 + 9 + 49);
+  EXPECT_EQ(stats.channel_minima, (std::vector<float>{0, -4}));
+  EXPECT_EQ(stats.channel_maxima, (std::vector<float>{2, 7}));
 }
 
 TEST(TensorStats, PaddingCountsInNothing) {
