@@ -1,3 +1,7 @@
 #include "coordinator/commands.h"
+#include "worker/cores.h"
 
-int main(int argc, char** argv) { return static_cast<int>(wring::run_command_line(argc, argv)); }
+int main(int argc, char** argv) {
+  wring::restart_with_brief_spinning(argv);
+  return static_cast<int>(wring::run_command_line(argc, argv));
+}

@@ -1,9 +1,12 @@
 #include "worker/cores.h"
 
 #include <sched.h>
+#include <sys/auxv.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <string>
@@ -75,6 +78,19 @@ int share_cores(const std::vector<std::vector<int>>& cores_by_rank, size_t index
     }
   }
   return std::max(shares[index], 1);
+}
+
+void restart_with_brief_spinning(char** argv) {
+  // With binding, the new program would inherit this thread's one core as all that it may use.
+  for (const char* setting :
+       {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}) {
+    if (std::getenv(setting) != nullptr) return;
+  }
+  const bool program_is_the_loader = getauxval(AT_BASE) == 0;
+  std::error_code failure;
+  const fs::path program = fs::read_symlink("/proc/self/exe", failure);
+  if (program_is_the_loader || failure || setenv("GOMP_SPINCOUNT", "1000", 0) != 0) return;
+  execv(program.c_str(), argv);
 }
 
 }  // namespace wring

@@ -19,4 +19,10 @@ std::optional<double> cpu_quota(const std::filesystem::path& root = "/");
 int share_cores(const std::vector<std::vector<int>>& cores_by_rank, size_t index,
                 std::optional<double> quota);
 
+// OpenMP's threads spin for milliseconds before they sleep, which on shared cores starves the very
+// thread that they wait for. OpenMP reads its settings only as the program loads, so this starts
+// the program again with a shorter spin. It returns if the user has set OpenMP's waiting or
+// binding, or if that fails. Call it before anything else.
+void restart_with_brief_spinning(char** argv);
+
 }  // namespace wring
