@@ -21,6 +21,10 @@ from torch.ao.nn.quantized import FloatFunctional
 BATCH_SIZE = 16
 WARM_UP_STEPS, TIMED_STEPS = 1, 4
 LEARNING_RATE, MOMENTUM = 1e-5, 0.9
+PYTORCHS_RANGES: Recipe = {
+    "weight_ranges": "channel_wise_abs_max",
+    "activation_ranges": "moving_average_abs_max",
+}
 SPEED_OVER_PYTORCH = {"resnet18": 0.85, "mobilenet_v1": 1.5}
 FORMATS = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
 
@@ -99,7 +103,7 @@ def pytorch_seconds_a_step(name: str, images: torch.Tensor, layout: torch.memory
 
 def wring_seconds_a_step(folder: Path, data: Path, wring: Wring) -> float:
     def train(steps: int) -> float:
-        options = {"iterations": steps, "learning_rate": LEARNING_RATE}
+        options = {"iterations": steps, "learning_rate": LEARNING_RATE} | PYTORCHS_RANGES
         recipe: Recipe = {
             "model": str(folder / "model.onnx"),
             "data": {

@@ -11,10 +11,11 @@ from harness.wring import Recipe, Wring
 
 HELD_OUT = 2000
 STEPS = 100
-BITS = [(4, 8), (4, 4)]
+BITS = [(4, 8), (3, 8), (4, 4)]
 METHODS = [
     ("channel_wise_abs_max", "moving_average_abs_max"),
     ("lsq", "moving_average_abs_max"),
+    ("lsq", "fixed"),
     ("lsq", "lsq"),
     ("fixed", "fixed"),
 ]

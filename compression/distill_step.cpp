@@ -1,9 +1,11 @@
 #include "compression/distill_step.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "compression/training.h"
 #include "core/base/context.h"
+#include "core/base/log.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"
@@ -15,14 +17,22 @@ namespace wring {
 namespace {
 
 constexpr double kLargestWeight = 1e9;
+constexpr double kLargestConstant = std::numeric_limits<float>::max();
 constexpr double kLowestTemperature = 0.01;
 constexpr double kHighestTemperature = 1000;
 constexpr int64_t kMostAxes = 8;
 
+// What feeds one of a teacher's inputs.
+struct Feed {
+  std::string name;                // of the student's input, or of the array
+  bool is_array = false;           // of the data
+  std::optional<double> constant;  // serves unless the student has an input of that name
+};
+
 struct Teacher {
   std::string name;
   std::optional<Model> model;  // absent for the original
-  NameMap inputs;
+  std::map<std::string, Feed> inputs;
   std::string where;
 };
 
@@ -33,13 +43,21 @@ struct LossEntry {
   std::string where;
 };
 
+Feed read_feed(const Settings& value) {
+  if (value.is_mapping()) return {value["array"].text(), true};
+  Feed feed{value.text()};
+  if (value.is_flag()) feed.constant = value.flag() ? 1 : 0;
+  if (value.is_number()) feed.constant = value.real(-kLargestConstant, kLargestConstant);
+  return feed;
+}
+
 Teacher read_teacher(const Settings& item, size_t number) {
   const Settings keys = item.expand_as_value_of("model");
   Teacher teacher{
       .name = keys["name"].text(number == 1 ? "teacher" : fmt::format("teacher{}", number)),
       .where = item.where()};
   for (const std::string& input : keys["inputs"].keys()) {
-    teacher.inputs[input] = keys["inputs"][input].text();
+    teacher.inputs[input] = read_feed(keys["inputs"][input]);
   }
   if (!keys["model"].present()) return teacher;
   const std::filesystem::path path = keys["model"].path();
@@ -123,8 +141,7 @@ double read_label_weight(const Settings& keys) {
   return keys["label_weight"].real(0, kLargestWeight, describes_labels ? 1 : 0);
 }
 
-// An epoch of a calibration set is too short to win much back. Grids that followed the extremes
-// would undo the clipping that `quantize` chose, and so start from a worse model.
+// An epoch of a calibration set is too short to win much back.
 TrainingSettings default_settings() {
   TrainingSettings settings;
   settings.loop.iterations = 500;
@@ -166,12 +183,66 @@ void add_term(TrainingProblem& problem, const std::string& name, const Compariso
   });
 }
 
+// Returns the names that the tensors of the teacher's `model` were given.
+NameMap add_teacher(TrainingProblem& problem, const Teacher& teacher, Model model) {
+  const std::string prefix = teacher.name + "/";
+  NameMap shared;
+  for (const auto& [input, feed] : teacher.inputs) {
+    if (feed.is_array) {
+      shared[input] = add_input_for(problem.model, model, prefix, input);
+      problem.extra_inputs[shared[input]] = {feed.name, known_shape(model, input)};
+    } else if (feed.constant && std::ranges::count(problem.model.graph.inputs, feed.name) == 0) {
+      make_input_constant(model, input, *feed.constant);
+    } else {
+      shared[input] = feed.name;
+    }
+  }
+  return merge_teacher(problem.model, std::move(model), prefix, shared);
+}
+
+// The problem's model without what its nodes added for training, such as learned ranges.
+Model plain_model(const TrainingProblem& problem) {
+  Model model = problem.model;
+  for (const auto& [name, node] : problem.nodes) node->store(model);
+  return model;
+}
+
+// 0 if it is dynamic or unknown.
+int64_t fixed_batch_size(const Model& model) {
+  if (model.graph.inputs.empty()) return 0;
+  const Shape shape = known_shape(model, model.graph.inputs.front()).value_or(Shape());
+  return shape.empty() ? 0 : std::max<int64_t>(shape.front(), 0);
+}
+
+// Not an error, since many such graphs do not rely on the size that they declare.
+void warn_of_fixed_batch_size(const Teacher& teacher, const Model& student) {
+  if (!teacher.model || fixed_batch_size(*teacher.model) == 0 || fixed_batch_size(student) > 0)
+    return;
+  log_warning(fmt::format(
+      "{}: the teacher's batch size is fixed at {}, but it is given the student's batches; if they "
+      "do not fit, export it with a dynamic batch axis",
+      teacher.where, fixed_batch_size(*teacher.model)));
+}
+
+bool is_unchanged(const Model& model, const Model& original) {
+  const auto are_one = [](const auto& first, const auto& second) {
+    return first.second.address() == second.second.address() &&
+           first.second.shape() == second.second.shape();
+  };
+  return model.graph.nodes.size() == original.graph.nodes.size() &&
+         std::ranges::equal(model.graph.constants, original.graph.constants, are_one);
+}
+
 class DistillStep : public Step {
  public:
   explicit DistillStep(const Settings& keys)
       : teachers_(read_teachers(keys["teacher"], keys.where())),
         label_weight_(read_label_weight(keys)),
         settings_(read_training_settings(keys, default_settings())) {
+    if (keys["temperature"].present()) {
+      keys["temperature"].fail(
+          "this is a key of a loss; write `losses: {kind: soft_label, temperature: ...}`");
+    }
     for (const Settings& item : keys["losses"].items()) {
       losses_.push_back(read_loss(item, teachers_));
     }
@@ -191,24 +262,42 @@ class DistillStep : public Step {
     plan.reads_original = !std::ranges::all_of(
         teachers_, [](const Teacher& teacher) { return teacher.model.has_value(); });
     plan.needs_labels = false;
-    model = student.model;
+    for (const Teacher& teacher : teachers_) {
+      for (const auto& [input, feed] : teacher.inputs) {
+        if (feed.is_array) plan.label_arrays.push_back(feed.name);
+      }
+    }
+    model = plain_model(student);
     return plan;
   }
 
   void rehearse(const Model& model, const StepContext& context) const override {
+    for (const Teacher& teacher : teachers_) warn_of_fixed_batch_size(teacher, model);
     rehearse_training(with_teachers(student_problem(model, context.seed), context), settings_,
                       context);
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
+    if (learns_only_from_the_original() && is_unchanged(model, *context.original)) {
+      log_warning(settings_.where +
+                  ": the student is the same as its teacher, so it has nothing to learn; compress "
+                  "it in an earlier step, or name a `teacher`");
+    }
     const TrainingProblem student = student_problem(std::move(model), context.seed);
+    const Model plain = plain_model(student);
     return run_training(with_teachers(student, context), settings_, context, model,
-                        [&](Model& merged) { merged = without_teachers(student.model, merged); });
+                        [&](Model& merged) { merged = without_teachers(plain, merged); });
   }
 
  private:
   static bool learns_from(const LossEntry& entry, const Teacher& teacher) {
     return entry.teacher.empty() || entry.teacher == teacher.name;
+  }
+
+  bool learns_only_from_the_original() const {
+    return label_weight_ == 0 && !settings_.initialize_randomly &&
+           std::ranges::none_of(teachers_,
+                                [](const Teacher& teacher) { return teacher.model.has_value(); });
   }
 
   TrainingProblem student_problem(Model model, uint64_t seed) const {
@@ -224,9 +313,7 @@ class DistillStep : public Step {
     for (const Teacher& teacher : teachers_) {
       const Model model = teacher.model ? *teacher.model : as_teacher(*context.original);
       NameMap merged;
-      in_context(teacher.where, [&] {
-        merged = merge_teacher(problem.model, model, teacher.name + "/", teacher.inputs);
-      });
+      in_context(teacher.where, [&] { merged = add_teacher(problem, teacher, model); });
       for (const LossEntry& entry : losses_) {
         if (!learns_from(entry, teacher)) continue;
         std::vector<Comparison> comparisons;

@@ -6,6 +6,8 @@ namespace wring {
 
 QatOptions read_qat_options(const Settings& step, QatOptions options) {
   options.weight_ranges = step["weight_ranges"].choice(weight_range_names(), options.weight_ranges);
+  if (step["window_size"].present()) options.activation_ranges = "range_abs_max";
+  if (step["moving_rate"].present()) options.activation_ranges = "moving_average_abs_max";
   options.activation_ranges =
       step["activation_ranges"].choice(activation_range_names(), options.activation_ranges);
 

@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/data/training_data.h"
 #include "core/graph/edit.h"
+#include "core/graph/quantizer.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
 #include "core/runtime/weights.h"
@@ -79,6 +80,49 @@ std::string describe_batch_norms(const TrainingProblem& problem) {
   if (all == 0) return "";
   const size_t synchronized = count_synchronized(problem);
   return fmt::format("; batch norms: {} synchronized, {} frozen", synchronized, all - synchronized);
+}
+
+// A rank that ran its share in several passes could not normalize by the whole batch.
+void require_one_pass(const TrainingData& data) {
+  const int64_t rows = data.fixed_rows().value_or(data.batch_size());
+  if (data.batch_size() <= rows) return;
+  throw InputError(
+      "`batch_norm: sync` needs a whole batch in one pass, but the model's batch size is fixed at "
+      "{0} and data.train's is {1}; export it with a dynamic batch axis, {2}or set `batch_norm: "
+      "frozen`",
+      rows, data.batch_size(),
+      rows > 1 ? fmt::format("give data.train `batch_size: {}` and the step `accumulate`, ", rows)
+               : "");
+}
+
+// These are not errors, since a recipe may serve several models and lengths of run.
+void warn_of_idle_keys(const TrainingProblem& problem, const TrainingSettings& settings,
+                       int64_t iterations) {
+  const auto warn = [&](const std::string& text) { log_warning(settings.where + ": " + text); };
+  bool has_quantizer = false;
+  for_each_node(problem.model.graph,
+                [&](const Node& node) { has_quantizer |= is_quantizer(node); });
+  if (settings.chooses_ranges && !has_quantizer) {
+    warn(
+        "the range methods have no effect, since nothing is quantized; put `quantize` before this "
+        "step");
+  }
+  if (settings.sync_batch_norm && !settings.initialize_randomly &&
+      count_synchronized(problem) == 0) {
+    warn(
+        "`batch_norm: sync` has no effect, since no batch norm is left to train; `quantize` and "
+        "most exporters fold them away");
+  }
+  const ScheduleOptions& schedule = settings.loop.schedule;
+  const auto steps = static_cast<double>(iterations);
+  if (schedule.warmup > steps) {
+    warn(fmt::format("the run ends after {} steps, within its `warmup` of {}", steps,
+                     schedule.warmup));
+  }
+  for (const double milestone : schedule.milestones) {
+    if (milestone < steps) continue;
+    warn(fmt::format("the run ends after {} steps, before its milestone at {}", steps, milestone));
+  }
 }
 
 // The first metric that reads labels, since the others favour whatever is most like the original.
@@ -178,19 +222,14 @@ StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& s
 void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
                        const StepContext& context) {
   in_context(settings.where, [&] {
-    if (context.train->fixed_rows() && count_synchronized(problem) > 0) {
-      throw InputError(
-          "batch norm cannot be synchronized in a model whose batch size is fixed; export it with "
-          "a dynamic batch axis, or set `batch_norm: frozen`");
-    }
+    if (count_synchronized(problem) > 0) require_one_pass(*context.train);
     if (context.tune == nullptr && settings.loop.tune_every) {
       throw InputError("`tune_every` needs data; add `tune: PATH` under `data`");
     }
-    rehearse(context.worker.pass(), problem, *context.train);
-    if (context.tune != nullptr && context.metrics.empty()) {
-      in_context("data.tune", [&] { check_loss(context.worker.pass(), problem, *context.tune); });
-    }
+    rehearse(context.worker.pass(), problem, *context.train,
+             context.metrics.empty() ? context.tune : nullptr);
   });
+  warn_of_idle_keys(problem, settings, count_iterations(settings.loop, *context.train));
 }
 
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,

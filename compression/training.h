@@ -21,7 +21,8 @@ struct TrainingSettings {
   std::vector<Mention> freeze;  // patterns of nodes whose weights stay
   bool sync_batch_norm = false;
   bool initialize_randomly = false;
-  std::string where;  // the step's place in the recipe
+  bool chooses_ranges = false;  // the recipe asks for other range methods than the defaults
+  std::string where;            // the step's place in the recipe
 };
 
 // In the order of OptimizerKind.
@@ -41,8 +42,8 @@ void add_label_loss(TrainingProblem& problem, const TrainingSettings& settings, 
 // A summary of the parameters, optimizer and length, and the data that they need.
 StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& settings);
 
-// Goes forward and back on a few samples, with no other rank. It may change the state of the
-// problem's nodes. Throws InputError.
+// A collective. Goes forward and back on a few samples, reads every label, and warns of keys that
+// will have no effect. It may change the state of the problem's nodes. Throws InputError.
 void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
                        const StepContext& context);
 

@@ -134,7 +134,9 @@ TrainingSettings read_training_settings(const Settings& keys, TrainingSettings d
       "sync";
   settings.loop = read_loop(keys, settings.loop, is_from_scratch);
   settings.loss = read_loss(keys, settings.loss);
-  settings.quantizers = read_qat_options(keys, settings.quantizers);
+  const QatOptions usual = is_from_scratch ? QatOptions::following_extremes() : settings.quantizers;
+  settings.quantizers = read_qat_options(keys, usual);
+  settings.chooses_ranges = settings.quantizers != usual;
   keys["freeze"].texts();  // so that the filled-in recipe shows the key
   for (const Settings& item : keys["freeze"].items()) {
     settings.freeze.push_back({item.text(), item.where()});

@@ -18,7 +18,7 @@ data:
 
 steps:
   - quantize: {weight_bits: 4, activation_bits: 4}
-  - train: {epochs: 5, weight_ranges: lsq, activation_ranges: lsq}
+  - train: {epochs: 5}
 
 evaluate:
   metric: top1

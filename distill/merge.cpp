@@ -8,6 +8,7 @@
 #include "core/graph/onnx.h"
 #include "core/runtime/simplify.h"
 #include "core/runtime/weights.h"
+#include "core/tensor/math.h"
 
 namespace wring {
 namespace {
@@ -16,12 +17,15 @@ bool has_input(const Model& model, const std::string& name) {
   return std::ranges::count(model.graph.inputs, name) > 0;
 }
 
+void require_teacher_input(const Model& teacher, const std::string& input) {
+  if (has_input(teacher, input)) return;
+  throw InputError("the teacher has no input '{}'; {}", input,
+                   suggest(input, teacher.graph.inputs));
+}
+
 void check_input_map(const Model& student, const Model& teacher, const NameMap& inputs) {
   for (const auto& [own, shared] : inputs) {
-    if (!has_input(teacher, own)) {
-      throw InputError("the teacher has no input '{}'; {}", own,
-                       suggest(own, teacher.graph.inputs));
-    }
+    require_teacher_input(teacher, own);
     if (!has_input(student, shared)) {
       throw InputError("the student has no input '{}'; {}", shared,
                        suggest(shared, student.graph.inputs));
@@ -38,7 +42,8 @@ std::string shared_input(const Model& student, const Model& teacher, const NameM
   }
   throw InputError(
       "the student has no input named as the teacher's '{0}'; add `inputs: {{{0}: NAME}}` with one "
-      "of: {1}",
+      "of: {1}; or in place of NAME, a number for a constant, or `{{array: {0}}}` for an array of "
+      "the data",
       input, join(student.graph.inputs));
 }
 
@@ -89,6 +94,44 @@ Model as_teacher(Model model) {
   leave_training_mode(model);
   widen_to_float32(model);
   return model;
+}
+
+void make_input_constant(Model& teacher, const std::string& input, double value) {
+  require_teacher_input(teacher, input);
+  Graph& graph = teacher.graph;
+  std::erase(graph.inputs, input);
+  const DType dtype = teacher.types.at(input).dtype;
+  const std::optional<Shape> shape = known_shape(teacher, input);
+  if (shape && std::ranges::count(*shape, -1) == 0) {
+    (graph.constants[input] = full(*shape, value, dtype)).freeze();
+    return;
+  }
+  const auto like = std::ranges::find_if(
+      graph.inputs, [&](const std::string& other) { return known_shape(teacher, other) == shape; });
+  if (like == graph.inputs.end()) {
+    throw InputError(
+        "the teacher's input '{0}' has a dynamic shape that no other input shares, so a number "
+        "cannot fill it; give `{{array: {0}}}`, and save that array with the data",
+        input);
+  }
+  NameMaker names(graph);
+  const std::string sizes = names.make(input + "/shape");
+  graph.nodes.insert(graph.nodes.begin(),
+                     {{names.make(input + "/Shape"), "Shape", {*like}, {sizes}},
+                      {names.make(input + "/ConstantOfShape"),
+                       "ConstantOfShape",
+                       {sizes},
+                       {input},
+                       {{"value", full({1}, value, dtype)}}}});
+}
+
+std::string add_input_for(Model& student, const Model& teacher, const std::string& prefix,
+                          const std::string& input) {
+  require_teacher_input(teacher, input);
+  std::string name = NameMaker(student.graph).make(prefix + input);
+  student.graph.inputs.push_back(name);
+  student.types[name] = {teacher.types.at(input).dtype};
+  return name;
 }
 
 NameMap merge_teacher(Model& student, Model teacher, const std::string& prefix,

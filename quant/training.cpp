@@ -111,19 +111,20 @@ void store_grids(const TrainedGrids& grids, Model& model) {
 class MovingQuantizer final : public TrainingNode {
  public:
   struct Role {
+    std::string input;
     Interval relevant = Interval::everything();  // the values that the grid need cover
     bool is_copy = false;                        // its input is on the grid already
   };
 
   // One node is given `all` the grids, and acts for them between steps.
   MovingQuantizer(std::shared_ptr<TrainedGrid> grid, Role role, TrainedGrids all)
-      : grid_(std::move(grid)), role_(role), all_(std::move(all)) {}
+      : grid_(std::move(grid)), role_(std::move(role)), all_(std::move(all)) {}
 
   Tensors forward(Tensors& inputs, StepReducer& ranks) override {
     Tensor x = std::move(inputs[0]);
     if (role_.is_copy) return single(std::move(x));
     if (grid_->method->follows_extremes() && ranks.local_samples() > 0) {
-      const Tensor reach = reach_of(detach(x), role_.relevant, grid_->centred);
+      const Tensor reach = reach_of(without_padding(x, ranks), role_.relevant, grid_->centred);
       grid_->reach = grid_->reach.defined() ? map(MapOp::kMax, grid_->reach, reach) : reach;
     }
     return single(grid_->method->round(std::move(x), optional_input(inputs, kParameterInput)));
@@ -136,6 +137,13 @@ class MovingQuantizer final : public TrainingNode {
   }
 
  private:
+  // Zero takes its place, since every range holds that anyway.
+  Tensor without_padding(const Tensor& x, const StepReducer& ranks) const {
+    const Tensor unpadded = ranks.unpadded(role_.input, x.shape());
+    if (!unpadded.defined()) return detach(x);
+    return map(MapOp::kSelect, unpadded, detach(x), Tensor::scalar(0.0F));
+  }
+
   std::shared_ptr<TrainedGrid> grid_;
   Role role_;
   TrainedGrids all_;
@@ -198,7 +206,7 @@ class GridFinder {
 
   MovingQuantizer::Role role(const Node& quantizer) const {
     const std::string& input = quantizer.inputs[0];
-    MovingQuantizer::Role role{relevant_values(input, index_)};
+    MovingQuantizer::Role role{input, relevant_values(input, index_)};
     if (role.relevant == Interval::everything()) {
       role.relevant = relevant_values(quantizer.outputs[0], index_);
     }

@@ -9,12 +9,18 @@
 
 namespace wring {
 
-// How the grids of a quantized model follow its training.
+// How the grids of a quantized model follow its training. By default they start as they are given.
 struct QatOptions {
-  std::string weight_ranges = "channel_wise_abs_max";        // one of weight_range_names()
-  std::string activation_ranges = "moving_average_abs_max";  // one of activation_range_names()
-  double moving_rate = 0.9;                                  // of moving_average_abs_max
-  int64_t window_size = 10000;                               // of range_abs_max, in steps
+  std::string weight_ranges = "lsq";      // one of weight_range_names()
+  std::string activation_ranges = "lsq";  // one of activation_range_names()
+  double moving_rate = 0.9;               // of moving_average_abs_max
+  int64_t window_size = 10000;            // of range_abs_max, in steps
+
+  // For weights that are drawn afresh, of which the given grids say nothing.
+  static QatOptions following_extremes() {
+    return {"channel_wise_abs_max", "moving_average_abs_max"};
+  }
+  bool operator==(const QatOptions&) const = default;
 };
 
 std::vector<std::string> weight_range_names();

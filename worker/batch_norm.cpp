@@ -1,5 +1,7 @@
 #include "worker/batch_norm.h"
 
+#include <algorithm>
+
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -21,6 +23,19 @@ Tensor channel_sums(const Tensor& x) {
   return wide(reduce(ReduceOp::kSum, x, axes, false));
 }
 
+// `x`, with zero wherever `unpadded` is defined and false.
+Tensor without_padding(const Tensor& unpadded, Tensor x) {
+  if (!unpadded.defined()) return x;
+  return map(MapOp::kSelect, unpadded, std::move(x), Tensor::scalar(0.0F));
+}
+
+// How many of `positions` are not padding.
+double count_unpadded(const Tensor& unpadded, const Shape& positions) {
+  if (!unpadded.defined()) return static_cast<double>(element_count(positions));
+  const Tensor ones = broadcast_to(cast(unpadded, DType::kInt64), positions);
+  return reduce(ReduceOp::kSum, ones, all_axes(ones)).item<double>();
+}
+
 // Several vectors of one length, in one message.
 Tensors sum_over_ranks(StepReducer& ranks, const Tensors& vectors) {
   const Tensor sums = ranks.sum(concatenate(vectors, 0));
@@ -35,10 +50,11 @@ Tensors sum_over_ranks(StepReducer& ranks, const Tensors& vectors) {
 // One batch, with what the way back needs.
 struct Normalization {
   StepReducer* ranks;
-  double share;    // 1, or 0 for a stand-in sample
-  Tensor centred;  // the input less this rank's mean
-  Tensor offset;   // all ranks' mean less this rank's
-  Tensor count;    // of all ranks' values in a channel
+  double share;      // 1, or 0 for a stand-in sample
+  Tensor unpadded;   // undefined if there is no padding
+  Tensor centred;    // the input less this rank's mean
+  Tensor offset;     // all ranks' mean less this rank's
+  Tensor influence;  // of one value on its channel's mean
   Tensor inverse_deviation;
   Tensor gain;
 
@@ -47,12 +63,12 @@ struct Normalization {
     const Tensor of_scale =
         (channel_sums(gradient * centred) * share - offset * of_bias) * inverse_deviation;
     const Tensors whole = sum_over_ranks(*ranks, {of_bias, of_scale});
-    const Tensor pull = gain * -share / count;
+    const Tensor pull = gain * -share * influence;
     const Tensor slope = pull * whole[1] * inverse_deviation;
     Tensor through_statistics = map(MapOp::kMultiplyAdd, centred, over_channels(slope, centred),
                                     over_channels(pull * whole[0] - slope * offset, centred));
     return {map(MapOp::kMultiplyAdd, gradient, over_channels(gain * share, centred),
-                std::move(through_statistics)),
+                without_padding(unpadded, std::move(through_statistics))),
             narrow(of_scale), narrow(of_bias)};
   }
 };
@@ -60,7 +76,8 @@ struct Normalization {
 class SynchronizedBatchNorm final : public TrainingNode {
  public:
   SynchronizedBatchNorm(const Node& node, const GraphIndex& index)
-      : mean_name_(node.input(3)),
+      : input_name_(node.input(0)),
+        mean_name_(node.input(3)),
         variance_name_(node.input(4)),
         epsilon_(node.real("epsilon", 1e-5F)),
         momentum_(node.real("momentum", 0.9F)),
@@ -96,28 +113,40 @@ class SynchronizedBatchNorm final : public TrainingNode {
   // Squares are taken about this rank's own mean, since float32 would lose a small variance beside
   // a large mean.
   Normalization measure(const Tensor& x, StepReducer& ranks) {
-    Normalization batch{&ranks, ranks.local_samples() > 0 ? 1.0 : 0.0};
-    const double values = static_cast<double>(x.size()) / static_cast<double>(x.dim(1));
-    const Tensor own_mean = wide(narrow(channel_sums(x) * (1 / values)));
+    Shape positions = x.shape();
+    positions[1] = 1;
+    Normalization batch{&ranks, ranks.local_samples() > 0 ? 1.0 : 0.0,
+                        ranks.unpadded(input_name_, positions)};
+    const auto sums = [&](Tensor y) {
+      return channel_sums(without_padding(batch.unpadded, std::move(y)));
+    };
+    const double values = count_unpadded(batch.unpadded, positions);
+    const Tensor own_mean = wide(narrow(sums(x) * (1 / std::max(values, 1.0))));
     batch.centred = x - over_channels(own_mean, x);
     const Tensor own_count = full({x.dim(1)}, values * batch.share, DType::kFloat64, x.device());
-    const Tensor own_squares = channel_sums(map(MapOp::kSquare, batch.centred)) * batch.share;
+    const Tensor own_squares = sums(map(MapOp::kSquare, batch.centred)) * batch.share;
     const Tensor own_sum = own_mean * own_count;
     const Tensors whole =
         sum_over_ranks(ranks, {own_count, own_sum, own_squares + own_sum * own_mean});
 
-    batch.count = whole[0];
-    const Tensor mean = whole[1] / batch.count;
+    const Tensor& count = whole[0];
+    const auto measured_or = [varies = map(MapOp::kLess, Tensor::scalar(1.0), count)](
+                                 Tensor measured, const Tensor& otherwise) {
+      return map(MapOp::kSelect, varies, std::move(measured), otherwise);
+    };
+    const Tensor mean = measured_or(whole[1] / count, running_.mean);
     const Tensor squares = map(MapOp::kRelu, whole[2] - whole[1] * mean);
     batch.offset = mean - own_mean;
-    batch.inverse_deviation =
-        map(MapOp::kReciprocal, map(MapOp::kSqrt, squares / batch.count + epsilon_));
-    const Tensor unbiased = squares / map(MapOp::kMax, batch.count + -1.0, Tensor::scalar(1.0));
+    batch.influence = measured_or(map(MapOp::kReciprocal, count), Tensor::scalar(0.0));
+    const Tensor variance = measured_or(squares / count, running_.variance);
+    batch.inverse_deviation = map(MapOp::kReciprocal, map(MapOp::kSqrt, variance + epsilon_));
+    const Tensor unbiased = measured_or(squares / (count + -1.0), running_.variance);
     running_ = {running_.mean * momentum_ + mean * (1 - momentum_),
                 running_.variance * momentum_ + unbiased * (1 - momentum_)};
     return batch;
   }
 
+  std::string input_name_;
   std::string mean_name_;
   std::string variance_name_;
   double epsilon_;

@@ -8,8 +8,9 @@
 namespace wring {
 
 // A BatchNormalization of the main graph that normalizes by the statistics of all ranks' samples,
-// and keeps running averages of them as PyTorch does. Its running mean and variance must be
-// constants that nothing else reads.
+// padding aside, and keeps running averages of them as PyTorch does. A batch with one value in a
+// channel has no variance, and is normalized by those averages. They must be constants that
+// nothing else reads.
 std::shared_ptr<TrainingNode> make_synchronized_batch_norm(const Node& node,
                                                            const GraphIndex& index);
 

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
+#include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/graph/index.h"
 #include "core/graph/quantizer.h"
@@ -18,7 +20,13 @@ namespace {
 
 constexpr std::array kLossNames = {"cross_entropy", "bce", "mse", "l1", "auto"};
 
-enum class Ending : uint8_t { kNone, kSoftmax, kSigmoid };
+// Added to a probability before its logarithm is taken.
+constexpr double kLeastProbability = 1e-7;
+
+// With kProbabilities the output is read itself, because its logits cannot be had.
+enum class Ending : uint8_t { kNone, kSoftmax, kSigmoid, kProbabilities };
+
+bool is_distance(LossKind kind) { return kind == LossKind::kMse || kind == LossKind::kL1; }
 
 // The tensor that a loss reads in place of an output.
 struct Scores {
@@ -28,10 +36,35 @@ struct Scores {
   std::vector<int64_t> order;  // that the output puts its axes in; empty if it is the same
 };
 
+// Whether its output has its first input's values, in their order.
+bool hands_values_on(const Node& node) {
+  static const std::set<std::string> kOps{"Identity", "Cast",    "Dropout",  "Reshape",
+                                          "Flatten",  "Squeeze", "Unsqueeze"};
+  return is_quantizer(node) || kOps.contains(node.op);
+}
+
+// Whether it is made by choosing among or averaging the results of Softmax or Sigmoid.
+bool holds_probabilities(const GraphIndex& index, const std::string& tensor) {
+  static const std::set<std::string> kSources{"Softmax", "Sigmoid", "HardSigmoid"};
+  static const std::set<std::string> kOfAllInputs{"Concat", "Mean", "Max", "Min"};
+  static const std::set<std::string> kOfFirstInput{
+      "Transpose",  "Slice",     "Split",   "Gather",      "Clip",          "Resize",
+      "ReduceMean", "ReduceMax", "MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"};
+  const auto holds = [&](const std::string& name) { return holds_probabilities(index, name); };
+  const Node* node = index.producer(tensor);
+  if (node == nullptr) return false;
+  if (node->op == "If") {
+    const auto place = std::ranges::find(node->outputs, tensor) - node->outputs.begin();
+    return std::ranges::all_of(node->subgraphs,
+                               [&](const Graph& branch) { return holds(branch.outputs[place]); });
+  }
+  if (kOfAllInputs.contains(node->op)) return std::ranges::all_of(node->inputs, holds);
+  if (hands_values_on(*node) || kOfFirstInput.contains(node->op)) return holds(node->input(0));
+  return kSources.contains(node->op);
+}
+
 // Looks for a last Softmax, LogSoftmax or Sigmoid, behind nodes that only hand its values on.
 Scores find_logits(const Model& model, const std::string& output) {
-  static const std::vector<std::string> kHandingOn{"Identity", "Cast",    "Dropout",  "Reshape",
-                                                   "Flatten",  "Squeeze", "Unsqueeze"};
   const GraphIndex index(model.graph);
   std::vector<int64_t> order;
   for (const Node* node = index.producer(output); node != nullptr;
@@ -42,11 +75,11 @@ Scores find_logits(const Model& model, const std::string& output) {
     }
     if (node->op == "Transpose" && order.empty() && node->attributes.contains("perm")) {
       order = node->integers("perm");
-    } else if (!is_quantizer(*node) && std::ranges::count(kHandingOn, node->op) == 0) {
+    } else if (!hands_values_on(*node)) {
       break;
     }
   }
-  return {output};
+  return {output, holds_probabilities(index, output) ? Ending::kProbabilities : Ending::kNone};
 }
 
 // The input that serves as labels if the data has none: the one named, or a language model's
@@ -92,15 +125,47 @@ struct Examples {
   }
 };
 
+int64_t count_true(const Tensor& flags) {
+  return reduce(ReduceOp::kSum, cast(flags, DType::kInt64), all_axes(flags)).item<int64_t>();
+}
+
 // Sums the `losses` where the host tensor `counts`, of their shape, is true.
 LossTerm sum_counted(Tensor losses, const Tensor& counts) {
-  const auto count =
-      reduce(ReduceOp::kSum, cast(counts, DType::kInt64), all_axes(counts)).item<int64_t>();
+  const int64_t count = count_true(counts);
   if (count < losses.size()) {
     losses = map(MapOp::kSelect, counts, std::move(losses), Tensor::scalar(0.0F));
   }
   return {.total = reduce(ReduceOp::kSum, losses, all_axes(losses), false),
           .count = static_cast<double>(count)};
+}
+
+// The labels in the shape of `counts`, with zero for those that do not count. Throws LabelError
+// unless the others are finite, and for the losses that need it, probabilities.
+Tensor counted_labels(const Examples& examples, const Tensor& counts, LossKind kind) {
+  Tensor labels = row_major(map(MapOp::kSelect, counts,
+                                reshape(cast(examples.labels, DType::kFloat32), counts.shape()),
+                                Tensor::scalar(0.0F)));
+  const std::span<const float> values = labels.values<float>();
+  const auto bad = std::ranges::find_if_not(values, [&](float label) {
+    return is_distance(kind) ? std::isfinite(label) : label >= 0 && label <= 1;
+  });
+  if (bad == values.end()) return labels;
+  throw LabelError((bad - values.begin()) * examples.samples() / labels.size(),
+                   std::isfinite(*bad)
+                       ? fmt::format("label {} is not a probability, from 0 to 1; correct it, set "
+                                     "`ignore_label`, or for a regression use `loss: mse`",
+                                     *bad)
+                       : fmt::format("label {} is not finite; correct it, or put a number in its "
+                                     "place and name that in `ignore_label`",
+                                     *bad));
+}
+
+// Scores whose softmax, or for kBce whose sigmoid, is `probabilities`.
+Tensor as_logits(const Tensor& probabilities, LossKind kind) {
+  const auto logarithm = [](const Tensor& p) { return map(MapOp::kLog, p + kLeastProbability); };
+  const Tensor p = map(MapOp::kClamp, probabilities, {0, 1});
+  return kind == LossKind::kBce ? logarithm(p) - logarithm(map(MapOp::kAffine, p, {-1, 1}))
+                                : logarithm(p);
 }
 
 class LabelLoss {
@@ -117,8 +182,8 @@ class LabelLoss {
       throw InputError("output '{}' is {}, which has no gradient; name the scores with `output`",
                        options_.output, name_of(model.types.at(options_.output).dtype));
     }
-    const bool is_distance = options_.kind == LossKind::kMse || options_.kind == LossKind::kL1;
-    scores_ = is_distance ? Scores{options_.output} : find_logits(model, options_.output);
+    scores_ =
+        is_distance(options_.kind) ? Scores{options_.output} : find_logits(model, options_.output);
     hints_ = axis_hints(model, options_.output);
     label_input_ = find_label_input(model, options_, options_.output);
   }
@@ -129,8 +194,10 @@ class LabelLoss {
   }
 
   std::vector<LossTerm> operator()(const LossInputs& inputs) const {
-    const Examples examples = gather_examples(inputs);
+    Examples examples = gather_examples(inputs);
     const LossKind kind = choose_kind(examples);
+    if (scores_.ending == Ending::kProbabilities)
+      examples.scores = as_logits(examples.scores, kind);
     LossTerm term =
         kind == LossKind::kCrossEntropy ? cross_entropy(examples) : element_wise(kind, examples);
     term.name = kLossNames.at(static_cast<size_t>(kind));
@@ -138,7 +205,57 @@ class LabelLoss {
     return {term};
   }
 
+  LabelCheck make_check(const LossInputs& inputs) const {
+    if (!inputs.labels.contains(options_.labels)) return nullptr;
+    const Examples example = gather_examples(inputs);
+    const LossKind kind = choose_kind(example);
+    std::optional<int64_t> classes;  // absent unless the labels are class numbers
+    if (kind == LossKind::kCrossEntropy && example.labels.size() != example.scores.size()) {
+      classes = example.scores.dim(find_class_axis(example));
+      warn_of_unshifted_tokens(inputs, example, *classes);
+    }
+    return [*this, kind, classes](const NamedTensors& labels, const Tensor& mask) -> int64_t {
+      const auto given = labels.find(options_.labels);
+      if (given == labels.end()) return 0;
+      const Examples batch{
+          .labels = given->second, .mask = mask, .next_token = options_.next_token.value_or(false)};
+      if (classes)
+        return batch.labels.size() - std::ranges::count(target_classes(batch, *classes), kNoClass);
+      const Shape& shape = batch.labels.shape();
+      const Tensor counts = map(MapOp::kAnd, batch.unpadded(shape), not_ignored(batch, shape));
+      counted_labels(batch, counts, kind);
+      return count_true(counts);
+    };
+  }
+
  private:
+  // Hugging Face's language models take such labels, and shift them inside.
+  void warn_of_unshifted_tokens(const LossInputs& inputs, const Examples& example,
+                                int64_t classes) const {
+    if (label_input_.empty() || options_.next_token) return;
+    const auto tokens = inputs.tensors.at(label_input_).to_vector<int64_t>();
+    const std::vector<int64_t> targets = target_classes(example, classes);
+    const auto agrees = [](int64_t target, int64_t token) {
+      return target == kNoClass || target == token;
+    };
+    if (std::ranges::count(targets, kNoClass) == std::ssize(targets) ||
+        !std::ranges::equal(targets, tokens, agrees)) {
+      return;
+    }
+    log_warning(fmt::format(
+        "the labels repeat the input '{}', so the model will learn to copy it; set `next_token: "
+        "true` for a language model, or `false` if this is meant",
+        label_input_));
+  }
+
+  // Bool: the labels in `shape`, false for each that is the ignored one.
+  Tensor not_ignored(const Examples& examples, const Shape& shape) const {
+    if (!options_.ignore_label) return broadcast_to(Tensor::scalar(true), shape);
+    return map(MapOp::kNot,
+               map(MapOp::kEqual, reshape(cast(examples.labels, DType::kFloat64), shape),
+                   Tensor::scalar(static_cast<double>(*options_.ignore_label))));
+  }
+
   Examples gather_examples(const LossInputs& inputs) const {
     Examples examples{
         .scores = cast(inputs.tensors.at(scores_.tensor), DType::kFloat32),
@@ -192,8 +309,7 @@ class LabelLoss {
   [[noreturn]] void refuse_shapes(const Examples& examples, const Shape& wanted) const {
     throw InputError(
         "labels of shape {} do not fit output '{}' of shape {}, for which this loss needs {}; "
-        "check "
-        "`loss`, `output` and `labels`",
+        "check `loss`, `output` and `labels`",
         to_string(examples.labels.shape()), options_.output, to_string(examples.scores.shape()),
         to_string(wanted));
   }
@@ -229,9 +345,11 @@ class LabelLoss {
       if (!(label >= 0 && label < static_cast<double>(classes) && label == std::floor(label))) {
         throw LabelError(static_cast<int64_t>(at / length),
                          fmt::format("label {0} is not one of the classes of output '{1}', 0 to "
-                                     "{2}; correct it, or if it marks what should not count, set "
+                                     "{2}; {3}, or if it marks what should not count, set "
                                      "`ignore_label: {0}` on the step",
-                                     label, options_.output, classes - 1));
+                                     label, options_.output, classes - 1,
+                                     label == static_cast<double>(classes) ? "count classes from 0"
+                                                                           : "correct it"));
       }
       targets[at] = static_cast<int64_t>(label);
     }
@@ -241,6 +359,10 @@ class LabelLoss {
   LossTerm cross_entropy(const Examples& examples) const {
     const Tensor& scores = examples.scores;
     const int64_t axis = find_class_axis(examples);
+    if (options_.next_token.value_or(false) && scores.rank() < 3 && examples.labels.rank() < 2) {
+      throw InputError(
+          "`next_token` needs a sequence of labels in each sample, but there is one; remove it");
+    }
     const Tensor shifted = scores - reduce(ReduceOp::kMax, detach(scores), {axis});
     const Tensor normalizer =
         map(MapOp::kLog, reduce(ReduceOp::kSum, map(MapOp::kExp, shifted), {axis}));
@@ -255,8 +377,12 @@ class LabelLoss {
       counts = map(MapOp::kLessEqual, first_class, targets);
       losses = normalizer - gather(shifted, map(MapOp::kMax, targets, first_class), axis);
     } else if (without_ones(examples.labels.shape()) == without_ones(scores.shape())) {
-      counts = unsqueeze(examples.unpadded(positions), axis);
-      const Tensor shares = probabilities(examples, broadcast_to(counts, scores.shape()));
+      const Tensor labelled = reduce(
+          ReduceOp::kMax, cast(not_ignored(examples, scores.shape()), DType::kInt64), {axis});
+      counts = map(MapOp::kAnd, unsqueeze(examples.unpadded(positions), axis),
+                   cast(labelled, DType::kBool));
+      const Tensor shares =
+          counted_labels(examples, broadcast_to(counts, scores.shape()), LossKind::kCrossEntropy);
       losses = reduce(ReduceOp::kSum, (normalizer - shifted) * shares, {axis});
     } else {
       refuse_shapes(examples, positions);
@@ -267,40 +393,16 @@ class LabelLoss {
     return sum_counted(std::move(losses), counts);
   }
 
-  // The labels in the shape of the scores, with zero for those that do not count.
-  static Tensor counted_labels(const Examples& examples, const Tensor& counts) {
-    return map(MapOp::kSelect, counts,
-               reshape(cast(examples.labels, DType::kFloat32), examples.scores.shape()),
-               Tensor::scalar(0.0F));
-  }
-
-  static Tensor probabilities(const Examples& examples, const Tensor& counts) {
-    Tensor labels = row_major(counted_labels(examples, counts));
-    const std::span<const float> values = labels.values<float>();
-    const auto bad = std::ranges::find_if(values, [](float p) { return !(p >= 0 && p <= 1); });
-    if (bad == values.end()) return labels;
-    throw LabelError((bad - values.begin()) * examples.samples() / labels.size(),
-                     fmt::format("label {} is not a probability, from 0 to 1; correct it, set "
-                                 "`ignore_label`, or for a regression use `loss: mse`",
-                                 *bad));
-  }
-
   LossTerm element_wise(LossKind kind, const Examples& examples) const {
     const Tensor& scores = examples.scores;
     if (!fits(examples.labels.shape(), scores.shape())) refuse_shapes(examples, scores.shape());
-    Tensor counts = examples.unpadded(scores.shape(), hints_);
-    if (options_.ignore_label) {
-      const Tensor ignored =
-          map(MapOp::kEqual, reshape(cast(examples.labels, DType::kFloat64), scores.shape()),
-              Tensor::scalar(static_cast<double>(*options_.ignore_label)));
-      counts = map(MapOp::kAnd, counts, map(MapOp::kNot, ignored));
-    }
+    const Tensor counts = map(MapOp::kAnd, examples.unpadded(scores.shape(), hints_),
+                              not_ignored(examples, scores.shape()));
+    const Tensor labels = counted_labels(examples, counts, kind);
     if (kind == LossKind::kBce) {
-      return sum_counted(map(MapOp::kSoftplus, scores) - scores * probabilities(examples, counts),
-                         counts);
+      return sum_counted(map(MapOp::kSoftplus, scores) - scores * labels, counts);
     }
-    return sum_counted(map(kind == LossKind::kMse ? MapOp::kSquare : MapOp::kAbs,
-                           scores - counted_labels(examples, counts)),
+    return sum_counted(map(kind == LossKind::kMse ? MapOp::kSquare : MapOp::kAbs, scores - labels),
                        counts);
   }
 
@@ -318,6 +420,7 @@ std::vector<std::string> loss_names() { return {kLossNames.begin(), kLossNames.e
 void add_label_loss(TrainingProblem& problem, const LabelLossOptions& options, double weight) {
   LabelLoss loss(problem.model, options, weight);
   std::ranges::copy(loss.tensors(), std::back_inserter(problem.tensors));
+  problem.make_label_check = [loss](const LossInputs& example) { return loss.make_check(example); };
   problem.losses.emplace_back(std::move(loss));
 }
 

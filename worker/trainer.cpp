@@ -22,6 +22,26 @@ Tensor own_part(const std::vector<LossTerm>& own, const LossSums& whole, double 
   return loss;
 }
 
+Tensor read_extra_input(const std::string& name, const ExtraInput& input, const Batch& batch) {
+  const auto found = batch.labels.find(input.array);
+  if (found == batch.labels.end()) {
+    throw InputError(
+        "the data has no array '{}' for the input '{}'; save one in the .npz file, with a row for "
+        "each sample",
+        input.array, name);
+  }
+  const Tensor rows = map(MapOp::kMin, iota(batch.rows), Tensor::scalar(batch.samples - 1));
+  Tensor values = take(found->second, rows, 0);
+  if (!input.shape) return values;
+  // Reading drops the second axis of a column.
+  if (values.rank() == 1 && input.shape->size() == 2) values = unsqueeze(values, 1);
+  const auto fits = [](int64_t given, int64_t wanted) { return wanted < 0 || given == wanted; };
+  if (std::ranges::equal(values.shape(), *input.shape, fits)) return values;
+  throw InputError(
+      "a batch of the array '{}' is {}, but the input '{}' takes {}; save it in that shape",
+      input.array, to_string(values.shape()), name, to_string(*input.shape));
+}
+
 }  // namespace
 
 void LossSums::add(const LossSums& more) {
@@ -45,17 +65,27 @@ bool LossSums::counts_anything() const {
   return std::ranges::any_of(terms, [](const Term& term) { return term.count > 0; });
 }
 
-std::vector<LossTerm> loss_terms(const TrainingProblem& problem, NamedTensors tensors,
-                                 const Batch& batch) {
+NamedTensors model_inputs(const TrainingProblem& problem, const Batch& batch) {
+  NamedTensors inputs = batch.inputs;
+  for (const auto& [name, input] : problem.extra_inputs) {
+    inputs[name] = cast(read_extra_input(name, input, batch), problem.model.types.at(name).dtype);
+  }
+  return inputs;
+}
+
+LossInputs loss_inputs(const TrainingProblem& problem, NamedTensors tensors, const Batch& batch) {
   const Padding padding(batch);
   for (auto& [name, value] : tensors) {
     value = padding.without_repeats(value, axis_hints(problem.model, name));
   }
   const Tensor mask = batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
+  return {std::move(tensors), batch.labels, mask};
+}
+
+std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInputs& inputs) {
   std::vector<LossTerm> terms;
-  for (const Loss& loss : problem.losses) {
-    std::ranges::move(loss({tensors, batch.labels, mask}), std::back_inserter(terms));
-  }
+  for (const Loss& loss : problem.losses)
+    std::ranges::move(loss(inputs), std::back_inserter(terms));
   return terms;
 }
 
@@ -118,10 +148,14 @@ Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Shar
 std::vector<LossTerm> Trainer::forward(const Share& share, const Tensors& leaves) {
   std::vector<LossTerm> sums;
   for (const auto& [batch, stands_in] : share.pieces) {
-    exchange_.set_local_samples(stands_in ? 0 : batch.samples);
+    exchange_.begin_pass(stands_in ? 0 : batch.samples,
+                         [this, padding = Padding(batch)](const auto& tensor, const Shape& shape) {
+                           return padding.valid(shape, axis_hints(problem_.model, tensor));
+                         });
     std::vector<LossTerm> terms;
     try {
-      terms = loss_terms(problem_, executor_.run(batch.inputs, leaves), batch);
+      NamedTensors tensors = executor_.run(model_inputs(problem_, batch), leaves);
+      terms = loss_terms(problem_, loss_inputs(problem_, std::move(tensors), batch));
     } catch (const LabelError& error) {
       throw InputError("{}: {}", data_.locate_label(share.epoch, batch.first_sample + error.row()),
                        error.what());

@@ -27,9 +27,14 @@ struct LossSums {
   bool counts_anything() const;
 };
 
-// The terms of every loss of `problem`, given its `tensors` for `batch`.
-std::vector<LossTerm> loss_terms(const TrainingProblem& problem, NamedTensors tensors,
-                                 const Batch& batch);
+// The batch's inputs and the problem's extra ones. Throws InputError if the data lacks one.
+NamedTensors model_inputs(const TrainingProblem& problem, const Batch& batch);
+
+// What the losses see of `batch`, and of the problem's `tensors` for it: no repeated row.
+LossInputs loss_inputs(const TrainingProblem& problem, NamedTensors tensors, const Batch& batch);
+
+// The terms of every loss of `problem`.
+std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInputs& inputs);
 
 // Takes optimizer steps, together with the other ranks' trainers.
 class Trainer {

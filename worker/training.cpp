@@ -4,9 +4,10 @@
 #include <chrono>
 #include <cmath>
 
+#include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/stats/metric.h"
-#include "core/tensor/math.h"
+#include "core/tensor/layout.h"
 #include "worker/pass.h"
 #include "worker/team.h"
 #include "worker/trainer.h"
@@ -19,6 +20,8 @@ using Clock = std::chrono::steady_clock;
 constexpr int64_t kPointsInCurve = 50;
 constexpr int64_t kFewestJudgements = 4;
 constexpr std::chrono::seconds kTimeBetweenLines{10};
+constexpr const char* kNothingCounts =
+    "every label was ignored or masked; check `ignore_label` and `mask`";
 
 int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / parts; }
 
@@ -36,7 +39,7 @@ class TrainingRun {
         options_(options),
         judge_(judge),
         batches_(count_batches(options, data)),
-        iterations_(divide_up(batches_, options.accumulate)),
+        iterations_(count_iterations(options, data)),
         log_every_(options.log_every.value_or(divide_up(iterations_, kPointsInCurve))),
         judge_every_(
             options.tune_every.value_or(std::min(divide_up(data.batch_count(), options.accumulate),
@@ -45,8 +48,8 @@ class TrainingRun {
         trainer_(problem, data, options.optimizer, pass.team, pass.device, pass.threads) {}
 
   TrainedModel run() && {
-    log_info(fmt::format("training: {} steps, over {} samples in batches of up to {}", iterations_,
-                         data_.sample_count(), data_.batch_size()));
+    log_info(fmt::format("training: {} step{}, over {} samples in batches of up to {}", iterations_,
+                         iterations_ == 1 ? "" : "s", data_.sample_count(), data_.batch_size()));
     if (judge_) {
       log_.metric = judge_->metric;
       add_point({.metric = consider(0)});
@@ -57,9 +60,7 @@ class TrainingRun {
       log_info(fmt::format("training: keeping step {}, whose {} on the tune data is {:.6g}",
                            log_.kept_iteration, log_.metric, best_score_));
     }
-    if (!counted_anything_ && log_.failure.empty()) {
-      throw InputError("every label was ignored or masked; check `ignore_label` and `mask`");
-    }
+    if (!counted_anything_ && log_.failure.empty()) throw InputError("{}", kNothingCounts);
     return {std::move(*kept_), std::move(log_)};
   }
 
@@ -148,33 +149,70 @@ class TrainingRun {
   Clock::time_point last_line_ = start_;
 };
 
-// A problem's loss on batches of a data set. Threads may share it.
+// Says where the label is written, if `work` finds a bad one in a batch of `data`.
+template <typename Work>
+auto locating_labels(const Dataset& data, const Batch& batch, const Work& work) {
+  try {
+    return work();
+  } catch (const LabelError& error) {
+    throw BatchError("{}: {}", data.locate_label(batch.first_sample + error.row()), error.what());
+  }
+}
+
+// A problem's loss, for its model as that runs outside training. Threads may share it.
 class LossMeter {
  public:
-  LossMeter(const TrainingProblem& problem, const Model& model, Device& device, const Dataset& data)
-      : problem_(problem), data_(data), executor_(computing(model, problem.tensors), device) {}
+  LossMeter(const TrainingProblem& problem, const Model& model, Device& device)
+      : problem_(problem), executor_(computing(model, problem.tensors), device) {}
 
-  LossSums operator()(const Batch& batch) const {
-    const Tensors values = executor_.run(batch.inputs);
+  LossInputs inputs(const Batch& batch) const {
+    const Tensors values = executor_.run(model_inputs(problem_, batch));
     NamedTensors tensors;
     for (size_t i = 0; i < values.size(); ++i) tensors[problem_.tensors[i]] = values[i];
-    LossSums sums;
-    try {
-      for (const LossTerm& term : loss_terms(problem_, tensors, batch)) {
-        sums.terms.push_back({term.name, term.weight, term.total.item<double>(), term.count});
-      }
-    } catch (const LabelError& error) {
-      throw InputError("{}: {}", data_.locate_label(batch.first_sample + error.row()),
-                       error.what());
-    }
-    return sums;
+    return loss_inputs(problem_, std::move(tensors), batch);
+  }
+
+  std::vector<LossTerm> terms(const Dataset& data, const Batch& batch) const {
+    return locating_labels(data, batch, [&] { return loss_terms(problem_, inputs(batch)); });
   }
 
  private:
   const TrainingProblem& problem_;
-  const Dataset& data_;
   Executor executor_;
 };
+
+// The inputs are read only if a label seems bad, since the mask may yet show that it is padding.
+int64_t check_batch(const LabelCheck& check, const Dataset& data, int64_t index) {
+  try {
+    return check(data.read_labels(index), {});
+  } catch (const LabelError&) {
+    const Batch batch = data.read(index);
+    const Tensor mask = batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
+    return locating_labels(data, batch, [&] { return check(batch.labels, mask); });
+  }
+}
+
+// Returns whether any may count. Each rank takes a run of batches, so the lowest rank that fails
+// has the first bad label.
+bool check_labels(Team& team, const LabelCheck& check, const Dataset& data) {
+  int64_t counted = 0;
+  team.guard([&] {
+    const int64_t end = data.batch_count() * (team.rank() + 1) / team.size();
+    for (int64_t batch = data.batch_count() * team.rank() / team.size(); batch < end; ++batch) {
+      counted += check_batch(check, data, batch);
+    }
+    team.sum({&counted, 1});
+  });
+  return counted > 0;
+}
+
+void take_trial_step(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
+                     const Share& share) {
+  Team alone(make_single_process_communicator());
+  Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0}, alone, pass.device,
+                  pass.threads);
+  trainer.step(1, [&] { return share; }, 0);
+}
 
 std::string total_key(size_t term) { return fmt::format("weighted total {}", term); }
 std::string count_key(size_t term) { return fmt::format("count {}", term); }
@@ -188,27 +226,44 @@ TrainedModel train(const Pass& pass, const TrainingProblem& problem, const Train
   return result;
 }
 
-void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data) {
+int64_t count_iterations(const TrainingOptions& options, const TrainingData& data) {
+  return divide_up(count_batches(options, data), options.accumulate);
+}
+
+void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
+              const Dataset* judged_on) {
   if (const std::string why = data.why_indivisible(); !why.empty() && pass.team.size() > 1) {
     throw InputError("its batches cannot be divided among {} ranks, so train on one: {}",
                      pass.team.size(), why);
   }
-  Team alone(make_single_process_communicator());
-  Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0}, alone, pass.device,
-                  pass.threads);
-  trainer.step(1, [&] { return first_samples(data); }, 0);
+  const Share share = first_samples(data);
+  // It comes first because it checks the inputs against the model, which a step does not.
+  const LossInputs example =
+      LossMeter(problem, problem.model, pass.device).inputs(share.pieces.front().batch);
+  take_trial_step(pass, problem, data, share);
+
+  const LabelCheck check = problem.make_label_check ? problem.make_label_check(example) : nullptr;
+  if (check && !check_labels(pass.team, check, *data.in_file_order()) &&
+      problem.losses.size() == 1) {
+    throw InputError("{}", kNothingCounts);
+  }
+  if (judged_on == nullptr) return;
+  in_context("data.tune", [&] {
+    LossMeter(problem, problem.model, pass.device).terms(*judged_on, judged_on->read(0));
+    if (check) check_labels(pass.team, check, *judged_on);
+  });
 }
 
 double mean_loss(const Pass& pass, const TrainingProblem& problem, const Model& model,
                  const Dataset& data) {
   MetricState whole;
   pass.team.guard([&] {
-    const LossMeter meter(problem, model, pass.device, data);
+    const LossMeter meter(problem, model, pass.device);
     std::vector<MetricState> by_thread(pass.threads);
     pass.run("evaluating", data, [&](int thread, const Batch& batch) {
-      const std::vector<LossSums::Term> terms = meter(batch).terms;
+      const std::vector<LossTerm> terms = meter.terms(data, batch);
       for (size_t i = 0; i < terms.size(); ++i) {
-        by_thread[thread].sums[total_key(i)].add(terms[i].weight * terms[i].total);
+        by_thread[thread].sums[total_key(i)].add(terms[i].weight * terms[i].total.item<double>());
         by_thread[thread].sums[count_key(i)].add(terms[i].count);
       }
     });
@@ -223,10 +278,6 @@ double mean_loss(const Pass& pass, const TrainingProblem& problem, const Model& 
     sums.terms.push_back({.total = whole.sum(total_key(i)), .count = whole.sum(count_key(i))});
   }
   return sums.loss();
-}
-
-void check_loss(const Pass& pass, const TrainingProblem& problem, const Dataset& data) {
-  LossMeter(problem, problem.model, pass.device, data)(data.read(0));
 }
 
 }  // namespace wring

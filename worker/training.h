@@ -33,13 +33,16 @@ struct TrainedModel {
 TrainedModel train(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
                    const TrainingOptions& options, const std::optional<Judge>& judge);
 
-// Takes one step on a few samples, without the other ranks, to meet any InputError early.
-void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data);
+// The number of optimizer steps that train() takes.
+int64_t count_iterations(const TrainingOptions& options, const TrainingData& data);
+
+// A collective, to meet any InputError early: takes one step on a few samples, and reads every
+// label. `judged_on` is null, or what mean_loss() will be given.
+void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
+              const Dataset* judged_on);
 
 // A collective: the problem's loss over `data`, for `model` as it runs outside training.
 double mean_loss(const Pass& pass, const TrainingProblem& problem, const Model& model,
                  const Dataset& data);
-// Throws what mean_loss would for the first batch. It needs no other rank.
-void check_loss(const Pass& pass, const TrainingProblem& problem, const Dataset& data);
 
 }  // namespace wring

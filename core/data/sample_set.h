@@ -36,7 +36,7 @@ class SampleSet {
  private:
   std::vector<int64_t> in_source(std::vector<int64_t> samples) const;
 
-  std::unique_ptr<const SampleSource> source_;
+  std::shared_ptr<const SampleSource> source_;
   InputBinding binding_;
   std::string origin_;
   std::optional<ImageLayout> layout_;

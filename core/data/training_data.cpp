@@ -110,6 +110,10 @@ class ShuffledSamples final : public TrainingData {
     return result;
   }
 
+  std::shared_ptr<const Dataset> in_file_order() const override {
+    return make_batches(samples_, {.batch_size = fixed_rows().value_or(batch_size_)});
+  }
+
   bool has_labels(const std::string& array) const override { return samples_.has_labels(array); }
   std::string locate_label(int64_t epoch, int64_t position) const override {
     return samples_.locate_label(draws_.shuffled(epoch, position, sample_count()));
@@ -148,6 +152,8 @@ class ShuffledFiles final : public TrainingData {
     return result;
   }
 
+  std::shared_ptr<const Dataset> in_file_order() const override { return files_; }
+
   bool has_labels(const std::string& array) const override { return files_->has_labels(array); }
   std::string locate_label(int64_t epoch, int64_t position) const override {
     const Place place = find(epoch, position);
@@ -181,7 +187,7 @@ class ShuffledFiles final : public TrainingData {
     return starts_;
   }
 
-  std::unique_ptr<const BatchFolder> files_;
+  std::shared_ptr<const BatchFolder> files_;
   Draws draws_;
   mutable std::mutex mutex_;
   mutable std::optional<int64_t> epoch_;  // that `starts_` describes

@@ -53,6 +53,9 @@ class TrainingData {
   // InputError for a file that is damaged or does not fit the model.
   virtual Batch read(int64_t epoch, int64_t first, int64_t count) const = 0;
 
+  // The same samples, neither shuffled nor augmented.
+  virtual std::shared_ptr<const Dataset> in_file_order() const = 0;
+
   virtual bool has_labels(const std::string& array) const = 0;
   // Where the label at a position is written, for messages: "train.txt:17".
   virtual std::string locate_label(int64_t epoch, int64_t position) const = 0;

@@ -22,6 +22,10 @@ class StepReducer {
   // How many samples this rank has in the pass. With none it runs a stand-in sample, whose values
   // must enter no reduction.
   virtual int64_t local_samples() const = 0;
+
+  // For a tensor of the pass, or one with its axes: bool, false at padding, which broadcasts to
+  // `shape`. Undefined if it has no padding.
+  virtual Tensor unpadded(const std::string& tensor, const Shape& shape) const = 0;
 };
 
 // A node that behaves differently in training and keeps state from step to step, such as a batch

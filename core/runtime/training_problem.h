@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,13 +28,24 @@ struct LossTerm {
 
 // What a loss may look at: one rank's part of one batch.
 struct LossInputs {
-  const NamedTensors& tensors;  // those that the problem lists
-  const NamedTensors& labels;   // empty if the data has none
-  const Tensor& mask;           // bool, false at padding; undefined if there is none
+  NamedTensors tensors;  // those that the problem lists
+  NamedTensors labels;   // empty if the data has none
+  Tensor mask;           // bool, false at padding; undefined if there is none
 };
 
 // Gives the same terms, in the same order, every time.
 using Loss = std::function<std::vector<LossTerm>(const LossInputs&)>;
+
+// Throws what a loss would for a bad one among a batch's labels, without running the model.
+// Returns how many count.
+using LabelCheck = std::function<int64_t(const NamedTensors& labels, const Tensor& mask)>;
+
+// An input that only training has. The model declares no shape for it, because the inputs' shapes
+// say which axes of other tensors hold samples and positions.
+struct ExtraInput {
+  std::string array;           // of Batch::labels, which feeds it
+  std::optional<Shape> shape;  // as in known_shape()
+};
 
 // What to minimize, and over what.
 struct TrainingProblem {
@@ -41,6 +54,9 @@ struct TrainingProblem {
   TrainingNodes nodes;
   std::vector<std::string> tensors;  // of the main graph
   std::vector<Loss> losses;
+  // Given inputs that the losses have accepted. It gives null, or is null, if they read no labels.
+  std::function<LabelCheck(const LossInputs& example)> make_label_check;
+  std::map<std::string, ExtraInput> extra_inputs;  // by name
 };
 
 }  // namespace wring

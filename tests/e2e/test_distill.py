@@ -71,6 +71,7 @@ def weights(path):
 class Result:
     model: Path
     curve: list
+    messages: str
 
     @property
     def first(self):
@@ -108,7 +109,9 @@ def distill(tmp_path, wring, write_recipe):
             assert not (output / "model.onnx").exists()
             return result.stderr
         report = json.loads((output / "report.json").read_text())
-        return Result(output / "model.onnx", report["steps"][-1]["training"]["curve"])
+        return Result(
+            output / "model.onnx", report["steps"][-1]["training"]["curve"], result.stderr
+        )
 
     return run
 
@@ -162,6 +165,73 @@ def test_unlike_teachers_teach_and_are_gone_from_the_result(network, distill):
     before, after = weights(student), weights(result.model)
     assert after.keys() == before.keys()
     assert not any(np.array_equal(after[name], before[name]) for name in before)
+
+
+@pytest.mark.parametrize("rows", ["N", 4])
+def test_a_teacher_may_take_inputs_that_the_student_lacks(write_model, distill, rows):
+    student = write_model(
+        f"""small (int64[{rows}, T] ids) => (float[{rows}, T, 3] logits) {{
+            logits = Gather(w, ids)
+        }}""",
+        {"w": (5, 3)},
+    )
+    teacher = write_model(
+        """large (int64[N, T] ids, int32[N, T] types) => (float[N, T, 3] logits) {
+            a = Gather(words, ids)
+            b = Gather(kinds, types)
+            logits = Add(a, b)
+        }""",
+        {"words": normal(5, 3, seed=1), "kinds": normal(2, 3, seed=2)},
+        "teacher.onnx",
+    )
+    random = np.random.default_rng(0)
+    arrays = {"ids": random.integers(0, 5, (7, 6)), "segments": random.integers(0, 2, (7, 6))}
+
+    def run(inputs, **more):
+        options = ONE_STEP | {"teacher": {"model": teacher, "inputs": inputs}}
+        return distill(student, arrays, options, **more)
+
+    for feed, types in [(1, np.ones((7, 6))), ({"array": "segments"}, arrays["segments"])]:
+        result = run({"types": feed})
+        wanted = tensors(teacher, {"ids": arrays["ids"], "types": types.astype(np.int32)})["logits"]
+        given = weights(student)["w"][arrays["ids"]]
+        assert result.first["loss"] == pytest.approx(soft_label(given, wanted), rel=1e-4)
+        assert [entry.name for entry in onnx.load(result.model).graph.input] == ["ids"]
+    assert "a number for a constant, or `{array: types}`" in run({}, status=2)
+    assert "no array 'segment'" in run({"types": {"array": "segment"}}, status=2)
+    arrays["flags"] = np.zeros((7, 6, 2))
+    assert "but the input 'teacher/types' takes" in run({"types": {"array": "flags"}}, status=2)
+    assert "did you mean 'types'" in run({"type": 0}, status=2)
+
+
+def test_ranges_are_learned_again_after_a_distillation_that_learned_them(network, distill):
+    """The first distillation changes nothing, so the second must do what it would do alone."""
+    learning = {"weight_ranges": "lsq", "activation_ranges": "lsq", "iterations": 3}
+    quantize, idle = {"quantize": {"weight_bits": 3}}, {"distill": learning | {"learning_rate": 0}}
+    alone, second = (
+        weights(distill(network("m", 1), IMAGES, learning, before).model)
+        for before in ([quantize], [quantize, idle])
+    )
+    np.testing.assert_equal(second, alone)
+
+
+def test_a_student_that_is_its_own_teacher_is_warned_of(network, distill):
+    model = network("model", 1)
+    assert "nothing to learn" in distill(model, IMAGES, ONE_STEP).messages
+    assert "warning" not in distill(model, IMAGES, ONE_STEP, [{"quantize": {}}]).messages
+
+
+def test_a_teacher_that_relies_on_its_fixed_batch_size_is_explained(write_model, distill):
+    student = write_model(
+        "s (float[N, 4] x) => (float[N, 3] y) { y = MatMul(x, w) }", {"w": (4, 3)}
+    )
+    teacher = write_model(
+        "t (float[1, 4] x) => (float[1, 3] y) { h = MatMul(x, w) y = Reshape(h, shape) }",
+        {"w": (4, 3), "shape": np.array([1, -1])},
+        "teacher.onnx",
+    )
+    message = distill(student, {"x": normal(7, 4)}, {"teacher": teacher}, status=2)
+    assert "the teacher's batch size is fixed at 1" in message
 
 
 def test_the_teacher_stays_as_it_was(resnet, distill):
@@ -285,6 +355,7 @@ def test_ranks_agree_on_batches_that_do_not_divide(network, distill):
         ({"losses": "soft_labels"}, ["did you mean 'soft_label'?"]),
         ({"teacher": "missing.onnx"}, ["steps.distill.teacher", "missing.onnx"]),
         ({"teacher": {"model": "teacher.onnx", "inputs": {"x": "xx"}}}, ["no input 'xx'"]),
+        ({"temperature": 4}, ["write `losses: {kind: soft_label, temperature"]),
         ({"label_weight": 1}, ["labels"]),
     ],
 )

@@ -1,8 +1,10 @@
 """Training a quantized model, against NumPy and ONNX Runtime."""
 
 import itertools
+from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from qat_rules import Grid, descend
@@ -126,6 +128,41 @@ def test_values_that_are_not_finite_or_all_zero_move_no_range(qat, chain):
     assert_allclose(qat(model, arrays, {}, keys).scale("first", 0), np.ptp(finite) / 255, rtol=1e-6)
 
 
+def test_padding_moves_no_range(train, write_model):
+    model = write_model(
+        "tagger (float[N, T, 4] x) => (float[N, T, 3] y) { y = MatMul(x, w) }", {"w": (4, 3)}
+    )
+    mask = np.arange(5) < np.array([[5], [2], [3]])
+    x = np.where(mask[..., None], normal(3, 5, 4), np.float32(100))
+    arrays = {"x": x, "labels": normal(3, 5, 3), "real": mask}
+    keys = {"loss": "mse", "activation_ranges": "abs_max"}
+    trained = train(model, arrays, keys, split={"mask": "real"}, before=[{"quantize": {}}])
+    (rounding,) = (node for node in onnx.load(trained.model).graph.node if node.input[0] == "x")
+    assert_allclose(trained.weights[rounding.input[1]], np.ptp(x[mask]) / 255, rtol=1e-6)
+
+
+def test_training_starts_from_the_model_that_it_is_given(qat, resnet):
+    model, inputs = resnet
+    arrays = {"x": inputs["x"], "labels": normal(32, 10)}
+    options = {"weight_bits": 3, "activation_bits": 4}
+    given, idle = (qat(model, arrays, options, *keys) for keys in ([], [{"learning_rate": 0}]))
+    assert_array_equal(*(run_model(result.path, inputs)[0] for result in (idle, given)))
+
+
+def test_some_keys_imply_methods_that_follow_the_extremes(qat, chain):
+    keys = {"learning_rate": 0.01}
+    for given, implied in [
+        ({"moving_rate": 0.5}, {"activation_ranges": MOVING}),
+        ({"window_size": 2}, {"activation_ranges": "range_abs_max"}),
+        (
+            {"initialize": "random"},
+            {"activation_ranges": MOVING, "weight_ranges": "channel_wise_abs_max"},
+        ),
+    ]:
+        short, full = (qat(*chain[:2], {}, keys | given | more) for more in ({}, implied))
+        assert short.path.read_bytes() == full.path.read_bytes()
+
+
 @pytest.mark.parametrize("method", [MOVING, "lsq"])
 def test_tied_given_and_frozen_grids(qat, chain, method):
     model, arrays, _ = chain
@@ -158,8 +195,13 @@ def test_the_saved_model_is_the_trained_one_and_still_fuses(qat, resnet, wring, 
     model, inputs = resnet
     arrays = {"x": inputs["x"][:8] * 6, "labels": normal(8, 10, seed=1) * 20}
     keys = {"iterations": 8, "learning_rate": 0.003, "activation_ranges": method}
+    keys |= {"weight_ranges": "channel_wise_abs_max"}
     before, after = qat(model, arrays, {}), qat(model, arrays, {}, keys)
-    assert after.kernels == before.kernels
+    assert (
+        after.kernels
+        == before.kernels
+        == qat(model, arrays, {}, keys | {"weight_ranges": "lsq"}).kernels
+    )
     assert (after.float_convolutions, after.count("Relu", "Clip")) == (0, 0)
     assert 5 < after.scale("pointwise", 0) * np.float64(255) <= 6
     assert grid_of(after, "pool") == grid_of(after, "/block/conv1") != grid_of(before, "pool")
@@ -171,6 +213,16 @@ def test_the_saved_model_is_the_trained_one_and_still_fuses(qat, resnet, wring, 
     assert training_graph_sqnr(qat, model, arrays, {}, keys, saved) > 45
     (untrained,) = run_model(before.path, after.inputs)
     assert np.mean((saved - arrays["labels"]) ** 2) < np.mean((untrained - arrays["labels"]) ** 2)
+
+
+def test_with_float_biases_the_saved_model_is_exactly_the_trained_one(qat, resnet, wring, tmp_path):
+    model, inputs = resnet
+    arrays = {"x": inputs["x"][:8] * 6, "labels": normal(8, 10, seed=1) * 20}
+    keys, for_tensorrt = {"iterations": 8, "learning_rate": 0.003}, partial(qat, target="tensorrt")
+    np.savez(tmp_path / "x.npz", x=arrays["x"])
+    wring("predict", for_tensorrt(model, arrays, {}, keys).path, "x.npz", "y.npz")
+    saved = np.load(tmp_path / "y.npz")["y"]
+    assert training_graph_sqnr(for_tensorrt, model, arrays, {}, keys, saved) > 100
 
 
 def test_a_convolution_with_replicate_padding(qat, write_model):

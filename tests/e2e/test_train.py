@@ -1,5 +1,8 @@
 """The `train` step on one rank: its arithmetic against NumPy, what it trains, and how it stops."""
 
+import os
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -130,7 +133,12 @@ def smoothed(scores, labels):
     return cross_entropy(scores, labels, 0.2)
 
 
+def by_row(scores, labels):
+    return cross_entropy(scores, np.where(labels.max(1) < 0, -1, labels.argmax(1)))
+
+
 SOME_IGNORED = np.array([0, -1, 2, 1, -1, 1, 0])
+ONE_HOT_OR_IGNORED = np.where(SOME_IGNORED[:, None] < 0, -1, np.eye(3)[SOME_IGNORED])
 FLAGS = classes(7, 3, seed=1) - 1
 
 
@@ -144,6 +152,7 @@ FLAGS = classes(7, 3, seed=1) - 1
         ("Identity(s)", {"loss": "cross_entropy"}, softmax(normal(7, 3)), cross_entropy),
         ("Identity(s)", {"loss": "bce", "ignore_label": -1}, FLAGS, bce),
         ("Sigmoid(s)", {}, np.abs(FLAGS), bce),
+        ("Identity(s)", {"loss": "cross_entropy", "ignore_label": -1}, ONE_HOT_OR_IGNORED, by_row),
         ("Identity(s)", {"loss": "l1", "ignore_label": -1}, FLAGS.astype(np.float32), l1),
     ],
 )
@@ -179,6 +188,39 @@ def test_classes_may_lie_along_any_axis(train, write_model, ending, options):
     trained.assert_matches({"w": w - 0.1 * np.einsum("ntf,ntc->fc", x, gradient)})
 
 
+@pytest.mark.parametrize(
+    ("activation", "labels", "reference"),
+    [("Softmax", classes(7), cross_entropy), ("Sigmoid", np.abs(FLAGS), bce)],
+)
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Clip(p, zero, one)",
+        "Mean(p, p)",
+        """If(yes) <then_branch = t () => (float[N, 3] a) { a = Identity(p) },
+                    else_branch = e () => (float[N, 3] b) { b = Identity(p) }>""",
+    ],
+    ids=["Clip", "Mean", "If"],
+)
+def test_probabilities_are_not_taken_for_logits(
+    train, write_model, ending, activation, labels, reference
+):
+    model = write_model(
+        f"""wrapped (float[N, 5] x) => (float[N, 3] y) {{
+            s = MatMul(x, w)
+            p = {activation}(s)
+            y = {ending}
+        }}""",
+        {"w": (5, 3), "zero": np.float32(0), "one": np.float32(1), "yes": np.array(True)},
+    )
+    x, w = normal(7, 5), constants_of(model)["w"]
+    options = PLAIN_SGD | {"loss": reference.__name__}
+    trained = train(model, {"x": x, "labels": labels}, options, split=IN_ORDER)
+    loss, gradient = reference(x @ w, labels)
+    assert trained.log["curve"][0]["loss"] == pytest.approx(loss, rel=1e-4)
+    trained.assert_matches({"w": w - 0.1 * x.T @ gradient})
+
+
 def test_a_language_model_predicts_the_next_unmasked_token_with_tied_weights(train, write_model):
     model = write_model(
         """language (int64[N, T] tokens) => (float[N, T, 7] logits) {
@@ -201,6 +243,13 @@ def test_a_language_model_predicts_the_next_unmasked_token_with_tied_weights(tra
     trained.assert_matches({"table": table - 0.1 * of_table})
     assert set(trained.weights) == {"table"}
 
+    arrays |= {"labels": np.where(mask, tokens, -100)}
+    split = IN_ORDER | {"mask": "real"}
+    assert "set `next_token: true`" in train(model, arrays, PLAIN_SGD, split=split).messages
+    shifted = train(model, arrays, PLAIN_SGD | {"next_token": True}, split=split)
+    shifted.assert_matches(trained.weights)
+    assert "warning" not in shifted.messages
+
 
 def test_accumulation_equals_a_larger_batch(train, resnet):
     model, inputs = resnet
@@ -212,7 +261,8 @@ def test_accumulation_equals_a_larger_batch(train, resnet):
     parts.assert_matches(whole.weights)
 
 
-def test_synchronized_batch_norm_matches_numpy(train, write_model):
+@pytest.mark.parametrize("lengths", [[3] * 5, [3, 1, 2, 3, 1]], ids=["whole", "padded"])
+def test_synchronized_batch_norm_matches_numpy(train, write_model, lengths):
     model = write_model(
         """norm (float[N, 2, 3] x) => (float[N, 2, 3] y) {
             h = MatMul(x, w)
@@ -224,10 +274,15 @@ def test_synchronized_batch_norm_matches_numpy(train, write_model):
     x, labels = normal(5, 2, 3) + 30, normal(5, 2, 3, seed=1)
     start = {name: value.astype(np.float64) for name, value in constants_of(model).items()}
 
+    mask = np.arange(3) < np.array(lengths)[:, None]
+
+    def unpadded(values):
+        return values.transpose(0, 2, 1)[mask]
+
     def loss(w, gamma, beta):
-        h = x @ w
-        h = (h - h.mean((0, 2), keepdims=True)) / np.sqrt(h.var((0, 2), keepdims=True) + 1e-5)
-        return np.mean((h * gamma[:, None] + beta[:, None] - labels) ** 2)
+        h = unpadded(x @ w)
+        h = (h - h.mean(0)) / np.sqrt(h.var(0) + 1e-5)
+        return np.mean((h * gamma + beta - unpadded(labels)) ** 2)
 
     parameters = {name: start[name] for name in ("w", "gamma", "beta")}
     expected = {name: value.copy() for name, value in parameters.items()}
@@ -236,13 +291,14 @@ def test_synchronized_batch_norm_matches_numpy(train, write_model):
             ends = [value + sign * nudge.reshape(value.shape) for sign in (1, -1)]
             high, low = (loss(**parameters | {name: end}) for end in ends)
             expected[name][index] -= 0.1 * (high - low) / 2e-6
-    hidden = x @ start["w"]
-    expected["mean"] = 0.75 * start["mean"] + 0.25 * hidden.mean((0, 2))
+    hidden = unpadded(x @ start["w"])
+    expected["mean"] = 0.75 * start["mean"] + 0.25 * hidden.mean(0)
 
     options = PLAIN_SGD | {"loss": "mse", "batch_norm": "sync"}
-    trained = train(model, {"x": x, "labels": labels}, options, split=IN_ORDER)
+    arrays = {"x": x, "labels": labels, "real": mask}
+    trained = train(model, arrays, options, split=IN_ORDER | {"mask": "real"})
     trained.assert_matches(expected)
-    variance = 0.75 * start["variance"] + 0.25 * hidden.var((0, 2), ddof=1)
+    variance = 0.75 * start["variance"] + 0.25 * hidden.var(0, ddof=1)
     np.testing.assert_allclose(trained.weights["variance"], variance, rtol=1e-5)
 
 
@@ -401,6 +457,7 @@ def test_defaults_fine_tune_a_quantized_model(train, resnet):
         ({"output": "z"}, "no output 'z'"),
         ({"labels": "targets"}, "targets"),
         ({"loss": "mse"}, "labels of shape [4] do not fit output 'y' of shape [4, 3]"),
+        ({"next_token": True}, "needs a sequence of labels"),
         ({"tune_every": 5}, "add `tune: PATH`"),
     ],
 )
@@ -423,6 +480,59 @@ def test_bad_data_is_named(train, linear, write_recipe, wring):
     assert "every label was ignored" in train(linear(), ignored, {"ignore_label": 9}, status=2)
     recipe = write_recipe({"model": linear(), "steps": ["train"]})
     assert "add `train: PATH`" in wring("check", recipe, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "labels", "bad", "message"),
+    [
+        ({}, classes(300), 3, "label 3 is not one of the classes"),
+        ({"loss": "cross_entropy"}, softmax(normal(300, 3)), 2, "label 2 is not a probability"),
+        ({"loss": "bce"}, classes(300, 3, count=2), -1, "label -1 is not a probability"),
+        ({"loss": "mse"}, normal(300, 3), np.nan, "label nan is not finite"),
+    ],
+    ids=["class", "soft", "bce", "mse"],
+)
+def test_every_label_is_checked_before_any_step(train, linear, options, labels, bad, message):
+    good = {"x": normal(300, 5), "labels": labels}
+    spoilt = good | {"labels": labels.copy()}
+    spoilt["labels"][[250, 290]] = bad
+    files = [{name: array[at : at + 100] for name, array in spoilt.items()} for at in (0, 100, 200)]
+    options = options | {"iterations": 1}
+    cases = [
+        (linear(), spoilt, None, "train.npz: labels[250]"),
+        (linear(), files, None, "2.npz: labels[50]"),
+    ]
+    if options.get("loss") == "mse":  # with no metric to check them
+        cases.append((linear(), good, spoilt, "tune.npz: labels[250]"))
+    for model, arrays, tune, place in cases:
+        found = train(model, arrays, options, status=2, tune=tune, before=[{"quantize": {}}])
+        assert f"{place}: {message}" in found
+        assert "calibrating" not in found
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"activation_ranges": "pact"}, "nothing is quantized"),
+        ({"batch_norm": "sync"}, "no batch norm is left"),
+        ({"warmup": 100}, "ends after 3 steps, within its `warmup` of 100"),
+        ({"schedule": "step", "milestones": [2, 30]}, "before its milestone at 30"),
+    ],
+)
+def test_keys_that_do_nothing_are_warned_of(train, linear, options, warning):
+    arrays = {"x": normal(7, 5), "labels": classes(7)}
+    messages = train(linear(), arrays, options | {"iterations": 3}).messages
+    assert messages.count("warning") == 1
+    assert warning in messages
+
+
+@pytest.mark.parametrize(
+    ("settings", "spins"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, "0")]
+)
+def test_threads_spin_briefly_unless_the_user_chooses(wring, settings, spins):
+    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
+    shown = wring("--version", env=environment | settings | {"OMP_DISPLAY_ENV": "verbose"}).stderr
+    assert re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown)[-1] == spins
 
 
 def test_an_operator_with_no_gradient_is_found_before_any_step(train, write_model):

@@ -100,8 +100,24 @@ def test_a_fixed_batch_size_gives_what_a_dynamic_one_does(train, write_model):
     fixed = dense(write_model, 3)
     for ranks in (None, 2):
         train(fixed, samples(16), SGD, split=split, ranks=ranks).assert_matches(dynamic.weights)
-    message = train(fixed, samples(16), {"batch_norm": "sync"}, status=2)
-    assert "dynamic batch axis" in message
+
+
+def test_a_fixed_batch_size_synchronizes_batches_that_fit_it(train, write_model):
+    options, split = SGD | {"batch_norm": "sync"}, {"batch_size": 5}
+    dynamic = train(dense(write_model, "N"), samples(18), options, split=split)
+    fixed = dense(write_model, 5)
+    for ranks in (None, 2):
+        trained = train(fixed, samples(18), options, split=split, ranks=ranks)
+        trained.assert_matches(dynamic.weights, 1e-4)
+    message = train(fixed, samples(18), options, status=2)
+    assert "dynamic batch axis, give data.train `batch_size: 5`" in message
+
+
+def test_a_batch_of_one_value_is_normalized_by_the_running_statistics(train, write_model):
+    model, split = dense(write_model, "N"), {"batch_size": 1}
+    frozen = train(model, samples(8), SGD, split=split)
+    synchronized = train(model, samples(8), SGD | {"batch_norm": "sync"}, split=split, ranks=2)
+    synchronized.assert_matches(frozen.weights)
 
 
 def test_a_folder_of_batches_and_the_choice_on_tune(train, write_model):
@@ -113,6 +129,17 @@ def test_a_folder_of_batches_and_the_choice_on_tune(train, write_model):
     )
     together.assert_matches(alone.weights, 1e-4)
     assert together.log["kept_iteration"] == alone.log["kept_iteration"] > 0
+
+
+def test_one_rank_failing_in_a_step_stops_them_all(train, write_model):
+    model = write_model(
+        "lookup (int64[N] x) => (float[N, 3] y) { [find] y = Gather(table, x) }", {"table": (5, 3)}
+    )
+    arrays = {"x": np.array([1] * 23 + [9]), "labels": np.zeros(24, np.int64)}
+    split = {"batch_size": 6, "shuffle": False}
+    message = train(model, arrays, SGD, split=split, ranks=3, status=2)
+    assert "training: 20 steps" in message
+    assert message.count("'find'") == 1
 
 
 @pytest.mark.parametrize(("array", "value", "status"), [("labels", 7, 2), ("x", np.nan, 1)])
