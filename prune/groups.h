@@ -17,7 +17,7 @@ namespace wring {
 
 enum class GroupKind : uint8_t {
   kChannels,
-  kFeedForward,  // made and read by dense layers alone
+  kFeedForward,  // can be cut, and is made and read by dense layers alone
   kHeads,
 };
 const char* name_of(GroupKind kind);  // "channels", "feed-forward", "heads"
@@ -69,7 +69,7 @@ struct ChannelGroups {
   std::shared_ptr<const CutPlan> plan;
 };
 
-// Takes time linear in the graph, and reads no weight's values. It first gives layers their own
+// Takes time linear in the graph. It first gives layers their own
 // copies of constants that they share by accident, which changes no result and no node's name. The
 // groups hold for the model as it leaves this call, and for copies whose constants have other
 // values; after adding or removing nodes, find them again. Quantizers and masks change no group's

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "prune/flow.h"
+
+namespace wring {
+
+// Carries the lanes of a node's inputs to its outputs. False if it cannot follow this node.
+using Rule = bool (*)(Flow& flow);
+// By operator. One outside ONNX's own domain goes by "domain.Operator".
+using Rules = std::unordered_map<std::string, Rule>;
+
+// One table for each file in this folder.
+Rules elementwise_rules();
+Rules indexing_rules();
+Rules layer_rules();
+Rules reshaping_rules();
+
+// The elements of the node's result, if it is integer arithmetic on short vectors.
+std::optional<Sizes> evaluate_shape_arithmetic(Flow& flow);
+
+// The indices that Slice takes from an axis of `size`.
+struct SliceRange {
+  int64_t first;
+  int64_t count;
+};
+SliceRange slice_range(int64_t start, int64_t end, int64_t step, int64_t size);
+
+}  // namespace wring
