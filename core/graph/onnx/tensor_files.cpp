@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/graph/onnx.h"
 #include "core/graph/onnx/proto.h"
 #include "core/tensor/layout.h"
@@ -26,6 +27,7 @@ using onnx::TensorProto;
 static_assert(std::endian::native == std::endian::little, "tensors are mapped as ONNX stores them");
 
 constexpr size_t kSmallestMappedTensor = 1024;
+constexpr uint64_t kSmallestCostlyCopy = uint64_t{256} << 20U;
 constexpr int kDeepestMessage = 100;  // protobuf's own limit
 constexpr int64_t kMostElements = int64_t{1} << 56U;
 constexpr int64_t kLargestSparseBytes = int64_t{1} << 32U;
@@ -315,6 +317,13 @@ Tensor TensorFiles::read_mapped(const TensorProto& proto, const Shape& shape, DT
         "its {} bytes at offset {} lie past the end of '{}', which has {}; that file "
         "is cut short or belongs to another model",
         length, offset, is_here ? path_.string() : *location, bytes.size());
+  }
+  if (!is_here && offset % size_of(dtype) != 0 && length >= kSmallestCostlyCopy) {
+    log_warning(
+        fmt::format("tensor '{}' is copied into every rank's memory, since its offset in '{}' is "
+                    "not a multiple "
+                    "of {}; save it in a file of its own, and it will be mapped",
+                    proto.name(), *location, size_of(dtype)));
   }
   return from_stored_bytes(bytes.substr(offset, length), shape, dtype, file);
 }
