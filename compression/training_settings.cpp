@@ -49,6 +49,7 @@ OptimizerOptions read_optimizer(const Settings& keys, OptimizerOptions options) 
   }
   options.weight_decay = keys["weight_decay"].real(0, kLargestValue, options.weight_decay);
   options.clip_norm = keys["clip_norm"].real(0, kLargestValue, options.clip_norm);
+  options.sparse_tables = keys["sparse_tables"].flag(options.sparse_tables);
   return options;
 }
 

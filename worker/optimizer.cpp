@@ -25,6 +25,15 @@ void accumulate(Tensor& sum, double decay, Tensor term) {
   sum = scale_and_add(std::move(sum), decay, std::move(term));
 }
 
+double gradient_norm(const std::vector<Bucket*>& buckets) {
+  Tensor squares = Tensor::scalar(0.0);
+  for (const Bucket* bucket : buckets) {
+    const Tensor own = reduce(ReduceOp::kSum, map(MapOp::kSquare, bucket->gradient), {0});
+    squares = std::move(squares) + cast(own, DType::kFloat64);
+  }
+  return std::sqrt(squares.item<double>());
+}
+
 }  // namespace
 
 double learning_rate_at(const ScheduleOptions& schedule, int64_t done, int64_t total) {
@@ -44,25 +53,20 @@ double learning_rate_at(const ScheduleOptions& schedule, int64_t done, int64_t t
 }
 
 Optimizer::Optimizer(const OptimizerOptions& options, std::vector<Bucket>& buckets)
-    : options_(options), buckets_(buckets), moments_(buckets.size()) {}
+    : options_(options), buckets_(buckets) {}
 
-double Optimizer::gradient_norm() const {
-  Tensor squares = Tensor::scalar(0.0);
-  for (const Bucket& bucket : buckets_) {
-    const Tensor own = reduce(ReduceOp::kSum, map(MapOp::kSquare, bucket.gradient), {0});
-    squares = std::move(squares) + cast(own, DType::kFloat64);
+bool Optimizer::step(double learning_rate, double gradient_scale, std::vector<Bucket>& rows) {
+  std::vector<Bucket*> all;
+  for (std::vector<Bucket>* group : {&buckets_, &rows}) {
+    for (Bucket& bucket : *group) all.push_back(&bucket);
   }
-  return std::sqrt(squares.item<double>());
-}
-
-bool Optimizer::step(double learning_rate, double gradient_scale) {
-  const double norm = gradient_norm() * gradient_scale;
+  const double norm = gradient_norm(all) * gradient_scale;
   if (!std::isfinite(norm)) return false;
   if (options_.clip_norm > 0) gradient_scale *= std::min(1.0, options_.clip_norm / (norm + 1e-6));
 
   ++steps_;
-  for (size_t i = 0; i < buckets_.size(); ++i) {
-    Bucket& bucket = buckets_[i];
+  for (Bucket* member : all) {
+    Bucket& bucket = *member;
     if (gradient_scale != 1) bucket.gradient = std::move(bucket.gradient) * gradient_scale;
     if (bucket.decays && options_.weight_decay != 0 && options_.kind != OptimizerKind::kAdamW) {
       bucket.gradient =
@@ -70,32 +74,34 @@ bool Optimizer::step(double learning_rate, double gradient_scale) {
     }
     const double rate = learning_rate * bucket.rate_multiplier;
     if (options_.kind == OptimizerKind::kSgd) {
-      sgd_step(bucket, moments_[i], rate);
+      sgd_step(bucket, rate);
     } else {
-      adam_step(bucket, moments_[i], rate);
+      adam_step(bucket, rate);
     }
   }
   return true;
 }
 
-void Optimizer::sgd_step(Bucket& bucket, Moments& moments, double rate) const {
+void Optimizer::sgd_step(Bucket& bucket, double rate) const {
   Tensor direction = bucket.gradient;
   if (options_.momentum != 0) {
-    accumulate(moments.first, options_.momentum, bucket.gradient);
-    direction = options_.nesterov ? scale_and_add(moments.first, options_.momentum, bucket.gradient)
-                                  : moments.first;
+    accumulate(bucket.first_moment, options_.momentum, bucket.gradient);
+    direction = options_.nesterov
+                    ? scale_and_add(bucket.first_moment, options_.momentum, bucket.gradient)
+                    : bucket.first_moment;
   }
   bucket.values = scale_and_add(std::move(direction), -rate, bucket.values);
 }
 
-void Optimizer::adam_step(Bucket& bucket, Moments& moments, double rate) const {
-  accumulate(moments.first, options_.beta1, bucket.gradient);
-  accumulate(moments.second, options_.beta2, map(MapOp::kSquare, bucket.gradient));
+void Optimizer::adam_step(Bucket& bucket, double rate) const {
+  accumulate(bucket.first_moment, options_.beta1, bucket.gradient);
+  accumulate(bucket.second_moment, options_.beta2, map(MapOp::kSquare, bucket.gradient));
   const auto to_unbiased_average = [&](double beta) {
     return (1 - beta) / (1 - std::pow(beta, static_cast<double>(steps_)));
   };
   const double root = std::sqrt(to_unbiased_average(options_.beta2));
-  Tensor direction = moments.first / (map(MapOp::kSqrt, moments.second) + options_.epsilon / root);
+  Tensor direction =
+      bucket.first_moment / (map(MapOp::kSqrt, bucket.second_moment) + options_.epsilon / root);
   Tensor values = bucket.values;
   if (bucket.decays && options_.weight_decay != 0 && options_.kind == OptimizerKind::kAdamW) {
     values = values * (1 - rate * options_.weight_decay);

@@ -18,24 +18,16 @@ class Optimizer {
   Optimizer(const OptimizerOptions& options, std::vector<Bucket>& buckets);
 
   // Moves the values along their gradients times `gradient_scale`, and spoils the gradients. If
-  // those are not finite it changes nothing, and returns false.
-  bool step(double learning_rate, double gradient_scale);
+  // those are not finite it changes nothing, and returns false. `rows` are the parts of tables
+  // that take part in this step alone.
+  bool step(double learning_rate, double gradient_scale, std::vector<Bucket>& rows);
 
  private:
-  // Decaying sums of the gradients and of their squares. Adam's averages are these times 1 - beta,
-  // which is left to the scalars to save two passes.
-  struct Moments {
-    Tensor first;
-    Tensor second;
-  };
-
-  double gradient_norm() const;
-  void sgd_step(Bucket& bucket, Moments& moments, double rate) const;
-  void adam_step(Bucket& bucket, Moments& moments, double rate) const;
+  void sgd_step(Bucket& bucket, double rate) const;
+  void adam_step(Bucket& bucket, double rate) const;
 
   OptimizerOptions options_;
   std::vector<Bucket>& buckets_;
-  std::vector<Moments> moments_;
   int64_t steps_ = 0;
 };
 

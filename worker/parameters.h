@@ -14,6 +14,10 @@ struct Bucket {
   size_t members = 0;
   Tensor values;  // replaced by an update, never overwritten
   Tensor gradient;
+  // The optimizer's decaying sums of the gradients and of their squares; undefined while zero.
+  // Adam's averages are these times 1 - beta, which is left to the scalars to save two passes.
+  Tensor first_moment;
+  Tensor second_moment;
 };
 
 // The values and gradients of a problem's parameters, on one device.

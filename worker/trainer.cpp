@@ -94,11 +94,12 @@ Trainer::Trainer(const TrainingProblem& problem, const TrainingData& data,
     : problem_(problem),
       data_(data),
       exchange_(team, threads),
-      executor_(problem, device, exchange_),
+      tables_(problem, options.sparse_tables, team, device),
+      executor_(tables_.rest(), device, exchange_),
       parameters_(problem.model, executor_.parameters(), device),
       optimizer_(options, parameters_.buckets()),
       values_before_update_(parameters_.values()) {
-  if (executor_.parameters().empty()) {
+  if (executor_.parameters().empty() && tables_.empty()) {
     throw InputError("the loss depends on no weight that may change; check `output` and `freeze`");
   }
 }
@@ -134,13 +135,15 @@ Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Shar
     own.clear();
     gather_gradients(loss, leaves, batch == 0, batch + 1 == batches);
   }
+  std::vector<Bucket> rows = tables_.take_used_rows(exchange_);
   exchange_.finish_sums();
 
   Tensors values = parameters_.values();
-  if (!optimizer_.step(learning_rate, total_importance > 0 ? 1 / total_importance : 1)) {
+  if (!optimizer_.step(learning_rate, total_importance > 0 ? 1 / total_importance : 1, rows)) {
     return {outcome.losses, "gradient"};
   }
   values_before_update_ = std::move(values);
+  tables_.update(rows);
   for (const auto& [name, node] : problem_.nodes) node->end_step(exchange_);
   return outcome;
 }
@@ -205,6 +208,7 @@ void Trainer::gather_gradients(const Tensor& loss, const Tensors& leaves, bool i
 }
 
 void Trainer::undo_last_update() {
+  tables_.undo_last_update();
   std::vector<Bucket>& buckets = parameters_.buckets();
   for (size_t i = 0; i < buckets.size(); ++i) buckets[i].values = values_before_update_[i];
 }
@@ -212,6 +216,7 @@ void Trainer::undo_last_update() {
 Model Trainer::model() const {
   Model model = problem_.model;
   parameters_.write(parameters_.values(), model);
+  tables_.write(model);
   for (const auto& [name, node] : problem_.nodes) node->store(model);
   return model;
 }

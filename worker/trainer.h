@@ -7,6 +7,7 @@
 #include "worker/exchange.h"
 #include "worker/optimizer.h"
 #include "worker/shares.h"
+#include "worker/sparse_tables.h"
 
 namespace wring {
 
@@ -66,6 +67,7 @@ class Trainer {
   const TrainingProblem& problem_;
   const TrainingData& data_;
   Exchange exchange_;
+  SparseTables tables_;
   TrainingExecutor executor_;
   ParameterStore parameters_;
   Optimizer optimizer_;

@@ -17,7 +17,8 @@ struct OptimizerOptions {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0;
-  double clip_norm = 0;  // of all gradients together; 0 for no clipping
+  double clip_norm = 0;       // of all gradients together; 0 for no clipping
+  bool sparse_tables = true;  // only the rows that a step looked up are updated
 };
 
 enum class ScheduleKind : uint8_t { kCosine, kStep, kConstant };

@@ -62,13 +62,17 @@ bool is_designed(const Tensor& table) {
   const auto is_round = [](float value) { return value * 2 == std::round(value * 2); };
   if (std::ranges::all_of(values, is_round)) return !is_uniform(dense);
 
+  // The first positions come first, and among millions of learned values some match by chance.
+  constexpr size_t kMostSearched = 1 << 16;
   const auto has_wave_at = [&](float angle) {
-    return std::ranges::any_of(values, [&](float value) {
-      return std::abs(value - std::sin(angle)) < 2e-7F || std::abs(value - std::cos(angle)) < 2e-7F;
-    });
+    return std::ranges::any_of(values.first(std::min(values.size(), kMostSearched)),
+                               [&](float value) {
+                                 return std::abs(value - std::sin(angle)) < 2e-7F ||
+                                        std::abs(value - std::cos(angle)) < 2e-7F;
+                               });
   };
-  return std::ranges::all_of(values, [](float value) { return std::abs(value) <= 1; }) &&
-         has_wave_at(1) && has_wave_at(2) && has_wave_at(3);
+  return has_wave_at(1) && has_wave_at(2) && has_wave_at(3) &&
+         std::ranges::all_of(values, [](float value) { return std::abs(value) <= 1; });
 }
 
 // The edge by which a constant sets out for a layer.
