@@ -84,7 +84,8 @@ std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicato
 
 int main(int argc, char** argv) {
   const auto status = static_cast<int>(wring::run_command_line(argc, argv));
+  if (status != 0) return status;
   fmt::print(stderr, "GPU {}: {} downloads, {} all-reduces over NCCL\n", wring::opened_gpu,
              wring::test::emulated_downloads(), wring::all_reduces);
-  return status;
+  return 0;
 }
