@@ -29,6 +29,10 @@ DEVICE = "cuda"
 IMAGE_SHAPE = (3, 224, 224)
 SHORT_BATCHES, SHORT_STEPS = 16, 4
 LEARNING_RATE, MOMENTUM = 1e-5, 0.9
+PYTORCHS_RANGES = {
+    "weight_ranges": "channel_wise_abs_max",
+    "activation_ranges": "moving_average_abs_max",
+}
 TARGET_RATIOS = {"calibration": 1.3, "QAT step": 1.0}
 
 
@@ -81,6 +85,7 @@ class Wring:
     def train(self, steps: int) -> float:
         split = {"path": "batch.npz", "batch_size": self.batch_size}
         options = {"optimizer": "sgd", "learning_rate": LEARNING_RATE, "momentum": MOMENTUM}
+        options |= PYTORCHS_RANGES
         return self.last_step_seconds(
             {"calibration": split, "train": split},
             [{"quantize": {"bias_correction": False}}, {"train": options | {"iterations": steps}}],

@@ -12,4 +12,10 @@ data:
 steps:
   - train: {name: float, iterations: 2, optimizer: sgd, learning_rate: 0.003, batch_norm: sync}
   - quantize: {}
-  - train: {name: qat, iterations: 4, optimizer: sgd, learning_rate: 0.001}
+  - train:
+      name: qat
+      iterations: 4
+      optimizer: sgd
+      learning_rate: 0.001
+      weight_ranges: channel_wise_abs_max
+      activation_ranges: moving_average_abs_max
