@@ -203,4 +203,6 @@ void SettingsDocument::read(const std::function<void(const Settings&)>& reader) 
 
 std::string SettingsDocument::filled_in() const { return emit_yaml(*root_); }
 
+std::string SettingsDocument::filled_in(const Settings& part) { return emit_yaml(*part.value_); }
+
 }  // namespace wring

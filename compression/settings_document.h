@@ -29,6 +29,8 @@ class SettingsDocument {
 
   // After read(): YAML that reads the same from any folder, whatever the defaults become.
   std::string filled_in() const;
+  // The same of one value, as far as it has been read.
+  static std::string filled_in(const Settings& part);
 
  private:
   std::shared_ptr<SettingsValue> root_;

@@ -3,6 +3,8 @@
 #include "compression/distill_step.h"
 #include "compression/quantize_embeddings_step.h"
 #include "compression/quantize_step.h"
+#include "compression/sparsify_step.h"
+#include "compression/subnet_step.h"
 #include "compression/train_step.h"
 #include "core/base/text.h"
 
@@ -15,10 +17,10 @@ struct StepKind {
 };
 
 const std::vector<StepKind>& registry() {
-  static const std::vector<StepKind> kKinds{{"quantize", make_quantize_step},
-                                            {"quantize_embeddings", make_quantize_embeddings_step},
-                                            {"train", make_train_step},
-                                            {"distill", make_distill_step}};
+  static const std::vector<StepKind> kKinds{
+      {"quantize", make_quantize_step}, {"quantize_embeddings", make_quantize_embeddings_step},
+      {"train", make_train_step},       {"distill", make_distill_step},
+      {"sparsify", make_sparsify_step}, {"subnet", make_subnet_step}};
   return kKinds;
 }
 

@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/data/training_data.h"
 #include "core/graph/edit.h"
+#include "core/graph/mask.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
@@ -45,6 +46,7 @@ NameSet match_frozen(const std::vector<Weight>& weights, const std::vector<Menti
 }
 
 void initialize(Model& model, const std::vector<Weight>& weights, uint64_t seed) {
+  const NamedTensors masks = find_masks(model);
   for_each_graph(model.graph, [&](Graph& graph) {
     for (size_t i = 0; i < weights.size(); ++i) {
       const auto constant = graph.constants.find(weights[i].name);
@@ -54,6 +56,7 @@ void initialize(Model& model, const std::vector<Weight>& weights, uint64_t seed)
       constant->second.freeze();
     }
   });
+  add_masks(model, masks);
 }
 
 // Those of sub-graphs stay frozen, since ranks differ in how often they run.

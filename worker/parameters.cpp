@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/graph/index.h"
+#include "core/graph/mask.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -67,6 +68,26 @@ ParameterStore::ParameterStore(const Model& model, const std::vector<Parameter>&
   }
   for (const Place& place : places_) {
     assign(place.in(buckets_[place.bucket].values), *index.constant(place.name));
+  }
+  adopt_masks(model);
+}
+
+void ParameterStore::adopt_masks(const Model& model) {
+  const NamedTensors masks = find_masks(model);
+  for (const Place& place : places_) {
+    const auto mask = masks.find(place.name);
+    if (mask == masks.end()) continue;
+    Bucket& bucket = buckets_[place.bucket];
+    Device& device = bucket.values.device();
+    if (!bucket.keep.defined()) bucket.keep = full(bucket.values.shape(), 1, DType::kBool, device);
+    assign(place.in(bucket.keep), to_device(mask->second, device));
+  }
+  apply_masks(&Bucket::values);
+}
+
+void ParameterStore::apply_masks(Tensor Bucket::* part) {
+  for (Bucket& bucket : buckets_) {
+    if (bucket.keep.defined()) bucket.*part = masked(bucket.*part, bucket.keep);
   }
 }
 

@@ -18,6 +18,7 @@ struct Bucket {
   // Adam's averages are these times 1 - beta, which is left to the scalars to save two passes.
   Tensor first_moment;
   Tensor second_moment;
+  Tensor keep;  // bool, false where a mask holds a value at zero; undefined if none does
 };
 
 // The values and gradients of a problem's parameters, on one device.
@@ -35,6 +36,11 @@ class ParameterStore {
   // An undefined `gradient` counts as zero.
   void set_gradient(size_t parameter, const Tensor& gradient);
   void add_gradient(size_t parameter, const Tensor& gradient);
+
+  // Takes over the masks of `model`, and applies them to the values.
+  void adopt_masks(const Model& model);
+  // Zeroes the masked elements of each bucket's values or gradient.
+  void apply_masks(Tensor Bucket::* part);
 
   // The values of each bucket, which later updates leave as they are.
   Tensors values() const;

@@ -137,11 +137,13 @@ Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Shar
   }
   std::vector<Bucket> rows = tables_.take_used_rows(exchange_);
   exchange_.finish_sums();
+  parameters_.apply_masks(&Bucket::gradient);
 
   Tensors values = parameters_.values();
   if (!optimizer_.step(learning_rate, total_importance > 0 ? 1 / total_importance : 1, rows)) {
     return {outcome.losses, "gradient"};
   }
+  parameters_.apply_masks(&Bucket::values);  // momentum outlasts a new mask
   values_before_update_ = std::move(values);
   tables_.update(rows);
   for (const auto& [name, node] : problem_.nodes) node->end_step(exchange_);
@@ -213,8 +215,16 @@ void Trainer::undo_last_update() {
   for (size_t i = 0; i < buckets.size(); ++i) buckets[i].values = values_before_update_[i];
 }
 
+void Trainer::grow_masks(double progress) {
+  Model grown = model();
+  problem_.masking.grow(grown, progress);
+  parameters_.adopt_masks(grown);
+  values_before_update_ = parameters_.values();
+  with_grown_masks_ = std::move(grown);
+}
+
 Model Trainer::model() const {
-  Model model = problem_.model;
+  Model model = with_grown_masks_.value_or(problem_.model);
   parameters_.write(parameters_.values(), model);
   tables_.write(model);
   for (const auto& [name, node] : problem_.nodes) node->store(model);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,6 +55,9 @@ class Trainer {
   // Takes back the last update, so that the parameters are the last that gave finite results.
   void undo_last_update();
 
+  // Lets the problem's masks grow to `progress`. It cannot be undone.
+  void grow_masks(double progress);
+
   // The problem's model, with the parameters and the state of its nodes as they are now.
   Model model() const;
 
@@ -72,6 +76,7 @@ class Trainer {
   ParameterStore parameters_;
   Optimizer optimizer_;
   Tensors values_before_update_;
+  std::optional<Model> with_grown_masks_;  // also of weights that are not trained
 };
 
 }  // namespace wring

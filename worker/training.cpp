@@ -35,7 +35,8 @@ class TrainingRun {
  public:
   TrainingRun(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
               const TrainingOptions& options, const std::optional<Judge>& judge)
-      : data_(data),
+      : masking_(problem.masking),
+        data_(data),
         options_(options),
         judge_(judge),
         batches_(count_batches(options, data)),
@@ -50,6 +51,7 @@ class TrainingRun {
   TrainedModel run() && {
     log_info(fmt::format("training: {} step{}, over {} samples in batches of up to {}", iterations_,
                          iterations_ == 1 ? "" : "s", data_.sample_count(), data_.batch_size()));
+    grow_masks();
     if (judge_) {
       log_.metric = judge_->metric;
       add_point({.metric = consider(0)});
@@ -75,6 +77,7 @@ class TrainingRun {
     since_point_.add(outcome.losses);
 
     const int64_t done = ++log_.iterations;
+    grow_masks();
     const bool judges = judge_ && (done % judge_every_ == 0 || done == iterations_);
     if (!judges && done % log_every_ != 0 && done != iterations_) return;
     CurvePoint point{
@@ -87,6 +90,15 @@ class TrainingRun {
     since_point_ = {};
     if (judges) point.metric = consider(done);
     add_point(std::move(point));
+  }
+
+  void grow_masks() {
+    if (!masking_.grow || masking_round_ == masking_.rounds) return;
+    const int64_t ramp = std::llround(masking_.ramp * static_cast<double>(iterations_));
+    const int64_t round = ramp == 0 ? masking_.rounds : log_.iterations * masking_.rounds / ramp;
+    if (round == masking_round_) return;
+    masking_round_ = round;
+    trainer_.grow_masks(static_cast<double>(round) / static_cast<double>(masking_.rounds));
   }
 
   // The update that led here is to blame as likely as the batch, so it is taken back.
@@ -108,7 +120,8 @@ class TrainingRun {
         (judge_ && (judge_->higher_is_better ? score >= best_score_ : score <= best_score_));
     if (is_no_worse) {
       kept_ = std::move(model);
-      best_score_ = score;
+      // A state whose masks have yet to grow gives way to any later one.
+      best_score_ = masking_.grow && masking_round_ < masking_.rounds ? NAN : score;
       log_.kept_iteration = iteration;
     }
     return judge_ ? std::optional(score) : std::nullopt;
@@ -130,6 +143,7 @@ class TrainingRun {
     log_.curve.push_back(std::move(point));
   }
 
+  const MaskSchedule& masking_;
   const TrainingData& data_;
   const TrainingOptions& options_;
   const std::optional<Judge>& judge_;
@@ -141,6 +155,7 @@ class TrainingRun {
   Trainer trainer_;
 
   TrainingLog log_;
+  int64_t masking_round_ = -1;
   LossSums since_point_;
   bool counted_anything_ = false;
   std::optional<Model> kept_;

@@ -47,11 +47,20 @@ struct ExtraInput {
   std::optional<Shape> shape;  // as in known_shape()
 };
 
+// Masks that grow as training goes on: before the first step, and then in equally spaced rounds.
+struct MaskSchedule {
+  // Adds masks to the model as it is then. `progress` runs from 0 to 1. Null if they stay.
+  std::function<void(Model& model, double progress)> grow;
+  int64_t rounds = 1;
+  double ramp = 0;  // the share of the steps that come before the last round
+};
+
 // What to minimize, and over what.
 struct TrainingProblem {
   Model model;
   std::vector<Parameter> parameters;
   TrainingNodes nodes;
+  MaskSchedule masking;              // the model's own masks hold in any case
   std::vector<std::string> tensors;  // of the main graph
   std::vector<Loss> losses;
   // Given inputs that the losses have accepted. It gives null, or is null, if they read no labels.
