@@ -282,6 +282,18 @@ Lane Flow::repeat(Lane lane, int64_t each, int64_t times) {
   return add_lane(std::move(repeated));
 }
 
+Lane Flow::stretch(Lane lane, const Size& each) {
+  if (each.is(1) && stretch_of(lane).is(1)) return lane;
+  const Lane stretched = add_lane(labels(lane));
+  stretches_[stretched] = each;
+  return stretched;
+}
+
+Size Flow::stretch_of(Lane lane) const {
+  const auto found = stretches_.find(lane);
+  return found == stretches_.end() ? Size() : found->second;
+}
+
 bool Flow::is_indexable(Axis& axis) {
   if (axis.has_lane() && !axis.size.is(std::ssize(labels(axis.lane)))) {
     pin(axis, "indexes them where they are merged with a dynamic axis");
@@ -293,7 +305,8 @@ bool Flow::is_indexable(Axis& axis) {
 Axis Flow::tie(const Axis& a, const Axis& b) {
   symbols_.equate(a.size, b.size);
   const Size& size = a.size.is_fixed() || !b.size.is_fixed() ? a.size : b.size;
-  if (a.has_lane() && b.has_lane() && labels(a.lane).size() == labels(b.lane).size()) {
+  if (a.has_lane() && b.has_lane() && labels(a.lane).size() == labels(b.lane).size() &&
+      symbols_.are_equal(stretch_of(a.lane), stretch_of(b.lane))) {
     for (size_t i = 0; a.lane != b.lane && i < labels(a.lane).size(); ++i) {
       trace_.ties.merge(labels(a.lane)[i], labels(b.lane)[i]);
     }

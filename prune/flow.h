@@ -72,6 +72,9 @@ class Flow {
   Lane new_lane(int64_t length);
   // Each label `each` times over, and all that `times` times.
   Lane repeat(Lane lane, int64_t each, int64_t times);
+  // The same labels, each covering a dynamic number of neighbouring indices; and that number, or 1.
+  Lane stretch(Lane lane, const Size& each);
+  Size stretch_of(Lane lane) const;
   // Whether it has a lane with a label for each index. Any other lane is pinned.
   bool is_indexable(Axis& axis);
 
@@ -120,6 +123,7 @@ class Flow {
   Symbols symbols_;
   Trace trace_;
   std::unordered_map<std::string, Value> values_;
+  std::unordered_map<Lane, Size> stretches_;
   std::unordered_map<Lane, Choice> choices_;
   std::set<std::string> refuted_;
 

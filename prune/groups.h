@@ -113,7 +113,8 @@ class CutCost {
           const std::map<std::string, int64_t>& multiply_adds);
 
   int64_t multiply_adds(const std::vector<int64_t>& counts) const;
-  int64_t parameters(const std::vector<int64_t>& counts) const;  // as count_parameters
+  // As count_parameters, but blind to the few int32 shape constants that a cut replaces.
+  int64_t parameters(const std::vector<int64_t>& counts) const;
 
  private:
   // The fraction of an axis that stays: fixed + the sum of counts[group] * share.

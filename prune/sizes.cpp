@@ -29,6 +29,11 @@ void Symbols::equate(const Size& a, const Size& b) {
   }
 }
 
+bool Symbols::are_equal(const Size& a, const Size& b) {
+  const std::optional<Size> quotient = divide(a, b);
+  return quotient && quotient->is(1);
+}
+
 std::optional<Size> Symbols::divide(const Size& a, const Size& b) {
   if (a.factor <= 0 || b.factor <= 0 || a.factor % b.factor != 0) return std::nullopt;
   Size quotient{a.factor / b.factor, a.symbols};

@@ -40,6 +40,7 @@ class Symbols {
 
   // Notes that they are equal, if each is a bare symbol.
   void equate(const Size& a, const Size& b);
+  bool are_equal(const Size& a, const Size& b);
   // Absent unless both are positive and `b` always divides `a`. The result follows no lane.
   std::optional<Size> divide(const Size& a, const Size& b);
 

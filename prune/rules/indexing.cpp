@@ -1,5 +1,6 @@
 // Operators that join, divide, pad or resample an axis.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -227,6 +228,14 @@ bool pad(Flow& flow) {
   return true;
 }
 
+Size scaled(Flow& flow, const Size& size, float scale) {
+  const float product = static_cast<float>(size.factor) * scale;
+  if (scale == 1) return size;
+  const bool is_known = product >= 1 && product < static_cast<float>(kFarEnd) &&
+                        (size.is_fixed() || scale == std::floor(scale));
+  return is_known ? Size{static_cast<int64_t>(product), size.symbols} : flow.symbols().unknown();
+}
+
 bool resize(Flow& flow) {
   const Node& node = flow.node();
   std::optional<Axes> x = flow.take(0);
@@ -244,8 +253,9 @@ bool resize(Flow& flow) {
   Sizes wanted;
   for (size_t i = 0; i < axes->size(); ++i) {
     Axis& axis = (*x)[(*axes)[i]];
-    const Size size = sizes != nullptr ? (*sizes)[i].following() : flow.symbols().unknown();
-    if (factors[i] != 1 && !flow.symbols().divide(size, axis.size).value_or(Size{0}).is(1)) {
+    const Size size =
+        sizes != nullptr ? (*sizes)[i].following() : scaled(flow, axis.size, factors[i]);
+    if ((sizes == nullptr && factors[i] != 1) || !flow.symbols().are_equal(size, axis.size)) {
       flow.pin(axis, "resamples them");
       axis = flow.plain(size);
     }
@@ -268,6 +278,7 @@ bool move_depth(Flow& flow) {
                                              : flow.repeat(shallow, 1, block);
   };
   Axis& channels = x[1];
+  flow.is_indexable(channels);
   if (node.op == "SpaceToDepth") {
     channels.lane = deepen(channels.lane);
     channels.size = channels.size * Size{block};
@@ -279,7 +290,10 @@ bool move_depth(Flow& flow) {
   }
   for (const size_t axis : {2, 3}) {
     flow.pin(x[axis]);
-    x[axis] = flow.unknown();
+    const Size& old = x[axis].size;
+    const std::optional<Size> size =
+        node.op == "SpaceToDepth" ? flow.symbols().divide(old, {side}) : old * Size{side};
+    x[axis] = size ? flow.plain(*size) : flow.unknown();
   }
   flow.give(computed(std::move(x)));
   return true;

@@ -28,16 +28,28 @@ Axis add_bias(Flow& flow, const Axis& channels, size_t input) {
   return flow.tie(channels, bias);
 }
 
-// Whether a convolution leaves the size of a spatial axis as it is.
-bool keeps_size(const Node& node, size_t axis, size_t spatial_rank, const Size& kernel) {
-  const auto setting = [&](const char* name, size_t index, int64_t fallback) {
+// The places that a window of `kernel` taps takes along the spatial axis x[axis].
+Axis slide(Flow& flow, const Axes& x, size_t axis, int64_t kernel) {
+  const Node& node = flow.node();
+  const Size& size = x[axis].size;
+  flow.pin(x[axis], kSlides);
+  const auto setting = [&](const char* name, int64_t fallback, size_t offset = 0) {
     const std::vector<int64_t> values = node.integers(name);
-    return index < values.size() ? values[index] : fallback;
+    return offset + axis - 2 < values.size() ? values[offset + axis - 2] : fallback;
   };
-  if (node.op != "Conv" || setting("strides", axis, 1) != 1 || !kernel.is_fixed()) return false;
-  return node.text("auto_pad", "").starts_with("SAME") ||
-         setting("pads", axis, 0) + setting("pads", axis + spatial_rank, 0) ==
-             setting("dilations", axis, 1) * (kernel.factor - 1);
+  const int64_t stride = setting("strides", 1);
+  const int64_t padding = setting("pads", 0) + setting("pads", 0, x.size() - 2);
+  const int64_t overhang = setting("dilations", 1) * (kernel - 1) - padding;
+  const bool is_same = node.text("auto_pad", "").starts_with("SAME");
+  if (stride == 1 && (is_same || overhang == 0) && node.op != "ConvTranspose")
+    return flow.plain(size);
+  // The rarer settings are left to the model's types.
+  if (!size.is_fixed() || stride < 1 || is_same || node.integer("ceil_mode", 0) != 0 ||
+      node.attributes.contains("output_shape")) {
+    return flow.unknown();
+  }
+  if (node.op != "ConvTranspose") return flow.plain({(size.factor - 1 - overhang) / stride + 1});
+  return flow.plain({(size.factor - 1) * stride + 1 + overhang + setting("output_padding", 0)});
 }
 
 // Whether the node alone reads its weight, through nothing that depends on the second axis.
@@ -138,7 +150,8 @@ bool convolution(Flow& flow) {
   if (!weight || weight->size() < 3) return false;
   const Size& rows = (*weight)[0].size;
   const int64_t blocks = node.integer("group", 1);
-  if (!(rows * (*weight)[1].size).is_fixed() || blocks < 1 || rows.factor % blocks != 0)
+  const auto is_fixed = [](const Axis& axis) { return axis.size.is_fixed(); };
+  if (!std::ranges::all_of(*weight, is_fixed) || blocks < 1 || rows.factor % blocks != 0)
     return false;
   const Axes x = flow.take(0, weight->size());
   const Axis channels = node.op == "Conv" ? conv_channels(flow, x[1], *weight)
@@ -147,10 +160,8 @@ bool convolution(Flow& flow) {
   flow.count_products(y);
   y.push_back(add_bias(flow, channels, 2));
   for (size_t axis = 2; axis < x.size(); ++axis) {
-    flow.pin(x[axis], kSlides);
     flow.pin((*weight)[axis], kSlides);
-    const bool is_same = keeps_size(node, axis - 2, x.size() - 2, (*weight)[axis].size);
-    y.push_back(is_same ? flow.plain(x[axis].size) : flow.unknown());
+    y.push_back(slide(flow, x, axis, (*weight)[axis].size.factor));
   }
   flow.give(std::move(y));
   return true;
@@ -332,9 +343,11 @@ template <bool is_global>
 bool pool(Flow& flow) {
   std::optional<Axes> x = flow.take(0);
   if (!x || !flow.has_one_result()) return false;
+  const std::vector<int64_t> kernel = flow.node().integers("kernel_shape");
+  if (!is_global && kernel.size() + 2 != x->size()) return false;
   for (size_t axis = 2; axis < x->size(); ++axis) {
-    flow.pin((*x)[axis], kSlides);
-    (*x)[axis] = is_global ? flow.plain({}) : flow.unknown();
+    if (is_global) flow.pin((*x)[axis], "reduces across them");
+    (*x)[axis] = is_global ? flow.plain({}) : slide(flow, *x, axis, kernel[axis - 2]);
   }
   flow.give(computed(*std::move(x)));
   return true;

@@ -22,6 +22,7 @@ struct Factor {
   Size outer;
   int64_t length;
   Size inner;
+  int64_t stride;  // in the lane
 };
 
 // Where a lane falls in `shape`, if the axes before it in the old shape hold `before` elements.
@@ -41,8 +42,8 @@ std::vector<Factor> factorize(Symbols& symbols, const Size& before, int64_t leng
       const std::optional<Size> inner = symbols.divide(end, high);
       if (!outer || !part || !inner || !part->is_fixed() || length % part->factor != 0) return {};
       if (!symbols.divide(low, before)) return {};
-      if (part->factor > 1) factors.push_back({axis, *outer, part->factor, *inner});
       length /= part->factor;
+      if (part->factor > 1) factors.push_back({axis, *outer, part->factor, *inner, length});
     }
     start = end;
   }
@@ -53,10 +54,11 @@ std::vector<Factor> factorize(Symbols& symbols, const Size& before, int64_t leng
 std::vector<Factor> locate(Flow& flow, const Axes& from, size_t axis, const Axes& to) {
   Symbols& symbols = flow.symbols();
   const Size length{std::ssize(flow.labels(from[axis].lane))};
+  const Size covered = length * flow.stretch_of(from[axis].lane);
   const Size leading = total(std::span(from).first(axis + 1));
   const Size trailing = total(std::span(from).subspan(axis + 1));
   for (const auto& before :
-       {symbols.divide(leading, length), symbols.divide(total(to), length * trailing)}) {
+       {symbols.divide(leading, covered), symbols.divide(total(to), covered * trailing)}) {
     if (!before) continue;
     std::vector<Factor> factors = factorize(symbols, *before, length.factor, to);
     if (!factors.empty()) return factors;
@@ -64,13 +66,21 @@ std::vector<Factor> locate(Flow& flow, const Axes& from, size_t axis, const Axes
   return {};
 }
 
-// Ties the labels that share an index in factors[chosen], and returns one for each such index.
-Lane keep_one_factor(Flow& flow, Lane lane, const std::vector<Factor>& factors, size_t chosen) {
-  if (factors.size() == 1) return lane;
-  int64_t stride = 1;
-  for (size_t i = chosen + 1; i < factors.size(); ++i) stride *= factors[i].length;
-  const int64_t length = factors[chosen].length;
+// Whether the labels only repeat along it, as over a fixed batch that was merged with heads.
+bool is_repetition(const Labels& labels, const Factor& factor) {
+  for (int64_t i = 0; i < std::ssize(labels); ++i) {
+    if (i / factor.stride % factor.length > 0 && labels[i] != labels[i - factor.stride])
+      return false;
+  }
+  return true;
+}
+
+// Ties the labels that share an index in `factor`, and returns one for each such index.
+Lane keep_one_factor(Flow& flow, Lane lane, const Factor& factor) {
+  const int64_t length = factor.length;
+  const int64_t stride = factor.stride;
   const Labels& labels = flow.labels(lane);
+  if (length == std::ssize(labels)) return lane;
   Labels kept(length);
   for (int64_t i = 0; i < length; ++i) kept[i] = labels[i * stride];
   for (int64_t i = 0; i < std::ssize(labels); ++i) {
@@ -81,24 +91,27 @@ Lane keep_one_factor(Flow& flow, Lane lane, const std::vector<Factor>& factors, 
 
 // Gives the lane of from[axis] to one axis of `to`. False if none can take it.
 bool carry_lane(Flow& flow, const Axes& from, size_t axis, Axes& to) {
-  const std::vector<Factor> factors = locate(flow, from, axis, to);
+  const Lane old = from[axis].lane;
+  std::vector<Factor> factors = locate(flow, from, axis, to);
+  if (factors.size() > 1) {
+    std::erase_if(factors,
+                  [&](const Factor& each) { return is_repetition(flow.labels(old), each); });
+  }
   if (factors.empty()) return false;
   const size_t chosen = std::min(flow.times_refuted(), factors.size() - 1);
   const Factor& factor = factors[chosen];
   const int64_t times = factor.outer.is_fixed() ? factor.outer.factor : 1;
   Axis& target = to[factor.axis];
-  if (target.has_lane() || !factor.inner.is_fixed() || target.size.factor > kLongestLane)
-    return false;
+  if (target.has_lane() || target.size.factor > kLongestLane) return false;
 
-  const Lane old = from[axis].lane;
   // A channel shuffle merges again what it split, the other way round.
   const Flow::Choice* earlier = flow.choice_of(old);
   if (earlier != nullptr && times > 1 && earlier->axis == factor.axis &&
       target.size.is(static_cast<int64_t>(earlier->length))) {
     flow.refute(old);
   }
-  target.lane =
-      flow.repeat(keep_one_factor(flow, old, factors, chosen), factor.inner.factor, times);
+  const Lane repeated = flow.repeat(keep_one_factor(flow, old, factor), factor.inner.factor, times);
+  target.lane = flow.stretch(repeated, {1, factor.inner.symbols});
   target.source = from[axis].source;
   target.is_zeroed = from[axis].is_zeroed;
   if (chosen + 1 < factors.size()) {

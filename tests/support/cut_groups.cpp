@@ -37,6 +37,15 @@ Model apply_masks(Model model, const NamedTensors& masks) {
   return model;
 }
 
+// Some exporters keep shapes in int32, which count_parameters takes for quantized biases.
+int64_t count_int32(const Model& model) {
+  int64_t count = 0;
+  for (const auto& [name, values] : model.graph.constants) {
+    if (values.dtype() == DType::kInt32) count += values.size();
+  }
+  return count;
+}
+
 nlohmann::json cut_half(Model model, const std::filesystem::path& folder, uint64_t seed) {
   const ChannelGroups groups = find_groups(model);
   const KeptUnits kept = choose_half(groups, seed);
@@ -62,7 +71,8 @@ nlohmann::json cut_half(Model model, const std::filesystem::path& folder, uint64
     if (before.contains(node)) multiply_adds += count;
   }
   account["predicted"] = {cost.multiply_adds(counts), cost.parameters(counts)};
-  account["counted"] = {multiply_adds, count_parameters(smaller)};
+  account["counted"] = {multiply_adds,
+                        count_parameters(smaller) + count_int32(model) - count_int32(smaller)};
   return account;
 }
 
