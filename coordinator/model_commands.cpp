@@ -13,6 +13,7 @@
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
+#include "prune/groups.h"
 
 namespace wring {
 namespace {
@@ -49,6 +50,25 @@ std::string describe_operators(const Model& model) {
   Table rows;
   for (const auto& [op, count] : sorted) rows.push_back({op, std::to_string(count)});
   return format_table(rows, "  ");
+}
+
+std::string describe_size(const Group& group) {
+  std::string text = count_of(group.units, group.kind == GroupKind::kHeads ? "head" : "channel");
+  if (group.kind == GroupKind::kFeedForward) text += ", feed-forward";
+  if (group.kind != GroupKind::kHeads && group.width > 1) {
+    text = fmt::format("{} of {} channels", count_of(group.units, "unit"), group.width);
+  }
+  if (group.granularity > 1) text += fmt::format(", {} at a time", group.granularity);
+  return text;
+}
+
+std::string describe_groups(Model model) {
+  Table rows;
+  for (const Group& group : find_groups(model).groups) {
+    rows.push_back({group.name, describe_size(group)});
+    if (!group.is_prunable()) rows.back().push_back("whole: " + group.whole_because);
+  }
+  return rows.empty() ? "" : "\ngroups\n" + format_table(rows, "  ");
 }
 
 // Floats may be rounded to other floats. Any other conversion must keep every value.
@@ -110,6 +130,7 @@ std::string describe_model(const fs::path& path) {
       fmt::format("{}\ninputs\n{}\noutputs\n{}\noperators\n{}", format_table(facts),
                   describe_tensors(model, model.graph.inputs),
                   describe_tensors(model, model.graph.outputs), describe_operators(model));
+  text += describe_groups(model);
   if (!unsupported.empty()) text += "\nunsupported\n";
   for (const std::string& line : unsupported) text += "  " + line + "\n";
   return text;
