@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "prune/rules/rules.h"
 
 namespace wring {
@@ -198,6 +199,7 @@ Rules elementwise_rules() {
       {"Dropout", copy},
       {"CastLike", cast_like},
       {std::string(kWringDomain) + "." + kQuantizerOp, quantizer},
+      {std::string(kWringDomain) + "." + kRowRoundingOp, copy},
       {"Softmax", normalize<-1>},
       {"LogSoftmax", normalize<-1>},
       {"Hardmax", normalize<-1>},
