@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from harness import DEFAULT_WORK
-from zoo import classifiers, detector, digits, ocr, speech, text
+from zoo import classifiers, clicks, detector, digits, ocr, speech, text
 from zoo.common import Builder, Sources
 
 BUILDERS: dict[str, Builder] = (
@@ -14,6 +14,7 @@ BUILDERS: dict[str, Builder] = (
     | ocr.BUILDERS
     | detector.BUILDERS
     | digits.BUILDERS
+    | clicks.BUILDERS
 )
 
 
