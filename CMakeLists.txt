@@ -51,7 +51,7 @@ wring_layer(prune USES core/runtime core/stats)
 wring_layer(distill USES core/runtime)
 wring_layer(search USES core/base)
 wring_layer(worker USES core/runtime core/data core/stats PRIVATE MPI::MPI_CXX Threads::Threads)
-wring_layer(compression USES distill prune quant search worker PRIVATE yaml-cpp::yaml-cpp)
+wring_layer(compression USES distill prune quant search worker PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
 wring_layer(coordinator USES compression
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
 

@@ -1,6 +1,7 @@
 #include "compression/step.h"
 
 #include "compression/distill_step.h"
+#include "compression/prune_step.h"
 #include "compression/quantize_embeddings_step.h"
 #include "compression/quantize_step.h"
 #include "compression/sparsify_step.h"
@@ -17,10 +18,13 @@ struct StepKind {
 };
 
 const std::vector<StepKind>& registry() {
-  static const std::vector<StepKind> kKinds{
-      {"quantize", make_quantize_step}, {"quantize_embeddings", make_quantize_embeddings_step},
-      {"train", make_train_step},       {"distill", make_distill_step},
-      {"sparsify", make_sparsify_step}, {"subnet", make_subnet_step}};
+  static const std::vector<StepKind> kKinds{{"prune", make_prune_step},
+                                            {"quantize", make_quantize_step},
+                                            {"quantize_embeddings", make_quantize_embeddings_step},
+                                            {"train", make_train_step},
+                                            {"distill", make_distill_step},
+                                            {"sparsify", make_sparsify_step},
+                                            {"subnet", make_subnet_step}};
   return kKinds;
 }
 

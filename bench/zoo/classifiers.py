@@ -132,12 +132,18 @@ def mobilenet_v1_fashion(sources: Sources, folder: Path) -> None:
     export_classifier(model, folder)
 
 
+def write_fashion_splits(sources: Sources, folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    """Also writes `train` and `held_out`, and returns the first of them."""
+    images, labels = write_fashion(sources, folder)
+    for split, part in {"train": slice(-HELD_OUT), "held_out": slice(-HELD_OUT, None)}.items():
+        arrays = {"image": images[part].numpy(), "labels": labels[part].numpy()}
+        save(folder / f"{split}.npz", arrays)
+    return images[:-HELD_OUT], labels[:-HELD_OUT]
+
+
 def mobilenet_v2_fashion(sources: Sources, folder: Path) -> None:
     """The quickstart's model, data to train it further, and an untrained student.onnx."""
-    images, labels = (tensor.numpy() for tensor in write_fashion(sources, folder))
-    for split, part in {"train": slice(-HELD_OUT), "held_out": slice(-HELD_OUT, None)}.items():
-        save(folder / f"{split}.npz", {"image": images[part], "labels": labels[part]})
-
+    write_fashion_splits(sources, folder)
     convolution = quickstart_script()["convolution"]
     layers = []
     for inputs, outputs in itertools.pairwise([1, 16, 32, 32]):
@@ -146,6 +152,18 @@ def mobilenet_v2_fashion(sources: Sources, folder: Path) -> None:
     export_classifier(student, folder, "unfolded")
     (folder / "model.onnx").rename(folder / "student.onnx")
     shutil.copyfile(QUICKSTART / "model.onnx", folder / "model.onnx")
+
+
+def mobilenet_v2_deep_fashion(sources: Sources, folder: Path) -> None:
+    """The quickstart's design with a third stage, which takes it past 1 MB."""
+    quickstart = quickstart_script()
+    model = quickstart["Classifier"]()
+    for block in [(64, 128, 2), (128, 128, 1), (128, 128, 1)]:
+        model.blocks.append(quickstart["InvertedResidual"](*block))
+    model.widen[0], model.widen[1] = quickstart["convolution"](128, 256, 1)
+    model.head = torch.nn.Linear(256, 10)
+    quickstart["train"](model, *write_fashion_splits(sources, folder), epochs=3)
+    export_classifier(model, folder)
 
 
 def vit(sources: Sources, folder: Path) -> None:
@@ -165,5 +183,6 @@ BUILDERS: dict[str, Builder] = {
     "mobilenet_v3": partial(untrained, name="mobilenetv3_large_100"),
     "mobilenet_v1_fashion": mobilenet_v1_fashion,
     "mobilenet_v2_fashion": mobilenet_v2_fashion,
+    "mobilenet_v2_deep_fashion": mobilenet_v2_deep_fashion,
     "vit": vit,
 }

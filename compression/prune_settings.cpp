@@ -1,0 +1,226 @@
+#include "compression/prune_settings.h"
+
+#include <algorithm>
+
+#include "compression/quantize_settings.h"
+#include "compression/settings_enum.h"
+#include "core/base/error.h"
+#include "core/base/text.h"
+#include "quant/selection.h"
+
+namespace wring {
+namespace {
+
+constexpr double kDefaultKeep = 0.5;
+constexpr double kDefaultMaxRatio = 0.9;
+
+double read_share(const Settings& value, std::optional<double> fallback) {
+  const double share = value.real(0, 100, fallback);
+  if (share > 1)
+    value.fail(fmt::format("this is a fraction; for {:g}%, write {:g}", share, share / 100));
+  return share;
+}
+
+double read_ratio(const Settings& value, std::optional<double> fallback = {}) {
+  const double ratio = read_share(value, fallback);
+  if (ratio == 1) value.fail("this is the share that is removed, so it must be below 1");
+  return ratio;
+}
+
+std::optional<int64_t> read_align(const Settings& value, std::optional<int64_t> fallback) {
+  if (value.is_number()) return value.integer(1, 4096);
+  if (value.present() || !fallback) {
+    if (value.text("auto") != "auto") value.fail("give a number of channels, or auto");
+    return std::nullopt;
+  }
+  return fallback;
+}
+
+// Absent for "auto".
+template <typename Enum>
+std::optional<Enum> read_or_auto(const Settings& value, std::vector<std::string> names,
+                                 std::optional<Enum> fallback = {}) {
+  const auto automatic = static_cast<Enum>(names.size());
+  names.emplace_back("auto");
+  const Enum chosen = read_enum(value, names, fallback.value_or(automatic));
+  return chosen == automatic ? std::nullopt : std::optional(chosen);
+}
+
+void refuse(const Settings& keys, const std::vector<std::string>& names,
+            const std::string& reason) {
+  for (const std::string& name : names) {
+    if (keys[name].present()) keys[name].fail(reason);
+  }
+}
+
+GroupSelection read_selection(const Settings& keys) {
+  GroupSelection selection{.exclude = read_mentions(keys["exclude"]),
+                           .exclude_after = read_mentions(keys["exclude_after"]),
+                           .align = read_align(keys["align"], {})};
+  for (const Settings& entry : keys["overrides"].items()) {
+    const std::vector<Mention> patterns = read_mentions(entry["match"]);
+    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    const std::optional<int64_t> align = read_align(entry["align"], selection.align);
+    selection.overrides.push_back({patterns, read_ratio(entry["ratio"]), align});
+  }
+  return selection;
+}
+
+void read_amount(const Settings& keys, PruneSettings& settings) {
+  std::vector<std::string> given{"ratio", "keep_macs", "keep_params"};
+  std::erase_if(given, [&](const std::string& key) { return !keys[key].present(); });
+  if (given.size() > 1) {
+    keys[given[1]].fail(
+        fmt::format("`{}` also says how much to prune; remove one of them", given[0]));
+  }
+  if (given.empty()) given = {settings.selection.overrides.empty() ? "keep_macs" : "ratio"};
+  if (given[0] == "ratio") {
+    settings.ratio = read_ratio(keys["ratio"], 0);
+    refuse(
+        keys, {"allocation", "sensitivity", "max_ratio"},
+        "this is for sharing out a budget; give `keep_macs` or `keep_params` in place of `ratio`");
+    return;
+  }
+  settings.budget_key = given[0];
+  settings.keep = read_share(keys[given[0]], kDefaultKeep);
+  if (settings.keep == 0)
+    keys[given[0]].fail("this is the share that stays, so it must be above 0");
+  settings.max_ratio = read_share(keys["max_ratio"], kDefaultMaxRatio);
+
+  const Settings sensitivity = keys["sensitivity"];
+  settings.allocation =
+      read_or_auto(keys["allocation"], allocation_names(),
+                   sensitivity.present() ? std::optional(Allocation::kSensitivity) : std::nullopt);
+  if (settings.allocation != Allocation::kSensitivity) {
+    refuse(keys, {"sensitivity"}, "this goes with `allocation: sensitivity`; remove one of them");
+    return;
+  }
+  if (sensitivity.is_flag()) sensitivity.fail("to measure it, write `allocation: sensitivity`");
+  const Settings own = sensitivity.expand_as_value_of("file");
+  if (own["file"].present()) settings.sensitivity.earlier = read_sensitivity(own["file"]);
+  if (!own["ratios"].present()) {
+    for (const std::string& ratio : own["ratios"].texts({"0.25", "0.5", "0.75"})) {
+      settings.sensitivity.ratios.push_back(std::stod(ratio));
+    }
+  }
+  for (const Settings& item : own["ratios"].items()) {
+    settings.sensitivity.ratios.push_back(read_ratio(item));
+    if (settings.sensitivity.ratios.back() == 0) item.fail("a ratio of 0 would measure nothing");
+  }
+  if (settings.sensitivity.ratios.empty()) own["ratios"].fail("give at least one ratio");
+}
+
+void read_repair(const Settings& keys, PruneSettings& settings) {
+  const Settings repair = keys["repair"];
+  if (repair.is_flag() || (!repair.present() && settings.masks_only)) {
+    settings.repair = repair.flag(false);
+  } else if (const std::string word = repair.choice({"auto", "true", "false"}, "auto");
+             word != "auto") {
+    settings.repair = word == "true";
+  }
+  if (settings.repair == false) {
+    refuse(keys, {"repair_passes", "repair_memory"},
+           "repair is off; set `repair: true`, or remove this");
+    return;
+  }
+  constexpr unsigned kMegabyteBits = 20;
+  RepairOptions& options = settings.repair_options;
+  options.passes = static_cast<int>(keys["repair_passes"].integer(1, 10'000, options.passes));
+  options.most_bytes =
+      keys["repair_memory"].integer(1, 1'000'000, options.most_bytes >> kMegabyteBits)
+      << kMegabyteBits;
+}
+
+// The group's own name, and those of the nodes whose outputs it would cut.
+std::vector<std::string> names_of(const Group& group) {
+  std::vector<std::string> names{group.name};
+  for (const Member& member : group.members) {
+    if (member.role != MemberRole::kInput && !member.node.empty()) names.push_back(member.node);
+  }
+  return names;
+}
+
+std::vector<size_t> matching_groups(const Mention& pattern, const Model& model,
+                                    const std::vector<Group>& groups) {
+  std::vector<size_t> matches;
+  for (size_t group = 0; group < groups.size(); ++group) {
+    const auto fits = [&](const std::string& name) { return matches_glob(pattern.text, name); };
+    if (std::ranges::any_of(names_of(groups[group]), fits)) matches.push_back(group);
+  }
+  if (!matches.empty()) return matches;
+  const Selection any_node(model, {.exclude = {pattern}});  // throws if it matches none at all
+  throw InputError(
+      "{}: '{}' matches no layer that makes channels; name the layer whose outputs you mean. "
+      "`wring inspect` lists the groups",
+      pattern.where, pattern.text);
+}
+
+GroupChoice by_ratio(const Group& group, double ratio, std::optional<int64_t> align) {
+  const int64_t multiple = align.value_or(default_alignment(group));
+  const int64_t count = count_for_ratio(group, ratio, multiple);
+  if (count < group.units) return {{.fixed = count}};
+  return {{.fixed = count},
+          ratio == 0 ? "its ratio is 0"
+                     : fmt::format("a ratio of {:g} rounds to none of its {} units, at `align: {}`",
+                                   ratio, group.units, multiple)};
+}
+
+}  // namespace
+
+std::vector<std::string> allocation_names() { return {"uniform", "global", "sensitivity"}; }
+
+PruneSettings read_prune_settings(const Settings& keys) {
+  PruneSettings settings{.selection = read_selection(keys), .where = keys.where()};
+  read_amount(keys, settings);
+  settings.criterion = read_or_auto<Criterion>(keys["criterion"], criterion_names());
+  if (settings.criterion.value_or(Criterion::kTaylor) == Criterion::kTaylor) {
+    settings.use_labels = keys["use_labels"].flag(settings.use_labels);
+  } else {
+    refuse(keys, {"use_labels"}, "only `criterion: taylor` reads labels; remove this");
+  }
+  settings.masks_only = keys["mode"].choice({"cut", "mask"}, "cut") == "mask";
+  read_repair(keys, settings);
+  return settings;
+}
+
+std::vector<GroupChoice> select_groups(const Model& model, const ChannelGroups& groups,
+                                       const GroupSelection& selection,
+                                       std::optional<double> ratio) {
+  const std::vector<Group>& all = groups.groups;
+  std::vector<GroupChoice> choices;
+  choices.reserve(all.size());
+  for (const Group& group : all) {
+    choices.push_back(ratio ? by_ratio(group, *ratio, selection.align)
+                            : GroupChoice{{.align = selection.align}});
+  }
+  for (const GroupSelection::Override& entry : selection.overrides) {
+    for (const Mention& pattern : entry.patterns) {
+      const std::vector<size_t> matches = matching_groups(pattern, model, all);
+      const auto is_prunable = [&](size_t group) { return all[group].is_prunable(); };
+      if (entry.ratio > 0 && std::ranges::none_of(matches, is_prunable)) {
+        throw InputError(
+            "{}: '{}' matches only groups that must stay whole. For '{}', the reason is: {}",
+            pattern.where, pattern.text, all[matches[0]].name, all[matches[0]].whole_because);
+      }
+      for (const size_t group : matches)
+        choices[group] = by_ratio(all[group], entry.ratio, entry.align);
+    }
+  }
+
+  const auto keep_whole = [&](size_t group, const std::string& reason) {
+    if (!reason.empty()) choices[group] = {{.fixed = all[group].units}, reason};
+  };
+  for (const Mention& pattern : selection.exclude) {
+    for (const size_t group : matching_groups(pattern, model, all)) {
+      keep_whole(group, fmt::format("excluded by '{}'", pattern.text));
+    }
+  }
+  const Selection tail(model, {.exclude_after = selection.exclude_after});
+  for (size_t group = 0; group < all.size(); ++group) {
+    for (const std::string& name : names_of(all[group])) keep_whole(group, tail.exclusion({name}));
+    keep_whole(group, all[group].whole_because);
+  }
+  return choices;
+}
+
+}  // namespace wring

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/graph/index.h"
+#include "core/runtime/layer_matrix.h"
+#include "core/stats/layer_moments.h"
+
+namespace wring {
+
+// Refits a layer that is about to lose inputs, by least squares, so that the inputs that stay give
+// what all of them gave. It works on the uncut model, which is cut or masked afterwards.
+class LayerFit {
+ public:
+  // `kept` are the input channels that stay. If the moments would take more than `most_bytes`, only
+  // an evenly spread part of them is refitted. Gives the reason if the layer cannot be.
+  static std::variant<LayerFit, std::string> of(const Node& node, const GraphIndex& index,
+                                                const std::vector<int64_t>& kept,
+                                                int64_t most_bytes);
+
+  const std::string& layer() const { return node_.name; }
+  int64_t refitted_inputs() const { return std::ssize(refitted_); }
+  int64_t moment_bytes() const { return bytes_for(refitted_inputs() / matrix_.groups()); }
+
+  // Gives both models a node of one name, which is returned, and whose moments solve() takes. In
+  // `current` it reads the refitted channels; in `original` it makes what they should give.
+  std::string add_probes(Model& current, Model& original) const;
+  Shape probe_weight_shape() const;
+
+  // Empty if the moments are.
+  Tensors solve(const LayerMoments& moments) const;
+
+  // Writes the weights and the bias, which it may have to add to the node.
+  void apply(const Tensors& solution, Model& model) const;
+  // Zeroes the weights of the inputs that go.
+  void disconnect(Model& model) const;
+
+ private:
+  // A constant that only this layer reads.
+  struct Source {
+    std::string name;
+    bool is_transposed = false;
+  };
+  // Where a constant shift of the outputs goes: `factor` times it is added to `constant`, or to a
+  // new bias if that is empty. With a factor of 0 there is no such place.
+  struct Intercept {
+    std::string constant;
+    double factor = 0;
+  };
+
+  LayerFit(Node node, const GraphIndex& index, Source source, LayerMatrix matrix,
+           std::vector<int64_t> kept, int64_t most_bytes);
+
+  static std::optional<Source> find_source(const GraphIndex& index, std::string tensor);
+  Intercept find_intercept(const GraphIndex& index) const;
+  int64_t bytes_for(int64_t channels_of_group) const;
+  // Float32 [groups, 1, columns]: 1 at the columns of these channels, and 0 elsewhere.
+  Tensor marks(const std::vector<int64_t>& channels) const;
+  // Int64 [groups, outputs, n]: the columns of the refitted channels.
+  Tensor refitted_columns() const;
+  Tensor as_matrix(const Tensor& stored) const;
+  void store(const Tensor& matrix, Model& model) const;
+
+  Node node_;
+  Source source_;
+  LayerMatrix matrix_;
+  Tensor original_;  // the weight as it is stored
+  Intercept intercept_;
+  std::vector<int64_t> kept_;
+  std::vector<int64_t> refitted_;
+};
+
+}  // namespace wring
