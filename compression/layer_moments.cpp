@@ -1,7 +1,6 @@
 #include "compression/layer_moments.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "core/base/random.h"
@@ -11,6 +10,7 @@
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "quant/layer.h"
 #include "worker/padding.h"
 
 namespace wring {
@@ -90,9 +90,7 @@ class LayerSums {
     bool all_finite = true;
     const auto mean_of = [&](size_t part) {
       Tensor sum = std::move(sums[first_ + part]);
-      all_finite = all_finite && std::ranges::all_of(sum.values<float>(), [](float value) {
-                     return std::isfinite(value);
-                   });
+      all_finite = all_finite && is_finite(sum);
       return std::move(sum) * (1 / rows);
     };
     if (rows == 0) return {};

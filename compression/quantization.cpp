@@ -2,23 +2,13 @@
 
 #include <algorithm>
 
+#include "compression/adaround_stage.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "quant/qdq.h"
 #include "worker/worker.h"
 
 namespace wring {
-namespace {
-
-[[noreturn]] void refuse_idle_step(const QuantizedModel& result, const std::string& where) {
-  if (result.layers.empty()) {
-    throw InputError("{}: the model has no convolution or matrix product to quantize", where);
-  }
-  throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where,
-                   result.layers.front().name, result.layers.front().detail);
-}
-
-}  // namespace
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
@@ -29,7 +19,18 @@ Calibration::Calibration(Model model, const QuantizeOptions& options, const Step
 }
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
-  return Calibration(std::move(model), options, context, Reuse::kNone).finish(options);
+  QuantizedModel result =
+      Calibration(std::move(model), options, context, Reuse::kNone).finish(options);
+  run_adaround(result, options, context);
+  return result;
+}
+
+void refuse_idle_step(const std::vector<LayerOutcome>& layers, const std::string& where) {
+  if (layers.empty()) {
+    throw InputError("{}: the model has no convolution or matrix product to quantize", where);
+  }
+  throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where,
+                   layers.front().name, layers.front().detail);
 }
 
 StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,
@@ -43,16 +44,17 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
   QuantizedModel result =
       PostTrainingQuantization(std::move(model), options, target, Reuse::kNone).sketch(options);
   const auto quantized = std::ranges::count_if(result.layers, &LayerOutcome::compressed);
-  if (quantized == 0) refuse_idle_step(result, where);
+  if (quantized == 0) refuse_idle_step(result.layers, where);
+  const int rounding_passes = plan_adaround(result, options);
   model = std::move(result.model);
   const LayerSettings& settings = options.settings;
-  return {
-      .summary = fmt::format(
-          "{} of {} layers, W{}A{}, {} activations {}", quantized, result.layers.size(),
-          settings.weight_bits, settings.activation_bits, result.activations.size(),
-          options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator),
-      .calibration_passes = options.dynamic ? 0 : 1,
-      .layers = std::move(result.layers)};
+  return {.summary = fmt::format(
+              "{} of {} layers, W{}A{}, {} activations {}{}", quantized, result.layers.size(),
+              settings.weight_bits, settings.activation_bits, result.activations.size(),
+              options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator,
+              rounding_passes > 0 ? ", AdaRound" : ""),
+          .calibration_passes = options.dynamic ? 0 : 1 + rounding_passes,
+          .layers = std::move(result.layers)};
 }
 
 StepOutcome adopt(QuantizedModel result, Model& model) {

@@ -30,6 +30,10 @@ class Calibration {
 // A collective: every stage that `options` asks for.
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context);
 
+// Throws the InputError for a step that leaves all these layers alone.
+[[noreturn]] void refuse_idle_step(const std::vector<LayerOutcome>& layers,
+                                   const std::string& where);
+
 // Step::plan() for quantize(). `where` is the step's place in the recipe.
 StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,
                            const std::string& where);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "compression/layer_solving.h"
 #include "quant/calibrator.h"
 #include "quant/layer.h"
 
@@ -11,6 +12,7 @@ namespace wring {
 namespace {
 
 constexpr double kLargestValue = 1e30;
+constexpr int64_t kMostIterations = 100'000;
 
 // Below this many bits, a weight's few large values are worth clipping to round the rest finer.
 constexpr int kFewestBitsWithoutClipping = 7;
@@ -69,7 +71,10 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   settings.clip_weights = keys["clip_weights"].flag(
       settings.weight_bits == base.weight_bits ? base.clip_weights
                                                : settings.weight_bits < kFewestBitsWithoutClipping);
+  settings.adaround = keys["rounding"].choice({"nearest", "adaround"},
+                                              base.adaround ? "adaround" : "nearest") == "adaround";
   if (dynamic) {
+    if (settings.adaround) refuse_with_dynamic(keys, {"rounding"});
     refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
   } else {
     read_activation_settings(keys, target, settings);
@@ -114,6 +119,20 @@ std::vector<std::vector<Mention>> read_ties(const Settings& list) {
   return ties;
 }
 
+void read_adaround_options(const Settings& keys, QuantizeOptions& options) {
+  const bool is_used = options.settings.adaround ||
+                       std::ranges::any_of(options.overrides, [](const Override& entry) {
+                         return entry.settings.adaround;
+                       });
+  if (!is_used) {
+    refuse_solver_keys(keys, "adaround", {"adaround_iterations"});
+    return;
+  }
+  options.solver = read_solver_options(keys);
+  options.adaround_iterations =
+      keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
+}
+
 }  // namespace
 
 std::vector<Mention> read_mentions(const Settings& list) {
@@ -145,6 +164,7 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     options.overrides.push_back(
         {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
   }
+  read_adaround_options(keys, options);
   for (const std::string& tensor : keys["scales"].keys()) {
     options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
   }

@@ -4,6 +4,7 @@
 #include "compression/prune_step.h"
 #include "compression/quantize_embeddings_step.h"
 #include "compression/quantize_step.h"
+#include "compression/quantize_weights_step.h"
 #include "compression/sparsify_step.h"
 #include "compression/subnet_step.h"
 #include "compression/train_step.h"
@@ -21,6 +22,7 @@ const std::vector<StepKind>& registry() {
   static const std::vector<StepKind> kKinds{{"prune", make_prune_step},
                                             {"quantize", make_quantize_step},
                                             {"quantize_embeddings", make_quantize_embeddings_step},
+                                            {"quantize_weights", make_quantize_weights_step},
                                             {"train", make_train_step},
                                             {"distill", make_distill_step},
                                             {"sparsify", make_sparsify_step},

@@ -1,9 +1,11 @@
 #include "quant/layer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -50,6 +52,28 @@ bool only_moves_values(const Node& node) {
                                           "Split",   "Squeeze", "Transpose", "Unsqueeze"};
   return kOps.contains(node.op) ||
          (node.op == "Resize" && node.text("mode", "nearest") == "nearest");
+}
+
+bool comes_from_quantizer(const std::string& tensor, const GraphIndex& index) {
+  const Node* source = index.producer(tensor);
+  while (source != nullptr && only_moves_values(*source))
+    source = index.producer(source->inputs[0]);
+  return source != nullptr && is_quantizer(*source);
+}
+
+bool has_unquantizable_weights(const Node& node, const GraphIndex& index) {
+  static const std::set<std::string> kOps{"Attention", "DeformConv", "Einsum",
+                                          "GRU",       "LSTM",       "RNN"};
+  const Tensor* table = node.op == "Gather" ? index.constant(node.input(0)) : nullptr;
+  const Node* reader = table != nullptr ? index.sole_consumer(node.outputs[0]) : nullptr;
+  return kOps.contains(node.op) ||
+         (table != nullptr && table->rank() == 2 && is_floating(table->dtype()) &&
+          (reader == nullptr || !is_row_rounding(*reader)));
+}
+
+bool is_finite(const Tensor& x) {
+  return std::isfinite(reduce(ReduceOp::kMin, x, all_axes(x)).item<double>()) &&
+         std::isfinite(reduce(ReduceOp::kMax, x, all_axes(x)).item<double>());
 }
 
 bool is_dilated(const Node& node) {

@@ -27,6 +27,15 @@ bool is_product(const Node& node);
 // Whether each value of its outputs is a value of its first input.
 bool only_moves_values(const Node& node);
 
+// Whether a quantizer made the tensor's values, which have at most been moved since.
+bool comes_from_quantizer(const std::string& tensor, const GraphIndex& index);
+
+// Whether it has weights, but is not a product: a recurrent layer, say, or a table's Gather.
+bool has_unquantizable_weights(const Node& node, const GraphIndex& index);
+
+// Whether it has elements, and all are finite.
+bool is_finite(const Tensor& x);
+
 // Whether a convolution or pool skips values between its taps.
 bool is_dilated(const Node& node);
 

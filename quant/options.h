@@ -23,6 +23,7 @@ struct LayerSettings {
   bool symmetric = false;
   std::string calibrator = "mse";
   double percentile = 99.999;
+  bool adaround = false;
 };
 
 struct Override {
@@ -38,6 +39,12 @@ struct GivenScale {
   std::optional<Interval> range;
 };
 
+// For the roundings that are solved layer by layer, from passes over the data.
+struct SolverOptions {
+  int64_t layers_per_round = 4;
+  double damping = 0.01;  // added to a Gram matrix's diagonal, as a share of that diagonal's mean
+};
+
 struct QuantizeOptions {
   LayerSettings settings;
   std::vector<Override> overrides;  // the last that matches a node decides
@@ -51,6 +58,8 @@ struct QuantizeOptions {
   std::vector<GivenScale> scales;
   std::vector<std::vector<Mention>> ties;
   bool bias_correction = true;
+  SolverOptions solver;
+  int64_t adaround_iterations = 40;
   // Layers' inputs are ranged at inference time, to 8 bits, and nothing is calibrated.
   bool dynamic = false;
 };

@@ -7,18 +7,12 @@
 
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
-#include "core/tensor/math.h"
 #include "quant/fragile.h"
 
 namespace wring {
 namespace {
 
 using Names = std::vector<std::string>;
-
-bool is_finite(const Tensor& x) {
-  return std::isfinite(reduce(ReduceOp::kMin, x, all_axes(x)).item<double>()) &&
-         std::isfinite(reduce(ReduceOp::kMax, x, all_axes(x)).item<double>());
-}
 
 // No trained bias comes near. To hold one in 32 bits, the weights would be rounded to nothing.
 bool is_mask(const Tensor* bias) {
@@ -41,7 +35,7 @@ class Placer {
         place_product(node);
       } else if (in_.target.integer_ops.contains(node.op) && is_asked_for(node.op)) {
         place_weightless(node);
-      } else if (has_unquantizable_weights(node)) {
+      } else if (has_unquantizable_weights(node, index_)) {
         result_.nodes.push_back({&node, "quantize covers only convolutions and matrix products"});
       }
     });
@@ -73,16 +67,6 @@ class Placer {
     }
     const auto type = in_.model.types.find(tensor);
     return type != in_.model.types.end() && type->second.dtype == DType::kFloat32;
-  }
-
-  bool has_unquantizable_weights(const Node& node) const {
-    static const std::set<std::string> kOps{"Attention", "DeformConv", "Einsum",
-                                            "GRU",       "LSTM",       "RNN"};
-    const Tensor* table = node.op == "Gather" ? index_.constant(node.input(0)) : nullptr;
-    const Node* reader = table != nullptr ? index_.sole_consumer(node.outputs[0]) : nullptr;
-    return kOps.contains(node.op) ||
-           (table != nullptr && table->rank() == 2 && is_floating(table->dtype()) &&
-            (reader == nullptr || !is_row_rounding(*reader)));
   }
 
   // Where a quantizer on the node's result goes: after a Relu or Clip, which the grid then does the

@@ -198,7 +198,8 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in,
     }
   }
 
-  QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions)};
+  QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions),
+                        .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {
     const Grid grid = result.activations[name] = as_grid(quantizer);
     if (!stats.contains(name)) continue;
@@ -211,6 +212,9 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in,
     result.layers.push_back(
         {placed.node->name, placed.node->op, quantized,
          quantized ? describe(placed, placement, decisions) : placed.left_float});
+    if (placed.layer && in.selection.settings(*placed.node).adaround) {
+      result.awaiting_adaround.insert(placed.node->name);
+    }
   }
   return result;
 }

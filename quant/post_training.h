@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct QuantizedModel {
   std::vector<LayerOutcome> layers;
   std::map<std::string, Grid> activations;
   std::vector<TensorOutcome> tensors;  // the activations that were calibrated
+  Model float_model;                   // what the quantizers were put into, with no bias corrected
+  std::set<std::string>
+      awaiting_adaround;  // layers that ask for it, and so far have nearest rounding
 };
 
 // Which options the statistics are to serve.

@@ -14,12 +14,11 @@
 #include "quant/layer.h"
 #include "quant/optimizer_guards.h"
 #include "quant/rewriting.h"
+#include "quant/weight_only.h"
 #include "quant/weights.h"
 
 namespace wring {
 namespace {
-
-constexpr int64_t kOpsetWithInt4 = 21;
 
 // Half of int32's range; the other half is for the products that are added to a bias.
 constexpr double kLargestBiasCode = 1 << 30;
@@ -72,10 +71,7 @@ void write_integer_bias(Node& node, const GraphIndex& before, Writer& writer) {
 void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
   if (!is_product(node) || node.op == "MatMul" || before.constant(node.inputs[1]) == nullptr)
     return;
-  const Node* source = before.producer(node.inputs[0]);
-  while (source != nullptr && only_moves_values(*source))
-    source = before.producer(source->inputs[0]);
-  if (source == nullptr || !is_quantizer(*source)) return;
+  if (!comes_from_quantizer(node.inputs[0], before)) return;
   node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
 }
 
@@ -151,6 +147,7 @@ bool has_packed_weights(const Model& model, const Target& target) {
 }  // namespace
 
 void lower_to_qdq(Model& model, const Target& target) {
+  lower_weight_only(model);
   if (has_packed_weights(model, target)) raise_opset(model, kOpsetWithInt4);
   lower_dynamic_layers(model, target);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {

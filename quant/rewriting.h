@@ -12,6 +12,8 @@
 // What turning quantizers into a target's operators is done with.
 namespace wring {
 
+inline constexpr int64_t kOpsetWithInt4 = 21;  // and with blocks
+
 // Appends nodes and constants to one graph, under fresh names.
 class Writer {
  public:

@@ -11,6 +11,10 @@ namespace {
 
 Tensor apply(MapOp op, const Tensor& x, const Quantizer& quantizer) {
   const auto aligned = [&](const Tensor& parameter) {
+    if (quantizer.block != 0) {
+      const Tensor blocks = iota(x.dim(quantizer.axis)) / Tensor::scalar(quantizer.block);
+      return take(parameter, blocks, quantizer.axis);
+    }
     return parameter.rank() == 0 ? parameter : along_axis(parameter, quantizer.axis, x.rank());
   };
   return map(op, x, aligned(quantizer.scale), aligned(quantizer.zero_point),

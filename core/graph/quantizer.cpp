@@ -30,7 +30,9 @@ void add_quantizer(Graph& graph, NameMaker& names, const std::string& input,
       .attributes = {{"lowest", quantizer.codes.lowest},
                      {"highest", quantizer.codes.highest},
                      {"axis", quantizer.axis},
-                     {"ranging", static_cast<int64_t>(quantizer.ranging)}},
+                     {"ranging", static_cast<int64_t>(quantizer.ranging)},
+                     {"block_size", quantizer.block},
+                     {"weight_only", int64_t{quantizer.is_weight_only}}},
       .domain = kWringDomain,
   });
 }
@@ -47,7 +49,9 @@ std::optional<Quantizer> find_quantizer(const GraphIndex& index, const std::stri
                    .zero_point = *zero_point,
                    .codes = {node->integer("lowest", 0), node->integer("highest", 0)},
                    .axis = node->integer("axis", 0),
-                   .ranging = ranging_of(*node)};
+                   .ranging = ranging_of(*node),
+                   .block = node->integer("block_size", 0),
+                   .is_weight_only = node->integer("weight_only", 0) != 0};
 }
 
 }  // namespace wring

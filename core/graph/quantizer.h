@@ -25,10 +25,13 @@ struct Quantizer {
   IntegerRange codes{};
   int64_t axis = 0;
   Ranging ranging = Ranging::kSymmetric;
+  // If not 0, this many neighbours along `axis` share a scale, which is shaped as x on other axes.
+  int64_t block = 0;
+  bool is_weight_only = false;  // of the weights of layers that compute in floats
 };
 
 inline constexpr const char* kWringDomain = "wring";
-// Attributes: lowest, highest, axis, ranging.
+// Attributes: lowest, highest, axis, ranging, block_size, weight_only.
 inline constexpr const char* kQuantizerOp = "Quantizer";
 
 class GraphIndex;

@@ -107,7 +107,8 @@ Kernel build_dynamic_quantize_linear(NodeReader& /*node*/) {
 }
 
 Kernel build_quantizer(NodeReader& node) {
-  const Granularity granularity{node.get<int64_t>("axis", 0)};
+  const Granularity granularity{node.get<int64_t>("axis", 0), node.get<int64_t>("block_size", 0)};
+  node.flag("weight_only", false);  // concerns only writing
   const IntegerRange codes{node.require<int64_t>("lowest"), node.require<int64_t>("highest")};
   const bool is_dynamic =
       static_cast<Ranging>(node.get<int64_t>("ranging", 0)) == Ranging::kDynamic;
