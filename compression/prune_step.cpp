@@ -36,13 +36,6 @@ UnitCounts counts_of(const KeptUnits& kept) {
   return counts;
 }
 
-bool has_free_sample_axes(const Model& model) {
-  return std::ranges::any_of(model.graph.inputs, [&](const std::string& input) {
-    const Shape shape = known_shape(model, input).value_or(Shape{-1, -1});
-    return shape.size() > 1 && std::find(shape.begin() + 1, shape.end(), -1) != shape.end();
-  });
-}
-
 LayerOutcome describe_group(const Model& model, const Group& group, bool pruned,
                             std::string detail) {
   const auto& filter = *std::ranges::find(group.members, MemberRole::kFilter, &Member::role);
@@ -92,8 +85,7 @@ class Pruning {
         groups_(find_groups(model)),
         choices_(select_groups(model, groups_, settings.selection,
                                has_budget() ? std::nullopt : std::optional(settings.ratio))),
-        cost_(model, groups_,
-              multiply_adds_on(model, has_free_sample_axes(model) ? data : nullptr)),
+        cost_(model, groups_, multiply_adds_on(model, data)),
         uncut_(counts_of(all_units(groups_))) {
     if (settings.criterion == Criterion::kBnScale) keep_unnormalized_whole();
     refuse_idle_step();
@@ -133,9 +125,10 @@ class Pruning {
   StepOutcome run(const StepContext& context) {
     if (context.calibration == nullptr && settings_.budget_key == "keep_macs" &&
         has_free_sample_axes(model_)) {
-      log_warning(settings_.where +
-                  ": the input's size is not fixed, so multiply-adds are counted with its dynamic "
-                  "axes at 1; add `calibration` under `data` to count them at a real size");
+      log_warning(fmt::format(
+          "{}: the input's size is not fixed, so multiply-adds are counted with its dynamic axes "
+          "at {}; add `calibration` under `data` to count them at a real size",
+          settings_.where, kAssumedSize));
     }
     if (analysis_) analysis_->check_weights();
     const auto [method, scores] = score(context);

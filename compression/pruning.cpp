@@ -157,6 +157,17 @@ Tensors taylor_scores(Model model, const ChannelGroups& groups, const ScoreOptio
   return worker.sum("scoring channels", data, shapes, DType::kFloat64, process);
 }
 
+NamedTensors stand_in_inputs(const Model& model) {
+  NamedTensors inputs;
+  for (const InputSpec& input : input_specs(model)) {
+    Shape shape = input.shape.value_or(Shape());
+    if (!shape.empty() && shape.front() < 0) shape.front() = 1;
+    std::ranges::replace(shape, -1, kAssumedSize);
+    inputs[input.name] = full(shape, 1, input.dtype);
+  }
+  return inputs;
+}
+
 using Stage = std::vector<LayerFit>;
 
 struct RepairPlan {
@@ -257,9 +268,24 @@ UnitScores score_units(const Model& model, const ChannelGroups& groups, const Sc
   return scores;
 }
 
+bool has_free_sample_axes(const Model& model) {
+  return std::ranges::any_of(model.graph.inputs, [&](const std::string& input) {
+    const Shape shape = known_shape(model, input).value_or(Shape{-1, -1});
+    return shape.size() > 1 && std::find(shape.begin() + 1, shape.end(), -1) != shape.end();
+  });
+}
+
 std::map<std::string, int64_t> multiply_adds_on(const Model& model, const Dataset* data) {
-  return data == nullptr ? count_multiply_adds(model)
-                         : count_multiply_adds(model, data->read(0).inputs);
+  if (data != nullptr && has_free_sample_axes(model)) {
+    return count_multiply_adds(model, data->read(0).inputs);
+  }
+  // Inference alone loses the shapes that a transformer computes.
+  try {
+    return count_multiply_adds(model, stand_in_inputs(model));
+  } catch (const InputError& error) {
+    log_debug(fmt::format("counting multiply-adds from the types alone: {}", error.what()));
+    return count_multiply_adds(model);
+  }
 }
 
 std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const KeptUnits& kept,

@@ -32,8 +32,11 @@ class NoGradient : public InputError {
 UnitScores score_units(const Model& model, const ChannelGroups& groups, const ScoreOptions& options,
                        const Dataset* data, Worker& worker);
 
-// By node. Where shapes vary they are those of the first batch of `data`, or, if that is null, have
-// every dynamic axis at 1.
+// Whether any axis of an input but its first may vary.
+bool has_free_sample_axes(const Model& model);
+inline constexpr int64_t kAssumedSize = 64;
+
+// By node. Free axes are those of the first batch of `data`, or kAssumedSize if that is null.
 std::map<std::string, int64_t> multiply_adds_on(const Model& model, const Dataset* data);
 
 struct RepairOptions {

@@ -175,7 +175,7 @@ def test_multiply_adds_are_counted_at_the_size_of_the_data(prune, cnn):
     onnx.save(model, cnn)
     result = prune(cnn, {"criterion": "l1", "repair": False}, IMAGES)
     assert result.share("macs") == pytest.approx(0.5, rel=0.02)
-    assert "dynamic axes at 1" in prune(cnn, {}).log
+    assert "dynamic axes at 64" in prune(cnn, {}).log
 
 
 def test_check_counts_the_passes(prune, cnn):
