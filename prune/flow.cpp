@@ -158,7 +158,7 @@ Flow::Value Flow::label_constant(const std::string& name, const Tensor& constant
   Axes axes;
   for (const int64_t size : constant.shape()) {
     Axis axis{{size}};
-    if (size > 1 && is_floating(constant.dtype())) {
+    if (size > 1 && constant.size() > 0 && is_floating(constant.dtype())) {
       axis.lane = axis.source = new_lane(size);
       trace_.constants[axis.lane] = {name, std::ssize(axes), axis.lane};
     }

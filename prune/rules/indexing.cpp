@@ -21,8 +21,8 @@ Axis join(Flow& flow, Axes parts) {
     size = size.is_fixed() && part.size.is_fixed() ? Size{size.factor + part.size.factor}
                                                    : flow.symbols().unknown();
   }
-  if (!has_lane || !size.is_fixed()) {
-    for (const Axis& part : parts) flow.pin(part, "joins them to a dynamic axis");
+  if (!has_lane || !size.is_fixed() || size.factor > kLongestLane) {
+    for (const Axis& part : parts) flow.pin(part, "joins them to a dynamic or very long axis");
     Axis result = flow.plain(size);
     result.input = parts[0].input;
     return result;
@@ -193,7 +193,7 @@ bool gather(Flow& flow) {
 // Padding with a constant makes channels that can go like any others. Updates the two amounts.
 Axis pad_axis(Flow& flow, Axis axis, Size& before, Size& after) {
   const bool is_known = before.is_fixed() && after.is_fixed() && axis.size.is_fixed() &&
-                        std::max(before.factor, after.factor) < kFarEnd &&
+                        std::max(before.factor, after.factor) < kLongestLane &&
                         std::min(before.factor, after.factor) > -kFarEnd;
   const bool adds_channels = is_known && std::min(before.factor, after.factor) >= 0 &&
                              flow.node().text("mode", "constant") == "constant" &&
@@ -271,8 +271,9 @@ bool move_depth(Flow& flow) {
   const Node& node = flow.node();
   Axes x = flow.take(0, 4);
   const int64_t side = node.integer("blocksize", 0);
-  if (side < 1 || side > kFarEnd || !x[1].size.is_fixed()) return false;
+  if (side < 1 || side > kLongestLane || !x[1].size.is_fixed()) return false;
   const int64_t block = side * side;
+  if (x[1].size.factor > kLongestLane / block) return false;
   const auto deepen = [&](Lane shallow) {
     return node.text("mode", "DCR") == "CRD" ? flow.repeat(shallow, block, 1)
                                              : flow.repeat(shallow, 1, block);

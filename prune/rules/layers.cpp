@@ -327,6 +327,7 @@ bool group_norm(Flow& flow) {
   const int64_t count = flow.node().integer("num_groups", 1);
   if (!x || !(*x)[1].size.is_fixed() || count < 1 || (*x)[1].size.factor % count != 0) return false;
   Axis& channels = (*x)[1];
+  if (std::max(count, channels.size.factor) > kLongestLane) return false;
   const Axis groups{{count}, flow.new_lane(count)};
   const Lane spread = flow.repeat(groups.lane, channels.size.factor / count, 1);
   channels = flow.tie(channels, {channels.size, spread});

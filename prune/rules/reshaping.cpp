@@ -7,9 +7,6 @@
 namespace wring {
 namespace {
 
-// No dense layer has more inputs than this, and a lane's memory grows with its length.
-constexpr int64_t kLongestLane = int64_t{1} << 21U;
-
 Size total(std::span<const Axis> axes) {
   Size product;
   for (const Axis& axis : axes) product = product * axis.size;

@@ -4,6 +4,9 @@
 
 namespace wring {
 
+// Of a lane that no constant backs. No dense layer has more inputs, and it costs memory.
+constexpr int64_t kLongestLane = int64_t{1} << 21U;
+
 // Carries the lanes of a node's inputs to its outputs. False if it cannot follow this node.
 using Rule = bool (*)(Flow& flow);
 // By operator. One outside ONNX's own domain goes by "domain.Operator".

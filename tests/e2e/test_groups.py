@@ -26,6 +26,7 @@ def run(path, inputs):
 
 def cut_half(path, inputs, seed=0):
     """Checks the cut model against the masked one, and gives the groups by name."""
+    np.savez(path.parent / "inputs.npz", **inputs)
     command = [PROGRAM, path, path.parent, str(seed)]
     process = subprocess.run(command, capture_output=True, text=True, check=False)
     assert process.returncode == 0, process.stderr
@@ -98,3 +99,14 @@ def test_inspect_lists_the_groups(wring, classifier):
         "conv2 16 channels",
         "head 10 channels whole: it reaches the model's output 'scores'",
     ]
+
+
+def test_a_declared_size_allocates_nothing(wring, write_model):
+    path = write_model(
+        """g (float[1, 4] x, float[1, 1000000000000] long) => (float[1, ?] y) {
+            [layer] a = MatMul(x, w)
+            y = Concat<axis = 1>(a, long)
+        }""",
+        {"w": (4, 4)},
+    )
+    assert "very long axis" in wring("inspect", path).stdout
