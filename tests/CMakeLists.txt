@@ -33,6 +33,6 @@ target_link_libraries(dump_batches PRIVATE core_data)
 
 # Cuts and masks the same random units of a model, for them to compare.
 add_executable(cut_groups support/cut_groups.cpp)
-target_link_libraries(cut_groups PRIVATE prune nlohmann_json::nlohmann_json)
+target_link_libraries(cut_groups PRIVATE core_data prune nlohmann_json::nlohmann_json)
 
 target_compile_definitions(coordinator_test PRIVATE WRING_SOURCE_DIR="${PROJECT_SOURCE_DIR}")

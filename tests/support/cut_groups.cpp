@@ -1,5 +1,6 @@
 // cut_groups MODEL FOLDER SEED keeps a random half of every group that can be cut. It writes
-// cut.onnx and masked.onnx into FOLDER, and prints a JSON account of the groups and the costs.
+// cut.onnx and masked.onnx into FOLDER, and prints a JSON account of the groups, and of the costs
+// of a run on FOLDER/inputs.npz.
 // cut_groups MODEL prints only the seconds that finding the groups takes.
 #include <fmt/format.h>
 
@@ -7,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "core/data/npz.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/cost.h"
 #include "core/tensor/layout.h"
@@ -51,7 +53,8 @@ nlohmann::json cut_half(Model model, const std::filesystem::path& folder, uint64
   const KeptUnits kept = choose_half(groups, seed);
   const Model smaller = cut(model, groups, kept);
   save_onnx(smaller, folder / "cut.onnx");
-  save_onnx(apply_masks(model, unit_masks(model, groups, kept)), folder / "masked.onnx");
+  const Model masked = apply_masks(model, unit_masks(model, groups, kept));
+  save_onnx(masked, folder / "masked.onnx");
 
   nlohmann::json account{{"groups", nlohmann::json::array()}};
   std::vector<int64_t> counts;
@@ -64,12 +67,11 @@ nlohmann::json cut_half(Model model, const std::filesystem::path& folder, uint64
                                  {"granularity", group.granularity},
                                  {"whole_because", group.whole_because}});
   }
-  const auto before = count_multiply_adds(model);
-  const CutCost cost(model, groups, before);
+  const NamedTensors inputs = read_npz(folder / "inputs.npz");
+  // The masked model's, since values decide the length of synthesized speech.
+  const CutCost cost(model, groups, count_multiply_adds(masked, inputs));
   int64_t multiply_adds = 0;
-  for (const auto& [node, count] : count_multiply_adds(smaller)) {
-    if (before.contains(node)) multiply_adds += count;
-  }
+  for (const auto& [node, count] : count_multiply_adds(smaller, inputs)) multiply_adds += count;
   account["predicted"] = {cost.multiply_adds(counts), cost.parameters(counts)};
   account["counted"] = {multiply_adds,
                         count_parameters(smaller) + count_int32(model) - count_int32(smaller)};
