@@ -170,15 +170,21 @@ GroupChoice by_ratio(const Group& group, double ratio, std::optional<int64_t> al
 std::vector<std::string> allocation_names() { return {"uniform", "global", "sensitivity"}; }
 
 PruneSettings read_prune_settings(const Settings& keys) {
-  PruneSettings settings{.selection = read_selection(keys), .where = keys.where()};
+  PruneSettings settings =
+      read_prune_method(keys, keys["mode"].choice({"cut", "mask"}, "cut") == "mask");
   read_amount(keys, settings);
+  return settings;
+}
+
+PruneSettings read_prune_method(const Settings& keys, bool masks_only) {
+  PruneSettings settings{
+      .selection = read_selection(keys), .masks_only = masks_only, .where = keys.where()};
   settings.criterion = read_or_auto<Criterion>(keys["criterion"], criterion_names());
   if (settings.criterion.value_or(Criterion::kTaylor) == Criterion::kTaylor) {
     settings.use_labels = keys["use_labels"].flag(settings.use_labels);
   } else {
     refuse(keys, {"use_labels"}, "only `criterion: taylor` reads labels; remove this");
   }
-  settings.masks_only = keys["mode"].choice({"cut", "mask"}, "cut") == "mask";
   read_repair(keys, settings);
   return settings;
 }

@@ -47,6 +47,8 @@ struct PruneSettings {
 };
 
 PruneSettings read_prune_settings(const Settings& keys);
+// All but how much to prune and `mode`, for a step that decides those itself.
+PruneSettings read_prune_method(const Settings& keys, bool masks_only = false);
 
 // What the recipe makes of one group.
 struct GroupChoice {

@@ -131,7 +131,9 @@ class Pruning {
           settings_.where, kAssumedSize));
     }
     if (analysis_) analysis_->check_weights();
-    const auto [method, scores] = score(context);
+    const auto [criterion, scores] = score_for_pruning(model_, groups_, settings_, context);
+    const Method method =
+        choose_method(settings_, context.calibration != nullptr, criterion == Criterion::kTaylor);
     std::optional<Sensitivity> sensitivity;
     std::vector<LossCurve> losses;
     if (analysis_) {
@@ -194,25 +196,6 @@ class Pruning {
     const size_t shown = prunable == groups_.groups.end() ? 0 : prunable - groups_.groups.begin();
     throw InputError("{}: this step would prune nothing. For '{}', the reason is: {}",
                      settings_.where, groups_.groups[shown].name, choices_[shown].whole_because);
-  }
-
-  std::pair<Method, UnitScores> score(const StepContext& context) const {
-    const auto by = [&](const Method& method) {
-      const ScoreOptions options{method.criterion, settings_.use_labels, context.seed};
-      return std::pair(method,
-                       score_units(model_, groups_, options, context.calibration, context.worker));
-    };
-    try {
-      return by(choose_method(settings_, context.calibration != nullptr));
-    } catch (const NoGradient& error) {
-      if (settings_.criterion) {
-        throw InputError("{}: `criterion: taylor` needs gradients: {}; choose another criterion",
-                         settings_.where, error.what());
-      }
-      log_warning(fmt::format("{}: scoring by the weights alone, for want of gradients: {}",
-                              settings_.where, error.what()));
-      return by(choose_method(settings_, true, false));
-    }
   }
 
   int64_t budgeted_cost(const UnitCounts& counts) const {
@@ -382,6 +365,26 @@ class UnmaskStep : public Step {
 };
 
 }  // namespace
+
+ScoredUnits score_for_pruning(const Model& model, const ChannelGroups& groups,
+                              const PruneSettings& settings, const StepContext& context) {
+  const auto by = [&](const Method& method) {
+    const ScoreOptions options{method.criterion, settings.use_labels, context.seed};
+    return ScoredUnits{method.criterion,
+                       score_units(model, groups, options, context.calibration, context.worker)};
+  };
+  try {
+    return by(choose_method(settings, context.calibration != nullptr));
+  } catch (const NoGradient& error) {
+    if (settings.criterion) {
+      throw InputError("{}: `criterion: taylor` needs gradients: {}; choose another criterion",
+                       settings.where, error.what());
+    }
+    log_warning(fmt::format("{}: scoring by the weights alone, for want of gradients: {}",
+                            settings.where, error.what()));
+    return by(choose_method(settings, true, false));
+  }
+}
 
 std::unique_ptr<Step> make_prune_step(const Settings& settings, const Target& /*target*/) {
   const Settings masks = settings["masks"];

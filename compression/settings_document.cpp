@@ -188,6 +188,20 @@ void SettingsDocument::set_text(const std::string& key, const std::string& text,
   value.children.clear();
 }
 
+void SettingsDocument::replace_step(size_t index, const std::string& steps) {
+  SettingsValue replacement;
+  replacement.source = root_->source;
+  parse_yaml(steps, replacement);
+  SettingsValue& list = *root_->find(kStepsKey);
+  const auto replaced = std::next(list.children.begin(), static_cast<std::ptrdiff_t>(index));
+  list.children.splice(list.children.erase(replaced), replacement.children);
+  size_t position = 0;
+  for (SettingsValue& step : list.children) {
+    step.parent = &list;
+    step.key = std::to_string(position++);
+  }
+}
+
 void SettingsDocument::read(const std::function<void(const Settings&)>& reader) {
   std::vector<const SettingsValue*> unread;
   try {

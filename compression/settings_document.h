@@ -23,6 +23,9 @@ class SettingsDocument {
   void set_text(const std::string& key, const std::string& text,
                 const std::filesystem::path& folder);
 
+  // Puts a YAML list of steps, which may be empty, in the place of the recipe's step `index`.
+  void replace_step(size_t index, const std::string& steps);
+
   // Gives `reader` the top level, then rejects any key that it did not ask for. If it throws, a key
   // that is plainly misspelt is reported instead, as the likely cause.
   void read(const std::function<void(const Settings&)>& reader);

@@ -5,6 +5,7 @@
 #include "compression/quantize_embeddings_step.h"
 #include "compression/quantize_step.h"
 #include "compression/quantize_weights_step.h"
+#include "compression/search_step.h"
 #include "compression/sparsify_step.h"
 #include "compression/subnet_step.h"
 #include "compression/train_step.h"
@@ -26,7 +27,8 @@ const std::vector<StepKind>& registry() {
                                             {"train", make_train_step},
                                             {"distill", make_distill_step},
                                             {"sparsify", make_sparsify_step},
-                                            {"subnet", make_subnet_step}};
+                                            {"subnet", make_subnet_step},
+                                            {"search", make_search_step}};
   return kKinds;
 }
 

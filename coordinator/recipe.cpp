@@ -95,15 +95,17 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   return recipe;
 }
 
-}  // namespace
+// `replaced` holds lists of steps, by the index of the step whose place they take, last first.
+using Replacements = std::map<size_t, std::string, std::greater<>>;
 
-Recipe read_recipe(const RecipeSource& source) {
+Recipe read_edited(const RecipeSource& source, const Replacements& replaced) {
   const std::filesystem::path file = source.working_folder / source.file;
   SettingsDocument document(source.text, source.file,
                             std::filesystem::weakly_canonical(file.parent_path()));
   for (const std::string& assignment : source.overrides) {
     document.set(assignment, source.working_folder);
   }
+  for (const auto& [index, steps] : replaced) document.replace_step(index, steps);
   if (!source.output.empty()) document.set_text("output", source.output, source.working_folder);
 
   Recipe recipe;
@@ -115,17 +117,27 @@ Recipe read_recipe(const RecipeSource& source) {
   return recipe;
 }
 
+}  // namespace
+
+Recipe read_recipe(const RecipeSource& source) { return read_edited(source, {}); }
+
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records) {
   RecipeSource source{.file = recipe.file,
                       .text = recipe.filled_in,
                       .working_folder = recipe.output,
                       .output = (recipe.output / "").parent_path().string() + "-plain"};
+  Replacements replaced;
   for (size_t step = 0; step < records.size(); ++step) {
     for (const auto& [key, value] : records[step].outcome.settled) {
-      source.overrides.push_back(fmt::format("steps.{}.{}={}", step, key, value));
+      if (key.empty()) {
+        replaced[step] = value;
+      } else {
+        source.overrides.push_back(fmt::format("steps.{}.{}={}", step, key, value));
+      }
     }
   }
-  return source.overrides.empty() ? "" : read_recipe(source).filled_in;
+  return source.overrides.empty() && replaced.empty() ? ""
+                                                      : read_edited(source, replaced).filled_in;
 }
 
 }  // namespace wring
