@@ -12,11 +12,10 @@ namespace wring {
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : method_(std::move(model), options, context.target, reuse) {
-  if (options.dynamic) return;
-  stats_ =
-      context.worker.collect(method_.calibration_model(), *context.calibration, method_.requests());
-}
+    : method_(std::move(model), options, context.target, reuse,
+              [&](const Model& observed, const std::vector<StatsRequest>& requests) {
+                return context.worker.collect(observed, *context.calibration, requests);
+              }) {}
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
   QuantizedModel result =
@@ -41,8 +40,14 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
         "model, or remove this step to evaluate it as it is",
         where, op);
   }
+  int passes = 0;
+  const auto count_pass = [&](const Model&, const std::vector<StatsRequest>&) {
+    ++passes;
+    return StatsByTensor();
+  };
   QuantizedModel result =
-      PostTrainingQuantization(std::move(model), options, target, Reuse::kNone).sketch(options);
+      PostTrainingQuantization(std::move(model), options, target, Reuse::kNone, count_pass)
+          .sketch(options);
   const auto quantized = std::ranges::count_if(result.layers, &LayerOutcome::compressed);
   if (quantized == 0) refuse_idle_step(result.layers, where);
   const int rounding_passes = plan_adaround(result, options);
@@ -53,7 +58,7 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
               settings.weight_bits, settings.activation_bits, result.activations.size(),
               options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator,
               rounding_passes > 0 ? ", AdaRound" : ""),
-          .calibration_passes = options.dynamic ? 0 : 1 + rounding_passes,
+          .calibration_passes = passes + rounding_passes,
           .layers = std::move(result.layers)};
 }
 

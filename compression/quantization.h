@@ -8,23 +8,20 @@
 // Post-training quantization with its passes over the data, for the steps that build on it.
 namespace wring {
 
-// One pass over the calibration data, from which a model can be quantized in many ways.
+// The passes over the calibration data, after which a model can be quantized in many ways.
 class Calibration {
  public:
   // A collective. With Reuse::kNone, finish() must be given these same options.
   Calibration(Model model, const QuantizeOptions& options, const StepContext& context, Reuse reuse);
 
   // Runs no model, and threads may call it at once. See PostTrainingQuantization::finish().
-  QuantizedModel finish(const QuantizeOptions& options) const {
-    return method_.finish(options, stats_);
-  }
+  QuantizedModel finish(const QuantizeOptions& options) const { return method_.finish(options); }
 
-  // The float model that was calibrated: simplified, with its nodes' names kept.
+  // The float model that was calibrated: simplified and equalized, with its nodes' names kept.
   const Model& float_model() const { return method_.calibration_model(); }
 
  private:
   PostTrainingQuantization method_;
-  StatsByTensor stats_;
 };
 
 // A collective: every stage that `options` asks for.

@@ -52,7 +52,9 @@ std::string read_activations(const Settings& value, bool symmetric, const Target
 }
 
 void read_activation_settings(const Settings& keys, const Target& target, LayerSettings& settings) {
-  settings.calibrator = keys["calibrator"].choice(calibrator_names(), settings.calibrator);
+  std::vector<std::string> calibrators = calibrator_names();
+  calibrators.emplace_back(kMeasuredCalibrator);
+  settings.calibrator = keys["calibrator"].choice(calibrators, settings.calibrator);
   settings.percentile = keys["percentile"].real(0, 100, settings.percentile);
   if (settings.percentile < 50) {
     keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
@@ -133,6 +135,29 @@ void read_adaround_options(const Settings& keys, QuantizeOptions& options) {
       keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
 }
 
+Equalization read_equalization(const Settings& value, bool dynamic) {
+  if (!value.present() || value.is_flag()) {
+    return value.flag(false) ? Equalization::kExact : Equalization::kNone;
+  }
+  if (value.text() != "calibrated") {
+    value.fail(fmt::format("expected true, false or calibrated, but got '{}'", value.text()));
+  }
+  if (dynamic) value.fail("`activations: dynamic` calibrates nothing; use `equalize: true`");
+  return Equalization::kCalibrated;
+}
+
+void read_smoothing(const Settings& value, QuantizeOptions& options) {
+  if (value.is_number()) {
+    options.smooth = Smoothing::kLayers;
+    options.smoothing_alpha = value.real(0, 1);
+  } else if (value.is_flag()) {
+    options.smooth = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
+  } else if (value.text("products") != "products") {
+    value.fail(fmt::format("expected true, false, products, or an alpha from 0 to 1, but got '{}'",
+                           value.text()));
+  }
+}
+
 }  // namespace
 
 std::vector<Mention> read_mentions(const Settings& list) {
@@ -148,13 +173,16 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
   options.settings = read_layer_settings(keys, {}, options.dynamic, target);
   options.ops = read_ops(keys["ops"], options.dynamic, target);
   if (options.dynamic) {
-    refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie"});
+    refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
+    options.smooth = Smoothing::kNone;
   } else {
     options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+    read_smoothing(keys["smooth"], options);
     options.full = keys["full"].flag(options.full);
     options.attention = keys["attention"].flag(options.attention);
     options.ties = read_ties(keys["tie"]);
   }
+  options.equalize = read_equalization(keys["equalize"], options.dynamic);
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {

@@ -9,6 +9,9 @@
 namespace wring {
 namespace {
 
+// Masks are written as -1e9 or beyond, and no trained activation comes near.
+constexpr float kMaskMagnitude = 1e9F;
+
 // Sets of tensors, each known by one of its members.
 class Groups {
  public:
@@ -27,8 +30,8 @@ class Groups {
 
 class GridChooser {
  public:
-  GridChooser(const Placement& placement, const PlacementInput& input, const StatsByTensor& stats)
-      : tensors_(placement.tensors), in_(input), stats_(stats) {
+  GridChooser(const Placement& placement, const PlacementInput& input, const Observations& seen)
+      : tensors_(placement.tensors), in_(input), seen_(seen) {
     for (const auto& [name, placed] : tensors_) {
       if (!placed.copy_of.empty() && same_format(name, placed.copy_of)) {
         groups_.join(name, placed.copy_of);
@@ -44,7 +47,7 @@ class GridChooser {
       // What a MaxPool drops, nobody reads; only its copy's range matters.
       if (copied_.contains(name) && is_only_copied(name)) continue;
       Interval& range = ranges[groups_.leader(name)];
-      range = range.hull(calibrate(name, placed.settings));
+      range = range.hull(calibrated_range(name, placed.settings, in_, seen_));
     }
     std::map<std::string, Quantizer> shared = given_grids(ranges);
     for (const auto& [leader, range] : ranges) {
@@ -60,10 +63,7 @@ class GridChooser {
 
  private:
   GridFormat format(const std::string& tensor) const {
-    const LayerSettings& settings = tensors_.at(tensor).settings;
-    const Symmetry asked = settings.symmetric ? Symmetry::kSymmetric : Symmetry::kAsymmetric;
-    return {in_.target.activation_type, settings.activation_bits,
-            in_.target.needs_symmetric_activations ? Symmetry::kSigned : asked};
+    return grid_format(tensors_.at(tensor).settings, in_.target);
   }
 
   bool same_format(const std::string& a, const std::string& b) const {
@@ -91,24 +91,10 @@ class GridChooser {
     }
   }
 
-  Interval calibrate(const std::string& tensor, const LayerSettings& settings) const {
-    if (const Tensor* constant = in_.index.constant(tensor)) {
-      return {reduce(ReduceOp::kMin, *constant, all_axes(*constant)).item<double>(),
-              reduce(ReduceOp::kMax, *constant, all_axes(*constant)).item<double>()};
-    }
-    const TensorStats& stats = stats_.at(tensor);
-    const Distribution values(stats.histogram, relevant_values(tensor, in_.index));
-    if (values.range().magnitude() == 0) return {0, 0};
-    const Interval chosen = find_calibrator(settings.calibrator)
-                                .choose({stats, values, format(tensor), settings.percentile});
-    // A percentile of a tensor that is nearly always zero would keep nothing.
-    return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
-  }
-
   // With a scale alone, zero keeps the place among the codes that calibration gave it.
   Grid given_grid(const GivenScale& given, const Interval& calibrated) const {
-    const GridFormat grid_format = format(given.tensor.text);
-    Grid grid = fit_grid(given.range.value_or(calibrated), grid_format);
+    const GridFormat own_format = format(given.tensor.text);
+    Grid grid = fit_grid(given.range.value_or(calibrated), own_format);
     if (given.range) return grid;
     if (given.scales.size() != 1) {
       throw InputError("{}: an activation has one scale, not {}", given.tensor.where,
@@ -116,7 +102,7 @@ class GridChooser {
     }
     grid.scale = given.scales[0];
     const IntegerRange allowed =
-        grid_format.symmetry == Symmetry::kSigned ? IntegerRange{0, 0} : grid.codes;
+        own_format.symmetry == Symmetry::kSigned ? IntegerRange{0, 0} : grid.codes;
     grid.zero_point = given.zero_point.value_or(grid.zero_point);
     if (grid.zero_point < allowed.lowest || grid.zero_point > allowed.highest) {
       throw InputError("{}: on {}, the zero point must be from {} to {}", given.tensor.where,
@@ -145,12 +131,52 @@ class GridChooser {
 
   const std::map<std::string, PlacedTensor>& tensors_;
   const PlacementInput& in_;
-  const StatsByTensor& stats_;
+  const Observations& seen_;
   Groups groups_;
   std::set<std::string> copied_;
 };
 
 }  // namespace
+
+GridFormat grid_format(const LayerSettings& settings, const Target& target) {
+  const Symmetry asked = settings.symmetric ? Symmetry::kSymmetric : Symmetry::kAsymmetric;
+  return {target.activation_type, settings.activation_bits,
+          target.needs_symmetric_activations ? Symmetry::kSigned : asked};
+}
+
+std::string unfitness(const TensorStats& stats) {
+  const Histogram& histogram = stats.histogram;
+  if (finite_count(histogram) == 0) {
+    return histogram.nans + histogram.infinities > 0
+               ? "was never finite on the calibration data"
+               : "was never computed, or was always empty, on the calibration data";
+  }
+  return std::max(-histogram.min, histogram.max) >= kMaskMagnitude
+             ? "holds values as large as a mask's"
+             : "";
+}
+
+Interval calibrated_range(const std::string& tensor, const LayerSettings& settings,
+                          const PlacementInput& input, const Observations& seen) {
+  if (const Tensor* constant = input.index.constant(tensor)) {
+    return {reduce(ReduceOp::kMin, *constant, all_axes(*constant)).item<double>(),
+            reduce(ReduceOp::kMax, *constant, all_axes(*constant)).item<double>()};
+  }
+  if (seen.ranges.contains(tensor)) return seen.ranges.at(tensor);
+  const TensorStats& stats = seen.stats.at(tensor);
+  const Distribution values(stats.histogram, relevant_values(tensor, input.index));
+  if (values.range().magnitude() == 0) return {0, 0};
+  std::string calibrator = settings.calibrator;
+  if (calibrator == kMeasuredCalibrator) {
+    calibrator = seen.calibrators.contains(tensor) ? seen.calibrators.at(tensor)
+                                                   : LayerSettings().calibrator;
+  }
+  const Interval chosen =
+      find_calibrator(calibrator)
+          .choose({stats, values, grid_format(settings, input.target), settings.percentile});
+  // A percentile of a tensor that is nearly always zero would keep nothing.
+  return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
+}
 
 Interval relevant_values(const std::string& tensor, const GraphIndex& index) {
   Interval relevant = Interval::everything();
@@ -166,8 +192,8 @@ Interval relevant_values(const std::string& tensor, const GraphIndex& index) {
 
 std::map<std::string, Quantizer> choose_activation_grids(const Placement& placement,
                                                          const PlacementInput& input,
-                                                         const StatsByTensor& stats) {
-  return GridChooser(placement, input, stats).choose();
+                                                         const Observations& seen) {
+  return GridChooser(placement, input, seen).choose();
 }
 
 }  // namespace wring

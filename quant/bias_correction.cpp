@@ -44,14 +44,10 @@ Tensor discount_padding(Tensor filters, const Node& conv, const TensorStats& inp
 
 std::optional<BiasCorrection> BiasCorrection::find(const Node& node, const WeightedLayer& layer,
                                                    const GraphIndex& index) {
-  if (node.op == "ConvTranspose" || layer.weight_input != 1 || !layer.channel_axis ||
-      node.integer("transA", 0) != 0) {
-    return std::nullopt;
-  }
+  if (!data_channel_axis(node, layer)) return std::nullopt;
   BiasCorrection correction;
   correction.node_ = &node;
   correction.layer_ = layer;
-  correction.channel_axis_ = node.op == "Conv" ? 1 : -1;
   correction.reader_ = &node;
   correction.bias_ = channel_bias(node, layer, index);
 

@@ -16,20 +16,16 @@ class BiasCorrection {
   static std::optional<BiasCorrection> find(const Node& node, const WeightedLayer& layer,
                                             const GraphIndex& index);
 
-  // The axis of the layer's data along which it needs means.
-  int64_t channel_axis() const { return channel_axis_; }
-
   // The node that reads the bias, the layer or an Add after it, and as which input.
   const Node& reader() const { return *reader_; }
   size_t reader_input() const { return reader_input_; }
 
-  // The new bias; undefined if the input's means are not known.
+  // The new bias; undefined if the input's means, along data_channel_axis(), are not known.
   Tensor correct(const Quantizer& weights, const TensorStats& input) const;
 
  private:
   const Node* node_ = nullptr;
   WeightedLayer layer_;
-  int64_t channel_axis_ = 0;
   const Node* reader_ = nullptr;
   size_t reader_input_ = 2;
   Tensor bias_;

@@ -95,6 +95,27 @@ std::optional<WeightedLayer> find_weights(const Node& node, const GraphIndex& in
   return layer;
 }
 
+std::optional<int64_t> data_channel_axis(const Node& node, const WeightedLayer& layer) {
+  if (node.op == "ConvTranspose" || layer.weight_input != 1 || !layer.channel_axis ||
+      node.integer("transA", 0) != 0) {
+    return std::nullopt;
+  }
+  return node.op == "Conv" ? 1 : -1;
+}
+
+std::optional<Interval> clamp_bounds(const Node& node, const GraphIndex& index) {
+  if (node.op != "Relu" && node.op != "Clip") return std::nullopt;
+  Interval bounds = Interval::everything();
+  if (node.op == "Relu") bounds.low = 0;
+  for (const auto& [input, bound] : {std::pair(1, &bounds.low), std::pair(2, &bounds.high)}) {
+    if (node.input(input).empty()) continue;
+    const Tensor* value = index.constant(node.input(input));
+    if (value == nullptr) return std::nullopt;
+    *bound = value->item<double>();
+  }
+  return bounds;
+}
+
 Tensor channel_bias(const Node& node, const WeightedLayer& layer, const GraphIndex& index) {
   if (node.op == "MatMul" || layer.weight_input != 1 || node.real("alpha", 1) != 1 ||
       node.real("beta", 1) != 1) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/graph/index.h"
+#include "quant/grid.h"
 
 namespace wring {
 
@@ -41,6 +42,13 @@ bool is_dilated(const Node& node);
 
 // Absent unless the node is a product with a constant operand.
 std::optional<WeightedLayer> find_weights(const Node& node, const GraphIndex& index);
+
+// The axis of the layer's data that holds its input channels: 1 or -1. Absent for the rarer forms,
+// such as a ConvTranspose or weights that come first.
+std::optional<int64_t> data_channel_axis(const Node& node, const WeightedLayer& layer);
+
+// Absent unless the node is a Relu, or a Clip with constant bounds.
+std::optional<Interval> clamp_bounds(const Node& node, const GraphIndex& index);
 
 // The layer's own bias as a vector over its output channels: zeros if it has none, and undefined if
 // what it has, or could have, is not such a constant.

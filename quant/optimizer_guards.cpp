@@ -1,26 +1,16 @@
 #include "quant/optimizer_guards.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <optional>
 #include <unordered_set>
 #include <utility>
 
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/tensor/math.h"
 #include "quant/layer.h"
 
 namespace wring {
 namespace {
-
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
-struct Bounds {
-  float low;
-  float high;
-};
 
 bool has_op(const Node* node, std::string_view op) { return node != nullptr && node->op == op; }
 
@@ -42,7 +32,6 @@ class Guard {
 
   void edit(Graph& graph) {
     for (Node& node : graph.nodes) {
-      if (node.op == "QuantizeLinear") clamp_codes(node, graph);
       if (node.op == "AveragePool" && !is_dilated(node)) node.attributes.erase("dilations");
       if (!dequantized_.contains(node.input(0))) continue;
       if (must_not_see_quantizer(node)) {
@@ -113,53 +102,13 @@ class Guard {
     if (is_clamp(reader)) {
       const std::string& clamped = reader->outputs[0];
       return !index_.uses(clamped).empty() &&
-             !(bounds_of(*reader) && has_op(index_.sole_consumer(clamped), "QuantizeLinear"));
+             !(clamp_bounds(*reader, index_) &&
+               has_op(index_.sole_consumer(clamped), "QuantizeLinear"));
     }
     const std::optional<Shape> shape = known_shape(model_, output);
     return product.op == "MatMul" && reader->op == "Add" && shape &&
            known_shape(model_, product.inputs[1]).value_or(Shape(2)).size() == 2 &&
            (shape->size() == 2 || std::ranges::none_of(*shape, [](int64_t n) { return n < 0; }));
-  }
-
-  // Of a Relu or Clip, if they are constant.
-  std::optional<Bounds> bounds_of(const Node& clamp) const {
-    Bounds bounds{clamp.op == "Relu" ? 0 : -kInfinity, kInfinity};
-    for (const auto& [input, bound] : {std::pair(1, &bounds.low), std::pair(2, &bounds.high)}) {
-      if (clamp.input(input).empty()) continue;
-      const Tensor* value = index_.constant(clamp.input(input));
-      if (value == nullptr) return std::nullopt;
-      *bound = value->item<float>();
-    }
-    return bounds;
-  }
-
-  // A layer fuses across a Relu or Clip only if the quantizer after it saturates at its bounds.
-  // Rounding is monotonic, so any other can as well clamp the codes.
-  void clamp_codes(Node& quantize, Graph& graph) {
-    const Node* clamp = index_.producer(quantize.inputs[0]);
-    if (!is_clamp(clamp) || index_.sole_consumer(quantize.inputs[0]) == nullptr) return;
-    const Node* layer = index_.producer(clamp->inputs[0]);
-    const std::optional<Bounds> bounds = bounds_of(*clamp);
-    if (!bounds || layer == nullptr || !dequantized_.contains(layer->input(0))) return;
-
-    const auto scale = index_.constant(quantize.inputs[1])->item<float>();
-    const Tensor& zero_point = *index_.constant(quantize.inputs[2]);
-    const IntegerRange all = range_of(zero_point.dtype());
-    const auto code = [&](float value) {
-      return static_cast<int64_t>(
-          std::clamp(std::nearbyint(value / scale) + zero_point.item<float>(),
-                     static_cast<float>(all.lowest), static_cast<float>(all.highest)));
-    };
-    const IntegerRange kept{code(bounds->low), code(bounds->high)};
-    if (kept == all) return;
-    const auto constant = [&](const char* suffix, int64_t value) {
-      std::string name = names_.make(clamp->outputs[0] + suffix);
-      (graph.constants[name] = cast(Tensor::scalar(value), zero_point.dtype())).freeze();
-      return name;
-    };
-    quantize.inputs[0] = clamp->inputs[0];
-    append(quantize, "Clip", "/unclamped",
-           {constant("/lowest", kept.lowest), constant("/highest", kept.highest)});
   }
 
   const Model& model_;

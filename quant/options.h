@@ -45,6 +45,18 @@ struct SolverOptions {
   double damping = 0.01;  // added to a Gram matrix's diagonal, as a share of that diagonal's mean
 };
 
+// As a calibrator's name: whichever leaves the least error, for each tensor.
+inline constexpr const char* kMeasuredCalibrator = "auto";
+
+enum class Equalization : uint8_t {
+  kNone,
+  kExact,
+  kCalibrated,  // also across a Clip, and moving biases, as far as a pass over the data allows
+};
+
+// Whose inputs may be smoothed.
+enum class Smoothing : uint8_t { kNone, kProducts, kLayers };
+
 struct QuantizeOptions {
   LayerSettings settings;
   std::vector<Override> overrides;  // the last that matches a node decides
@@ -60,6 +72,10 @@ struct QuantizeOptions {
   bool bias_correction = true;
   SolverOptions solver;
   int64_t adaround_iterations = 40;
+  Equalization equalize = Equalization::kNone;
+  Smoothing smooth = Smoothing::kProducts;
+  // Without one, each tensor gets the alpha of least estimated error, or is left as it is.
+  std::optional<double> smoothing_alpha;
   // Layers' inputs are ranged at inference time, to 8 bits, and nothing is calibrated.
   bool dynamic = false;
 };

@@ -40,10 +40,7 @@ class Placer {
       }
     });
     for_each_node(in_.model.graph, [&](const Node& node) {
-      if (!in_.target.integer_ops.contains(node.op) || integer_nodes_.contains(&node) ||
-          !in_.selection.exclusion(node).empty()) {
-        return;
-      }
+      if (!could_join(node)) return;
       if (in_.target.fuses_output_quantizer) {
         bridge(node);
       } else if (node.op == "Add") {
@@ -73,13 +70,7 @@ class Placer {
   // work of.
   const std::string& activated_output(const Node& node) const {
     const Node* next = index_.sole_consumer(node.outputs[0]);
-    const bool is_absorbed =
-        next != nullptr && next->inputs[0] == node.outputs[0] &&
-        (next->op == "Relu" ||
-         (next->op == "Clip" &&
-          std::all_of(next->inputs.begin() + 1, next->inputs.end(), [&](const std::string& bound) {
-            return bound.empty() || index_.constant(bound);
-          })));
+    const bool is_absorbed = next != nullptr && clamp_bounds(*next, index_);
     return is_absorbed ? next->outputs[0] : node.outputs[0];
   }
 
@@ -199,22 +190,36 @@ class Placer {
            });
   }
 
-  // Keeps a chain of integer layers unbroken through, say, a residual Add, at no new rounding.
-  void bridge(const Node& node) {
-    const auto in_integers = [&](const std::string& tensor) { return has_only_integers(tensor); };
+  bool could_join(const Node& node) const {
+    return in_.target.integer_ops.contains(node.op) && !integer_nodes_.contains(&node) &&
+           in_.selection.exclusion(node).empty();
+  }
+
+  // Whether the node stands between quantizers, alone or with the integer operators after it, once
+  // its input `joined` is in integers.
+  bool can_bridge(const Node& node, const std::string& joined) const {
     const auto quantized = [&](const std::string& tensor) {
-      return result_.tensors.contains(tensor) || in_integers(tensor);
+      return tensor == joined || result_.tensors.contains(tensor) || has_only_integers(tensor);
     };
     const std::string& output = activated_output(node);
     if (fragile_.contains(node.name) || !std::ranges::all_of(node.inputs, quantized) ||
-        !std::ranges::any_of(node.inputs, in_integers) || !feeds_quantizer(output) ||
         !unfitness(node.inputs).empty() || !unfitness({output}).empty()) {
-      return;
+      return false;
     }
+    const Node* next = index_.sole_consumer(output);
+    return feeds_quantizer(output) ||
+           (next != nullptr && could_join(*next) && can_bridge(*next, output));
+  }
+
+  // Keeps a chain of integer layers unbroken through, say, a residual Add and the pooling after it.
+  void bridge(const Node& node) {
+    const auto joined = std::ranges::find_if(
+        node.inputs, [&](const std::string& tensor) { return has_only_integers(tensor); });
+    if (joined == node.inputs.end() || !can_bridge(node, *joined)) return;
     for (const std::string& input : node.inputs) {
       add_for_runtime(node, input).readers.insert(node.name);
     }
-    replace_float(node, output);
+    replace_float(node, activated_output(node));
   }
 
   // With only its other input quantized, the runtime adds that into the convolution's accumulator.
@@ -260,5 +265,25 @@ class Placer {
 }  // namespace
 
 Placement place_quantizers(const PlacementInput& input) { return Placer(input).place(); }
+
+WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
+  const LayerSettings& settings = input.selection.settings(*placed.node);
+  const Target& target = input.target;
+  const WeightedLayer& layer = *placed.layer;
+  // A runtime's depthwise kernels serve only one filter a channel.
+  const bool is_plain_depthwise =
+      layer.is_depthwise && layer.weight.dim(0) == placed.node->integer("group", 1);
+  // With signed data the runtime fuses this product, and then fails on a scale for each row.
+  const bool is_fused_first_operand = layer.weight_input == 0 && target.quantizes_float_layers &&
+                                      target.activation_type == DType::kInt8;
+  const bool per_channel =
+      settings.per_channel && !is_fused_first_operand &&
+      (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
+  return {
+      .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
+                        is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
+      .axis = per_channel ? layer.channel_axis : std::nullopt,
+      .clips = settings.clip_weights};
+}
 
 }  // namespace wring

@@ -11,6 +11,7 @@
 #include "quant/options.h"
 #include "quant/selection.h"
 #include "quant/target.h"
+#include "quant/weights.h"
 
 namespace wring {
 
@@ -51,5 +52,8 @@ struct PlacementInput {
 // integers. An operator without weights joins them if the recipe asks, or if it stands between
 // quantizers that are there anyway.
 Placement place_quantizers(const PlacementInput& input);
+
+// Of a layer that is quantized.
+WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input);
 
 }  // namespace wring

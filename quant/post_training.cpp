@@ -6,19 +6,19 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/runtime/simplify.h"
-#include "core/tensor/device.h"
+#include "quant/activation_grids.h"
 #include "quant/bias_correction.h"
 #include "quant/calibrator.h"
+#include "quant/calibrator_trial.h"
+#include "quant/equalization.h"
 #include "quant/insertion.h"
+#include "quant/smoothing.h"
 #include "quant/weights.h"
 
 namespace wring {
 namespace {
 
 using Unfit = std::map<std::string, std::string>;
-
-// Masks are written as -1e9 or beyond, and no trained activation comes near.
-constexpr float kMaskMagnitude = 1e9F;
 
 Model prepared(Model model) {
   widen_to_float32(model);
@@ -41,36 +41,6 @@ std::map<std::string, Quantizer> dynamic_grids(const Placement& placement) {
   std::map<std::string, Quantizer> grids;
   for (const auto& [name, placed] : placement.tensors) grids[name] = quantizer;
   return grids;
-}
-
-std::string unfitness(const Histogram& histogram) {
-  if (finite_count(histogram) == 0) {
-    return histogram.nans + histogram.infinities > 0
-               ? "was never finite on the calibration data"
-               : "was never computed, or was always empty, on the calibration data";
-  }
-  return std::max(-histogram.min, histogram.max) >= kMaskMagnitude
-             ? "holds values as large as a mask's"
-             : "";
-}
-
-WeightFormat weight_format(const PlacedNode& placed, const LayerSettings& settings,
-                           const Target& target) {
-  const WeightedLayer& layer = *placed.layer;
-  // A runtime's depthwise kernels serve only one filter a channel.
-  const bool is_plain_depthwise =
-      layer.is_depthwise && layer.weight.dim(0) == placed.node->integer("group", 1);
-  // With signed data the runtime fuses this product, and then fails on a scale for each row.
-  const bool is_fused_first_operand = layer.weight_input == 0 && target.quantizes_float_layers &&
-                                      target.activation_type == DType::kInt8;
-  const bool per_channel =
-      settings.per_channel && !is_fused_first_operand &&
-      (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
-  return {
-      .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
-                        is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
-      .axis = per_channel ? layer.channel_axis : std::nullopt,
-      .clips = settings.clip_weights};
 }
 
 Quantizer given_weights(const GivenScale& given, const Tensor& weight, const WeightFormat& format) {
@@ -139,23 +109,25 @@ void check_mentions(const Placement& placement, const QuantizeOptions& options) 
 
 std::vector<StatsRequest> requests_for(const Placement& placement, const PlacementInput& in,
                                        Reuse reuse) {
-  if (in.options.dynamic) return {};
   const bool wants_all = reuse == Reuse::kOtherOptions;
   std::map<std::string, StatsRequest> by_tensor;
   for (const auto& [name, placed] : placement.tensors) {
     if (in.index.constant(name) != nullptr) continue;
-    by_tensor[name] = {
-        .tensor = name,
-        .sample_extremes =
-            wants_all || find_calibrator(placed.settings.calibrator).needs_sample_extremes};
+    const std::string& calibrator = placed.settings.calibrator;
+    by_tensor[name] = {.tensor = name,
+                       .sample_extremes = wants_all || calibrator == kMeasuredCalibrator ||
+                                          find_calibrator(calibrator).needs_sample_extremes};
+  }
+  for (const std::string& name : smoothable_tensors(placement, in)) {
+    by_tensor.at(name).channel_spread = true;
   }
   for (const PlacedNode& placed : placement.nodes) {
-    if (!(wants_all || in.options.bias_correction) || !placed.layer) continue;
-    const auto request = by_tensor.find(placed.node->inputs[placed.layer->data_input]);
-    const auto correction = BiasCorrection::find(*placed.node, *placed.layer, in.index);
-    if (correction && request != by_tensor.end() && !request->second.channel_axis) {
-      request->second.channel_axis = correction->channel_axis();
-    }
+    const auto axis = placed.layer ? data_channel_axis(*placed.node, *placed.layer) : std::nullopt;
+    const auto found = axis ? by_tensor.find(placed.node->inputs[0]) : by_tensor.end();
+    if (found == by_tensor.end() || found->second.channel_axis) continue;
+    StatsRequest& request = found->second;
+    request.channel_spread |= wants_all;
+    if (request.channel_spread || in.options.bias_correction) request.channel_axis = axis;
   }
   std::vector<StatsRequest> result;
   result.reserve(by_tensor.size());
@@ -163,37 +135,88 @@ std::vector<StatsRequest> requests_for(const Placement& placement, const Placeme
   return result;
 }
 
-QuantizedModel build(const Placement& placement, const PlacementInput& in,
-                     const std::vector<StatsRequest>& requests, const StatsByTensor& stats,
+// Later tensors may look finite, since a Relu can turn NaN into zero.
+void refuse_non_finite_data(const Placement& placement, const StatsByTensor& stats) {
+  const auto first = std::ranges::find_if(
+      placement.nodes, [](const PlacedNode& placed) { return placed.layer.has_value(); });
+  if (first == placement.nodes.end()) return;
+  const auto found = stats.find(first->node->inputs[first->layer->data_input]);
+  if (found == stats.end()) return;
+  const Histogram& histogram = found->second.histogram;
+  if (finite_count(histogram) > 0 || histogram.nans + histogram.infinities == 0) return;
+  throw InputError(
+      "data.calibration: every value that reached the first layer, '{}', as '{}', was NaN or "
+      "infinite; check the data and its preprocessing",
+      first->node->name, found->first);
+}
+
+// Leaving a layer float can move a quantizer onto a tensor that was not observed.
+Placement place_where_fit(const PlacementInput& input, Unfit& unfit, const StatsByTensor& stats) {
+  while (true) {
+    Placement placement = place_quantizers(input);
+    const size_t known = unfit.size();
+    for (const auto& [name, placed] : placement.tensors) {
+      std::string reason = "was not calibrated";
+      if (const Tensor* constant = input.index.constant(name)) {
+        const TensorStats values = stats_of(*constant);
+        const bool is_finite = values.histogram.nans + values.histogram.infinities == 0;
+        reason = is_finite ? unfitness(values) : "is not finite";
+      } else if (stats.contains(name)) {
+        reason = unfitness(stats.at(name));
+      }
+      if (!reason.empty()) unfit.try_emplace(name, reason);
+    }
+    if (unfit.size() == known) return placement;
+  }
+}
+
+void add_remarks(std::vector<LayerOutcome>& layers, const Remarks& remarks) {
+  for (LayerOutcome& layer : layers) {
+    if (layer.compressed && remarks.contains(layer.name))
+      layer.detail += "; " + remarks.at(layer.name);
+  }
+}
+
+Remarks measured_calibrators(const Placement& placement, const Observations& seen) {
+  Remarks remarks;
+  for (const auto& [tensor, placed] : placement.tensors) {
+    const auto chosen = seen.calibrators.find(tensor);
+    if (placed.settings.calibrator != kMeasuredCalibrator || chosen == seen.calibrators.end())
+      continue;
+    for (const std::string& reader : placed.readers)
+      remarks[reader] = "calibrated by " + chosen->second;
+  }
+  return remarks;
+}
+
+QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
                      bool fits_weights) {
   Decisions decisions;
   decisions.activations =
-      in.options.dynamic ? dynamic_grids(placement) : choose_activation_grids(placement, in, stats);
+      in.options.dynamic ? dynamic_grids(placement) : choose_activation_grids(placement, in, seen);
 
-  std::map<std::string, std::optional<int64_t>> mean_axes;
-  for (const StatsRequest& request : requests) mean_axes[request.tensor] = request.channel_axis;
   std::map<std::pair<std::string, WeightFormat>, Quantizer> fitted;
   for (const PlacedNode& placed : placement.nodes) {
     if (!placed.layer) continue;
     const Node& node = *placed.node;
     const WeightedLayer& layer = *placed.layer;
     const std::string& weight = node.inputs[layer.weight_input];
-    const WeightFormat format = weight_format(placed, in.selection.settings(node), in.target);
+    const WeightFormat format = weight_format(placed, in);
     Quantizer& quantizer = fitted[{weight, format}];
     if (!quantizer.scale.defined()) {
       quantizer = choose_weights(weight, layer.weight, format, in.options.scales, fits_weights);
     }
     decisions.weights[node.name] = quantizer;
 
-    const std::string& data = node.inputs[layer.data_input];
     const auto correction = BiasCorrection::find(node, layer, in.index);
-    if (!in.options.bias_correction || !correction || mean_axes[data] != correction->channel_axis())
-      continue;
+    if (!in.options.bias_correction || !correction) continue;
+    const TensorStats* data = seen.by_channel(node.inputs[0], *data_channel_axis(node, layer));
+    if (data == nullptr) continue;
     // An Add that runs in integers rounds its constant by more than the correction.
     const Node& reader = correction->reader();
     const auto addend = placement.tensors.find(reader.input(correction->reader_input()));
     if (addend != placement.tensors.end() && addend->second.readers.contains(reader.name)) continue;
-    if (const Tensor bias = correction->correct(quantizer, stats.at(data)); bias.defined()) {
+    if (const Tensor bias = correction->correct(quantizer, *data); bias.defined()) {
       decisions.biases[reader.name] = {correction->reader_input(), bias};
     }
   }
@@ -202,10 +225,10 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in,
                         .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {
     const Grid grid = result.activations[name] = as_grid(quantizer);
-    if (!stats.contains(name)) continue;
-    const Histogram& seen = stats.at(name).histogram;
-    result.tensors.push_back(
-        {name, seen.min, seen.max, grid.scale, grid.zero_point, seen.nans + seen.infinities});
+    if (!seen.stats.contains(name)) continue;
+    const Histogram& values = seen.stats.at(name).histogram;
+    result.tensors.push_back({name, values.min, values.max, grid.scale, grid.zero_point,
+                              values.nans + values.infinities});
   }
   for (const PlacedNode& placed : placement.nodes) {
     const bool quantized = placed.left_float.empty();
@@ -227,41 +250,49 @@ Model without_constants(Model model) {
 }  // namespace
 
 PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
-                                                   const Target& target, Reuse reuse)
+                                                   const Target& target, Reuse reuse,
+                                                   const Collect& collect)
     : target_(as_used(target, options)), named_(without_constants(model)) {
   const Selection selection(named_, options);
   model_ = prepared(std::move(model));
+  equalized_ = equalize(model_, options, collect);
   const GraphIndex index(model_.graph);
   const Unfit none;
   const PlacementInput input{model_, index, selection, options, target_, none};
   const Placement placement = place_quantizers(input);
   check_mentions(placement, options);
-  requests_ = requests_for(placement, input, reuse);
+  if (options.dynamic) return;
+
+  const std::vector<StatsRequest> requests = requests_for(placement, input, reuse);
+  seen_.stats = collect(model_, requests);
+  refuse_non_finite_data(placement, seen_.stats);
+  for (const StatsRequest& request : requests) {
+    if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
+  }
+  choose_calibrators(placement, input, collect, seen_);
 }
 
-QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
-                                                const StatsByTensor& stats) const {
-  const Selection selection(named_, options);
-  const GraphIndex index(model_.graph);
+QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options) const {
+  Selection selection(named_, options);
   Unfit unfit;
-  const PlacementInput input{model_, index, selection, options, target_, unfit};
-  if (options.dynamic) return build(place_quantizers(input), input, requests_, {}, true);
-  // Leaving a layer float can move a quantizer onto a tensor that was not observed.
-  while (true) {
-    const Placement placement = place_quantizers(input);
-    const size_t known = unfit.size();
-    for (const auto& [name, placed] : placement.tensors) {
-      std::string reason = "was not calibrated";
-      if (const Tensor* constant = index.constant(name)) {
-        const Histogram histogram = stats_of(*constant).histogram;
-        reason = histogram.nans + histogram.infinities > 0 ? "is not finite" : unfitness(histogram);
-      } else if (stats.contains(name)) {
-        reason = unfitness(stats.at(name).histogram);
-      }
-      if (!reason.empty()) unfit.try_emplace(name, reason);
-    }
-    if (unfit.size() == known) return build(placement, input, requests_, stats, true);
+  const GraphIndex index(model_.graph);
+  const PlacementInput before{model_, index, selection, options, target_, unfit};
+  const Placement planned = place_quantizers(before);
+  Observations seen = seen_;
+  const Smoothed smoothed = smooth(planned, before, seen);
+  for (const std::string& node : smoothed.added_nodes) {
+    selection.exclude(node, "it smooths a layer's input");
   }
+
+  const GraphIndex smoothed_index(smoothed.model.graph);
+  const PlacementInput after{smoothed.model, smoothed_index, selection, options, target_, unfit};
+  const Placement placement =
+      options.dynamic ? place_quantizers(after) : place_where_fit(after, unfit, seen.stats);
+  QuantizedModel result = build(placement, after, seen, true);
+  add_remarks(result.layers, equalized_);
+  add_remarks(result.layers, measured_calibrators(planned, seen_));
+  add_remarks(result.layers, smoothed.remarks);
+  return result;
 }
 
 QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) const {
@@ -270,10 +301,9 @@ QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) 
   const Unfit none;
   const PlacementInput input{model_, index, selection, options, target_, none};
   const Placement placement = place_quantizers(input);
-  const TensorStats ones = stats_of(Tensor::scalar(1.0F));
-  StatsByTensor stats;
-  for (const auto& [name, placed] : placement.tensors) stats[name] = ones;
-  return build(placement, input, requests_, stats, false);
+  Observations unseen;
+  for (const auto& [name, placed] : placement.tensors) unseen.ranges[name] = {0, 1};
+  return build(placement, input, unseen, false);
 }
 
 }  // namespace wring

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/graph/outcome.h"
-#include "quant/activation_grids.h"
+#include "quant/observations.h"
 #include "quant/placement.h"
 
 namespace wring {
@@ -21,36 +21,37 @@ struct QuantizedModel {
       awaiting_adaround;  // layers that ask for it, and so far have nearest rounding
 };
 
-// Which options the statistics are to serve.
+// Which options a calibration is to serve, beside its own.
 enum class Reuse : uint8_t {
   kNone,
-  // Any that quantize no more layers: other bits, calibrators, overrides and remedies, and further
-  // exclusions. Only `dynamic` must stay as it is.
+  // Any that quantize no more layers: other bits, calibrators, overrides, `smooth` and
+  // `bias_correction`, and further exclusions. `dynamic` and `equalize` stay as they were, and
+  // `calibrator: auto` stands for what it was measured to be, or else for the default.
   kOtherOptions,
 };
 
-// Quantizes a model from one pass of statistics: construct it, run calibration_model() to gather
-// requests(), and pass the result to finish(). Threads may share it.
+// A calibrated model, which can be quantized in many ways. Threads may share it.
 class PostTrainingQuantization {
  public:
-  // Throws InputError if the options name what the model lacks.
+  // Makes every pass over the data, with `collect`. Throws InputError if the options name what the
+  // model lacks, or if the data is never finite.
   PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target,
-                           Reuse reuse);
+                           Reuse reuse, const Collect& collect);
 
   const Model& calibration_model() const { return model_; }
-  const std::vector<StatsRequest>& requests() const { return requests_; }
 
-  // A layer whose tensors were not among the requests stays float, with that as its reason.
-  QuantizedModel finish(const QuantizeOptions& options, const StatsByTensor& stats) const;
+  // A layer whose tensors were not calibrated stays float, with that as its reason.
+  QuantizedModel finish(const QuantizeOptions& options) const;
 
-  // As finish(), but quickly and with no data: the right structure, and meaningless scales.
+  // As finish(), but quickly and with no data: meaningless scales, and nothing smoothed.
   QuantizedModel sketch(const QuantizeOptions& options) const;
 
  private:
   Target target_;
   Model named_;  // as the user knows it, for patterns; without its constants
   Model model_;
-  std::vector<StatsRequest> requests_;
+  Remarks equalized_;
+  Observations seen_;
 };
 
 }  // namespace wring

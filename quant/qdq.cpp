@@ -75,36 +75,53 @@ void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
   node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
 }
 
-// The input of the Clip that makes `tensor`, if the grid lies within its bounds; else `tensor`.
-std::string bypass_clip(const std::string& tensor, const Quantizer& quantizer,
-                        const GraphIndex& index) {
-  const Node* clip = index.producer(tensor);
-  if (clip == nullptr || clip->op != "Clip" || index.sole_consumer(tensor) == nullptr)
-    return tensor;
-  const Tensor* low = index.constant(clip->input(1));
-  const Tensor* high = index.constant(clip->input(2));
-  if (low == nullptr || high == nullptr) return tensor;
-  const Interval span = as_grid(quantizer).span();
-  return span.clamped_to({low->item<double>(), high->item<double>()}) == span ? clip->inputs[0]
-                                                                              : tensor;
+// What an activation's QuantizeLinear reads, and the codes that a Clip after it keeps.
+struct Rounding {
+  std::string input;
+  IntegerRange codes;
+};
+
+// A layer fuses across a Relu or Clip only if the quantizer's type saturates at its bounds.
+// Rounding is monotonic, so any other can as well clamp the codes.
+Rounding bypass_clamp(const std::string& tensor, const Quantizer& quantizer, DType type,
+                      const GraphIndex& index, const Target& target) {
+  const Rounding as_it_is{tensor, quantizer.codes};
+  const Node* clamp = index.producer(tensor);
+  const auto bounds = clamp != nullptr ? clamp_bounds(*clamp, index) : std::nullopt;
+  if (!bounds || index.sole_consumer(tensor) == nullptr) return as_it_is;
+  const Node* layer = index.producer(clamp->inputs[0]);
+  const bool must_fuse =
+      target.quantizes_float_layers && layer != nullptr && comes_from_quantizer(layer->input(0), index);
+  if (!must_fuse && quantizer.codes == range_of(type)) return as_it_is;
+
+  const Grid grid = as_grid(quantizer);
+  const auto codes_within = [&](const IntegerRange& limits) {
+    const auto code = [&](double value) {
+      return static_cast<int64_t>(
+          std::clamp(std::nearbyint(static_cast<float>(value) / grid.scale) +
+                         static_cast<float>(grid.zero_point),
+                     static_cast<float>(limits.lowest), static_cast<float>(limits.highest)));
+    };
+    return IntegerRange{code(bounds->low), code(bounds->high)};
+  };
+  if (codes_within(range_of(type)) == range_of(type)) return as_it_is;
+  return {clamp->inputs[0], codes_within(grid.codes)};
 }
 
-std::string write_activation_codes(const std::string& input, const Quantizer& quantizer, DType type,
+std::string write_activation_codes(const std::string& name, const Rounding& rounding, DType type,
                                    const std::string& scale, const std::string& zero,
-                                   const GraphIndex& before, Writer& writer) {
-  const bool is_narrow = quantizer.codes != range_of(type);
-  std::string codes = writer.node(
-      "QuantizeLinear", {is_narrow ? bypass_clip(input, quantizer, before) : input, scale, zero},
-      writer.fresh(input + "/codes"));
-  if (!is_narrow) return codes;
+                                   Writer& writer) {
+  std::string codes =
+      writer.node("QuantizeLinear", {rounding.input, scale, zero}, writer.fresh(name + "/codes"));
+  if (rounding.codes == range_of(type)) return codes;
   // Clipping the integers, not the floats, leaves the layer before free to fuse with its quantizer.
-  const auto bound = [&](const char* name, int64_t code) {
-    return writer.constant(input + name, cast(Tensor::scalar(code), type));
+  const auto bound = [&](const char* suffix, int64_t code) {
+    return writer.constant(name + suffix, cast(Tensor::scalar(code), type));
   };
   return writer.node(
       "Clip",
-      {codes, bound("/lowest", quantizer.codes.lowest), bound("/highest", quantizer.codes.highest)},
-      writer.fresh(input + "/clipped"));
+      {codes, bound("/lowest", rounding.codes.lowest), bound("/highest", rounding.codes.highest)},
+      writer.fresh(name + "/clipped"));
 }
 
 void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Target& target) {
@@ -119,7 +136,8 @@ void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Targ
   std::string codes;
   const Tensor* constant = before.constant(input);
   if (constant == nullptr) {
-    codes = write_activation_codes(input, quantizer, type, scale, zero, before, writer);
+    codes = write_activation_codes(input, bypass_clamp(input, quantizer, type, before, target),
+                                   type, scale, zero, writer);
   } else if (target.stores_float_weights) {
     // Already on the grid, so that the runtime arrives at our codes.
     const std::string rounded =

@@ -15,6 +15,8 @@ class Selection {
   // Throws InputError for a pattern or tensor that the model lacks.
   Selection(const Model& model, const QuantizeOptions& options);
 
+  void exclude(const std::string& node, const std::string& reason) { exclusions_[node] = reason; }
+
   // Why the recipe keeps the node float, or "".
   std::string exclusion(const Node& node) const;
   const LayerSettings& settings(const Node& node) const;

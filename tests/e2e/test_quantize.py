@@ -201,7 +201,9 @@ def test_full_mode_covers_pooling_and_element_wise_operators(quantize, write_mod
     ops = ["Sigmoid", "Mul", "LeakyRelu", "AveragePool", "Add", "Concat", "GlobalAveragePool"]
     kernels = [f"QLinear{op}" for op in ops]
     assert quantize(model, inputs).count(*kernels) == 0
-    assert quantize(model, inputs, {"ops": ["Conv", "LeakyRelu"]}).count(*kernels) == 1
+    # The Sigmoid and the Mul then stand between quantizers.
+    some = quantize(model, inputs, {"ops": ["Conv", "LeakyRelu"]})
+    assert [some.count(kernel) for kernel in kernels] == [1, 1, 1, 0, 0, 0, 0]
     result = quantize(model, inputs, {"full": True})
     assert [result.count(kernel) for kernel in kernels] == [1] * len(ops)
     assert result.sqnr() > 30

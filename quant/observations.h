@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/graph/graph.h"
+#include "core/stats/tensor_stats.h"
+#include "quant/grid.h"
+
+namespace wring {
+
+using StatsByTensor = std::map<std::string, TensorStats>;
+
+// One pass of a model over the calibration data. While a step is only planned, it gives nothing.
+using Collect = std::function<StatsByTensor(const Model&, const std::vector<StatsRequest>&)>;
+
+// What the report is to say of a layer, by its name.
+using Remarks = std::map<std::string, std::string>;
+
+// What is known of a model's activations, by tensor.
+struct Observations {
+  StatsByTensor stats;
+  std::map<std::string, int64_t> channel_axes;     // along which their channels were counted
+  std::map<std::string, std::string> calibrators;  // that `auto` stands for
+  std::map<std::string, Interval> ranges;          // that are settled, and need no calibrator
+
+  // Null unless the tensor's channels were counted along `axis`.
+  const TensorStats* by_channel(const std::string& tensor, int64_t axis) const {
+    const auto counted = channel_axes.find(tensor);
+    return counted != channel_axes.end() && counted->second == axis ? &stats.at(tensor) : nullptr;
+  }
+};
+
+}  // namespace wring
