@@ -85,4 +85,27 @@ void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
   remove_unused(result.model);
 }
 
+void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, const Model& solved) {
+  const Chosen chosen = choose_layers(result, options);
+  const GraphIndex index(solved.graph);
+  const auto input_of = [&](const std::string& node, size_t input) {
+    const auto found = std::ranges::find(solved.graph.nodes, node, &Node::name);
+    return found == solved.graph.nodes.end() ? "" : found->input(input);
+  };
+  for (size_t i = 0; i < chosen.layers.size(); ++i) {
+    const SolvableLayer& layer = chosen.layers[i];
+    const std::string weight = input_of(layer.node.name, 1);
+    const std::optional<Quantizer> grid = find_quantizer(index, weight);
+    if (!grid || grid->scale.to_vector<float>() != chosen.grids[i].scale.to_vector<float>())
+      continue;
+    set_constant_input(result.model, chosen.quantizer_nodes[i], 0,
+                       *index.constant(index.producer(weight)->inputs[0]));
+    if (!layer.bias) continue;
+    if (const Tensor* bias = index.constant(input_of(layer.bias->reader, layer.bias->input))) {
+      set_constant_input(result.model, layer.bias->reader, layer.bias->input, *bias);
+    }
+  }
+  remove_unused(result.model);
+}
+
 }  // namespace wring

@@ -14,4 +14,8 @@ int plan_adaround(QuantizedModel& result, const QuantizeOptions& options);
 void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
                   const StepContext& context);
 
+// A quick estimate of what run_adaround() would make of `result`: each layer takes its weights and
+// bias from `solved`, if it has the same grid there.
+void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, const Model& solved);
+
 }  // namespace wring

@@ -1,6 +1,7 @@
 #include "compression/quantize_settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -158,6 +159,37 @@ void read_smoothing(const Settings& value, QuantizeOptions& options) {
   }
 }
 
+using Keys = std::map<std::string, std::string>;
+
+std::string as_list(const std::vector<Mention>& patterns) {
+  std::vector<std::string> quoted;
+  quoted.reserve(patterns.size());
+  for (const Mention& pattern : patterns) quoted.push_back(fmt::format("{:?}", pattern.text));
+  return fmt::format("[{}]", fmt::join(quoted, ", "));
+}
+
+// The reverse of read_layer_settings.
+Keys layer_keys(const LayerSettings& settings, bool dynamic) {
+  Keys keys{{"weight_bits", fmt::to_string(settings.weight_bits)},
+            {"per_channel", fmt::to_string(settings.per_channel)},
+            {"clip_weights", fmt::to_string(settings.clip_weights)},
+            {"rounding", settings.adaround ? "adaround" : "nearest"}};
+  if (dynamic) return keys;
+  keys.insert({{"calibrator", settings.calibrator},
+               {"percentile", fmt::to_string(settings.percentile)},
+               {"activation_bits", fmt::to_string(settings.activation_bits)},
+               {"activations", settings.symmetric ? "symmetric" : "asymmetric"}});
+  return keys;
+}
+
+std::string as_mapping(const Override& entry, bool dynamic) {
+  std::string text = "{match: " + as_list(entry.patterns);
+  for (const auto& [key, value] : layer_keys(entry.settings, dynamic)) {
+    text += fmt::format(", {}: {}", key, value);
+  }
+  return text + "}";
+}
+
 }  // namespace
 
 std::vector<Mention> read_mentions(const Settings& list) {
@@ -197,6 +229,23 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
   }
   return options;
+}
+
+Keys options_as_keys(const QuantizeOptions& options) {
+  Keys keys = layer_keys(options.settings, options.dynamic);
+  std::vector<std::string> overrides;
+  overrides.reserve(options.overrides.size());
+  for (const Override& entry : options.overrides)
+    overrides.push_back(as_mapping(entry, options.dynamic));
+  keys["overrides"] = fmt::format("[{}]", fmt::join(overrides, ", "));
+  keys["exclude"] = as_list(options.exclude);
+  keys["equalize"] = options.equalize == Equalization::kCalibrated
+                         ? "calibrated"
+                         : fmt::to_string(options.equalize == Equalization::kExact);
+  if (options.dynamic) return keys;
+  keys["bias_correction"] = fmt::to_string(options.bias_correction);
+  if (options.smooth == Smoothing::kLayers && !options.smoothing_alpha) keys["smooth"] = "true";
+  return keys;
 }
 
 }  // namespace wring

@@ -53,6 +53,7 @@ struct StepPlan {
   bool reads_original = false;
   bool needs_labels = true;  // to train; if not, `calibration` can stand in for `train`
   bool scores = false;       // it compares candidates, on `tune` or else on `calibration`
+  bool has_budget = false;   // in the unit of the recipe's metric, which those must then give
   // Not empty if the step can do without `calibration`, and then makes no pass.
   std::string summary_without_data;
 };

@@ -55,6 +55,10 @@ bool labels_are_classes(const Dataset& data, int64_t classes) {
          std::ranges::all_of(values, [](double label) { return label == std::floor(label); });
 }
 
+bool is_accuracy(const std::vector<MetricEntry>& named) {
+  return !named.empty() && named.front().options.name.starts_with("top");
+}
+
 // Regressed values and embeddings have the shape of class scores, so agreement comes before sqnr
 // only where an image suggests a classifier.
 std::vector<std::string> label_free_metrics(const Model& model, const Trial& trial) {
@@ -117,11 +121,30 @@ std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named,
 MetricOptions choose_scoring_metric(const std::vector<MetricEntry>& named, const Model& model,
                                     const Trial& trial, const Dataset& data) {
   const std::vector<MetricOptions> possible = tuning_metrics(named, model, trial, data);
-  if (!possible.empty()) return possible.front();
   // The drop in a classifier's accuracy is at most its disagreement with the original.
-  const bool classifies = !named.empty() && named.front().options.name.starts_with("top");
-  if (classifies) return {.name = "agreement", .output = named.front().options.output};
+  if (is_accuracy(named) && !data.has_labels(named.front().options.labels)) {
+    return {.name = "agreement", .output = named.front().options.output};
+  }
+  if (!possible.empty()) return possible.front();
   return {.name = label_free_metrics(model, trial).front()};
+}
+
+void require_unit_of_budget(const std::vector<MetricEntry>& named, const MetricOptions& chosen) {
+  const std::string wanted = named.empty() ? chosen.name : named.front().options.name;
+  if (wanted == "sqnr" || wanted == "command") {
+    throw InputError(
+        "a step's `max_drop` needs a metric that has a drop on these samples, and {} has none; "
+        "name "
+        "a metric first under `evaluate` or `metrics`, such as agreement, cosine, or with labels "
+        "top1",
+        wanted);
+  }
+  if (chosen.name == wanted || is_accuracy(named)) return;
+  throw InputError(
+      "a step's `max_drop` is a drop in {}, which needs labels, and these samples have no '{}'; "
+      "add "
+      "them, or give labelled `tune` data",
+      wanted, named.front().options.labels);
 }
 
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries) {

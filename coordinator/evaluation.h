@@ -24,6 +24,9 @@ std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named,
 MetricOptions choose_scoring_metric(const std::vector<MetricEntry>& named, const Model& model,
                                     const Trial& trial, const Dataset& data);
 
+// Throws InputError unless a drop in `chosen` is in the unit that the user has in mind.
+void require_unit_of_budget(const std::vector<MetricEntry>& named, const MetricOptions& chosen);
+
 std::vector<MetricOptions> options_of(const std::vector<MetricEntry>& entries);
 
 struct MetricResult {

@@ -126,6 +126,10 @@ void prepare_scoring(Job& job) {
   job.scoring = open_split(job, split);
   job.scoring_metric =
       choose_scoring_metric(job.recipe.metrics, job.model, *job.trial, *job.scoring);
+  if (std::ranges::any_of(job.plans, &StepPlan::has_budget)) {
+    in_context(split.where,
+               [&] { require_unit_of_budget(job.recipe.metrics, job.scoring_metric); });
+  }
   in_context(split.where,
              [&] { job.worker.check_metrics(job.model, *job.scoring, {job.scoring_metric}); });
 }

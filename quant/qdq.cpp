@@ -90,8 +90,8 @@ Rounding bypass_clamp(const std::string& tensor, const Quantizer& quantizer, DTy
   const auto bounds = clamp != nullptr ? clamp_bounds(*clamp, index) : std::nullopt;
   if (!bounds || index.sole_consumer(tensor) == nullptr) return as_it_is;
   const Node* layer = index.producer(clamp->inputs[0]);
-  const bool must_fuse =
-      target.quantizes_float_layers && layer != nullptr && comes_from_quantizer(layer->input(0), index);
+  const bool must_fuse = target.quantizes_float_layers && layer != nullptr &&
+                         comes_from_quantizer(layer->input(0), index);
   if (!must_fuse && quantizer.codes == range_of(type)) return as_it_is;
 
   const Grid grid = as_grid(quantizer);

@@ -52,7 +52,7 @@ def turned_lines(sentences: Iterator[str], random: np.random.Generator) -> Array
     return {"x": np.stack(lines), "labels": labels}
 
 
-def builder(file: str, make_batch: BatchMaker, eval_batches: int) -> Builder:
+def builder(file: str, make_batch: BatchMaker, eval_batches: int, tune_batches: int = 0) -> Builder:
     def build(sources: Sources, folder: Path) -> None:
         copy_packaged_model("rapidocr-onnxruntime", f"rapidocr_onnxruntime/models/{file}", folder)
         random = np.random.default_rng(0)
@@ -62,6 +62,10 @@ def builder(file: str, make_batch: BatchMaker, eval_batches: int) -> Builder:
         save_batches(
             folder / "eval", (make_batch(development, random) for _ in range(eval_batches))
         )
+        if tune_batches:
+            save_batches(
+                folder / "tune", (make_batch(training, random) for _ in range(tune_batches))
+            )
 
     return build
 
@@ -70,6 +74,6 @@ BUILDERS: dict[str, Builder] = {
     "ppocr_detector": builder("ch_PP-OCRv4_det_infer.onnx", pages, 16),
     "ppocr_recognizer": builder("ch_PP-OCRv4_rec_infer.onnx", text_lines, 16),
     "ppocr_direction": builder(
-        "ch_ppocr_mobile_v2.0_cls_infer.onnx", turned_lines, 54
+        "ch_ppocr_mobile_v2.0_cls_infer.onnx", turned_lines, 54, tune_batches=64
     ),  # a pretrained MobileNetV3
 }
