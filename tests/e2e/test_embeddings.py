@@ -359,3 +359,23 @@ def test_rank_0_writes_alone_if_the_folder_is_not_shared(wring, write_recipe, ma
     assert "writes the tables alone" in wring(*arguments, ":", "-n", 1, *second, ranks=1).stderr
     alone, apart = (tmp_path / folder / "model.onnx.data" for folder in ("alone", "out"))
     assert apart.read_bytes() == alone.read_bytes()
+
+
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_it_composes_with_quantize_weights(embed, tied, order):
+    result = embed(*tied("copied"), **{order: [{"quantize_weights": {"bits": 8}}]})
+    assert sorted(value.nbytes for value in large_constants(result).values()) == [64 * 64, 300 * 64]
+    assert result.sqnr() > 30
+
+
+@pytest.mark.parametrize("head", ["shared", "gemm"])
+def test_it_composes_with_prune(embed, tied, head):
+    prune = [{"prune": {"ratio": 0.25, "criterion": "l1"}}]
+    results = [embed(*tied(head), **{order: prune}) for order in ("before", "after")]
+    for result in results:
+        assert {name: x.shape for name, x in large_constants(result).items()} == {
+            "table/codes": (300, 48),
+            "w": (48, 48),
+        }
+        assert result.report["sqnr_db"] == pytest.approx(result.sqnr(optimize=False), abs=0.05)
+    assert sqnr(*map(rows_of, results)) > 25
