@@ -38,7 +38,7 @@ struct Options {
 Options read_options(const Settings& keys) {
   Options options;
   options.is_log = keys["method"].choice({"abs_max", "log"}, "abs_max") == "log";
-  options.bits = keys["bits"].integer(INT32_MIN, INT32_MAX, options.bits);
+  options.bits = keys["bits"].integer(4, 16, options.bits);
   if (options.bits != 8 && (options.is_log || (options.bits != 4 && options.bits != 16))) {
     keys["bits"].fail(options.is_log ? "`method: log` always takes 8 bits; remove one of them"
                                      : "a table takes 4, 8 or 16 bits");
