@@ -199,8 +199,9 @@ RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const Ke
   std::set<std::string> masked;
   for (const Group& group : groups.groups) {
     for (const Member& member : group.members) {
-      if (member.role == MemberRole::kInput && masks.contains(member.constant))
-        masked.insert(member.node);
+      const auto mask = masks.find(member.constant);
+      if (member.role != MemberRole::kInput || mask == masks.end()) continue;
+      if (std::ranges::count(mask->second.values<bool>(), false) > 0) masked.insert(member.node);
     }
   }
   const auto inputs = kept_inputs(groups, kept);

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from prunable_graphs import STRUCTURES, PrunableGraph
 from quantized import normal, run_model, sqnr
 
 
@@ -28,7 +29,8 @@ class Pruned:
         return self.report[figure]["compressed"] / self.report[figure]["baseline"]
 
     def sqnr(self, original, inputs):
-        return sqnr(run_model(original, inputs)[0], run_model(self.path, inputs)[0])
+        outputs = (run_model(path, inputs) for path in (original, self.path))
+        return sqnr(*(np.concatenate(own, axis=None) for own in outputs))
 
 
 @pytest.fixture
@@ -257,6 +259,43 @@ def test_padding_changes_nothing(prune, write_model):
     assert results[0].path.read_bytes() == results[1].path.read_bytes()
 
 
+@pytest.mark.parametrize("seed", range(len(STRUCTURES) // 2))
+def test_repair_helps_on_every_structure(prune, write_model, seed):
+    graph = PrunableGraph(seed, 18, STRUCTURES[seed :: len(STRUCTURES) // 2])
+    model = write_model(graph.text, graph.weights, opset=18)
+    data = {name: normal(300, *array.shape[1:]) for name, array in graph.inputs().items()}
+    rows = 100 if graph.batch == "N" else graph.batch
+    fresh = {name: normal(rows, *array.shape[1:], seed=1) for name, array in data.items()}
+    options, split = {"ratio": 0.4, "criterion": "taylor", "align": 1}, {"batch_size": rows}
+    plain, repaired = (
+        prune(model, options | {"repair": repair}, data, split=split).sqnr(model, fresh)
+        for repair in (False, True)
+    )
+    assert repaired > plain
+
+
+@pytest.mark.parametrize(("kind", "batch"), [("float16", "N"), ("float", 4)])
+def test_half_precision_and_a_fixed_batch(prune, mlp, write_model, kind, batch):
+    dtype, x = np.float16 if kind == "float16" else np.float32, normal(202, 6)
+    weights = {name: weight.astype(dtype) for name, weight in weights_of(mlp).items()}
+    model = write_model(MLP.replace("float[N", f"{kind}[{batch}"), weights, "variant.onnx")
+    options, split = {"ratio": 0.5}, {"batch_size": 4}
+    usual = prune(mlp, options, {"x": x}, split=split)
+    result = prune(model, options, {"x": x.astype(dtype)}, split=split)
+    for name, weight in usual.weights.items():
+        np.testing.assert_allclose(result.weights[name], weight, atol=0.01)
+
+
+def test_weights_serve_where_there_is_no_gradient(prune, write_model):
+    einsum = """g (float[N, 6] x) => (float[N, 4] y) {
+        a = MatMul(x, w1) b = Relu(a) y = Einsum<equation = "nc,oc->no">(b, w2)
+    }"""
+    model, data = write_model(einsum, {"w1": (6, 12), "w2": (4, 12)}), {"x": normal(9, 6)}
+    result = prune(model, {"ratio": 0.5}, data)
+    assert "by the weights alone" in result.log and "by l2" in result.step["summary"]
+    assert "needs gradients" in prune(model, {"criterion": "taylor"}, data, status=2)
+
+
 def test_sensitivity_spares_what_matters_and_is_reused(prune, write_model):
     text = """twin (float[N, 6] x) => (float[N, 4] y) {
         [loud] a = MatMul(x, w1) b = Relu(a) c = MatMul(b, w2)
@@ -322,6 +361,19 @@ def test_masks_are_cut_after_quantization(prune, resnet):
     cut = prune(model, MASK, inputs, [{"quantize": {}}, unmask("cut")])
     assert cut.share("macs") < 0.5
     assert cut.sqnr(masked.path, inputs) > 40
+
+
+def test_masks_that_were_cut_do_not_hinder_repair(prune, mlp):
+    again = {"prune": {"name": "again", "ratio": 0.5}}
+    result = prune(mlp, MASK, {"x": normal(40, 6)}, [unmask("cut"), again])
+    assert result.report["steps"][2]["tables"]["repair"][0]["refitted"] == 3
+
+
+def test_a_quantized_model_is_cut_and_not_repaired(prune, cnn):
+    later = [{"quantize": {}}, {"prune": {"name": "later"}}]
+    result = prune(cnn, {"ratio": 0}, IMAGES, later)
+    assert result.share("macs") == pytest.approx(0.5, rel=0.02)
+    assert "quantized" in result.report["steps"][2]["tables"]["repair"][0]["skipped_because"]
 
 
 def test_masking_with_repair_equals_cutting(prune, cnn):
