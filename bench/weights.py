@@ -1,19 +1,22 @@
 """quantize_weights on DistilGPT2: perplexity in ONNX Runtime, against its own quantizers."""
 
+import filecmp
 import json
 import tempfile
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from harness import weight_only
+import yaml
+from harness import REPOSITORY, weight_only
 from harness.data import inputs_of, read_batches
 from harness.results import Results, Row, run_benchmark
 from harness.runtime import cache_folder, open_session
-from harness.wring import Wring, quantize_recipe
+from harness.wring import Recipe, Wring, quantize_recipe
 from scipy.special import logsumexp
 
 HEAD = "/model/lm_head/MatMul"
@@ -59,27 +62,42 @@ def cached(folder: Path, name: str, compute: Callable[[], dict[str, float]]) -> 
     return dict(json.loads(path.read_text()))
 
 
+def recipe(folder: Path, rounding: str, exclude: list[str]) -> Recipe:
+    options = {"bits": 4, "block": weight_only.BLOCK, "rounding": rounding, "exclude": exclude}
+    return quantize_recipe(folder) | {"steps": [{"quantize_weights": options}]}
+
+
 def measure(folder: Path, wring: Wring, results: Results) -> None:
     original = partial(score, folder, folder / "model.onnx", {"perplexity": 1})
     rows = {"(float)": cached(folder, "float", original)}
     for method in weight_only.CONFIGURATIONS:
         rows[f"ORT {method}"] = cached(folder, method, partial(score_peer, folder, method))
+    models = {}
     for rounding in ("nearest", "gptq"):
-        options = {"bits": 4, "block": weight_only.BLOCK, "rounding": rounding, "exclude": [HEAD]}
-        recipe = quantize_recipe(folder) | {"steps": [{"quantize_weights": options}]}
-        output = wring.run(rounding, recipe)
-        row = score(folder, output.model, LEVELS)
-        rows[f"wring {rounding}"] = row | {"seconds": output.report["steps"][0]["seconds"]}
+        models[rounding] = wring.run(rounding, recipe(folder, rounding, [HEAD])).model
+        rows[f"wring {rounding}"] = score(folder, models[rounding], LEVELS)
+    fused = {row["MatMulNBits"] for name, row in rows.items() if name != "(float)"}
+
+    shipped = yaml.safe_load((REPOSITORY / "configs/language_model.yaml").read_text())
+    others = {
+        "nearest, with the head": recipe(folder, "nearest", []),
+        "gptq, with the head": recipe(folder, "gptq", []),
+        "language_model.yaml": quantize_recipe(folder) | {"steps": shipped["steps"]},
+    }
+    for name, other in others.items():
+        rows[f"wring {name}"] = score(folder, wring.run("other", other).model, LEVELS)
 
     rise = {name: row["perplexity"] - rows["(float)"]["perplexity"] for name, row in rows.items()}
     for name, row in rows.items():
         heading: Row = {"quantizer": name, "rise": rise[name]}
         results.rows.append(heading | row)
-    fused = {row["MatMulNBits"] for name, row in rows.items() if name != "(float)"}
     results.check("layers in MatMulNBits", sorted(fused), f"{LAYERS} for all", fused == {LAYERS})
     results.at_most("GPTQ's rise over nearest's", rise["wring gptq"] / rise["wring nearest"], 0.6)
     best_peer = min(rise[f"ORT {method}"] for method in weight_only.CONFIGURATIONS)
     results.at_most("GPTQ's rise, against the best peer's", rise["wring gptq"], best_peer)
+    more_ranks = replace(wring, ranks=wring.ranks + 1).run("other", recipe(folder, "gptq", [HEAD]))
+    same = filecmp.cmp(more_ranks.model, models["gptq"], shallow=False)
+    results.check("the same bytes with another rank", same, "True", same)
 
 
 if __name__ == "__main__":
