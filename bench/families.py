@@ -109,7 +109,7 @@ def check_transformer(predictions: Predictions, quantized: Path, results: Result
         case "vit":
             results.at_least("agreement with float", predictions.agreement(), 0.95)
         case "distilbert" | "distilbert_dynamo":
-            results.at_most("SST-2 drop, points", predictions.top1_drop_points(), 1)
+            results.at_most("SST-2 drop, points", predictions.top1_drop_points(), 0.5)
         case "minilm":
             results.at_least("mean cosine of embeddings", predictions.embedding_cosine(), 0.98)
         case _:

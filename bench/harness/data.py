@@ -41,6 +41,35 @@ def read_batches(folder: Path, split: str, batch_size: int = BATCH_SIZE) -> list
     ]
 
 
+def without_padding(batches: list[Arrays]) -> list[Arrays]:
+    """One sample a batch, cut to its `attention_mask` if it has one."""
+    samples = []
+    for batch in batches:
+        for row in range(len(next(iter(batch.values())))):
+            length = batch["attention_mask"][row].sum() if "attention_mask" in batch else None
+            samples.append({name: array[row : row + 1, :length] for name, array in batch.items()})
+    return samples
+
+
+def sample_of(folder: Path, calibration: int, evaluation: int) -> Path:
+    """A folder with the same model and evenly spaced parts of its images, made once."""
+    sample = folder / f"sample-{calibration}-{evaluation}"
+
+    def spaced(array: NDArray[Any], count: int) -> NDArray[Any]:
+        return array[np.arange(count) * len(array) // count]
+
+    if not (sample / "model.onnx").exists():
+        sample.mkdir(exist_ok=True)
+        images = np.load(folder / "calibration.npy", mmap_mode="r")
+        np.save(sample / "calibration.npy", spaced(images, calibration))
+        arrays = {
+            name: spaced(each, evaluation) for name, each in np.load(folder / "eval.npz").items()
+        }
+        np.savez(sample / "eval.npz", allow_pickle=False, **arrays)
+        (sample / "model.onnx").symlink_to("../model.onnx")
+    return sample
+
+
 def inputs_of(batch: Arrays) -> Arrays:
     return {name: array for name, array in batch.items() if name != "labels"}
 

@@ -3,7 +3,6 @@
 import json
 import math
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +32,7 @@ class Kernels:
     integer_convolutions: int
     float_convolutions: int
     integer_share: float  # of the float model's weighted multiply-adds
+    integer_share_of_all: float  # with products of two activations, as in attention
 
 
 def output_shapes(model: onnx.ModelProto, inputs: Arrays, scratch: Path) -> dict[str, list[int]]:
@@ -53,10 +53,11 @@ def output_shapes(model: onnx.ModelProto, inputs: Arrays, scratch: Path) -> dict
     return shapes
 
 
-def weighted_macs(
+def count_macs(
     model: onnx.ModelProto, inputs: Arrays, operators: dict[str, int], scratch: Path
-) -> Iterator[int]:
-    """The multiply-adds of each of `operators` whose weight is a constant."""
+) -> tuple[int, int]:
+    """The multiply-adds of those `operators` whose weight is a constant, and of all of them."""
+    weighted = others = 0
     shapes = output_shapes(model, inputs, scratch) | {
         each.name: list(each.dims) for each in model.graph.initializer
     }
@@ -64,12 +65,14 @@ def weighted_macs(
     for node in model.graph.node:
         if constants.issuperset(node.input):
             constants.update(node.output)
-        elif (
-            node.op_type in operators and (name := node.input[operators[node.op_type]]) in constants
-        ):
-            weight, output = shapes[name], shapes[node.output[0]]
-            channels = weight[0] if "Conv" in node.op_type else output[-1]
-            yield math.prod(output) * math.prod(weight) // channels
+        elif node.op_type in operators:
+            name, output = node.input[operators[node.op_type]], shapes[node.output[0]]
+            if name in constants:
+                channels = shapes[name][0] if "Conv" in node.op_type else output[-1]
+                weighted += math.prod(output) * math.prod(shapes[name]) // channels
+            else:
+                others += math.prod(output) * shapes[node.input[0]][-1]
+    return weighted, weighted + others
 
 
 def count_kernels(float_model: Path, quantized: Path, inputs: Arrays) -> Kernels:
@@ -77,8 +80,13 @@ def count_kernels(float_model: Path, quantized: Path, inputs: Arrays) -> Kernels
         scratch = Path(directory)
         open_session(quantized, optimized_model_filepath=str(scratch / "optimized.onnx"))
         optimized = onnx.load(scratch / "optimized.onnx")
-        integer_macs = sum(weighted_macs(optimized, inputs, INTEGER_OPERATORS, scratch))
-        all_macs = sum(weighted_macs(onnx.load(float_model), inputs, FLOAT_OPERATORS, scratch))
+        integer_macs = count_macs(optimized, inputs, INTEGER_OPERATORS, scratch)
+        all_macs = count_macs(onnx.load(float_model), inputs, FLOAT_OPERATORS, scratch)
     convolutions = [node.op_type for node in optimized.graph.node if "Conv" in node.op_type]
     integer = sum(operator in INTEGER_OPERATORS for operator in convolutions)
-    return Kernels(integer, len(convolutions) - integer, integer_macs / all_macs)
+    return Kernels(
+        integer,
+        len(convolutions) - integer,
+        integer_macs[0] / all_macs[0],
+        integer_macs[1] / all_macs[1],
+    )

@@ -27,7 +27,9 @@ def quantize_recipe(
 ) -> Recipe:
     def split(name: str) -> Recipe:
         path = split_path(folder, name)
-        return {"path": str(path)} | ({} if path.is_dir() else {"batch_size": BATCH_SIZE})
+        keys: Recipe = {"path": str(path)} | ({} if path.is_dir() else {"batch_size": BATCH_SIZE})
+        is_text = path.suffix == ".npz" and "attention_mask" in np.load(path)
+        return keys | ({"mask": "attention_mask"} if is_text else {})
 
     recipe: Recipe = {"model": str(folder / "model.onnx"), "target": target}
     recipe |= {"data": {"calibration": split("calibration")}, "steps": [{"quantize": options}]}
