@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "core/graph/graph.h"
+
+// A model on disk, in any format. Nothing above this asks where a model came from.
+namespace wring {
+
+enum class ModelFormat : uint8_t { kOnnx, kPaddle };
+
+struct ModelFile {
+  ModelFormat format = ModelFormat::kOnnx;
+  std::filesystem::path path;    // the ONNX file, or Paddle's program
+  std::filesystem::path params;  // Paddle's parameters: a file, or a folder with one a variable
+};
+
+// `path` is a file, or a Paddle model's prefix or folder. `params` is needed only where it does not
+// follow from the program's name. Throws InputError if a folder holds no model or several; any
+// other fault is left for load_model to find.
+ModelFile locate_model(const std::filesystem::path& path, const std::filesystem::path& params = {});
+
+// Throws InputError, naming the file.
+Model load_model(const ModelFile& file);
+
+// Of the graph and its weights, in however many files.
+int64_t model_size_bytes(const ModelFile& file);
+
+}  // namespace wring
