@@ -102,9 +102,8 @@ OutcomeTable to_table(const Sensitivity& sensitivity, const ChannelGroups& group
   return table;
 }
 
-SensitivityAnalysis::SensitivityAnalysis(const Model& model, const ChannelGroups& groups,
-                                         const std::vector<Leeway>& leeway,
-                                         const SensitivityOptions& options)
+GroupTrials::GroupTrials(const Model& model, const ChannelGroups& groups,
+                         const std::vector<Leeway>& leeway, const SensitivityOptions& options)
     : model_(model), groups_(groups), earlier_(options.earlier) {
   const Sensitivity known = earlier_.value_or(Sensitivity());
   for (const auto& [name, curve] : known.curves) {
@@ -129,15 +128,15 @@ SensitivityAnalysis::SensitivityAnalysis(const Model& model, const ChannelGroups
   }
 }
 
-void SensitivityAnalysis::check_weights() const {
+void GroupTrials::check_weights() const {
   if (earlier_ && earlier_->model != digest_of_weights(model_, groups_)) {
     throw InputError("{}: it was made for another model, of the same shape but other weights; {}",
                      earlier_->where, kRemedy);
   }
 }
 
-Sensitivity SensitivityAnalysis::run(const UnitScores& scores, Criterion criterion,
-                                     const StepContext& context) const {
+Sensitivity GroupTrials::run(const UnitScores& scores, Criterion criterion,
+                             const StepContext& context) const {
   const std::string name = criterion_names()[static_cast<size_t>(criterion)];
   Sensitivity result = earlier_ ? *earlier_
                                 : Sensitivity{.model = digest_of_weights(model_, groups_),

@@ -39,11 +39,11 @@ std::string to_json(const Sensitivity& sensitivity);
 OutcomeTable to_table(const Sensitivity& sensitivity, const ChannelGroups& groups);
 
 // Measures the groups that a budget may prune, at each ratio that an earlier file lacks.
-class SensitivityAnalysis {
+class GroupTrials {
  public:
   // Throws InputError if the earlier file has other groups. The references must outlive it.
-  SensitivityAnalysis(const Model& model, const ChannelGroups& groups,
-                      const std::vector<Leeway>& leeway, const SensitivityOptions& options);
+  GroupTrials(const Model& model, const ChannelGroups& groups, const std::vector<Leeway>& leeway,
+              const SensitivityOptions& options);
 
   // Each takes a pass over the scoring data, on one rank.
   int64_t trial_count() const { return std::ssize(trials_); }

@@ -289,7 +289,7 @@ class Pruning {
   CutCost cost_;
   UnitCounts uncut_;
   std::vector<Leeway> leeway_;
-  std::optional<SensitivityAnalysis> analysis_;
+  std::optional<GroupTrials> analysis_;
 };
 
 class PruneStep : public Step {

@@ -53,7 +53,7 @@ class ImageSource : public SampleSource {
   bool places_images() const final { return true; }
 
   NamedTensors read_inputs(SampleIndices samples, Jitters jitters) const final {
-    const std::vector<Placement> placements = place_together(samples, jitters);
+    const std::vector<ImagePlacement> placements = place_together(samples, jitters);
     const auto [width, height] = placements.at(0).output;
     const int64_t values = height * width * transform_.channels();
     Tensor painted =
@@ -75,7 +75,7 @@ class ImageSource : public SampleSource {
 
   NamedTensors read_labels(SampleIndices samples, Jitters jitters) const final {
     std::vector<double> geometry;
-    for (const Placement& at : place_together(samples, jitters)) {
+    for (const ImagePlacement& at : place_together(samples, jitters)) {
       const double width = at.original.width;
       const double height = at.original.height;
       const double scale_x = (at.mirrored ? -at.resized.width : at.resized.width) / width;
@@ -93,8 +93,8 @@ class ImageSource : public SampleSource {
   }
 
   // The placements of images that must come out at one size.
-  std::vector<Placement> place_together(SampleIndices samples, Jitters jitters) const {
-    std::vector<Placement> placements;
+  std::vector<ImagePlacement> place_together(SampleIndices samples, Jitters jitters) const {
+    std::vector<ImagePlacement> placements;
     for (const int64_t sample : samples) {
       placements.push_back(place(sample, jitters.empty() ? Jitter() : jitters[placements.size()]));
       if (placements.back().output == placements[0].output) continue;
@@ -125,7 +125,7 @@ class ImageSource : public SampleSource {
     return input_.shape && std::count(input_.shape->begin() + 1, input_.shape->end(), -1) == 0;
   }
 
-  Placement place(int64_t sample, const Jitter& jitter) const {
+  ImagePlacement place(int64_t sample, const Jitter& jitter) const {
     const ImageSize original = measure(sample);
     try {
       return transform_.place(original, jitter);
@@ -258,7 +258,7 @@ class MaskLabels final : public Labels {
   Tensor read(SampleIndices samples) const override { return read_moved(samples, {}); }
 
   Tensor read_moved(SampleIndices samples, Jitters jitters) const override {
-    const std::vector<Placement> placements = source_.place_together(samples, jitters);
+    const std::vector<ImagePlacement> placements = source_.place_together(samples, jitters);
     const auto [width, height] = placements.at(0).output;
     Tensor classes = Tensor::empty({std::ssize(samples), height, width}, DType::kInt64);
     for (size_t row = 0; row < samples.size(); ++row) {

@@ -61,7 +61,7 @@ ResizeAxis visible_part(int64_t original, int64_t resized, int64_t shift, int64_
 
 // The part of a placed image that shows.
 struct Visible {
-  explicit Visible(const Placement& at)
+  explicit Visible(const ImagePlacement& at)
       : x(visible_part(at.original.width, at.resized.width, at.left, at.output.width)),
         y(visible_part(at.original.height, at.resized.height, at.top, at.output.height)),
         corner((y.first + at.top) * at.output.width + x.first + at.left) {}
@@ -102,7 +102,8 @@ void check_sizes(const Preprocess& options, const std::string& origin) {
 
 }  // namespace
 
-void paint_classes(const ClassMap& mask, const Placement& placement, std::span<int64_t> output) {
+void paint_classes(const ClassMap& mask, const ImagePlacement& placement,
+                   std::span<int64_t> output) {
   std::ranges::fill(output, kBorderClass);
   const Visible visible(placement);
   const std::vector<int64_t> columns = nearest_pixels(visible.x);
@@ -210,8 +211,8 @@ void ImageTransform::check_output(ImageSize size) const {
                        : fmt::format("which is over the limit of {} pixels", kMaxPixels));
 }
 
-Placement ImageTransform::place(ImageSize original, const Jitter& jitter) const {
-  Placement at{original, original, original};
+ImagePlacement ImageTransform::place(ImageSize original, const Jitter& jitter) const {
+  ImagePlacement at{original, original, original};
   if (box_) {
     at.output = *box_;
     at.resized = options_.fit == Fit::kLetterbox ? fit_inside(original, *box_) : *box_;
@@ -237,7 +238,8 @@ Placement ImageTransform::place(ImageSize original, const Jitter& jitter) const 
   return at;
 }
 
-void ImageTransform::paint(Image image, const Placement& placement, std::span<float> output) const {
+void ImageTransform::paint(Image image, const ImagePlacement& placement,
+                           std::span<float> output) const {
   const int64_t depth = channels();
   const Visible visible(placement);
   if (ImageSize{visible.x.count, visible.y.count} != placement.output) {

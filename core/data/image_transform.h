@@ -15,7 +15,7 @@ namespace wring {
 
 // Where an image lands in the model's input: it is resized, and its corner is put at (left, top).
 // What falls outside is cropped, and what is left uncovered is border.
-struct Placement {
+struct ImagePlacement {
   ImageSize original;
   ImageSize resized;
   ImageSize output;
@@ -25,7 +25,8 @@ struct Placement {
 };
 
 // Writes a mask's classes, placed by nearest neighbour, to the rows of `output`.
-void paint_classes(const ClassMap& mask, const Placement& placement, std::span<int64_t> output);
+void paint_classes(const ClassMap& mask, const ImagePlacement& placement,
+                   std::span<int64_t> output);
 
 // A Preprocess, completed from the model's input and checked against it. Threads may share it.
 class ImageTransform {
@@ -38,10 +39,10 @@ class ImageTransform {
   std::optional<ImageSize> fixed_size() const;
 
   // Throws InputError, with the cause and the remedy, if the result would not fit the model.
-  Placement place(ImageSize original, const Jitter& jitter = {}) const;
+  ImagePlacement place(ImageSize original, const Jitter& jitter = {}) const;
 
   // Writes normalized values to `output`, which is [height, width, channels].
-  void paint(Image image, const Placement& placement, std::span<float> output) const;
+  void paint(Image image, const ImagePlacement& placement, std::span<float> output) const;
 
   // Painted images [N, height, width, channels] in the model's shape and type, still channels-last
   // in memory.

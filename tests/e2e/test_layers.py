@@ -1,6 +1,7 @@
 """Includes point only down the layers that CMakeLists.txt declares."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,19 @@ def test_upward_sideways_and_relative_includes_are_caught():
     source = "".join(f'#include "{path}"\n' for path in ["core/base/error.h", *wrong])
     source += "#include <vector>\n#include <quant/target.h>\n"
     assert forbidden_includes("core/graph", source) == [*wrong, "quant/target.h"]
+
+
+def test_no_two_headers_define_a_type_of_one_name():
+    """The linker would silently give both the inline functions of one, such as its destructor."""
+    definers = defaultdict(set)
+    for path in (path for layer in LAYERS for path in (ROOT / layer).rglob("*.h")):
+        namespace = ""
+        for kind, name in re.findall(
+            r"^(namespace|class|struct|enum class) ([\w:]+) [^;\n]*?\{", path.read_text(), re.M
+        ):
+            if kind == "namespace":
+                namespace = name
+            else:
+                definers[namespace, name].add(path.name)
+    assert definers["wring", "Model"] == {"graph.h"}
+    assert not {name: paths for name, paths in definers.items() if len(paths) > 1}
