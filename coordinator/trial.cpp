@@ -61,14 +61,6 @@ Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   return {batch.inputs, batch.rows, executor.run(batch.inputs)};
 }
 
-bool has_fixed_sample_shape(const Model& model) {
-  return std::ranges::all_of(model.graph.inputs, [&](const std::string& input) {
-    const std::optional<Shape> shape = known_shape(model, input);
-    return shape &&
-           (shape->empty() || std::find(shape->begin() + 1, shape->end(), -1) == shape->end());
-  });
-}
-
 int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial) {
   if (!trial || has_fixed_sample_shape(model)) {
     return total(count_multiply_adds(model)) / fixed_batch_size(model);

@@ -20,9 +20,6 @@ struct Trial {
 // InputError.
 Trial run_trial(const Model& model, Device& device, const Dataset& data);
 
-// Whether only the first axis of each input may vary, so that the cost of a sample is fixed.
-bool has_fixed_sample_shape(const Model& model);
-
 // From shapes alone where they suffice. Otherwise by running `trial`, or, without one, with every
 // dynamic axis at 1.
 int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial);

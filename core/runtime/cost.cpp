@@ -4,10 +4,13 @@
 #include <array>
 #include <unordered_map>
 
+#include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/runtime/preparation.h"
+#include "core/tensor/math.h"
 
 namespace wring {
 namespace {
@@ -111,6 +114,33 @@ Model expanded(Model model) {
   return model;
 }
 
+Model with_inputs_fixed(Model model, int64_t free_size) {
+  for (const std::string& input : model.graph.inputs) {
+    auto& shape = model.types.at(input).shape;
+    for (size_t axis = 0; shape && axis < shape->size(); ++axis) {
+      const int64_t size = (*shape)[axis].size;
+      if (size < 0) (*shape)[axis] = {axis == 0 ? 1 : free_size};
+    }
+  }
+  // Inference keeps what an output declares, dynamic axes included.
+  const GraphIndex declared(model.graph);
+  for (const std::string& output : model.graph.outputs) {
+    if (declared.producer(output) != nullptr) model.types.at(output).shape.reset();
+  }
+  infer_types(model);
+  return model;
+}
+
+// One is a valid token, mask, length and divisor.
+NamedTensors inputs_of_ones(const Model& model) {
+  NamedTensors inputs;
+  for (const std::string& input : model.graph.inputs) {
+    inputs[input] =
+        full(known_shape(model, input).value_or(Shape()), 1, model.types.at(input).dtype);
+  }
+  return inputs;
+}
+
 }  // namespace
 
 std::map<std::string, int64_t> count_multiply_adds(const Model& model, const NamedTensors& inputs) {
@@ -141,21 +171,11 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model, const Nam
   return counts;
 }
 
-std::map<std::string, int64_t> count_multiply_adds(const Model& model) {
-  Model counted = expanded(model);
-  for (const std::string& input : counted.graph.inputs) {
-    auto& shape = counted.types.at(input).shape;
-    if (!shape) continue;
-    for (Dimension& size : *shape) size = {size.size < 0 ? 1 : size.size};
-  }
-  // Inference keeps what an output declares, dynamic axes included.
-  const GraphIndex declared(counted.graph);
-  for (const std::string& output : counted.graph.outputs) {
-    if (declared.producer(output) != nullptr) counted.types.at(output).shape.reset();
-  }
-  infer_types(counted);
+std::map<std::string, int64_t> count_multiply_adds(const Model& model, int64_t free_size) {
+  const Model counted = with_inputs_fixed(expanded(model), free_size);
   const GraphIndex index(counted.graph);
   std::map<std::string, int64_t> counts;
+  bool is_complete = true;
   for_each_node(counted.graph, [&](const Node& node) {
     const CostRule* rule = find_rule(node);
     if (rule == nullptr) return;
@@ -163,12 +183,30 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model) {
     for (const std::string& name : deciding_tensors(node, *rule)) {
       const Tensor* constant = index.constant(name);
       const auto shape = constant != nullptr ? constant->shape() : known_shape(counted, name);
-      if (!shape || std::ranges::count(*shape, -1) > 0) return;
+      if (!shape || std::ranges::count(*shape, -1) > 0) {
+        is_complete = false;
+        return;
+      }
       shapes.push_back(*shape);
     }
     counts[node.name] = rule->count(node, shapes);
   });
-  return counts;
+  if (is_complete) return counts;
+  // Inference loses the shapes that a transformer computes.
+  try {
+    return count_multiply_adds(model, inputs_of_ones(counted));
+  } catch (const InputError& error) {
+    log_debug(fmt::format("some multiply-adds are not counted: {}", error.what()));
+    return counts;
+  }
+}
+
+bool has_fixed_sample_shape(const Model& model) {
+  return std::ranges::all_of(model.graph.inputs, [&](const std::string& input) {
+    const std::optional<Shape> shape = known_shape(model, input);
+    return shape &&
+           (shape->empty() || std::find(shape->begin() + 1, shape->end(), -1) == shape->end());
+  });
 }
 
 int64_t count_parameters(const Tensor& constant) {

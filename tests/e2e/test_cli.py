@@ -317,6 +317,14 @@ def test_inspect(wring, write_recipe, write_model, classifier):
     assert "Mystery" in wring("inspect", odd).stdout.split("unsupported")[1]
 
 
+def test_inspect_counts_layers_whose_shapes_inference_loses(wring, write_model):
+    text = """g (float[N, T, 8] x) => (float[N, T, 4] y) {
+        sizes = Shape(x) same = Abs(sizes) a = Reshape(x, same) y = MatMul(a, w)
+    }"""
+    printed = wring("inspect", write_model(text, {"w": (8, 4)})).stdout
+    assert "multiply-adds 32 " in " ".join(printed.split())
+
+
 def test_predict_matches_onnx_runtime(wring, classifier, tmp_path):
     np.savez(tmp_path / "in.npz", image=classifier.images.astype(np.float64))
     wring("predict", "model.onnx", "in.npz", "out.npz")
