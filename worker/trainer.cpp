@@ -216,7 +216,9 @@ void Trainer::undo_last_update() {
 }
 
 void Trainer::grow_masks(double progress) {
-  Model grown = model();
+  // Not model(), in which the nodes have stored their state and given up their parameters.
+  Model grown = with_grown_masks_.value_or(problem_.model);
+  parameters_.write(parameters_.values(), grown);
   problem_.masking.grow(grown, progress);
   parameters_.adopt_masks(grown);
   values_before_update_ = parameters_.values();
