@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compression/quantize_settings.h"
+#include "compression/settings_checks.h"
 #include "compression/settings_enum.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
@@ -10,22 +11,6 @@
 
 namespace wring {
 namespace {
-
-constexpr double kDefaultKeep = 0.5;
-constexpr double kDefaultMaxRatio = 0.9;
-
-double read_share(const Settings& value, std::optional<double> fallback) {
-  const double share = value.real(0, 100, fallback);
-  if (share > 1)
-    value.fail(fmt::format("this is a fraction; for {:g}%, write {:g}", share, share / 100));
-  return share;
-}
-
-double read_ratio(const Settings& value, std::optional<double> fallback = {}) {
-  const double ratio = read_share(value, fallback);
-  if (ratio == 1) value.fail("this is the share that is removed, so it must be below 1");
-  return ratio;
-}
 
 std::optional<int64_t> read_align(const Settings& value, std::optional<int64_t> fallback) {
   if (value.is_number()) return value.integer(1, 4096);
@@ -46,13 +31,6 @@ std::optional<Enum> read_or_auto(const Settings& value, std::vector<std::string>
   return chosen == automatic ? std::nullopt : std::optional(chosen);
 }
 
-void refuse(const Settings& keys, const std::vector<std::string>& names,
-            const std::string& reason) {
-  for (const std::string& name : names) {
-    if (keys[name].present()) keys[name].fail(reason);
-  }
-}
-
 GroupSelection read_selection(const Settings& keys) {
   GroupSelection selection{.exclude = read_mentions(keys["exclude"]),
                            .exclude_after = read_mentions(keys["exclude_after"]),
@@ -61,30 +39,24 @@ GroupSelection read_selection(const Settings& keys) {
     const std::vector<Mention> patterns = read_mentions(entry["match"]);
     if (patterns.empty()) entry["match"].text();  // reports the missing key
     const std::optional<int64_t> align = read_align(entry["align"], selection.align);
-    selection.overrides.push_back({patterns, read_ratio(entry["ratio"]), align});
+    selection.overrides.push_back({patterns, read_removed_share(entry["ratio"]), align});
   }
   return selection;
 }
 
 void read_amount(const Settings& keys, PruneSettings& settings) {
-  std::vector<std::string> given{"ratio", "keep_macs", "keep_params"};
-  std::erase_if(given, [&](const std::string& key) { return !keys[key].present(); });
-  if (given.size() > 1) {
-    keys[given[1]].fail(
-        fmt::format("`{}` also says how much to prune; remove one of them", given[0]));
-  }
-  if (given.empty()) given = {settings.selection.overrides.empty() ? "keep_macs" : "ratio"};
-  if (given[0] == "ratio") {
-    settings.ratio = read_ratio(keys["ratio"], 0);
-    refuse(
+  std::string given = sole_key(keys, {"ratio", "keep_macs", "keep_params"}, "how much to prune");
+  if (given.empty()) given = settings.selection.overrides.empty() ? "keep_macs" : "ratio";
+  if (given == "ratio") {
+    settings.ratio = read_removed_share(keys["ratio"], 0);
+    refuse_keys(
         keys, {"allocation", "sensitivity", "max_ratio"},
         "this is for sharing out a budget; give `keep_macs` or `keep_params` in place of `ratio`");
     return;
   }
-  settings.budget_key = given[0];
-  settings.keep = read_share(keys[given[0]], kDefaultKeep);
-  if (settings.keep == 0)
-    keys[given[0]].fail("this is the share that stays, so it must be above 0");
+  settings.budget_key = given;
+  settings.keep = read_share(keys[given], kDefaultKeep);
+  if (settings.keep == 0) keys[given].fail("this is the share that stays, so it must be above 0");
   settings.max_ratio = read_share(keys["max_ratio"], kDefaultMaxRatio);
 
   const Settings sensitivity = keys["sensitivity"];
@@ -92,7 +64,8 @@ void read_amount(const Settings& keys, PruneSettings& settings) {
       read_or_auto(keys["allocation"], allocation_names(),
                    sensitivity.present() ? std::optional(Allocation::kSensitivity) : std::nullopt);
   if (settings.allocation != Allocation::kSensitivity) {
-    refuse(keys, {"sensitivity"}, "this goes with `allocation: sensitivity`; remove one of them");
+    refuse_keys(keys, {"sensitivity"},
+                "this goes with `allocation: sensitivity`; remove one of them");
     return;
   }
   if (sensitivity.is_flag()) sensitivity.fail("to measure it, write `allocation: sensitivity`");
@@ -104,7 +77,7 @@ void read_amount(const Settings& keys, PruneSettings& settings) {
     }
   }
   for (const Settings& item : own["ratios"].items()) {
-    settings.sensitivity.ratios.push_back(read_ratio(item));
+    settings.sensitivity.ratios.push_back(read_removed_share(item));
     if (settings.sensitivity.ratios.back() == 0) item.fail("a ratio of 0 would measure nothing");
   }
   if (settings.sensitivity.ratios.empty()) own["ratios"].fail("give at least one ratio");
@@ -119,8 +92,8 @@ void read_repair(const Settings& keys, PruneSettings& settings) {
     settings.repair = word == "true";
   }
   if (settings.repair == false) {
-    refuse(keys, {"repair_passes", "repair_memory"},
-           "repair is off; set `repair: true`, or remove this");
+    refuse_keys(keys, {"repair_passes", "repair_memory"},
+                "repair is off; set `repair: true`, or remove this");
     return;
   }
   constexpr unsigned kMegabyteBits = 20;
@@ -165,6 +138,28 @@ GroupChoice by_ratio(const Group& group, double ratio, std::optional<int64_t> al
                                    ratio, group.units, multiple)};
 }
 
+GroupChoice whole(const Group& group, std::string reason) {
+  return {{.fixed = group.units}, std::move(reason)};
+}
+
+void keep_unnormalized_whole(const std::vector<Group>& groups, const std::string& where,
+                             std::vector<GroupChoice>& choices) {
+  bool scores_any = false;
+  bool lacks_any = false;
+  for (size_t at = 0; at < choices.size(); ++at) {
+    const Group& group = groups[at];
+    if (!choices[at].whole_because.empty()) continue;
+    const bool is_normalized = can_score(group, Criterion::kBnScale);
+    (is_normalized ? scores_any : lacks_any) = true;
+    if (!is_normalized) choices[at] = whole(group, "it has no batch norm for bn_scale to read");
+  }
+  if (scores_any || !lacks_any) return;
+  throw InputError(
+      "{}: `criterion: bn_scale` needs batch norms, and these channels have none. Exporters and "
+      "`quantize` fold them away; export with constant folding off, or use another criterion",
+      where);
+}
+
 }  // namespace
 
 std::vector<std::string> allocation_names() { return {"uniform", "global", "sensitivity"}; }
@@ -183,15 +178,35 @@ PruneSettings read_prune_method(const Settings& keys, bool masks_only) {
   if (settings.criterion.value_or(Criterion::kTaylor) == Criterion::kTaylor) {
     settings.use_labels = keys["use_labels"].flag(settings.use_labels);
   } else {
-    refuse(keys, {"use_labels"}, "only `criterion: taylor` reads labels; remove this");
+    refuse_keys(keys, {"use_labels"}, "only `criterion: taylor` reads labels; remove this");
   }
   read_repair(keys, settings);
   return settings;
 }
 
+std::vector<std::string> find_exclusions(const Model& model, const ChannelGroups& groups,
+                                         const GroupSelection& selection) {
+  const std::vector<Group>& all = groups.groups;
+  std::vector<std::string> reasons(all.size());
+  const auto keep_whole = [&](size_t group, const std::string& reason) {
+    if (!reason.empty()) reasons[group] = reason;
+  };
+  for (const Mention& pattern : selection.exclude) {
+    for (const size_t group : matching_groups(pattern, model, all)) {
+      keep_whole(group, fmt::format("excluded by '{}'", pattern.text));
+    }
+  }
+  const Selection tail(model, {.exclude_after = selection.exclude_after});
+  for (size_t group = 0; group < all.size(); ++group) {
+    for (const std::string& name : names_of(all[group])) keep_whole(group, tail.exclusion({name}));
+    keep_whole(group, all[group].whole_because);
+  }
+  return reasons;
+}
+
 std::vector<GroupChoice> select_groups(const Model& model, const ChannelGroups& groups,
-                                       const GroupSelection& selection,
-                                       std::optional<double> ratio) {
+                                       const PruneSettings& settings, std::optional<double> ratio) {
+  const GroupSelection& selection = settings.selection;
   const std::vector<Group>& all = groups.groups;
   std::vector<GroupChoice> choices;
   choices.reserve(all.size());
@@ -212,19 +227,13 @@ std::vector<GroupChoice> select_groups(const Model& model, const ChannelGroups& 
         choices[group] = by_ratio(all[group], entry.ratio, entry.align);
     }
   }
-
-  const auto keep_whole = [&](size_t group, const std::string& reason) {
-    if (!reason.empty()) choices[group] = {{.fixed = all[group].units}, reason};
-  };
-  for (const Mention& pattern : selection.exclude) {
-    for (const size_t group : matching_groups(pattern, model, all)) {
-      keep_whole(group, fmt::format("excluded by '{}'", pattern.text));
-    }
-  }
-  const Selection tail(model, {.exclude_after = selection.exclude_after});
+  const std::vector<std::string> exclusions = find_exclusions(model, groups, selection);
   for (size_t group = 0; group < all.size(); ++group) {
-    for (const std::string& name : names_of(all[group])) keep_whole(group, tail.exclusion({name}));
-    keep_whole(group, all[group].whole_because);
+    if (!exclusions[group].empty()) choices[group] = whole(all[group], exclusions[group]);
+    choices[group].leeway.max_ratio = settings.max_ratio;
+  }
+  if (settings.criterion == Criterion::kBnScale) {
+    keep_unnormalized_whole(all, settings.where, choices);
   }
   return choices;
 }

@@ -5,13 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "compression/prune_repair.h"
 #include "compression/prune_sensitivity.h"
-#include "compression/pruning.h"
 #include "compression/settings.h"
 #include "prune/budget.h"
 #include "quant/options.h"
 
 namespace wring {
+
+inline constexpr double kDefaultKeep = 0.5;
+inline constexpr double kDefaultMaxRatio = 0.9;
 
 enum class Allocation : uint8_t { kUniform, kGlobal, kSensitivity };
 std::vector<std::string> allocation_names();  // in that order
@@ -50,6 +53,10 @@ PruneSettings read_prune_settings(const Settings& keys);
 // All but how much to prune and `mode`, for a step that decides those itself.
 PruneSettings read_prune_method(const Settings& keys, bool masks_only = false);
 
+// By group: why it stays whole whatever the amounts are, or "".
+std::vector<std::string> find_exclusions(const Model& model, const ChannelGroups& groups,
+                                         const GroupSelection& selection);
+
 // What the recipe makes of one group.
 struct GroupChoice {
   Leeway leeway;
@@ -59,7 +66,6 @@ struct GroupChoice {
 // By group. Those that no override matches get `ratio`, or are left open if that is absent. Throws
 // InputError for a pattern that would have no effect.
 std::vector<GroupChoice> select_groups(const Model& model, const ChannelGroups& groups,
-                                       const GroupSelection& selection,
-                                       std::optional<double> ratio);
+                                       const PruneSettings& settings, std::optional<double> ratio);
 
 }  // namespace wring

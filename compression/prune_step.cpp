@@ -3,17 +3,19 @@
 #include <algorithm>
 #include <cmath>
 
-#include "compression/prune_settings.h"
+#include "compression/prune_scores.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/data/dataset.h"
 #include "core/graph/mask.h"
+#include "core/runtime/cost.h"
 #include "core/tensor/math.h"
 #include "quant/qdq.h"
 
 namespace wring {
 namespace {
 
-constexpr Criterion kCriterionWithoutData = Criterion::kL2;
+constexpr int64_t kAssumedSize = 64;  // of a dynamic axis, where no data gives it one
 
 // The settings that depend on whether there is data.
 struct Method {
@@ -22,9 +24,7 @@ struct Method {
   bool repairs;
 };
 
-Method choose_method(const PruneSettings& settings, bool has_data, bool has_gradients = true) {
-  const Criterion criterion = settings.criterion.value_or(
-      has_data && has_gradients ? Criterion::kTaylor : kCriterionWithoutData);
+Method choose_method(const PruneSettings& settings, bool has_data, Criterion criterion) {
   const Allocation allocation = settings.allocation.value_or(
       criterion == Criterion::kTaylor ? Allocation::kGlobal : Allocation::kUniform);
   return {criterion, allocation, settings.repair.value_or(has_data)};
@@ -83,16 +83,12 @@ class Pruning {
       : model_(model),
         settings_(settings),
         groups_(find_groups(model)),
-        choices_(select_groups(model, groups_, settings.selection,
+        choices_(select_groups(model, groups_, settings,
                                has_budget() ? std::nullopt : std::optional(settings.ratio))),
         cost_(model, groups_, multiply_adds_on(model, data)),
         uncut_(counts_of(all_units(groups_))) {
-    if (settings.criterion == Criterion::kBnScale) keep_unnormalized_whole();
     refuse_idle_step();
-    for (const GroupChoice& choice : choices_) {
-      leeway_.push_back(choice.leeway);
-      leeway_.back().max_ratio = settings.max_ratio;
-    }
+    for (const GroupChoice& choice : choices_) leeway_.push_back(choice.leeway);
     if (settings.allocation == Allocation::kSensitivity) {
       analysis_.emplace(model, groups_, leeway_, settings.sensitivity);
     }
@@ -105,14 +101,15 @@ class Pruning {
     const UnitCounts counts = choose_counts({});
     const KeptUnits kept = keep_best(groups_, scores, counts);
 
-    const Method method = choose_method(settings_, true);
+    const Method method = choose_method(settings_, true, choose_criterion(settings_, true));
     const int repairs =
         method.repairs ? count_repair_passes(model_, groups_, kept, settings_.repair_options) : 0;
     StepPlan plan{.summary = describe_plan(method, counts),
                   .calibration_passes = repairs + (method.criterion == Criterion::kTaylor ? 1 : 0),
                   .scores = analysis_ && analysis_->trial_count() > 0};
     if (settings_.criterion != Criterion::kTaylor && !settings_.repair.value_or(false)) {
-      plan.summary_without_data = describe_plan(choose_method(settings_, false), counts);
+      plan.summary_without_data = describe_plan(
+          choose_method(settings_, false, choose_criterion(settings_, false)), counts);
     }
     for (size_t group = 0; group < choices_.size(); ++group) {
       const std::string& reason = choices_[group].whole_because;
@@ -124,7 +121,7 @@ class Pruning {
 
   StepOutcome run(const StepContext& context) {
     if (context.calibration == nullptr && settings_.budget_key == "keep_macs" &&
-        has_free_sample_axes(model_)) {
+        !has_fixed_sample_shape(model_)) {
       log_warning(fmt::format(
           "{}: the input's size is not fixed, so multiply-adds are counted with its dynamic axes "
           "at {}; add `calibration` under `data` to count them at a real size",
@@ -132,8 +129,7 @@ class Pruning {
     }
     if (analysis_) analysis_->check_weights();
     const auto [criterion, scores] = score_for_pruning(model_, groups_, settings_, context);
-    const Method method =
-        choose_method(settings_, context.calibration != nullptr, criterion == Criterion::kTaylor);
+    const Method method = choose_method(settings_, context.calibration != nullptr, criterion);
     std::optional<Sensitivity> sensitivity;
     std::vector<LossCurve> losses;
     if (analysis_) {
@@ -166,24 +162,6 @@ class Pruning {
  private:
   bool has_budget() const { return !settings_.budget_key.empty(); }
 
-  void keep_unnormalized_whole() {
-    bool scores_any = false;
-    bool lacks_any = false;
-    for (size_t at = 0; at < choices_.size(); ++at) {
-      const Group& group = groups_.groups[at];
-      if (!choices_[at].whole_because.empty()) continue;
-      const bool is_normalized = can_score(group, Criterion::kBnScale);
-      (is_normalized ? scores_any : lacks_any) = true;
-      if (!is_normalized)
-        choices_[at] = {{.fixed = group.units}, "it has no batch norm for bn_scale to read"};
-    }
-    if (scores_any || !lacks_any) return;
-    throw InputError(
-        "{}: `criterion: bn_scale` needs batch norms, and these channels have none. Exporters and "
-        "`quantize` fold them away; export with constant folding off, or use another criterion",
-        settings_.where);
-  }
-
   // A ratio of 0 is let through, as the baseline of a sweep.
   void refuse_idle_step() const {
     if (groups_.groups.empty()) {
@@ -208,10 +186,6 @@ class Pruning {
         groups_,
         {[this](const UnitCounts& counts) { return budgeted_cost(counts); },
          settings_.keep * static_cast<double>(budgeted_cost(uncut_)), leeway_, std::move(losses)});
-  }
-
-  static double share(int64_t kept, int64_t whole) {
-    return whole == 0 ? 1 : static_cast<double>(kept) / static_cast<double>(whole);
   }
 
   // Relative to the budget, and 0 within its tolerance.
@@ -328,6 +302,12 @@ class UnmaskStep : public Step {
           where_);
     }
     StepOutcome outcome = unmask(model);
+    if (!restores_ && std::ranges::none_of(outcome.layers, &LayerOutcome::compressed)) {
+      throw InputError(
+          "{}: no whole channel is masked, so there is nothing to cut; put a `prune` step with "
+          "`mode: mask` before this one. The zeros of `sparsify` cannot be cut",
+          where_);
+    }
     return {.summary = restores_ ? "restores the masked weights" : "cuts the masked channels",
             .layers = std::move(outcome.layers)};
   }
@@ -366,24 +346,10 @@ class UnmaskStep : public Step {
 
 }  // namespace
 
-ScoredUnits score_for_pruning(const Model& model, const ChannelGroups& groups,
-                              const PruneSettings& settings, const StepContext& context) {
-  const auto by = [&](const Method& method) {
-    const ScoreOptions options{method.criterion, settings.use_labels, context.seed};
-    return ScoredUnits{method.criterion,
-                       score_units(model, groups, options, context.calibration, context.worker)};
-  };
-  try {
-    return by(choose_method(settings, context.calibration != nullptr));
-  } catch (const NoGradient& error) {
-    if (settings.criterion) {
-      throw InputError("{}: `criterion: taylor` needs gradients: {}; choose another criterion",
-                       settings.where, error.what());
-    }
-    log_warning(fmt::format("{}: scoring by the weights alone, for want of gradients: {}",
-                            settings.where, error.what()));
-    return by(choose_method(settings, true, false));
-  }
+std::map<std::string, int64_t> multiply_adds_on(const Model& model, const Dataset* data) {
+  if (data == nullptr || has_fixed_sample_shape(model))
+    return count_multiply_adds(model, kAssumedSize);
+  return count_multiply_adds(model, data->read(0).inputs);
 }
 
 std::unique_ptr<Step> make_prune_step(const Settings& settings, const Target& /*target*/) {

@@ -1,18 +1,12 @@
 #pragma once
 
-#include "compression/prune_settings.h"
 #include "compression/step.h"
 
 namespace wring {
 
-struct ScoredUnits {
-  Criterion criterion;
-  UnitScores scores;
-};
-
-// A collective: by the settings' criterion, or else by the best that the model and data allow.
-ScoredUnits score_for_pruning(const Model& model, const ChannelGroups& groups,
-                              const PruneSettings& settings, const StepContext& context);
+// By node, as a budget counts them. Dynamic axes are those of the first batch of `data`, or else of
+// an assumed size.
+std::map<std::string, int64_t> multiply_adds_on(const Model& model, const Dataset* data);
 
 // The `prune` step: removes or masks channels and heads, or ends an earlier step's masks.
 std::unique_ptr<Step> make_prune_step(const Settings& settings, const Target& target);

@@ -6,6 +6,7 @@
 #include "compression/adaround_stage.h"
 #include "compression/layer_sensitivity.h"
 #include "compression/quantize_settings.h"
+#include "compression/settings_checks.h"
 #include "core/base/error.h"
 
 namespace wring {
@@ -30,12 +31,6 @@ std::vector<const Remedy*> read_remedies(const Settings& list) {
     if (std::ranges::count(allowed, remedy.name) > 0) chosen.push_back(&remedy);
   }
   return chosen;
-}
-
-void refuse_keys(const Settings& keys, const std::vector<std::string>& names, const char* reason) {
-  for (const std::string& name : names) {
-    if (keys[name].present()) keys[name].fail(reason);
-  }
 }
 
 Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {

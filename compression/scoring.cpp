@@ -33,7 +33,7 @@ Verdict Scoring::judge(const Model& candidate, Worker& worker) const {
   const double drop = metric().name == "sqnr"
                           ? std::pow(10, -chosen.compressed / 10)
                           : metric_traits(metric()).drop(chosen.baseline, chosen.compressed);
-  return {chosen.compressed, worst_if_nan(drop), worst_if_nan(scores.size() > 1 ? noise : drop)};
+  return {chosen.compressed, worst_if_nan(drop), worst_if_nan(has_sqnr() ? noise : drop)};
 }
 
 }  // namespace wring

@@ -26,6 +26,8 @@ class Scoring {
   Scoring(const Model& reference, const StepContext& context);
 
   const MetricOptions& metric() const { return metrics_.front(); }
+  // False if no output is floating. A verdict's noise is then its drop.
+  bool has_sqnr() const { return metrics_.size() > 1; }
 
   // A collective of `worker`, which is the context's or a task's. Threads may call it at once.
   Verdict judge(const Model& candidate, Worker& worker) const;

@@ -6,7 +6,9 @@
 #include <ranges>
 #include <set>
 
+#include "compression/prune_step.h"
 #include "compression/quantization.h"
+#include "core/runtime/cost.h"
 #include "quant/layer.h"
 #include "quant/rewriting.h"
 #include "quant/selection.h"
@@ -17,15 +19,12 @@ namespace {
 constexpr size_t kMostCounts = 32;  // to choose from, in one group
 constexpr int kFloatBits = 32;
 
-double share(int64_t part, int64_t whole) {
-  return whole == 0 ? 1 : static_cast<double>(part) / static_cast<double>(whole);
-}
-
-std::vector<int64_t> counts_to_try(const Group& group, const Leeway& leeway, double max_ratio) {
+std::vector<int64_t> counts_to_try(const Group& group, const Leeway& leeway) {
   std::vector<int64_t> counts =
       allowed_counts(group, leeway.align.value_or(default_alignment(group)));
-  std::erase_if(counts,
-                [&](int64_t count) { return share(group.units - count, group.units) > max_ratio; });
+  std::erase_if(counts, [&](int64_t count) {
+    return share(group.units - count, group.units) > leeway.max_ratio;
+  });
   if (counts.size() <= kMostCounts) return counts;
   std::vector<int64_t> fewer(kMostCounts);
   for (size_t i = 0; i < kMostCounts; ++i)
@@ -59,8 +58,8 @@ SearchChoices::SearchChoices(Model& model, const SearchSettings& settings, const
   for (const Limit& limit : settings.limits) {
     const double least = measure(limit.measure, Tokens(choices_.size()));
     // Without data, the sizes of free axes are only assumed.
-    const bool is_unknown =
-        limit.measure == Measure::kMultiplyAdds && data == nullptr && has_free_sample_axes(model);
+    const bool is_unknown = limit.measure == Measure::kMultiplyAdds && data == nullptr &&
+                            !has_fixed_sample_shape(model);
     if (least <= limit.most || is_unknown) continue;
     const bool packs = !settings.quantize || stored_bits(4) == 4;
     throw InputError("{}: the least that any candidate reaches is {:.4f}{}; raise this limit{}",
@@ -73,13 +72,13 @@ SearchChoices::SearchChoices(Model& model, const SearchSettings& settings, const
 
 void SearchChoices::add_groups(const Model& model) {
   const PruneSettings& prune = *settings_.prune;
-  const std::vector<GroupChoice> chosen = select_groups(model, groups_, prune.selection, {});
+  const std::vector<GroupChoice> chosen = select_groups(model, groups_, prune, {});
   for (size_t index = 0; index < chosen.size(); ++index) {
     const Group& group = groups_.groups[index];
     const Leeway& leeway = chosen[index].leeway;
     fixed_[index] = leeway.fixed.value_or(group.units);
-    if (leeway.fixed || (prune.criterion && !can_score(group, *prune.criterion))) continue;
-    std::vector<int64_t> counts = counts_to_try(group, leeway, prune.max_ratio);
+    if (leeway.fixed) continue;
+    std::vector<int64_t> counts = counts_to_try(group, leeway);
     if (counts.size() > 1) choices_.push_back({group.name, index, std::move(counts)});
   }
   open_groups_ = choices_.size();
@@ -190,11 +189,10 @@ std::vector<int> SearchChoices::bits_in_order(const Tokens& tokens) const {
   return bits;
 }
 
-std::map<std::string, int> SearchChoices::layer_bits(const Tokens& tokens) const {
-  const std::vector<int> bits = bits_in_order(tokens);
-  std::map<std::string, int> by_layer;
-  for (size_t at = 0; at < bits.size(); ++at) by_layer[layers_[at].name] = bits[at];
-  return by_layer;
+std::set<std::string> SearchChoices::quantized_layers() const {
+  std::set<std::string> names;
+  for (const Layer& layer : layers_) names.insert(layer.name);
+  return names;
 }
 
 int SearchChoices::stored_bits(int bits) const {
@@ -250,6 +248,9 @@ std::string SearchChoices::plain_steps(const Tokens& tokens) const {
     }
     steps.push_back(plain_step("quantize", settings_.quantize_keys, entries));
   }
+  // With no steps at all, a recipe would write no model.
+  if (steps.size() == 0)
+    steps.push_back(YAML::Load("prune: {ratio: 0, criterion: l2, repair: false}"));
   return YAML::Dump(steps) + "\n";
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -26,8 +26,7 @@ class SearchChoices {
 
   const ChannelGroups& groups() const { return groups_; }
   UnitCounts unit_counts(const Tokens& tokens) const;
-  // Of every layer that is quantized, by node.
-  std::map<std::string, int> layer_bits(const Tokens& tokens) const;
+  std::set<std::string> quantized_layers() const;
   double measure(Measure measure, const Tokens& tokens) const;
 
   // A list of steps, as YAML, that makes the candidate with no search.

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "compression/quantize_settings.h"
+#include "compression/settings_checks.h"
 #include "compression/settings_document.h"
 #include "compression/settings_enum.h"
 
@@ -15,7 +16,6 @@ namespace {
 using enum Measure;
 
 constexpr int64_t kMostTrials = 100'000;
-constexpr double kDefaultKeep = 0.5;
 
 SearchOptions read_controller(const Settings& keys) {
   SearchOptions options;
@@ -40,9 +40,7 @@ std::vector<Limit> read_limits(const Settings& keys) {
   for (const Measure measure : {kMultiplyAdds, kParameters, kSize, kAverageBits}) {
     const Settings value = keys[measure_keys()[static_cast<size_t>(measure)]];
     if (!value.present()) continue;
-    const double most = measure == kAverageBits ? value.real(2, 8) : value.real(0, 1e30);
-    if (measure != kAverageBits && most > 1)
-      value.fail("this is the share that stays, such as 0.5");
+    const double most = measure == kAverageBits ? value.real(2, 8) : read_share(value);
     limits.push_back({measure, most, value.where()});
   }
   if (!limits.empty()) return limits;
@@ -65,6 +63,18 @@ std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const T
   return {bits.begin(), bits.end()};
 }
 
+QuantizeOptions read_quantize_method(const Settings& keys, const Target& target) {
+  refuse_keys(keys, {"max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"},
+              "this serves only a `quantize` step of its own; remove it");
+  QuantizeOptions options = read_quantize_options(keys, target);
+  // Only the layers of an override would inherit it. A filled-in recipe has the default.
+  if (options.overrides.empty() && options.settings.weight_bits != LayerSettings().weight_bits) {
+    keys["weight_bits"].fail(
+        "the search chooses each layer's bits; list the widths in `weight_bits`, a level up");
+  }
+  return options;
+}
+
 }  // namespace
 
 std::vector<std::string> measure_keys() {
@@ -84,7 +94,7 @@ SearchSettings read_search_settings(const Settings& keys, const Target& target) 
   const Settings quantize = keys["quantize"];
   const Settings bits = keys["weight_bits"];
   if (limits(kSize) || limits(kAverageBits)) {
-    settings.quantize = read_quantize_options(quantize, target);
+    settings.quantize = read_quantize_method(quantize, target);
     settings.quantize_keys = SettingsDocument::filled_in(quantize);
     settings.weight_bits = read_weight_bits(bits, limits(kAverageBits), target);
   } else if (quantize.present() || bits.present()) {
@@ -97,9 +107,13 @@ SearchSettings read_search_settings(const Settings& keys, const Target& target) 
     prune.fail("nothing limits the channels; add `keep_macs`, `keep_params` or `keep_size`");
   }
   if (prune.present() || limits(kMultiplyAdds) || limits(kParameters)) {
+    refuse_keys(prune, {"keep_macs", "keep_params", "max_ratio"},
+                "this is a key of the search itself; move it up a level");
+    refuse_keys(prune, {"ratio", "allocation", "sensitivity", "mode", "masks"},
+                "a search cuts channels, and chooses how many itself; remove this");
     settings.prune = read_prune_method(prune);
     settings.prune_keys = SettingsDocument::filled_in(prune);
-    settings.prune->max_ratio = keys["max_ratio"].real(0, 1, 0.9);
+    settings.prune->max_ratio = read_share(keys["max_ratio"], kDefaultMaxRatio);
   } else if (keys["max_ratio"].present()) {
     keys["max_ratio"].fail("this search prunes nothing; add `keep_macs`, or `prune: {}`");
   }

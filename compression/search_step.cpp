@@ -4,15 +4,17 @@
 #include <cmath>
 
 #include "compression/pipeline.h"
-#include "compression/prune_step.h"
+#include "compression/prune_scores.h"
 #include "compression/quantization.h"
 #include "compression/quantize_settings.h"
 #include "compression/scoring.h"
 #include "compression/search_choices.h"
 #include "compression/settings_document.h"
+#include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/runtime/simplify.h"
 #include "quant/layer.h"
+#include "quant/selection.h"
 #include "quant/weights.h"
 
 namespace wring {
@@ -37,8 +39,8 @@ std::vector<NamedStep> make_plain_steps(const std::string& text, const Target& t
   return steps;
 }
 
-// Each layer gets its own copy of its weight, with a scale for each channel.
-void round_weights(Model& model, const std::map<std::string, int>& bits) {
+// Each layer gets its own copy of its weight.
+void round_weights(Model& model, const std::set<std::string>& layers, const Selection& selection) {
   widen_to_float32(model);
   simplify(model);
   const Graph original = model.graph;
@@ -47,8 +49,11 @@ void round_weights(Model& model, const std::map<std::string, int>& bits) {
   for_each_graph(model.graph, [&](Graph& graph) {
     for (Node& node : graph.nodes) {
       const std::optional<WeightedLayer> layer = find_weights(node, index);
-      if (!layer || !bits.contains(node.name)) continue;
-      const WeightFormat format{(int64_t{1} << (bits.at(node.name) - 1)) - 1, layer->channel_axis};
+      if (!layer || !layers.contains(node.name)) continue;
+      const LayerSettings& settings = selection.settings(node);
+      WeightFormat format{.limit = (int64_t{1} << (settings.weight_bits - 1)) - 1,
+                          .clips = settings.clip_weights};
+      if (settings.per_channel) format.axis = layer->channel_axis;
       std::string& name = node.inputs[layer->weight_input] = names.make(node.name + "/rounded");
       graph.constants[name] = quantized_values(layer->weight, fit_weights(layer->weight, format));
       graph.constants[name].freeze();
@@ -70,20 +75,23 @@ class CandidateMaker {
   }
 
   Model make(const Tokens& tokens, Worker& alone) const {
-    if (calibration_) return quantized(tokens);
+    if (calibration_) return calibration_->finish(quantize_options(tokens)).model;
     Model model = pruned(tokens, alone);
     // Cutting moves the activations' ranges, so only the winner's are calibrated.
-    if (settings_.quantize) round_weights(model, choices_.layer_bits(tokens));
+    if (settings_.quantize) {
+      round_weights(model, choices_.quantized_layers(), Selection(model, quantize_options(tokens)));
+    }
     return model;
   }
 
  private:
-  Model quantized(const Tokens& tokens) const {
+  QuantizeOptions quantize_options(const Tokens& tokens) const {
     QuantizeOptions options;
-    read_plain_steps(choices_.plain_steps(tokens), [&](const auto& /*kind*/, const Settings& keys) {
-      options = read_quantize_options(keys, context_.target);
+    read_plain_steps(choices_.plain_steps(tokens), [&](const auto& kind, const Settings& keys) {
+      if (kind == "prune") read_prune_settings(keys);  // a key that nobody reads is an error
+      if (kind == "quantize") options = read_quantize_options(keys, context_.target);
     });
-    return calibration_->finish(options).model;
+    return options;
   }
 
   Model pruned(const Tokens& tokens, Worker& alone) const {
@@ -112,6 +120,23 @@ struct History {
   std::vector<SearchTrial> trials;
   std::vector<Verdict> verdicts;  // of each trial
   std::string metric;
+  bool has_sqnr = true;
+  bool by_metric = false;
+
+  // A metric moves in steps, so the noise breaks its ties.
+  double reward(const Verdict& verdict) const {
+    constexpr double kTieBreak = 1e-9;
+    if (!has_sqnr) return -verdict.drop;
+    if (!by_metric) return sqnr_db(verdict);
+    return kTieBreak * std::clamp(sqnr_db(verdict), -200.0, 200.0) - verdict.drop;
+  }
+
+  std::string describe(const Verdict& verdict) const {
+    const std::string score = fmt::format("{} {:.4g}", metric, verdict.score);
+    const std::string sqnr = fmt::format("SQNR {:.2f} dB", sqnr_db(verdict));
+    if (!has_sqnr) return score;
+    return metric == "sqnr" ? sqnr : sqnr + " and " + score;
+  }
 
   // The earliest of the best.
   size_t winner() const {
@@ -132,7 +157,8 @@ class SearchStep : public Step {
                                          settings_.search.round),
                   .scores = true};
     for (const NamedStep& plain : make_plain_steps(choices.plain_steps(start), target)) {
-      StepPlan own = plain.step->plan(model, target);
+      StepPlan own;
+      in_context(settings_.where, [&] { own = plain.step->plan(model, target); });
       plan.calibration_passes += own.calibration_passes;
       std::ranges::move(own.layers, std::back_inserter(plan.layers));
     }
@@ -170,19 +196,13 @@ class SearchStep : public Step {
     return controller_names()[static_cast<size_t>(settings_.search.controller)];
   }
 
-  // A metric moves in steps, so the noise breaks its ties.
-  double reward(const Verdict& verdict) const {
-    constexpr double kTieBreak = 1e-9;
-    const double by_noise = verdict.noise > 0 ? sqnr_db(verdict) : INFINITY;
-    if (!settings_.by_metric) return by_noise;
-    return kTieBreak * std::clamp(by_noise, -200.0, 200.0) - verdict.drop;
-  }
-
   History search(const Model& model, const SearchChoices& choices,
                  const StepContext& context) const {
     const Scoring scoring(model, context);
     const CandidateMaker maker(model, choices, settings_, context);
-    History history{.metric = scoring.metric().name};
+    History history{.metric = scoring.metric().name,
+                    .has_sqnr = scoring.has_sqnr(),
+                    .by_metric = settings_.by_metric};
     SearchOptions options = settings_.search;
     options.seed = context.seed;
     history.trials = run_search(choices.space(), options, [&](const std::vector<Tokens>& round) {
@@ -193,21 +213,16 @@ class SearchStep : public Step {
       std::vector<double> rewards;
       for (const Tensors& result : context.worker.map("searching", std::ssize(round), judge)) {
         const std::vector<double> values = result.front().to_vector<double>();
-        rewards.push_back(reward(history.verdicts.emplace_back(values[0], values[1], values[2])));
+        rewards.push_back(
+            history.reward(history.verdicts.emplace_back(values[0], values[1], values[2])));
       }
       const Verdict best = std::ranges::max(
-          history.verdicts, {}, [&](const Verdict& verdict) { return reward(verdict); });
+          history.verdicts, {}, [&](const Verdict& verdict) { return history.reward(verdict); });
       log_info(fmt::format("search: {} of {} trials; the best has {}", history.verdicts.size(),
-                           options.trials, describe(best, history.metric)));
+                           options.trials, history.describe(best)));
       return rewards;
     });
     return history;
-  }
-
-  static std::string describe(const Verdict& verdict, const std::string& metric) {
-    return fmt::format(
-        "SQNR {:.2f} dB{}", sqnr_db(verdict),
-        metric == "sqnr" ? "" : fmt::format(" and {} {:.4g}", metric, verdict.score));
   }
 
   std::string summarize(const History& history, const SearchChoices& choices) const {
@@ -219,8 +234,8 @@ class SearchStep : public Step {
                           choices.measure(limit.measure, history.trials[winner].tokens));
     }
     return fmt::format("{}: {} on the scoring data, where the uniform choice has {}", text,
-                       describe(history.verdicts[winner], history.metric),
-                       describe(history.verdicts.front(), history.metric));
+                       history.describe(history.verdicts[winner]),
+                       history.describe(history.verdicts.front()));
   }
 
   std::vector<OutcomeTable> tabulate(const History& history, const SearchChoices& choices) const {
@@ -233,9 +248,10 @@ class SearchStep : public Step {
     for (size_t at = 0; at < history.trials.size(); ++at) {
       const SearchTrial& trial = history.trials[at];
       const Verdict& verdict = history.verdicts[at];
-      trials.rows.push_back({static_cast<int64_t>(at) + 1, trial.round + 1, sqnr_db(verdict),
-                             history.metric, verdict.score, verdict.drop,
-                             choices.values(trial.tokens)});
+      trials.rows.push_back(
+          {static_cast<int64_t>(at) + 1, trial.round + 1,
+           history.has_sqnr ? OutcomeTable::Cell(sqnr_db(verdict)) : std::monostate(),
+           history.metric, verdict.score, verdict.drop, choices.values(trial.tokens)});
       points.push_back({-trial.reward});
       for (const Limit& limit : settings_.limits) {
         points.back().push_back(choices.measure(limit.measure, trial.tokens));

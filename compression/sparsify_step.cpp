@@ -5,10 +5,12 @@
 #include <set>
 
 #include "compression/quantize_settings.h"
+#include "compression/settings_checks.h"
 #include "compression/training.h"
 #include "core/base/error.h"
 #include "core/graph/index.h"
 #include "core/graph/mask.h"
+#include "prune/budget.h"
 #include "prune/sparsity.h"
 #include "quant/selection.h"
 
@@ -19,13 +21,6 @@ using enum SparsityRule::Kind;
 
 constexpr double kDefaultRatio = 0.5;
 constexpr int64_t kLongestRun = 256;
-
-double read_ratio(const Settings& value, double fallback) {
-  const double ratio = value.real(0, 100, fallback);
-  if (ratio >= 1)
-    value.fail("this is the share of weights that become zero, below 1, such as 0.75");
-  return ratio;
-}
 
 SparsityRule read_pattern(const Settings& value) {
   const std::string text = value.text();
@@ -43,18 +38,14 @@ SparsityRule read_pattern(const Settings& value) {
 }
 
 SparsityRule read_rule(const Settings& keys, bool is_required) {
-  std::vector<std::string> given{"ratio", "threshold", "pattern"};
-  std::erase_if(given, [&](const std::string& key) { return !keys[key].present(); });
-  if (given.size() > 1) {
-    keys[given[1]].fail(fmt::format("`{}` also says what to zero; remove one of them", given[0]));
-  }
+  const std::string given = sole_key(keys, {"ratio", "threshold", "pattern"}, "what to zero");
   if (given.empty() && is_required) keys.fail("give a `ratio`, a `threshold` or a `pattern`");
-  if (given.empty() || given[0] == "ratio") {
+  if (given.empty() || given == "ratio") {
     const bool is_global = keys["scope"].choice({"layer", "global"}, "layer") == "global";
-    return {is_global ? kGlobalRatio : kRatio, read_ratio(keys["ratio"], kDefaultRatio)};
+    return {is_global ? kGlobalRatio : kRatio, read_removed_share(keys["ratio"], kDefaultRatio)};
   }
   if (keys["scope"].present()) keys["scope"].fail("this applies only with `ratio`");
-  if (given[0] == "pattern") return read_pattern(keys["pattern"]);
+  if (given == "pattern") return read_pattern(keys["pattern"]);
   return {kThreshold, keys["threshold"].real(0, 1e30)};
 }
 
@@ -79,10 +70,6 @@ std::vector<std::string> op_names(const Node& layer, const Tensor& weight) {
   if (layer.integer("group", 1) > 1 && weight.dim(1) == 1) return {"DepthwiseConv"};
   if (weight.size() == weight.dim(0) * weight.dim(1)) return {"Conv", "PointwiseConv"};
   return {"Conv"};
-}
-
-double share(int64_t part, int64_t whole) {
-  return static_cast<double>(part) / static_cast<double>(whole);
 }
 
 // Counts the zeros that the weights have in fact.
@@ -141,10 +128,8 @@ class SparsifyStep : public Step {
   StepPlan plan(Model& model, const Target& /*target*/) const override {
     StepPlan plan;
     if (training_) {
-      TrainingProblem problem = make_problem(std::move(model), 0);
-      plan = plan_training(problem, *training_);
+      plan = plan_training(make_problem(model, 0), *training_);
       plan.summary = fmt::format(", in {} rounds while it {}", schedule_.rounds, plan.summary);
-      model = std::move(problem.model);
     }
     StepOutcome outcome = sparsify(model);
     plan.summary = fmt::format("{}: {}{}", describe(rule_), outcome.summary, plan.summary);
@@ -168,10 +153,8 @@ class SparsifyStep : public Step {
  private:
   void read_schedule(const Settings& keys) {
     if (!keys["epochs"].present() && !keys["iterations"].present()) {
-      for (const char* key : {"rounds", "ramp", "initial_ratio", "learning_rate", "optimizer"}) {
-        if (keys[key].present())
-          keys[key].fail("this is for training; add `epochs` or `iterations`");
-      }
+      refuse_keys(keys, {"rounds", "ramp", "initial_ratio", "learning_rate", "optimizer"},
+                  "this is for training; add `epochs` or `iterations`");
       return;
     }
     training_ = read_training_settings(keys);
@@ -179,7 +162,7 @@ class SparsifyStep : public Step {
     schedule_.ramp = keys["ramp"].real(0, 1, 0.5);
     const Settings initial = keys["initial_ratio"];
     if (rule_.kind == kRatio || rule_.kind == kGlobalRatio) {
-      initial_ratio_ = read_ratio(initial, 0);
+      initial_ratio_ = read_removed_share(initial, 0);
       if (initial_ratio_ > rule_.amount) initial.fail("this must not be above `ratio`");
     } else if (initial.present()) {
       initial.fail("this applies only with `ratio`");

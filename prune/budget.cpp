@@ -10,10 +10,6 @@ namespace {
 
 constexpr int64_t kWidestAlignment = 16;  // floats in an AVX-512 register
 
-double share(int64_t part, int64_t whole) {
-  return static_cast<double>(part) / static_cast<double>(whole);
-}
-
 // Moves each group along its ladder of allowed counts, one rung at a time.
 class Sharing {
  public:
@@ -147,6 +143,10 @@ class Sharing {
 };
 
 }  // namespace
+
+double share(int64_t part, int64_t whole) {
+  return whole == 0 ? 1 : static_cast<double>(part) / static_cast<double>(whole);
+}
 
 int64_t default_alignment(const Group& group) {
   const int64_t channels = group.units * group.width;

@@ -14,6 +14,9 @@ namespace wring {
 
 using UnitCounts = std::vector<int64_t>;  // by group
 
+// part / whole, or 1 if the whole is 0.
+double share(int64_t part, int64_t whole);
+
 // The multiple of channels that vector kernels handle without waste, or less for a narrow group.
 int64_t default_alignment(const Group& group);
 

@@ -175,6 +175,16 @@ Tensor TaylorGates::leaf(const Parameter& gate, int64_t rows, Device& device) co
   return track(full({rows, channels_.at(gate.name)}, 1, DType::kFloat32, device));
 }
 
+void TaylorGates::require_slopes(const NamedTensors& gradients) const {
+  const auto has_slope = [&](const Member& member) {
+    return member.role == MemberRole::kInput && gradients.contains(gates_.at(member.node));
+  };
+  for (const Group& group : groups_.groups) {
+    if (!group.is_prunable() || std::ranges::any_of(group.members, has_slope)) continue;
+    throw InputError("none reaches the group '{}', which `exclude` can leave out", group.name);
+  }
+}
+
 Tensors TaylorGates::squared_slopes(const NamedTensors& gradients, int64_t rows) const {
   Tensors squares;
   for (const Group& group : groups_.groups) {

@@ -41,6 +41,10 @@ class TaylorGates {
   // A leaf for a batch of `rows` samples, for one of the problem's parameters.
   Tensor leaf(const Parameter& gate, int64_t rows, Device& device) const;
 
+  // Throws InputError if a group that can be pruned has none of these gradients, as behind a
+  // hard gate, where it would seem worthless.
+  void require_slopes(const NamedTensors& gradients) const;
+
   // For each group, float64 [units], from the leaves' gradients by parameter. Samples whose slopes
   // are not finite are left out.
   Tensors squared_slopes(const NamedTensors& gradients, int64_t rows) const;

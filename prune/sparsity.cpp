@@ -73,6 +73,14 @@ std::string why_unfit(const GraphIndex& index, const std::string& constant) {
   return fmt::format("its weight is also read by '{}' ({})", other->name, other->op);
 }
 
+std::string why_no_weight(const GraphIndex& index, const Node& layer) {
+  const Node* source = index.producer(layer.input(1));
+  const bool is_quantized = source != nullptr && source->op == "DequantizeLinear" &&
+                            index.constant(source->input(0)) != nullptr;
+  return is_quantized ? "its weight is stored as integers, so start from the float model"
+                      : "it has no constant weight";
+}
+
 std::string why_no_pattern(const SparseWeight& weight, const Tensor& values) {
   const int64_t groups =
       weight.layer->op == "ConvTranspose" ? weight.layer->integer("group", 1) : 1;
@@ -195,7 +203,7 @@ std::vector<SparseWeight> find_sparse_weights(const Model& model) {
       if (!constant.empty()) weights.push_back({&node, constant, axis, why_unfit(index, constant)});
     }
     if (!inputs.empty() && weights.size() == known) {
-      weights.push_back({.layer = &node, .dense_because = "it has no constant weight"});
+      weights.push_back({.layer = &node, .dense_because = why_no_weight(index, node)});
     }
   });
   return weights;

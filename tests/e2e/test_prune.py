@@ -140,6 +140,36 @@ def test_taylor_without_usable_labels_finds_idle_channels(prune, write_model, la
     assert ("no loss fits" in result.log) == bool(labels)
 
 
+def two_heads(write_model, outputs, last_nodes):
+    """Each head has a hidden layer, and half of the second one's channels are never read."""
+    readers = normal(12, 4)
+    readers[:6] = 0
+    text = f"""heads (float[N, 6] x) => ({outputs}) {{
+        [one] a = MatMul(x, w1) b = Relu(a) y = MatMul(b, w2)
+        [two] c = MatMul(x, w3) d = Relu(c) e = MatMul(d, w4) {last_nodes}
+    }}"""
+    return write_model(text, {"w1": (6, 12), "w2": (12, 4), "w3": (6, 12), "w4": readers})
+
+
+def test_labels_for_one_output_do_not_blind_taylor_to_another(prune, write_model):
+    model = two_heads(write_model, "float[N, 4] y, float[N, 4] z", "z = Tanh(e)")
+    data = {"x": normal(30, 6), "labels": np.arange(30) % 4}
+    result = prune(model, {"keep_macs": 0.75, "repair": False}, data)
+    assert (result.kept["one"], result.kept["two"]) == (12, 6)
+    np.testing.assert_array_equal(result.weights["w3"], weights_of(model)["w3"][:, 6:])
+
+
+def test_a_group_that_no_gradient_reaches_is_not_taken_for_worthless(prune, write_model):
+    model = two_heads(
+        write_model, "float[N, 4] z", "f = Neg(e) g = Less(e, f) h = Neg(y) z = Where(g, y, h)"
+    )
+    data = {"x": normal(30, 6)}
+    result = prune(model, {}, data)
+    assert "none reaches the group 'two'" in result.log
+    assert (result.kept["one"], result.kept["two"]) == (6, 6)
+    assert "by taylor" in prune(model, {"ratio": 0.5, "exclude": "two"}, data).step["summary"]
+
+
 def test_ratios_by_pattern_and_reasons(prune, cnn):
     overrides = [
         {"match": "/block/*", "ratio": 0.1},
@@ -363,6 +393,11 @@ def test_masks_are_cut_after_quantization(prune, resnet):
     assert cut.sqnr(masked.path, inputs) > 40
 
 
+def test_single_zeros_cannot_be_cut(prune, mlp):
+    later = [{"sparsify": {}}, unmask("cut")]
+    assert "nothing to cut" in prune(mlp, {"ratio": 0}, then=later, status=2)
+
+
 def test_masks_that_were_cut_do_not_hinder_repair(prune, mlp):
     again = {"prune": {"name": "again", "ratio": 0.5}}
     result = prune(mlp, MASK, {"x": normal(40, 6)}, [unmask("cut"), again])
@@ -412,6 +447,8 @@ def test_the_filled_in_recipe_gives_the_same_model(prune, wring, cnn, tmp_path, 
     [
         ({"keep_mac": 0.5}, "did you mean 'keep_macs'"),
         ({"keep_macs": 50}, "for 50%, write 0.5"),
+        ({"keep_macs": "50%"}, "from 0 to 1,"),
+        ({"keep_params": 3e6}, "from 0 to 1,"),
         ({"keep_macs": 0}, "above 0"),
         ({"ratio": 1}, "below 1"),
         ({"ratio": 0.5, "keep_params": 0.5}, "remove one"),

@@ -14,6 +14,9 @@ PRUNING = {"keep_macs": 0.5, "trials": 10, "round": 4, "prune": {"align": 1}}
 BITS = {"average_bits": 5.5, "trials": 10, "round": 4, "controller": "lstm"}
 BOTH = PRUNING | {"keep_size": 0.14, "controller": "random", "prune": {"criterion": "l1"}}
 
+# The usual tune data is twice as loud as the calibration data, so that clipping hides the weights.
+UNCLIPPED = {"calibration": "calibration.npz", "eval": "calibration.npz"}
+
 
 class Found:
     def __init__(self, folder):
@@ -46,7 +49,9 @@ def run(tmp_path, wring, write_recipe, resnet):
     return run
 
 
-@pytest.mark.parametrize("options", [PRUNING, BITS, BOTH], ids=["pruning", "bits", "both"])
+@pytest.mark.parametrize(
+    "options", [PRUNING, BITS, BOTH, {"keep_macs": 1}], ids=["pruning", "bits", "both", "uncut"]
+)
 def test_any_rank_count_and_the_plain_steps_write_the_same_bytes(run, wring, options):
     found = run(options)
     onnx.checker.check_model(found.folder / "model.onnx", full_check=True)
@@ -93,7 +98,7 @@ def test_it_starts_uniform_and_the_seed_decides_the_rest(run):
 
 
 def test_the_size_limit_counts_the_bytes_that_are_stored(run):
-    found = run({"keep_size": 0.22, "trials": 4})
+    found = run({"keep_size": 0.22, "trials": 4}, data=UNCLIPPED)
     source = onnx.load(found.folder.parent / "model.onnx").graph.initializer
     floats = sum(len(tensor.raw_data) for tensor in source)
     written = onnx.load_from_string(found.model).graph.initializer
@@ -125,6 +130,34 @@ def test_the_metric_can_be_the_objective(run):
     assert best["choices"] == [choice["chosen"] for choice in tables["choices"]]
 
 
+def test_groups_that_the_criterion_cannot_score_count_as_whole(run):
+    prune = {"criterion": "bn_scale", "overrides": [{"match": "/block/conv1", "ratio": 0.75}]}
+    found = run(PRUNING | {"keep_macs": 0.6, "trials": 1, "prune": prune})
+    assert found.share("macs") == pytest.approx(found.tables["trials"][0]["keep_macs"])
+
+
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_pruned_candidates_are_rounded_as_the_winner_will_be(run, per_channel):
+    quantize = {"per_channel": per_channel, "bias_correction": False, "smooth": False}
+    options = {"keep_macs": 1, "average_bits": 3, "weight_bits": [3, 8], "trials": 1}
+    found = run(options | {"quantize": quantize}, data=UNCLIPPED)
+    assert found.tables["trials"][0]["sqnr_db"] == pytest.approx(found.report["sqnr_db"], abs=0.3)
+
+
+def test_a_model_that_gives_only_classes_is_searched_by_agreement(run, resnet):
+    model = onnx.load(resnet[0])
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["y"], ["class"], axis=1, keepdims=0))
+    model.graph.output[0].CopyFrom(
+        onnx.helper.make_tensor_value_info("class", onnx.TensorProto.INT64, ["N"])
+    )
+    onnx.save(model, resnet[0])
+    found = run(PRUNING | {"trials": 4})
+    assert {(row["metric"], row["sqnr_db"]) for row in found.tables["trials"]} == {
+        ("agreement", None)
+    }
+    assert "SQNR" not in found.report["steps"][0]["summary"]
+
+
 def test_the_filled_in_recipe_runs_again(run, wring):
     found = run(BOTH | {"trials": 2})
     wring("run", found.folder / "recipe.yaml", "--output", "again")
@@ -135,13 +168,16 @@ def test_the_filled_in_recipe_runs_again(run, wring):
     ("options", "message"),
     [
         ({"keep_macs": 0.01}, "the least that any candidate reaches"),
-        ({"keep_macs": 50}, "such as 0.5"),
+        ({"keep_macs": 50}, "for 50%, write 0.5"),
         ({"controller": "anealing"}, "did you mean 'annealing'"),
         ({"learning_rate": 0.1}, "only with `controller: lstm`"),
         ({"quantize": {"calibrator": "kl"}}, "nothing limits the bits"),
         ({"average_bits": 6, "prune": {"align": 1}}, "nothing limits the channels"),
         ({"average_bits": 6, "weight_bits": 4}, "at least two widths"),
-        ({"prune": {"ratio": 0.5}}, "ratio"),
+        ({"prune": {"ratio": 0.5}}, "chooses how many itself"),
+        ({"prune": {"keep_macs": 0.5}}, "move it up a level"),
+        ({"average_bits": 6, "quantize": {"weight_bits": 4}}, "list the widths"),
+        ({"average_bits": 6, "quantize": {"max_drop": 0.01}}, "step of its own"),
         ({"prune": {"exclude": "*"}}, "no group of channels is open"),
         ({"trails": 5}, "did you mean 'trials'"),
     ],

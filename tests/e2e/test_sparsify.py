@@ -220,6 +220,36 @@ def test_gradual_sparsity_ends_exact_whatever_the_judge_prefers(run, resnet, ran
     assert (result.zeros["head"] != one_shot).any(), "the masks go by the weights as trained"
 
 
+def test_zeros_grow_in_a_quantized_model(run):
+    gradual = {"sparsify": {"ratio": 0.6, "iterations": 4}}
+    result = run({"quantize": {}}, gradual, {"train": {"iterations": 2}})
+    for layer, zeros in result.zeros.items():
+        assert zeros.mean() == pytest.approx(0.6, abs=0.02), layer
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"quantize": {"rounding": "adaround", "equalize": "calibrated", "smooth": True}},
+        {"quantize_weights": {"rounding": "gptq"}},
+        {"search": {"average_bits": 6, "trials": 2}},
+    ],
+    ids=["adaround", "gptq", "search"],
+)
+def test_a_pattern_outlasts_the_solvers(run, step):
+    sparse = {"sparsify": {"pattern": "2:4"}}
+    before, after = run(sparse).zeros, run(sparse, step).zeros
+    assert sum(zeros.any() for zeros in before.values()) == 4
+    for layer, zeros in before.items():
+        held = zeros if zeros.shape == after[layer].shape else zeros.T  # a Gemm may become a MatMul
+        assert after[layer][held].all(), layer
+
+
+def test_a_quantized_file_is_refused_with_the_remedy(run):
+    quantized = run({"quantize": {}}).path
+    assert "start from the float model" in run({"sparsify": {}}, model=quantized, status=2)
+
+
 def test_the_schedule_is_cubic(run):
     """With no learning, each point of the curve has the SQNR of one shot at that round's ratio."""
     options = {"ratio": 0.8, "initial_ratio": 0.2, "rounds": 2, "ramp": 1, "iterations": 2}
@@ -238,7 +268,7 @@ def test_a_gradual_pattern_ends_as_the_pattern(run):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"ratio": 75}, "such as 0.75"),
+        ({"ratio": 75}, "for 75%, write 0.75"),
         ({"ratio": 0}, "would zero nothing"),
         ({"ratio": 0.5, "pattern": "2:4"}, "remove one of them"),
         ({"pattern": "4:2"}, "'4:2' is no pattern"),

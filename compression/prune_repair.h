@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "prune/groups.h"
+
+namespace wring {
+
+class Dataset;
+class Worker;
+
+struct RepairOptions {
+  int passes = 3;                            // at least, if there are that many layers
+  int64_t most_bytes = int64_t{512} << 20U;  // of one pass's moments
+  uint64_t seed = 0;
+};
+
+struct RepairedLayer {
+  std::string name;
+  int64_t inputs = 0;    // the channels that it still reads
+  int64_t refitted = 0;  // those of them whose weights were refitted
+  std::string reason;    // if none were
+};
+
+// Refits each layer that loses inputs, a run of layers in each pass over `data`. A later pass also
+// makes up for what the earlier layers lost. The model stays uncut, but may gain biases, so
+// `groups` is found again, with the same numbering. Returns the layers in execution order. A
+// collective of `worker`, which may be a task's.
+std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const KeptUnits& kept,
+                                  const RepairOptions& options, const Dataset& data,
+                                  Worker& worker);
+
+// How many passes that takes.
+int count_repair_passes(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
+                        const RepairOptions& options);
+
+}  // namespace wring
