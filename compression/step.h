@@ -17,6 +17,7 @@
 namespace wring {
 
 class Dataset;
+class SharedStatistics;
 class TrainingData;
 class Worker;
 struct Target;
@@ -70,6 +71,7 @@ struct StepContext {
   const Dataset* scoring = nullptr;     // not null if the step's plan scores; see scoring.h
   // The recipe's first metric that `scoring` can give, or else one that needs no labels.
   MetricOptions scoring_metric;
+  SharedStatistics* statistics = nullptr;  // of `calibration`, if other jobs read that too
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

@@ -54,6 +54,18 @@ Distribution::Distribution(const Histogram& histogram, Interval bounds)
                            [](const Bin& bin) { return bin.values.low + bin.values.high; });
 }
 
+double Distribution::energy() const {
+  double total = 0;
+  for (const Bin& bin : bins_) total += bin.share * mean_square(bin.values);
+  return total;
+}
+
+double Distribution::share_up_to(double limit) const {
+  double share = 0;
+  for (const Bin& bin : bins_) share += bin.share * part_below(bin.values, limit);
+  return share;
+}
+
 double Distribution::magnitude_quantile(double share) const {
   Interval search{0, range_.magnitude()};
   // Counted from the top, where a share such as 1e-7 is not lost in rounding.

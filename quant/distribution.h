@@ -31,6 +31,12 @@ class Distribution {
   const std::vector<Bin>& bins() const { return bins_; }
   Interval range() const { return range_; }
 
+  // The mean square.
+  double energy() const;
+
+  // The share of the values that do not exceed `limit`.
+  double share_up_to(double limit) const;
+
   // The magnitude that `share` of the values do not exceed.
   double magnitude_quantile(double share) const;
 
