@@ -13,12 +13,12 @@ namespace wring {
 namespace {
 
 std::optional<int64_t> read_align(const Settings& value, std::optional<int64_t> fallback) {
-  if (value.is_number()) return value.integer(1, 4096);
-  if (value.present() || !fallback) {
-    if (value.text("auto") != "auto") value.fail("give a number of channels, or auto");
-    return std::nullopt;
-  }
-  return fallback;
+  if (!value.present() && fallback) return fallback;
+  const std::string text = value.text("auto");
+  if (text == "auto") return std::nullopt;
+  if (text.find_first_of("0123456789") == std::string::npos)
+    value.fail("give a number of channels, or auto");
+  return value.integer(1, 4096);
 }
 
 // Absent for "auto".

@@ -48,6 +48,12 @@ std::vector<Limit> read_limits(const Settings& keys) {
 }
 
 std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const Target& target) {
+  if (target.fewest_bits == 8) {
+    list.fail(
+        fmt::format("{} takes only 8 bits, so there are none to choose; limit `keep_macs` or "
+                    "`keep_params`, or set another `target`",
+                    target.name));
+  }
   std::set<int> bits;
   for (const Settings& item : list.items()) {
     bits.insert(static_cast<int>(item.integer(target.fewest_bits, 8)));

@@ -8,6 +8,8 @@
 #include "compression/settings_checks.h"
 #include "compression/training.h"
 #include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
 #include "core/graph/index.h"
 #include "core/graph/mask.h"
 #include "prune/budget.h"
@@ -72,6 +74,10 @@ std::vector<std::string> op_names(const Node& layer, const Tensor& weight) {
   return {"Conv"};
 }
 
+int64_t count_zeros(const Tensor& values) {
+  return std::ranges::count(values.to_vector<float>(), 0.0F);
+}
+
 // Counts the zeros that the weights have in fact.
 StepOutcome account(const Model& model, const std::vector<SparseWeight>& weights) {
   const GraphIndex index(model.graph);
@@ -89,7 +95,7 @@ StepOutcome account(const Model& model, const std::vector<SparseWeight>& weights
     layer.detail += (layer.detail.empty() ? "" : "; ") + weight.dense_because;
     const Tensor* values = index.constant(weight.constant);
     if (values == nullptr || values->size() == 0) continue;
-    const int64_t own = std::ranges::count(values->to_vector<float>(), 0.0F);
+    const int64_t own = count_zeros(*values);
     const double sparsity = share(own, values->size());
     if (weight.dense_because.empty()) {
       layer.compressed = true;
@@ -142,11 +148,8 @@ class SparsifyStep : public Step {
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
-    if (!training_) return sparsify(model);
-    const TrainingProblem problem = make_problem(std::move(model), context.seed);
-    StepOutcome trained = run_training(problem, *training_, context, model);
-    StepOutcome outcome = account(model, select(model));
-    outcome.training = std::move(trained.training);
+    StepOutcome outcome = training_ ? sparsify_gradually(model, context) : sparsify(model);
+    warn_of_empty_layers(model);
     return outcome;
   }
 
@@ -221,6 +224,29 @@ class SparsifyStep : public Step {
     const std::vector<SparseWeight> weights = select(model);
     add_masks(model, choose_masks(model, weights));
     return account(model, weights);
+  }
+
+  StepOutcome sparsify_gradually(Model& model, const StepContext& context) const {
+    const TrainingProblem problem = make_problem(std::move(model), context.seed);
+    StepOutcome trained = run_training(problem, *training_, context, model);
+    StepOutcome outcome = account(model, select(model));
+    outcome.training = std::move(trained.training);
+    return outcome;
+  }
+
+  // A threshold or a global ratio can take all of a layer whose weights are merely small.
+  void warn_of_empty_layers(const Model& model) const {
+    const GraphIndex index(model.graph);
+    std::vector<std::string> layers;
+    for (const SparseWeight& weight : select(model)) {
+      if (!weight.dense_because.empty()) continue;
+      const Tensor& values = *index.constant(weight.constant);
+      if (count_zeros(values) == values.size()) layers.push_back(weight.layer->name);
+    }
+    if (layers.empty()) return;
+    log_warning(
+        fmt::format("{}: every weight is now zero in {}; ask for fewer zeros, or use `exclude`",
+                    where_, join(layers, 4)));
   }
 
   // Training never sees a frozen weight change, so those get their whole masks beforehand.

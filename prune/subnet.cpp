@@ -217,6 +217,10 @@ KeptUnits leading_units(const Model& model, const ChannelGroups& groups,
 
 std::vector<std::string> take_weights(Model& model, const NamedTensors& source) {
   const std::vector<Weight> weights = separate_weights(model);
+  if (weights.empty()) {
+    throw InputError(
+        "only float32 weights can be replaced, and the model has none; export it as float32");
+  }
   const NamedTensors masks = find_masks(model);
   std::vector<std::string> missing;
   for_each_graph(model.graph, [&](Graph& graph) {

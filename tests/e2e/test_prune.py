@@ -173,7 +173,7 @@ def test_a_group_that_no_gradient_reaches_is_not_taken_for_worthless(prune, writ
 def test_ratios_by_pattern_and_reasons(prune, cnn):
     overrides = [
         {"match": "/block/*", "ratio": 0.1},
-        {"match": "*conv1", "ratio": 0.75, "align": 5},
+        {"match": "*conv1", "ratio": 0.75, "align": "5"},
     ]
     result = prune(cnn, {"ratio": 0.3, "overrides": overrides, "exclude": "/block/conv2"})
     assert result.kept == {"/stem": 32, "/block/conv1": 10, "/widen": 48, "/head": 10}

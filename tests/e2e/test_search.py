@@ -184,3 +184,7 @@ def test_the_filled_in_recipe_runs_again(run, wring):
 )
 def test_mistakes_are_named(run, options, message):
     assert message in run(options, status=2)
+
+
+def test_a_target_with_one_width_is_named(run):
+    assert "tensorrt takes only 8 bits" in run({"keep_size": 0.3}, target="tensorrt", status=2)

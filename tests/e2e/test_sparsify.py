@@ -35,6 +35,7 @@ def weights_of(path):
 class Result:
     path: object
     steps: list
+    log: str
 
     @property
     def zeros(self):
@@ -68,7 +69,7 @@ def run(tmp_path, wring, write_recipe, resnet):
         onnx.checker.check_model(output / "model.onnx", full_check=True)
         onnxruntime.InferenceSession(output / "model.onnx")
         report = json.loads((output / "report.json").read_text())
-        return Result(output / "model.onnx", report["steps"])
+        return Result(output / "model.onnx", report["steps"], done.stderr)
 
     return run
 
@@ -114,6 +115,12 @@ def test_a_global_ratio_ranks_the_chosen_layers_together(run, resnet):
         for weights in (weights_of(resnet[0]), weights_of(result.path))
     )
     np.testing.assert_array_equal(after == 0, smallest(before, 0.7))
+
+
+def test_a_layer_with_no_weight_left_draws_a_warning(run):
+    options = {"overrides": [{"match": "head", "threshold": 100}]}
+    assert "every weight is now zero in head;" in run({"sparsify": options}).log
+    assert "now zero" not in run({"sparsify": {}}).log
 
 
 def test_equal_magnitudes_still_give_the_exact_ratio(run, write_model):

@@ -115,3 +115,10 @@ def test_weights_that_the_supernet_lacks_are_reported(network, subnet, tmp_path)
 def test_an_inconsistent_request_is_refused(network, subnet, options, message):
     network("small.onnx", 4, 10)
     assert message in subnet(network("model.onnx", 12, 10), options, status=2)
+
+
+def test_a_half_precision_model_takes_no_supernet(write_model, subnet, tmp_path):
+    weights = {"w": normal(6, 4).astype(np.float16)}
+    model = write_model("g (float16[N, 6] x) => (float16[N, 4] y) { y = MatMul(x, w) }", weights)
+    np.savez(tmp_path / "supernet.npz", **weights)
+    assert "export it as float32" in subnet(model, {"supernet": "supernet.npz"}, status=2)
