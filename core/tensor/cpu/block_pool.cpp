@@ -16,7 +16,9 @@ constexpr std::align_val_t kAlignment{64};
 constexpr size_t kLeastPooledBytes = size_t{64} << 10U;
 constexpr size_t kAllowanceBytes = size_t{32} << 20U;
 constexpr size_t kLeastHugePagedBytes = size_t{4} << 20U;
-constexpr size_t kMostOversize = 4;
+// A block this many times too large is not taken, or each tensor of bytes that is made from floats
+// would go on holding the room of the floats before it.
+constexpr size_t kWastefulOversize = 4;
 
 // Eight sizes an octave, so that shapes which grow a little find the same blocks.
 size_t rounded_size(size_t bytes) {
@@ -70,7 +72,7 @@ size_t BlockPool::held_bytes() {
 BlockPool::Block BlockPool::take_block(size_t bytes) {
   auto best = idle_.end();
   for (auto block = idle_.begin(); block != idle_.end(); ++block) {
-    const size_t most = best == idle_.end() ? bytes * kMostOversize : best->bytes;
+    const size_t most = best == idle_.end() ? bytes * kWastefulOversize - 1 : best->bytes;
     if (block->bytes >= bytes && block->bytes <= most) best = block;
   }
   if (best == idle_.end()) return {map_pages(bytes), bytes};

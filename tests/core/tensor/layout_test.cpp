@@ -181,6 +181,19 @@ TEST(BlockPool, SecondPassTakesNoNewMemory) {
   EXPECT_EQ(pool.held_bytes(), held);
 }
 
+TEST(BlockPool, BytesDoNotKeepTheRoomOfFloats) {
+  constexpr size_t kValues = size_t{1} << 18U;
+  cpu::BlockPool pool;
+  std::vector<void*> codes(16);
+  for (void*& kept : codes) {
+    void* floats = pool.allocate(kValues * sizeof(float));
+    pool.release(floats, kValues * sizeof(float));
+    kept = pool.allocate(kValues);
+  }
+  EXPECT_EQ(pool.held_bytes(), kValues * (codes.size() + sizeof(float)));
+  for (void* kept : codes) pool.release(kept, kValues);
+}
+
 TEST(BlockPool, StaysBoundedAsShapesGrow) {
   cpu::BlockPool pool;
   for (size_t bytes = 1 << 20; bytes < 100 << 20; bytes += bytes / 20) {
