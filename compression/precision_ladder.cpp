@@ -29,11 +29,8 @@ double share_of(const std::map<std::string, double>& shares, const std::string& 
 
 // The number of the override that decides for the layer, counting from 1; 0 if none does.
 size_t source_of_settings(const std::string& layer, const QuantizeOptions& options) {
-  const auto names_it = [&](const Mention& pattern) { return matches_glob(pattern.text, layer); };
-  size_t source = options.overrides.size();
-  while (source > 0 && std::ranges::none_of(options.overrides[source - 1].patterns, names_it))
-    --source;
-  return source;
+  const std::optional<size_t> entry = deciding_override(layer, options);
+  return entry ? *entry + 1 : 0;
 }
 
 const LayerSettings& settings_at(size_t source, const QuantizeOptions& options) {

@@ -12,6 +12,7 @@
 #include "quant/calibrator_trial.h"
 #include "quant/equalization.h"
 #include "quant/insertion.h"
+#include "quant/shared_weights.h"
 #include "quant/smoothing.h"
 #include "quant/weights.h"
 
@@ -22,6 +23,7 @@ using Unfit = std::map<std::string, std::string>;
 
 Model prepared(Model model) {
   widen_to_float32(model);
+  merge_shared_weights(model);
   simplify(model);
   copy_captured_operands(model);
   return model;

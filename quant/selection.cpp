@@ -106,4 +106,12 @@ void Selection::exclude_downstream(const Graph& graph, const Mention& tensor) {
   });
 }
 
+std::optional<size_t> deciding_override(const std::string& node, const QuantizeOptions& options) {
+  const auto names_it = [&](const Mention& pattern) { return matches_glob(pattern.text, node); };
+  for (size_t entry = options.overrides.size(); entry-- > 0;) {
+    if (std::ranges::any_of(options.overrides[entry].patterns, names_it)) return entry;
+  }
+  return std::nullopt;
+}
+
 }  // namespace wring

@@ -32,4 +32,7 @@ class Selection {
   std::unordered_map<std::string, std::string> original_ops_;
 };
 
+// Which of the overrides gives the node its settings: the last that matches, if any does.
+std::optional<size_t> deciding_override(const std::string& node, const QuantizeOptions& options);
+
 }  // namespace wring

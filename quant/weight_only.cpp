@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "core/base/text.h"
 #include "core/graph/edit.h"
 #include "core/graph/row_rounding.h"
 #include "core/runtime/layer_matrix.h"
@@ -12,13 +11,10 @@
 #include "quant/layer.h"
 #include "quant/reconstruction.h"
 #include "quant/selection.h"
+#include "quant/shared_weights.h"
 
 namespace wring {
 namespace {
-
-bool only_rearranges(const Node& node) {
-  return node.op == "Identity" || node.op == "Transpose" || node.op == "Cast";
-}
 
 // The nodes that bring a constant to a layer, from the layer backwards, and that constant's name.
 struct WeightPath {
@@ -47,16 +43,6 @@ QuantizeOptions patterns_of(const WeightOnlyOptions& options) {
   QuantizeOptions patterns{.exclude = options.exclude, .exclude_after = options.exclude_after};
   for (const auto& entry : options.overrides) patterns.overrides.push_back({entry.patterns});
   return patterns;
-}
-
-WeightOnlySettings settings_for(const Node& node, const WeightOnlyOptions& options) {
-  WeightOnlySettings settings = options.settings;
-  for (const auto& entry : options.overrides) {
-    for (const Mention& pattern : entry.patterns) {
-      if (matches_glob(pattern.text, node.name)) settings = entry.settings;
-    }
-  }
-  return settings;
 }
 
 // What can be said before the weights are folded.
@@ -99,6 +85,7 @@ std::string describe(const BlockFormat& format) {
 // Returns, by layer, why it is left alone and its weights were not folded.
 std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOptions& options) {
   const Selection selection(model, patterns_of(options));
+  merge_shared_weights(model);
   const GraphIndex index(model.graph);
   std::map<std::string, std::string> objections;
   NameSet foldable;
@@ -126,6 +113,7 @@ std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOp
 WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options) {
   std::map<std::string, std::string> objections = fold_weights(model, options);
   const GraphIndex index(model.graph);
+  const QuantizeOptions patterns = patterns_of(options);
   WeightOnlyPlan plan;
   for_each_node(model.graph, [&](const Node& node) {
     if (has_unquantizable_weights(node, index)) {
@@ -141,7 +129,8 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options) 
     }
 
     const Tensor& weight = *index.constant(node.inputs[1]);
-    auto [format, uses_gptq] = settings_for(node, options);
+    const std::optional<size_t> entry = deciding_override(node.name, patterns);
+    auto [format, uses_gptq] = entry ? options.overrides[*entry].settings : options.settings;
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
     if (node.op == "Conv" && weight.dim(1) < format.block) format.block = 0;

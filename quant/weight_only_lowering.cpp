@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "core/graph/onnx.h"
@@ -83,24 +82,64 @@ void shield(Node& layer, const GraphIndex& before, Writer& writer) {
   }
 }
 
-void write_integers(const std::string& name, const Tensor& weight, const Quantizer& quantizer,
-                    bool transposes, const std::string& output, Writer& writer) {
-  const auto constant = [&](const char* suffix, const Tensor& values, DType type) {
-    const Tensor converted = cast(values, type);
-    return writer.constant(
-        name + suffix, transposes && values.rank() == 2 ? swap_axes(converted, 0, 1) : converted);
-  };
+// One of DequantizeLinear's inputs.
+struct Part {
+  std::string name;
+  Tensor values;  // undefined once it is stored, under that name
+};
+
+// The codes, scales and any zero points of the layer's weights, for a layer that transposes
+// nothing.
+std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index) {
+  const std::string& name = index.producer(layer.inputs[1])->inputs[0];
+  const Tensor& weight = *index.constant(name);
+  const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
   const DType type = code_type(quantizer.codes);
-  std::vector<std::string> inputs{
-      constant("/codes", quantized_codes(cast(weight, DType::kFloat32), quantizer), type),
-      constant("/scale", quantizer.scale, weight.dtype())};
+  std::vector<Part> parts{
+      {name + "/codes", cast(quantized_codes(cast(weight, DType::kFloat32), quantizer), type)},
+      {name + "/scale", cast(quantizer.scale, weight.dtype())}};
   if (quantizer.codes.lowest == 0) {
-    inputs.push_back(constant("/zero_point", quantizer.zero_point, type));
+    parts.push_back({name + "/zero_point", cast(quantizer.zero_point, type)});
   }
+  for (auto& [part, values] : parts) {
+    if (transposes_weights(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
+  }
+  return parts;
+}
+
+// ONNX Runtime fuses a layer only with constants of its own graph, and fails to load one that reads
+// an outer graph's. So matrices that several layers read are stored once, transposed, and each
+// layer turns them back, which the runtime folds into a copy for each branch.
+std::vector<Part> store_shared(const Node& layer, const GraphIndex& index, Writer& writer) {
+  std::vector<Part> parts = integer_parts(layer, index);
+  for (auto& [name, values] : parts) {
+    if (values.rank() < 2) continue;
+    name = writer.constant(name, layer.op == "Conv" ? values : swap_axes(values, 0, 1));
+    values = {};
+  }
+  return parts;
+}
+
+// The runtime fuses no Gemm that transposes its weights.
+void dequantize_weights(Node& layer, const std::vector<Part>& parts, const GraphIndex& index,
+                        Writer& writer) {
+  std::vector<std::string> inputs;
+  for (const auto& [name, values] : parts) {
+    if (values.defined()) {
+      inputs.push_back(writer.constant(name, values));
+    } else {
+      inputs.push_back(layer.op == "Conv"
+                           ? name
+                           : writer.node("Transpose", {name}, writer.fresh(name + "/transposed")));
+    }
+  }
+  const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
   std::map<std::string, Attribute> attributes{
-      {"axis", transposes ? 1 - quantizer.axis : quantizer.axis}};
+      {"axis", transposes_weights(layer) ? 1 - quantizer.axis : quantizer.axis}};
   if (quantizer.block != 0) attributes["block_size"] = quantizer.block;
-  writer.node("DequantizeLinear", inputs, output, attributes);
+  layer.inputs[1] =
+      writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
+  layer.attributes.erase("transB");
 }
 
 }  // namespace
@@ -110,29 +149,20 @@ void lower_weight_only(Model& model) {
   if (opset == 0) return;
   raise_opset(model, opset);
 
-  // The runtime fuses no Gemm that transposes its weights, so they are stored transposed instead.
-  // A quantizer comes before its readers.
-  std::map<std::string, std::string> transposed;
+  // By the quantizer's output. It comes before its readers, which all read it alike.
+  std::map<std::string, std::vector<Part>> shared;
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (is_product(node) && weight_only_quantizer(node.inputs[1], before)) {
       shield(node, before, writer);
-      if (transposes_weights(node)) node.inputs[1] = transposed.at(node.inputs[1]);
-      node.attributes.erase("transB");
+      const auto found = shared.find(node.inputs[1]);
+      dequantize_weights(node, found != shared.end() ? found->second : integer_parts(node, before),
+                         before, writer);
+    } else if (is_quantizer(node) && weight_only_quantizer(node.outputs[0], before)) {
+      const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
+      if (readers.size() > 1) {
+        shared[node.outputs[0]] = store_shared(*readers.front().node, before, writer);
+      }
     }
-    if (!is_quantizer(node)) return;
-    const std::string output = node.outputs[0];
-    const std::optional<Quantizer> quantizer = weight_only_quantizer(output, before);
-    if (!quantizer) return;
-    std::set<bool> forms;
-    for (const GraphIndex::Use& use : before.uses(output)) {
-      forms.insert(transposes_weights(*use.node));
-    }
-    transposed[output] = writer.fresh(output + "/transposed");
-    for (const bool transposes : forms) {
-      write_integers(node.inputs[0], *before.constant(node.inputs[0]), *quantizer, transposes,
-                     transposes ? transposed[output] : output, writer);
-    }
-    node.outputs.clear();
   });
 }
 

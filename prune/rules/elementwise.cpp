@@ -98,16 +98,33 @@ bool cast_like(Flow& flow) {
   return copy(flow);
 }
 
+// `grid` has the shape of `x`, but along `blocked`.
+void tie_blocks(Flow& flow, const Axes& x, const Axes& grid, size_t blocked) {
+  for (size_t axis = 0; axis < x.size(); ++axis) {
+    if (axis != blocked) {
+      flow.tie(x[axis], grid[axis]);
+      continue;
+    }
+    for (const Axis& whole : {x[axis], grid[axis]}) {
+      flow.pin(whole, "rounds them in blocks; put `prune` before `quantize_weights`");
+    }
+  }
+}
+
 bool quantizer(Flow& flow) {
   const std::optional<Axes> x = flow.take(0);
   if (!x) return false;
   for (const size_t input : {1, 2}) {
     const std::optional<Axes> grid = flow.take(input);
-    if (!grid || grid->size() > 1) return false;
-    if (grid->empty() || grid->front().size.is(1)) continue;
+    if (!grid) return false;
+    if (grid->empty() || (grid->size() == 1 && grid->front().size.is(1))) continue;
     const std::optional<size_t> axis = axis_within(flow.node().integer("axis", 0), x->size());
     if (!axis) return false;
-    flow.tie((*x)[*axis], grid->front());
+    if (grid->size() == 1) {
+      flow.tie((*x)[*axis], grid->front());
+    } else {
+      tie_blocks(flow, *x, *grid, *axis);
+    }
   }
   // A range that is fitted to the input always holds zero, and so only zeros leave it alone.
   for (const Axis& axis : *x) {

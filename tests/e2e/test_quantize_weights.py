@@ -304,6 +304,7 @@ def test_distillation_after_it_trains_on_the_same_grids(shrink, dense):
         ({"bits": 6}, {}, "8 or 4 bits"),
         ({"block": 24}, {}, "give 16, 32"),
         ({"block_size": 32}, {}, "block_size"),
+        ({"group_size": 32}, {}, "bits, block"),
         ({"rounding": "gptg"}, {}, "did you mean 'gptq'"),
         ({"damping": 0.1}, {}, "serves only `rounding: gptq`"),
         ({"exclude": "*"}, {}, "would quantize nothing"),
@@ -314,3 +315,76 @@ def test_distillation_after_it_trains_on_the_same_grids(shrink, dense):
 )
 def test_mistakes_are_named(shrink, dense, options, recipe, message):
     assert message in shrink(*dense, options, status=2, **recipe)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [{"quantize_weights": {}}, {"quantize_weights": FOUR | {"block": 16}}, {"quantize": {}}],
+)
+def test_exporters_copies_of_a_shared_weight_are_stored_once(quantize, write_model, step):
+    model = write_model(
+        """m (float[N, 64] x) => (float[N, 64] y) {
+            same = Identity(w)
+            turned = Transpose(w)
+            again = Transpose(same)
+            a = MatMul(x, w)
+            b = MatMul(a, same)
+            c = MatMul(b, turned)
+            d = MatMul(c, again)
+            e = Gemm<transB = 1>(d, v)
+            y = Gemm<transB = 1>(e, v)
+        }""",
+        {"w": (64, 64), "v": (64, 64)},
+    )
+    result = quantize(model, {"x": normal(64, 64)}, steps=[step])
+    assert sum(each.size == 64 * 64 for each in result.constants.values()) == 3
+    assert all(layer["compressed"] for layer in result.layers.values())
+    assert result.sqnr() > 15
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(optimize=False), abs=0.1)
+
+
+@pytest.mark.parametrize("options", [{}, FOUR])
+@pytest.mark.parametrize(("other", "stored"), [("w", 1), ("v", 2)])
+def test_layers_in_branches_are_fused(shrink, write_model, other, stored, options):
+    model = write_model(
+        f"""m (float[N, 64] x) => (float[N, 8] y) {{
+            total = ReduceSum<keepdims = 0>(x)
+            positive = Greater(total, zero)
+            y = If(positive) <
+                then_branch = t () => (float[N, 8] a) {{ a = MatMul(x, w) }},
+                else_branch = e () => (float[N, 8] b) {{ n = Neg(x) b = MatMul(n, {other}) }}>
+        }}""",
+        {"w": (64, 8), other: (64, 8), "zero": np.array(0, np.float32)},
+    )
+    result = shrink(model, {"x": normal(16, 64) + 1}, options)
+    assert result.count("MatMulNBits") == 2
+    assert sum(each.size == 64 * 8 for each in result.constants.values()) == stored
+    assert min(result.sqnr(), result.sqnr({"x": normal(16, 64) - 1})) > 18
+
+
+def test_convolutions_may_share_blocks(shrink, write_model):
+    model = write_model(
+        "m (float[N, 32, 4] x) => (float[N, 32, 4] y) { a = Conv(x, w) y = Conv(a, w) }",
+        {"w": (32, 32, 1)},
+    )
+    result = shrink(model, {"x": normal(8, 32, 4)}, FOUR | {"block": 16})
+    assert [each.size for each in result.constants.values()].count(32 * 32) == 1
+    assert result.sqnr() > 18
+
+
+def test_pruning_afterwards_cuts_all_but_the_blocked_axis(shrink, dense):
+    prune = {"prune": {"ratio": 0.25}}
+    message = shrink(*dense, FOUR, after=[prune], status=2)
+    assert "put `prune` before `quantize_weights`" in message
+
+    first_alone = FOUR | {"exclude": ["linear", "product"]}
+    whole, cut = (shrink(*dense, first_alone, after=after) for after in ([], [prune]))
+    assert 0 < codes_of(cut, "plain").shape[1] < 70
+    outputs = [
+        {
+            column.tobytes()
+            for column in np.vstack([codes_of(each, "plain"), each.scale("plain", 1)]).T
+        }
+        for each in (whole, cut)
+    ]
+    assert outputs[1] < outputs[0]
