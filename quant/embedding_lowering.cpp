@@ -94,8 +94,13 @@ class Decoder {
         rounding.row_rank != 1) {
       return finish(oriented(floats(table_.codes, table_.scales)));
     }
-    const std::string codes =
-        rounding.bits == 4 ? cast_to(unpacked(table_.codes), DType::kInt8) : table_.codes;
+    std::string codes = table_.codes;
+    if (rounding.bits == 4) {
+      codes = cast_to(unpacked(codes), DType::kInt8);
+    } else if (!is_transposed && table_.scales.empty()) {
+      // ONNX Runtime fuses this form, and fails to load it if the codes are an outer graph's.
+      codes = node("Reshape", {codes, integers(table_.values.shape())});
+    }
     const std::string scales = table_.scales.empty()
                                    ? number(rounding.scale)
                                    : node("Reshape", {table_.scales, integers({-1})});

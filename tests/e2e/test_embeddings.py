@@ -379,3 +379,22 @@ def test_it_composes_with_prune(embed, tied, head):
         }
         assert result.report["sqnr_db"] == pytest.approx(result.sqnr(optimize=False), abs=0.05)
     assert sqnr(*map(rows_of, results)) > 25
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": "table"}, {"bits": 4}])
+@pytest.mark.parametrize("product", ["MatMul(e, table)", "Gemm<transB = 1>(e, table)"])
+def test_a_projection_in_a_branch_reads_the_table_outside(embed, write_model, product, options):
+    model = write_model(
+        f"""m (int64[N] x) => (float[N, 64] y) {{
+            e = Gather(table, x)
+            total = ReduceSum<keepdims = 0>(e)
+            positive = Greater(total, zero)
+            y = If(positive) <
+                then_branch = t () => (float[N, 64] a) {{ a = {product} }},
+                else_branch = e () => (float[N, 64] b) {{ b = Neg(e) }}>
+        }}""",
+        {"table": np.abs(small_table(64, 64)), "zero": np.array(0, np.float32)},
+    )
+    result = embed(model, {"x": np.arange(64)}, options)
+    assert len(large_constants(result)) == 1
+    assert result.sqnr() > 25
