@@ -21,7 +21,6 @@ constexpr double kWorthwhileNoise = 0.9;
 struct Remedied {
   QuantizeOptions options;
   std::shared_ptr<const Calibration> calibration;
-  QuantizedModel result;
   Verdict verdict;
   std::vector<std::string> remedies;
 };
@@ -32,6 +31,7 @@ class BudgetSearch {
       : budget_(budget), model_(model), context_(context), scoring_(model, context) {}
 
   StepOutcome run(const QuantizeOptions& given, Model& written) {
+    warn_of_percentage();
     const Remedied base = apply_remedies(given);
     PrecisionLadder ladder(base.calibration->float_model(), base.options, *context_.scoring);
     Changes raised = holds(base.verdict) ? Changes() : raise_layers(base, ladder);
@@ -40,7 +40,8 @@ class BudgetSearch {
     for (size_t more = 1;; more *= 2) {
       const QuantizeOptions options = ladder.options(raised);
       QuantizedModel result = quantize(model_, options, context_);
-      const Verdict verdict = judge("confirming " + ladder.describe(raised), result.model);
+      const Verdict verdict =
+          judge("confirming " + ladder.describe(raised), result.model, Margins::kFind);
       if (!is_ranked_ && (!holds(verdict) || budget_.reports_sensitivity))
         rank_layers(base, ladder);
       if (!holds(verdict) && ladder.add_next(raised, more)) continue;
@@ -52,12 +53,23 @@ class BudgetSearch {
   }
 
  private:
+  // Scores that rise as they improve are shares, or a cosine.
+  void warn_of_percentage() const {
+    const MetricOptions& metric = scoring_.metric();
+    if (budget_.max_drop < 1 || !metric_traits(metric).higher_is_better) return;
+    log_warning(
+        fmt::format("{0} is at most 1, so max_drop {1} allows it to fall to 0; for {1}%, write {2}",
+                    metric.name, budget_.max_drop, budget_.max_drop / 100));
+  }
+
   bool holds(const Verdict& verdict) const {
     return is_within(verdict.drop, budget_.max_drop, verdict.score);
   }
 
-  Verdict judge(const std::string& trial, const Model& candidate) {
-    const Verdict verdict = scoring_.judge(deployable(candidate, context_.target), context_.worker);
+  Verdict judge(const std::string& trial, const Model& candidate,
+                Margins margins = Margins::kSkip) {
+    const Verdict verdict =
+        scoring_.judge(deployable(candidate, context_.target), context_.worker, margins);
     log_info(fmt::format("{}: {} drops by {:.4g}, SQNR {:.1f} dB", trial, scoring_.metric().name,
                          verdict.drop, decibels(verdict.noise)));
     trials_.rows.push_back({trial, verdict.drop, decibels(verdict.noise), holds(verdict)});
@@ -70,9 +82,9 @@ class BudgetSearch {
       candidate.calibration = std::make_shared<const Calibration>(model_, candidate.options,
                                                                   context_, Reuse::kOtherOptions);
     }
-    candidate.result = candidate.calibration->finish(candidate.options);
-    run_adaround(candidate.result, candidate.options, context_);
-    candidate.verdict = judge(trial, candidate.result.model);
+    QuantizedModel result = candidate.calibration->finish(candidate.options);
+    run_adaround(result, candidate.options, context_);
+    candidate.verdict = judge(trial, result.model);
     return candidate;
   }
 
@@ -109,12 +121,15 @@ class BudgetSearch {
 
   Changes raise_layers(const Remedied& base, PrecisionLadder& ladder) {
     const size_t wider = rank_layers(base, ladder);
+    // A rounding that makes up for an earlier layer's error does harm once that layer is raised.
+    QuantizedModel solved = base.calibration->finish(base.options);
+    run_adaround(solved, base.options, context_, Aim::kOwnOutput);
     std::map<Changes, bool> known{{{}, false}};
     const Suffices suffices = [&](const Changes& raised) {
       if (known.contains(raised)) return known.at(raised);
       const QuantizeOptions options = ladder.options(raised);
       QuantizedModel candidate = base.calibration->finish(options);
-      borrow_rounding(candidate, options, base.result.model);
+      borrow_rounding(candidate, options, solved.model);
       return known[raised] = holds(judge("trying " + ladder.describe(raised), candidate.model));
     };
     std::optional<size_t> count = leading_run(0, wider, suffices);
@@ -127,8 +142,10 @@ class BudgetSearch {
     const std::string changes =
         fmt::format("{} and {}", base.remedies.empty() ? "no remedy" : join(base.remedies),
                     ladder.describe(raised));
-    const std::string drop = fmt::format("{} drops by {:.4g} on {} samples", scoring_.metric().name,
-                                         verdict.drop, context_.scoring->sample_count());
+    const std::string margin = verdict.margin ? fmt::format(" ± {:.2g}", *verdict.margin) : "";
+    const std::string drop =
+        fmt::format("{} drops by {:.4g}{} on {} samples", scoring_.metric().name, verdict.drop,
+                    margin, context_.scoring->sample_count());
     outcome.summary = fmt::format("{}, with {}", drop, changes);
     if (!holds(verdict)) {
       outcome.missed = fmt::format(

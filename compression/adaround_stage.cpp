@@ -64,7 +64,7 @@ int plan_adaround(QuantizedModel& result, const QuantizeOptions& options) {
 }
 
 void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
-                  const StepContext& context) {
+                  const StepContext& context, Aim aim) {
   const Chosen chosen = choose_layers(result, options);
   if (chosen.layers.empty()) return;
   const auto solve = [&](size_t layer, int64_t first, const Reconstruction& problem) {
@@ -75,9 +75,9 @@ void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
                              : slice(reshape(grid.scale, {shape[0], -1, 1}), 1, first, shape[1]);
     return Tensors{adaround(problem, scale, grid.codes, options.adaround_iterations) * scale};
   };
-  const std::vector<LayerSolution> solutions =
-      solve_layers(result.model, &result.float_model, chosen.layers, {kOutputsPerTask, solve},
-                   options.solver, context);
+  const Model* reference = aim == Aim::kFloatModel ? &result.float_model : nullptr;
+  const std::vector<LayerSolution> solutions = solve_layers(
+      result.model, reference, chosen.layers, {kOutputsPerTask, solve}, options.solver, context);
   for (size_t i = 0; i < solutions.size(); ++i) {
     set_constant_input(result.model, chosen.quantizer_nodes[i], 0, solutions[i].weight);
     note_rounding(result, chosen.layers[i].node.name, solutions[i].failure);

@@ -22,10 +22,11 @@ Scoring::Scoring(const Model& reference, const StepContext& context)
   if (std::ranges::none_of(reference.graph.outputs, is_float)) metrics_.pop_back();
 }
 
-Verdict Scoring::judge(const Model& candidate, Worker& worker) const {
+Verdict Scoring::judge(const Model& candidate, Worker& worker, Margins margins) const {
   const Candidate reference{.model = &reference_,
                             .predictions = reference_outputs_ ? &*reference_outputs_ : nullptr};
-  const std::vector<Scores> scores = worker.evaluate(reference, {&candidate}, &data_, metrics_);
+  const std::vector<Scores> scores =
+      worker.evaluate(reference, {&candidate}, &data_, metrics_, margins);
   const auto worst_if_nan = [](double value) { return std::isnan(value) ? INFINITY : value; };
   const Scores& chosen = scores.front();
   const double noise = std::pow(10, -scores.back().compressed / 10);
@@ -33,7 +34,8 @@ Verdict Scoring::judge(const Model& candidate, Worker& worker) const {
   const double drop = metric().name == "sqnr"
                           ? std::pow(10, -chosen.compressed / 10)
                           : metric_traits(metric()).drop(chosen.baseline, chosen.compressed);
-  return {chosen.compressed, worst_if_nan(drop), worst_if_nan(has_sqnr() ? noise : drop)};
+  return {chosen.compressed, worst_if_nan(drop), worst_if_nan(has_sqnr() ? noise : drop),
+          chosen.margin};
 }
 
 }  // namespace wring

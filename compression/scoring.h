@@ -15,6 +15,7 @@ struct Verdict {
   // The outputs' squared error over the reference's energy. It is smooth where a metric moves in
   // steps, so it is the better guide to which candidate is nearer. Infinite if it is not a number.
   double noise = 0;
+  std::optional<double> margin;  // of the drop, as in Scores, if it was asked for
 };
 
 // Compares candidates with a reference model, for steps that choose among them. It reads
@@ -30,7 +31,7 @@ class Scoring {
   bool has_sqnr() const { return metrics_.size() > 1; }
 
   // A collective of `worker`, which is the context's or a task's. Threads may call it at once.
-  Verdict judge(const Model& candidate, Worker& worker) const;
+  Verdict judge(const Model& candidate, Worker& worker, Margins margins = Margins::kSkip) const;
 
  private:
   const Model& reference_;

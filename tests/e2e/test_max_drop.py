@@ -1,6 +1,7 @@
 """`quantize` with a budget, and layer sensitivity. ONNX Runtime judges the written models."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -154,7 +155,7 @@ def test_sensitivity_is_each_layers_effect_alone(search, outlier):
     options = {"per_channel": False, "bias_correction": False} | PLAIN
     result = search(outlier, options | {"sensitivity": True, "sensitivity_samples": 256})
     rows = result.step["tables"]["sensitivity"]
-    assert [row["layer"] for row in rows][0] == "third"
+    assert rows[0]["layer"] == "third"
     assert len(rows) == 4
     assert result.path.read_bytes() == search(outlier, options, name="none").path.read_bytes()
 
@@ -167,3 +168,31 @@ def test_sensitivity_is_each_layers_effect_alone(search, outlier):
     rounded = (np.clip(np.rint(x / scale) + zero, 0, 255) - zero) * scale
     product = rounded @ (alone.codes("first") * alone.scale("first", 1))
     assert first["own_sqnr_db"] == pytest.approx(sqnr(x @ weight, product), abs=0.1)
+
+
+def test_a_trials_rounding_makes_up_for_no_layer_that_it_raised(search, write_model):
+    """Rounded against the errors of a 2-bit `first`, the later layers would keep those errors."""
+    options = {
+        "weight_bits": 6,
+        "rounding": "adaround",
+        "layers_per_round": 1,
+        "overrides": [{"match": "first", "weight_bits": 2}],
+        "max_drop": 0.1,
+        "remedies": [],
+    }
+    result = search(chain(write_model, {}), options | PLAIN)
+    assert raised(result) == {"first": "8 bits"}
+    *_, estimate, confirmed = result.step["tables"]["trials"]
+    assert estimate["sqnr_db"] == pytest.approx(confirmed["sqnr_db"], abs=4)
+
+
+def test_the_summary_gives_the_drops_interval(search, write_model):
+    result = search(chain(write_model, {}), {"weight_bits": 4, "max_drop": 0.5})
+    drop, margin = map(float, re.search(r"drops by (\S+) ± (\S+) on 256", result.log).groups())
+    assert drop > 0
+    assert margin == pytest.approx(1.97 * np.sqrt(drop * (1 - drop) / 255), rel=0.1)
+
+
+def test_a_budget_in_points_draws_a_warning(wring, write_recipe, classifier):
+    recipe = classifier.recipe | {"steps": [{"quantize": {"max_drop": 1}}]}
+    assert "for 1%, write 0.01" in wring("run", write_recipe(recipe)).stderr
