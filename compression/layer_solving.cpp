@@ -16,10 +16,6 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kMostLayersPerRound = 1'000'000;
-constexpr double kLeastDamping = 1e-6;
-constexpr double kMostDamping = 100;
-
 LayerMatrix matrix_of(const SolvableLayer& layer) {
   return *LayerMatrix::of(layer.node, layer.weight.shape());
 }
@@ -141,22 +137,6 @@ class Rounds {
 };
 
 }  // namespace
-
-SolverOptions read_solver_options(const Settings& keys) {
-  const SolverOptions defaults;
-  return {keys["layers_per_round"].integer(1, kMostLayersPerRound, defaults.layers_per_round),
-          keys["damping"].real(kLeastDamping, kMostDamping, defaults.damping)};
-}
-
-void refuse_solver_keys(const Settings& keys, const std::string& rounding,
-                        std::vector<std::string> others) {
-  others.insert(others.end(), {"layers_per_round", "damping"});
-  for (const std::string& key : others) {
-    if (!keys[key].present()) continue;
-    keys[key].fail(
-        fmt::format("this serves only `rounding: {}`; add that, or remove this", rounding));
-  }
-}
 
 int count_rounds(size_t layers, const SolverOptions& options) {
   return static_cast<int>((layers + options.layers_per_round - 1) / options.layers_per_round);

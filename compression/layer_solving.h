@@ -28,13 +28,6 @@ struct LayerSolution {
   std::string failure;
 };
 
-// Reads `layers_per_round` and `damping`.
-SolverOptions read_solver_options(const Settings& keys);
-
-// For a step in which no layer has that `rounding`: fails if those keys, or `others`, are given.
-void refuse_solver_keys(const Settings& keys, const std::string& rounding,
-                        std::vector<std::string> others = {});
-
 int count_rounds(size_t layers, const SolverOptions& options);
 
 // A collective. `layers` are in execution order. In `model` their biases are corrected, and their

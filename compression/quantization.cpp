@@ -28,8 +28,11 @@ void refuse_idle_step(const std::vector<LayerOutcome>& layers, const std::string
   if (layers.empty()) {
     throw InputError("{}: the model has no convolution or matrix product to quantize", where);
   }
+  // A table or a recurrent layer would be left alone whatever the step's keys.
+  const auto product = std::ranges::find_first_of(layers, layer_ops(), {}, &LayerOutcome::op);
+  const LayerOutcome& example = product != layers.end() ? *product : layers.front();
   throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where,
-                   layers.front().name, layers.front().detail);
+                   example.name, example.detail);
 }
 
 StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/quantization.h"
 #include "compression/quantize_settings.h"
 #include "compression/settings_enum.h"
 #include "core/base/error.h"
@@ -185,11 +186,11 @@ class QuantizeEmbeddingsStep : public Step {
 
   StepPlan plan(Model& model, const Target& /*target*/) const override {
     const std::vector<Choice> choices = choose(model);
-    if (std::ranges::count(choices, "", &Choice::left_alone) == 0) {
-      throw InputError("{}: this step would quantize nothing. For '{}', the reason is: {}", where_,
-                       choices.front().table.name, choices.front().left_alone);
+    StepPlan plan{.summary = summarize(choices), .layers = carry_out(choices, model)};
+    if (std::ranges::none_of(plan.layers, &LayerOutcome::compressed)) {
+      refuse_idle_step(plan.layers, where_);
     }
-    return {.summary = summarize(choices), .layers = carry_out(choices, model)};
+    return plan;
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {

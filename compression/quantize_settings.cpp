@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "compression/layer_solving.h"
+#include "compression/settings_checks.h"
 #include "quant/calibrator.h"
 #include "quant/layer.h"
 
@@ -14,6 +14,9 @@ namespace {
 
 constexpr double kLargestValue = 1e30;
 constexpr int64_t kMostIterations = 100'000;
+constexpr int64_t kMostLayersPerRound = 1'000'000;
+constexpr double kLeastDamping = 1e-6;
+constexpr double kMostDamping = 100;
 
 // Below this many bits, a weight's few large values are worth clipping to round the rest finer.
 constexpr int kFewestBitsWithoutClipping = 7;
@@ -27,12 +30,9 @@ int read_bits(const Settings& bits, int fallback, const Target& target) {
 }
 
 void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& names) {
-  for (const std::string& name : names) {
-    if (!keys[name].present()) continue;
-    keys[name].fail(
-        "this does not go with `activations: dynamic`, which calibrates nothing, and quantizes "
-        "only the inputs of layers with weights, to 8 bits; remove one of them");
-  }
+  refuse_keys(keys, names,
+              "this does not go with `activations: dynamic`, which calibrates nothing, and "
+              "quantizes only the inputs of layers with weights, to 8 bits; remove one of them");
 }
 
 // "asymmetric", "symmetric" or "dynamic".
@@ -141,7 +141,8 @@ Equalization read_equalization(const Settings& value, bool dynamic) {
     return value.flag(false) ? Equalization::kExact : Equalization::kNone;
   }
   if (value.text() != "calibrated") {
-    value.fail(fmt::format("expected true, false or calibrated, but got '{}'", value.text()));
+    value.fail(fmt::format("expected true, false or calibrated, with no quotes, but got '{}'",
+                           value.text()));
   }
   if (dynamic) value.fail("`activations: dynamic` calibrates nothing; use `equalize: true`");
   return Equalization::kCalibrated;
@@ -151,11 +152,15 @@ void read_smoothing(const Settings& value, QuantizeOptions& options) {
   if (value.is_number()) {
     options.smooth = Smoothing::kLayers;
     options.smoothing_alpha = value.real(0, 1);
+    if (options.smoothing_alpha == 0) {
+      value.fail(
+          "an alpha of 0 would burden the activations and not ease them; write `false` to turn "
+          "smoothing off, or an alpha such as 0.5");
+    }
   } else if (value.is_flag()) {
     options.smooth = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
-  } else if (value.text("products") != "products") {
-    value.fail(fmt::format("expected true, false, products, or an alpha from 0 to 1, but got '{}'",
-                           value.text()));
+  } else if (value.is_mapping() || value.is_list() || value.text("products") != "products") {
+    value.fail("write true, false, products, or an alpha from 0 to 1, with no quotes");
   }
 }
 
@@ -199,6 +204,25 @@ std::vector<Mention> read_mentions(const Settings& list) {
   return mentions;
 }
 
+std::vector<Mention> read_match(const Settings& entry) {
+  std::vector<Mention> patterns = read_mentions(entry["match"]);
+  if (patterns.empty()) entry["match"].text();  // reports the missing key
+  return patterns;
+}
+
+SolverOptions read_solver_options(const Settings& keys) {
+  const SolverOptions defaults;
+  return {keys["layers_per_round"].integer(1, kMostLayersPerRound, defaults.layers_per_round),
+          keys["damping"].real(kLeastDamping, kMostDamping, defaults.damping)};
+}
+
+void refuse_solver_keys(const Settings& keys, const std::string& rounding,
+                        std::vector<std::string> others) {
+  others.insert(others.end(), {"layers_per_round", "damping"});
+  refuse_keys(keys, others,
+              fmt::format("this serves only `rounding: {}`; add that, or remove this", rounding));
+}
+
 QuantizeOptions read_quantize_options(const Settings& keys, const Target& target) {
   QuantizeOptions options;
   options.dynamic = read_activations(keys["activations"], false, target) == "dynamic";
@@ -218,8 +242,7 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {
-    const std::vector<Mention> patterns = read_mentions(entry["match"]);
-    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    const std::vector<Mention> patterns = read_match(entry);
     if (options.dynamic) refuse_with_dynamic(entry, {"activations"});
     options.overrides.push_back(
         {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});

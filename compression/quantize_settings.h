@@ -19,4 +19,14 @@ std::map<std::string, std::string> options_as_keys(const QuantizeOptions& option
 // One name or pattern, or a list of them.
 std::vector<Mention> read_mentions(const Settings& list);
 
+// The patterns of one entry of `overrides`, which must have some.
+std::vector<Mention> read_match(const Settings& entry);
+
+// Reads `layers_per_round` and `damping`.
+SolverOptions read_solver_options(const Settings& keys);
+
+// For a step in which no layer has that `rounding`: fails if those keys, or `others`, are given.
+void refuse_solver_keys(const Settings& keys, const std::string& rounding,
+                        std::vector<std::string> others = {});
+
 }  // namespace wring

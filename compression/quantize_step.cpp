@@ -52,7 +52,7 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
   }
   const int64_t samples = keys["sensitivity_samples"].integer(1, INT32_MAX, kSensitivitySamples);
   if (!has_budget) return {.sensitivity_samples = samples};
-  return {.budget = {{keys["max_drop"].real(0, kLargestDrop), keys["max_float"].real(0, 1, 1),
+  return {.budget = {{keys["max_drop"].real(0, kLargestDrop), read_share(keys["max_float"], 1),
                       read_remedies(keys["remedies"]), samples, reports}}};
 }
 

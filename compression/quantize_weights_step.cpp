@@ -63,8 +63,7 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   options.exclude_after = read_mentions(keys["exclude_after"]);
   bool uses_gptq = options.settings.uses_gptq;
   for (const Settings& entry : keys["overrides"].items()) {
-    const std::vector<Mention> patterns = read_mentions(entry["match"]);
-    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    const std::vector<Mention> patterns = read_match(entry);
     options.overrides.push_back({patterns, read_settings(entry, options.settings, target)});
     uses_gptq = uses_gptq || options.overrides.back().settings.uses_gptq;
   }

@@ -134,9 +134,13 @@ std::string remedy_for(const SettingsValue& unread) {
   for (const SettingsValue* top = unread.parent; top != nullptr; top = top->parent) {
     if (const SettingsValue* home = find_home_below(*top, unread.key)) {
       const std::string near = closest_word(unread.key, known);
+      std::string otherwise = near.empty() ? "" : fmt::format(", or did you mean '{}'?", near);
+      // A key of another section may be a namesake of what was meant.
+      if (near.empty() && top != home && top != unread.parent && !known.empty()) {
+        otherwise = "; or else " + suggest(unread.key, known);
+      }
       return fmt::format("it belongs {}, so move it or check its indentation{}",
-                         describe_level(*home),
-                         near.empty() ? "" : fmt::format(", or did you mean '{}'?", near));
+                         describe_level(*home), otherwise);
     }
   }
   return known.empty() ? "no keys belong there" : suggest(unread.key, known);

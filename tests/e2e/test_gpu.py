@@ -140,6 +140,38 @@ def test_distillation_with_every_loss(gpu, quantize, labelled):
     assert actual["sqnr_db"] == pytest.approx(expected["sqnr_db"], abs=0.2)
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"quantize_weights": {"bits": 4, "block": 16, "rounding": "gptq"}},
+        {"quantize": {"weight_bits": 4, "rounding": "adaround"}},
+        {"quantize": {"equalize": "calibrated", "smooth": 0.5, "calibrator": "auto"}},
+        {"quantize": {"max_drop": 0.5, "sensitivity": True}},
+    ],
+)
+def test_methods_that_read_the_data_again(gpu, quantize, write_model, step):
+    model = write_model(
+        """m (int64[N, T] ids) => (float[N, T, 40] y) {
+            e = Gather(table, ids)
+            a = MatMul(e, w1)
+            b = Relu(a)
+            c = MatMul(b, w2)
+            d = Add(c, bias)
+            turned = Transpose(table)
+            y = MatMul(d, turned)
+        }""",
+        {"table": (40, 32), "w1": (32, 48), "w2": (48, 32), "bias": (32,)},
+    )
+    ids = np.random.default_rng(0).integers(0, 40, (16, 6))
+    recipe = {"steps": [{"quantize_embeddings": {}}, step], "split": {"mask": "real"}}
+    expected, actual = (
+        quantize(model, {"ids": ids, "real": ids > 4}, device=device, evaluate="cosine", **recipe)
+        for device in ("cpu", "cuda")
+    )
+    assert actual.report["device"] != "cpu"
+    assert actual.report["sqnr_db"] == pytest.approx(expected.report["sqnr_db"], abs=1)
+
+
 @pytest.mark.parametrize("activations", ["moving_average_abs_max", "pact", "lsq"])
 def test_a_step_waits_for_the_gpu_only_for_the_loss_the_norm_and_the_ranges(
     emulated, train, labelled, activations

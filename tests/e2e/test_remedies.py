@@ -272,6 +272,9 @@ def test_same_bytes_and_passes_at_any_rank_count(quantize, mobilenet, wring, opt
     ("options", "words"),
     [
         ({"smooth": 50}, "from 0 to 1"),
+        ({"smooth": 0}, "write `false`"),
+        ({"smooth": "0.5"}, "with no quotes"),
+        ({"smooth": {"alpha": 0.5}}, "or an alpha"),
         ({"smooth": "auto"}, "true, false, products, or an alpha"),
         ({"equalize": "calibrate"}, "true, false or calibrated"),
         ({"equalise": True}, "equalize"),
