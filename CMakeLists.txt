@@ -38,10 +38,16 @@ pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
+add_library(paddle_proto STATIC)
+protobuf_generate(TARGET paddle_proto PROTOS core/graph/paddle/program.proto APPEND_PATH)
+target_include_directories(paddle_proto SYSTEM PUBLIC ${PROJECT_BINARY_DIR})
+target_link_libraries(paddle_proto PUBLIC protobuf::libprotobuf)
+
 # Lowest first. A folder may include only the folders that it USES, and theirs.
 wring_layer(core/base PUBLIC fmt::fmt PRIVATE spdlog::spdlog)
 wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
-wring_layer(core/graph USES core/tensor PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf)
+wring_layer(core/graph USES core/tensor
+  PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
 wring_layer(core/data USES core/tensor
   PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
 wring_layer(core/stats USES core/tensor)

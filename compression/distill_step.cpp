@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "compression/model_key.h"
 #include "compression/training.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"
 #include "distill/merge.h"
@@ -60,9 +60,9 @@ Teacher read_teacher(const Settings& item, size_t number) {
     teacher.inputs[input] = read_feed(keys["inputs"][input]);
   }
   if (!keys["model"].present()) return teacher;
-  const std::filesystem::path path = keys["model"].path();
+  const ModelFile file = read_model_key(keys["model"]);
   in_context(teacher.where, [&] {
-    teacher.model = as_teacher(load_onnx(path));
+    teacher.model = as_teacher(load_model(file));
     require_supported(*teacher.model);
   });
   return teacher;

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "compression/model_key.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/data/npz.h"
-#include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/simplify.h"
@@ -38,9 +38,9 @@ void read_requests(const std::string& pattern, const Settings& entry,
   }
 }
 
-NamedTensors read_supernet(const std::filesystem::path& path) {
-  if (path.extension() == ".npz") return read_npz(path);
-  Model supernet = load_onnx(path);
+NamedTensors read_supernet(const ModelFile& file) {
+  if (file.path.extension() == ".npz") return read_npz(file.path);
+  Model supernet = load_model(file);
   widen_to_float32(supernet);
   separate_weights(supernet);  // exporters hide equal weights behind Identity nodes
   NamedTensors weights;
@@ -60,8 +60,8 @@ class SubnetStep : public Step {
     }
     if (!supernet.present()) return;
     supernet_where_ = supernet.where();
-    const std::filesystem::path path = supernet.path();
-    in_context(supernet_where_, [&] { supernet_ = read_supernet(path); });
+    const ModelFile file = read_model_key(supernet);
+    in_context(supernet_where_, [&] { supernet_ = read_supernet(file); });
   }
 
   StepPlan plan(Model& model, const Target& /*target*/) const override {

@@ -5,6 +5,7 @@
 #include "coordinator/logging.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/graph/model_file.h"
 #include "core/graph/onnx.h"
 #include "core/tensor/cuda/gpu.h"
 #include "core/tensor/device.h"
@@ -18,6 +19,9 @@ struct Arguments {
   std::string text;
   RecipeArguments recipe;
   std::string model;
+  std::string params;
+  std::string output_model;
+  std::string output_params;
   std::string input_arrays;
   std::string output_arrays;
   std::string device = "auto";
@@ -40,21 +44,37 @@ void add_recipe_options(CLI::App& command, RecipeArguments& recipe) {
   command.add_flag("--fresh", "Start from the beginning, whatever the output folder holds");
 }
 
+void add_model_options(CLI::App& command, const std::string& name, Arguments& arguments) {
+  command.add_option(name, arguments.model, "An ONNX file, or a Paddle program, prefix or folder")
+      ->required();
+  command.add_option("--params", arguments.params, "Paddle's parameters, if named unusually")
+      ->type_name("FILE");
+}
+
 void add_commands(CLI::App& app, Arguments& arguments) {
   add_recipe_options(*app.add_subcommand("run", "Compress, evaluate and report"), arguments.recipe);
   add_recipe_options(*app.add_subcommand("check", "Check recipe, model and data; print the plan"),
                      arguments.recipe);
 
   CLI::App& inspect = *app.add_subcommand("inspect", "Show a model's inputs, operators and sizes");
-  inspect.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  add_model_options(inspect, "MODEL", arguments);
 
   CLI::App& predict = *app.add_subcommand("predict", "Run a model once");
-  predict.add_option("MODEL", arguments.model, "An ONNX file")->required();
+  add_model_options(predict, "MODEL", arguments);
   predict.add_option("IN", arguments.input_arrays, "An .npz, keyed by input name")->required();
   predict.add_option("OUT", arguments.output_arrays, "The .npz to write")->required();
   predict.add_option("--device", arguments.device, "Where to run it")
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();
+
+  CLI::App& convert = *app.add_subcommand("convert", "Turn a Paddle model into ONNX, or back");
+  add_model_options(convert, "IN", arguments);
+  convert
+      .add_option("OUT", arguments.output_model,
+                  "An .onnx file, or a Paddle program, prefix or folder")
+      ->required();
+  convert.add_option("--output-params", arguments.output_params, "Where Paddle's parameters go")
+      ->type_name("FILE");
 }
 
 [[noreturn]] void reject_command(CLI::App& app) {
@@ -89,17 +109,18 @@ Arguments parse_arguments(int argc, const char* const* argv) {
 
 ExitStatus dispatch(Team& team, const Arguments& arguments) {
   if (arguments.command == "run") return run_recipe(team, arguments.recipe);
+  const auto model = [&] { return locate_model(arguments.model, arguments.params); };
   if (arguments.command == "check") {
     check_recipe(team, arguments.recipe);
   } else if (arguments.command == "predict") {
     const int threads = team.share_of_cores();
     if (team.is_coordinator()) {
-      predict(arguments.model, arguments.input_arrays, arguments.output_arrays, arguments.device,
-              threads);
+      predict(model(), arguments.input_arrays, arguments.output_arrays, arguments.device, threads);
     }
+  } else if (arguments.command == "convert") {
+    if (team.is_coordinator()) convert(model(), arguments.output_model, arguments.output_params);
   } else if (team.is_coordinator()) {
-    fmt::print("{}",
-               arguments.command == "inspect" ? describe_model(arguments.model) : arguments.text);
+    fmt::print("{}", arguments.command == "inspect" ? describe_model(model()) : arguments.text);
   }
   return ExitStatus::kDone;
 }

@@ -8,6 +8,7 @@
 namespace wring {
 
 class Team;
+struct ModelFile;
 
 enum class ExitStatus : uint8_t { kDone = 0, kFailed = 1, kBadInput = 2, kGateMissed = 3 };
 
@@ -25,8 +26,11 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments);
 void check_recipe(Team& team, const RecipeArguments& arguments);
 
 // These are for one rank.
-std::string describe_model(const std::filesystem::path& path);
-void predict(const std::filesystem::path& model_path, const std::filesystem::path& input_path,
+std::string describe_model(const ModelFile& file);
+void predict(const ModelFile& file, const std::filesystem::path& input_path,
              const std::filesystem::path& output_path, const std::string& device, int threads);
+// `output` is an .onnx file, or a Paddle model's program, prefix or folder.
+void convert(const ModelFile& input, const std::filesystem::path& output,
+             const std::filesystem::path& output_params);
 
 }  // namespace wring

@@ -8,7 +8,6 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "quant/target.h"
@@ -219,10 +218,10 @@ Job::Job(Team& job_team, Recipe job_recipe)
       worker(team, scheduler, hardware.choice.device(), threads) {
   require_data_for_metrics(recipe);
   if (team.is_coordinator())
-    check_output_folder(recipe.output, recipe.model, !recipe.steps.empty());
+    check_output_folder(recipe.output, recipe.model.path, !recipe.steps.empty());
 
-  model = load_onnx(recipe.model);
-  in_context(recipe.model.string(), [&] { require_supported(model); });
+  model = load_model(recipe.model);
+  in_context(recipe.model.path.string(), [&] { require_supported(model); });
   plans = plan_steps(model, recipe.steps, *recipe.target);
   prepare_evaluation(*this);
   prepare_training(*this);
@@ -241,7 +240,7 @@ StepContext Job::step_context() {
 std::string describe_plan(const Job& job) {
   const Recipe& recipe = job.recipe;
   Table facts{
-      {"model", recipe.model.string()},
+      {"model", recipe.model.path.string()},
       {"target", recipe.target->name},
       {"device", fmt::format("{}, {} of {}", job.hardware.choice.device().name(),
                              count_of(job.team.size(), "rank"), count_of(job.threads, "thread"))}};

@@ -9,6 +9,7 @@
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/data/npz.h"
+#include "core/graph/model_file.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
@@ -108,17 +109,26 @@ NamedTensors read_inputs(const Model& model, const fs::path& path) {
   return inputs;
 }
 
+void require_apart(const std::vector<fs::path>& inputs, const fs::path& output) {
+  for (const fs::path& input : inputs) {
+    if (std::error_code absent; fs::equivalent(input, output, absent)) {
+      throw InputError("{}: the outputs would overwrite this input; name another file",
+                       input.string());
+    }
+  }
+}
+
 }  // namespace
 
-std::string describe_model(const fs::path& path) {
-  const Model model = load_onnx(path);
+std::string describe_model(const ModelFile& file) {
+  const Model model = load_model(file);
   const std::vector<std::string> unsupported = unsupported_nodes(model);
   const int64_t parameters = count_parameters(model);
-  const int64_t bytes = onnx_size_bytes(path);
+  const int64_t bytes = model_size_bytes(file);
   const int64_t multiply_adds = multiply_adds_per_sample(model, std::nullopt);
 
   const Table facts{
-      {"model", path.string()},
+      {"model", file.path.string()},
       {"opset", std::to_string(model.opset)},
       {"size", fmt::format("{} ({})", bytes, abbreviate(bytes, "B"))},
       {"parameters", fmt::format("{} ({})", parameters, abbreviate(parameters))},
@@ -136,16 +146,11 @@ std::string describe_model(const fs::path& path) {
   return text;
 }
 
-void predict(const fs::path& model_path, const fs::path& input_path, const fs::path& output_path,
+void predict(const ModelFile& file, const fs::path& input_path, const fs::path& output_path,
              const std::string& device, int threads) {
-  for (const fs::path& input : {model_path, input_path}) {
-    if (std::error_code absent; fs::equivalent(input, output_path, absent)) {
-      throw InputError("{}: the outputs would overwrite this input; name another file",
-                       input.string());
-    }
-  }
+  require_apart({file.path, file.params, input_path}, output_path);
   set_cpu_threads(threads);
-  const Model model = load_onnx(model_path);
+  const Model model = load_model(file);
   const DeviceChoice choice = choose_device({.device = device}, 0);
   const Executor executor(model, choice.device());
   const NamedTensors inputs = read_inputs(model, input_path);
@@ -154,13 +159,22 @@ void predict(const fs::path& model_path, const fs::path& input_path, const fs::p
     outputs = executor.run(inputs);
   } catch (const InputError& error) {
     throw InputError("{}: {}; check the arrays against `wring inspect {}`", input_path.string(),
-                     error.what(), model_path.string());
+                     error.what(), file.path.string());
   }
   choice.explain();
 
   NamedTensors arrays;
   for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];
   write_npz(output_path, arrays);
+}
+
+void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
+  if (output.extension() != ".onnx" || !output_params.empty()) {
+    throw InputError("{}: name a file that ends in .onnx", output.string());
+  }
+  require_apart({input.path, input.params}, output);
+  const Model model = load_model(input);
+  for (const fs::path& written : save_onnx(model, output)) fmt::print("{}\n", written.string());
 }
 
 }  // namespace wring

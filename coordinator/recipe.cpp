@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "compression/model_key.h"
 #include "compression/settings_document.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
@@ -20,15 +21,6 @@ void check_version(const Settings& version) {
     version.fail(fmt::format("this wring reads recipes of version {}, not {}; upgrade wring",
                              kRecipeVersion, number));
   }
-}
-
-std::filesystem::path read_model_path(const Settings& model) {
-  if (!model.is_mapping()) return model.path();
-  std::filesystem::path path = model["path"].path();
-  if (model["params"].present()) {
-    model["params"].fail("Paddle models are not supported yet; export the model to ONNX");
-  }
-  return path;
 }
 
 void check_format(const Settings& format) {
@@ -82,7 +74,7 @@ std::vector<NamedStep> read_steps(const Settings& list, const Target& target) {
 Recipe read_keys(const Settings& settings, const std::string& default_output) {
   Recipe recipe;
   check_version(settings["version"]);
-  recipe.model = read_model_path(settings["model"]);
+  recipe.model = read_model_key(settings["model"]);
   recipe.output = settings["output"].path(default_output);
   check_format(settings["format"]);
   recipe.target = &find_target(settings["target"].choice(target_names(), "onnxruntime"));

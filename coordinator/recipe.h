@@ -10,6 +10,7 @@
 #include "compression/pipeline.h"
 #include "coordinator/hardware.h"
 #include "core/data/training_data.h"
+#include "core/graph/model_file.h"
 #include "core/stats/metric.h"
 
 namespace wring {
@@ -43,7 +44,7 @@ struct MetricEntry {
 
 struct Recipe {
   std::string file;  // for messages
-  std::filesystem::path model;
+  ModelFile model;
   std::filesystem::path output;
   const Target* target = nullptr;
   HardwareRequest hardware;

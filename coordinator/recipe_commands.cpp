@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 std::string read_recipe_file(const fs::path& path) {
-  if (path.extension() == ".onnx") {
+  if (path.extension() == ".onnx" || path.extension() == ".pdmodel") {
     throw InputError("{0}: this is a model; give a YAML recipe, with the line `model: {0}`",
                      path.string());
   }
@@ -57,7 +57,7 @@ void require_shared_folder(const Job& job) {
 
 // What is known before the steps. Until one has run, the compressed model is the original.
 Report begin_report(const Job& job) {
-  Report report{.model = job.recipe.model,
+  Report report{.model = job.recipe.model.path,
                 .output = job.recipe.output,
                 .eval_samples = job.eval ? job.eval->sample_count() : 0,
                 .target = job.recipe.target->name,
@@ -66,7 +66,7 @@ Report begin_report(const Job& job) {
                 .threads = job.threads,
                 .hosts = job.hardware.hosts};
   if (job.team.is_coordinator()) {
-    const int64_t bytes = onnx_size_bytes(job.recipe.model);
+    const int64_t bytes = model_size_bytes(job.recipe.model);
     const int64_t multiply_adds = multiply_adds_per_sample(job.model, job.trial);
     report.size_bytes = {bytes, bytes};
     report.multiply_adds = {multiply_adds, multiply_adds};
@@ -98,7 +98,7 @@ void compress(Job& job, const fs::path& file, Report& report) {
 // Measures `file` as it was written, or, with no steps, the original alone.
 std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
   if (job.metrics.empty()) return {};
-  const Candidate baseline{&job.model, job.recipe.model};
+  const Candidate baseline{&job.model, job.recipe.model.path};
   const std::optional<Model> written =
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_onnx(file));
   const std::vector<Scores> scores =

@@ -140,7 +140,7 @@ class BatchFiles final : public BatchFolder {
       result.mask = cast(rows(file.open(options_.mask).whole()), DType::kBool);
     }
     if (!jitters.empty()) jitter_arrays(result, jitters, options_.preprocess.layout, entry.path);
-    binding_.add_constants(result.rows, result.inputs);
+    binding_.complete(result);
     return result;
   }
 

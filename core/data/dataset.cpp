@@ -1,6 +1,7 @@
 #include "core/data/dataset.h"
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/data/array_sources.h"
 #include "core/data/image.h"
 #include "core/data/image_sources.h"
@@ -37,22 +38,53 @@ std::vector<fs::path> find_batch_files(const DatasetOptions& options) {
   return files;
 }
 
-std::unique_ptr<SampleSource> open_file(const InputBinding& binding,
-                                        const DatasetOptions& options) {
+void warn_of_missing_labels(const InputBinding& binding, const DatasetOptions& options,
+                            bool has_labels) {
+  if (!binding.label() || has_labels) return;
+  log_warning(fmt::format("{}: there are no labels, so the model's input '{}' is given zeros",
+                          options.path.string(), binding.label()->name));
+}
+
+OpenedData as_samples(std::unique_ptr<SampleSource> source, const InputBinding& binding,
+                      const DatasetOptions& options) {
+  warn_of_missing_labels(binding, options, source->has_labels(kLabels));
+  return {.samples = SampleSet(std::move(source), binding, options)};
+}
+
+OpenedData open_file(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   FileBytes bytes = load_file(options.path);
   if (is_jpeg_or_png(bytes.view)) {
     throw InputError("{}: this is a single image; give its folder, or a file that lists images",
                      options.path.string());
   }
   if (!is_array_file(options.path, bytes.view)) {
-    return open_image_source(open_image_list(options.path, std::move(bytes)), binding, options);
+    const InputBinding binding(options, inputs);
+    return as_samples(
+        open_image_source(open_image_list(options.path, std::move(bytes)), binding, options),
+        binding, options);
   }
   const ArrayFile file(options.path, bytes);
+  const InputBinding binding(options, inputs, file.names());
   if (is_idx(bytes.view)) {
     Array array = file.open(file.names()[0]);
-    if (holds_pixels(array)) return open_pixel_source(std::move(array), binding, options);
+    if (holds_pixels(array)) {
+      return as_samples(open_pixel_source(std::move(array), binding, options), binding, options);
+    }
   }
-  return open_array_source(file, binding, options);
+  return as_samples(open_array_source(file, binding, options), binding, options);
+}
+
+OpenedData open_folder(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+  const std::vector<fs::path> files = find_batch_files(options);
+  if (files.empty()) {
+    const InputBinding binding(options, inputs);
+    return as_samples(open_image_source(open_image_folder(options.path), binding, options), binding,
+                      options);
+  }
+  const InputBinding binding(options, inputs, ArrayFile(files[0]).names());
+  OpenedData opened{.folder = open_batch_files(files, binding, options)};
+  warn_of_missing_labels(binding, options, opened.folder->has_labels(kLabels));
+  return opened;
 }
 
 }  // namespace
@@ -60,16 +92,9 @@ std::unique_ptr<SampleSource> open_file(const InputBinding& binding,
 OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);
-  const InputBinding binding(options, inputs);
   std::error_code ignored;
-  if (!fs::is_directory(options.path, ignored)) {
-    return {.samples = SampleSet(open_file(binding, options), binding, options)};
-  }
-  if (const std::vector<fs::path> files = find_batch_files(options); !files.empty()) {
-    return {.folder = open_batch_files(files, binding, options)};
-  }
-  return {.samples = SampleSet(open_image_source(open_image_folder(options.path), binding, options),
-                               binding, options)};
+  return fs::is_directory(options.path, ignored) ? open_folder(options, inputs)
+                                                 : open_file(options, inputs);
 }
 
 std::unique_ptr<Dataset> open_dataset(const DatasetOptions& options,

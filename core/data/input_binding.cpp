@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/data/array.h"
+#include "core/data/source.h"
 #include "core/tensor/layout.h"
 
 namespace wring {
@@ -15,6 +16,11 @@ bool is_dynamic(int64_t size) { return size < 0; }
 const Tensor* find_constant(const DatasetOptions& options, const std::string& input) {
   const auto entry = options.inputs.find(input);
   return entry == options.inputs.end() ? nullptr : std::get_if<Tensor>(&entry->second);
+}
+
+bool takes_labels(const InputSpec& input) {
+  return input.name == "label" && !is_floating(input.dtype) &&
+         (fits({-1}, input) || fits({-1, 1}, input));
 }
 
 void check_names(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
@@ -35,10 +41,18 @@ bool fits(const Shape& shape, const InputSpec& input) {
   return !input.shape || std::ranges::equal(shape, *input.shape, agree);
 }
 
-InputBinding::InputBinding(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+InputBinding::InputBinding(const DatasetOptions& options, const std::vector<InputSpec>& inputs,
+                           const std::vector<std::string>& arrays)
+    : origin_(options.path.string()) {
   check_names(options, inputs);
   for (const InputSpec& input : inputs) {
-    if (find_constant(options, input.name) == nullptr) fed_.push_back(input);
+    const bool has_source =
+        options.inputs.contains(input.name) || std::ranges::count(arrays, input.name) > 0;
+    if (inputs.size() > 1 && !has_source && takes_labels(input)) {
+      label_ = input;
+    } else if (find_constant(options, input.name) == nullptr) {
+      fed_.push_back(input);
+    }
   }
   if (fed_.empty()) {
     throw InputError("{}: no input of the model is left for the data; leave one out of `inputs:`",
@@ -88,12 +102,31 @@ InputBinding::Constant InputBinding::make_constant(const InputSpec& input, const
   return constant;
 }
 
-void InputBinding::add_constants(int64_t rows, NamedTensors& inputs) const {
+// Rows that only fill a fixed batch repeat the last label.
+Tensor InputBinding::label_input(const Batch& batch) const {
+  std::vector<double> classes(1, 0);
+  if (const auto labels = batch.labels.find(kLabels); labels != batch.labels.end()) {
+    if (labels->second.rank() != 1) {
+      throw InputError(
+          "{}: the model's input 'label' takes one class a sample, but the labels have shape {}; "
+          "give it an array or a constant under `inputs:`",
+          origin_, to_string(labels->second.shape()));
+    }
+    classes = labels->second.to_vector<double>();
+  }
+  classes.resize(batch.rows, classes.back());
+  const Shape shape = fits({-1, 1}, *label_) ? Shape{batch.rows, 1} : Shape{batch.rows};
+  return convert_for_input(Tensor::of(shape, classes), label_->dtype, origin_, label_->name);
+}
+
+void InputBinding::complete(Batch& batch) const {
+  NamedTensors& inputs = batch.inputs;
+  if (label_) inputs[label_->name] = label_input(batch);
   for (const Constant& constant : constants_) {
     Shape shape = constant.shape;
     for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
       if (!is_dynamic(shape[axis])) continue;
-      shape[axis] = constant.follows_lead ? inputs.at(lead().name).dim(axis) : rows;
+      shape[axis] = constant.follows_lead ? inputs.at(lead().name).dim(axis) : batch.rows;
     }
     inputs[constant.name] = row_major(broadcast_to(constant.value, shape));
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,19 +12,25 @@ namespace wring {
 // Whether `shape` is one that `input` takes. A negative size on either side matches any.
 bool fits(const Shape& shape, const InputSpec& input);
 
-// Sorts a model's inputs into those that the data must feed and those that `inputs:` sets to
-// constants. Threads may share it.
+// Sorts a model's inputs into those that the data must feed, those that `inputs:` sets to
+// constants, and one that takes the labels. Threads may share it.
 class InputBinding {
  public:
-  // Throws InputError for an entry of `inputs:` that does not suit the model.
-  InputBinding(const DatasetOptions& options, const std::vector<InputSpec>& inputs);
+  // `arrays` are the names of the data's arrays, if it has any. Throws InputError for an entry of
+  // `inputs:` that does not suit the model.
+  InputBinding(const DatasetOptions& options, const std::vector<InputSpec>& inputs,
+               const std::vector<std::string>& arrays = {});
 
   // In the model's order; never empty.
   const std::vector<InputSpec>& fed() const { return fed_; }
   const InputSpec& input(const std::string& name) const;  // one of fed()
 
-  // Completes a batch of `rows` samples that holds the fed inputs.
-  void add_constants(int64_t rows, NamedTensors& inputs) const;
+  // The input named `label`, if it takes a class for each sample and no array has its name. It gets
+  // the labels, or zeros if there are none.
+  const std::optional<InputSpec>& label() const { return label_; }
+
+  // Adds the other inputs to a batch that holds the fed ones and its labels.
+  void complete(Batch& batch) const;
 
  private:
   struct Constant {
@@ -33,6 +40,7 @@ class InputBinding {
     bool follows_lead;  // whether dynamic axes are the lead's, or the one such axis counts rows
   };
 
+  Tensor label_input(const Batch& batch) const;
   // The first fed input that is not a scalar.
   const InputSpec& lead() const;
   Constant make_constant(const InputSpec& input, const Tensor& value,
@@ -40,6 +48,8 @@ class InputBinding {
 
   std::vector<InputSpec> fed_;
   std::vector<Constant> constants_;
+  std::optional<InputSpec> label_;
+  std::string origin_;
 };
 
 }  // namespace wring

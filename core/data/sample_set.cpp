@@ -131,7 +131,7 @@ Batch SampleSet::read(std::vector<int64_t> samples, std::vector<Jitter> jitters)
   result.mask = source_->read_mask(samples);
   if (!jitters.empty() && !source_->places_images())
     jitter_arrays(result, jitters, layout_, origin_);
-  binding_.add_constants(result.rows, result.inputs);
+  binding_.complete(result);
   return result;
 }
 

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "compression/settings.h"
+#include "core/base/context.h"
+#include "core/graph/model_file.h"
+
+namespace wring {
+
+// The value of any key that names a model: a path, or {path, params}.
+inline ModelFile read_model_key(const Settings& key) {
+  const std::filesystem::path path = key.is_mapping() ? key["path"].path() : key.path();
+  const bool has_params = key.is_mapping() && key["params"].present();
+  const std::filesystem::path params = has_params ? key["params"].path() : "";
+  ModelFile file;
+  in_context(key.where(), [&] { file = locate_model(path, params); });
+  return file;
+}
+
+}  // namespace wring
