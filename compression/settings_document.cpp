@@ -192,6 +192,11 @@ void SettingsDocument::set_text(const std::string& key, const std::string& text,
   value.children.clear();
 }
 
+void SettingsDocument::erase(const std::string& key) {
+  const SettingsValue& value = locate(*root_, split_key(key), root_->source);
+  value.parent->children.remove_if([&](const SettingsValue& other) { return &other == &value; });
+}
+
 void SettingsDocument::replace_step(size_t index, const std::string& steps) {
   SettingsValue replacement;
   replacement.source = root_->source;

@@ -23,6 +23,8 @@ class SettingsDocument {
   void set_text(const std::string& key, const std::string& text,
                 const std::filesystem::path& folder);
 
+  // Removes a mapping's key, addressed as in set(), if it is there.
+  void erase(const std::string& key);
   // Puts a YAML list of steps, which may be empty, in the place of the recipe's step `index`.
   void replace_step(size_t index, const std::string& steps);
 

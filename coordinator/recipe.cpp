@@ -87,17 +87,21 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   return recipe;
 }
 
-// `replaced` holds lists of steps, by the index of the step whose place they take, last first.
-using Replacements = std::map<size_t, std::string, std::greater<>>;
+struct Edits {
+  std::vector<std::string> erased_keys;
+  // Lists of steps, by the index of the step whose place they take, last first.
+  std::map<size_t, std::string, std::greater<>> replaced_steps;
+};
 
-Recipe read_edited(const RecipeSource& source, const Replacements& replaced) {
+Recipe read_edited(const RecipeSource& source, const Edits& edits) {
   const std::filesystem::path file = source.working_folder / source.file;
   SettingsDocument document(source.text, source.file,
                             std::filesystem::weakly_canonical(file.parent_path()));
   for (const std::string& assignment : source.overrides) {
     document.set(assignment, source.working_folder);
   }
-  for (const auto& [index, steps] : replaced) document.replace_step(index, steps);
+  for (const std::string& key : edits.erased_keys) document.erase(key);
+  for (const auto& [index, steps] : edits.replaced_steps) document.replace_step(index, steps);
   if (!source.output.empty()) document.set_text("output", source.output, source.working_folder);
 
   Recipe recipe;
@@ -118,18 +122,20 @@ std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& re
                       .text = recipe.filled_in,
                       .working_folder = recipe.output,
                       .output = (recipe.output / "").parent_path().string() + "-plain"};
-  Replacements replaced;
+  Edits edits;
   for (size_t step = 0; step < records.size(); ++step) {
     for (const auto& [key, value] : records[step].outcome.settled) {
       if (key.empty()) {
-        replaced[step] = value;
+        edits.replaced_steps[step] = value;
+      } else if (value == "null") {
+        edits.erased_keys.push_back(fmt::format("steps.{}.{}", step, key));
       } else {
         source.overrides.push_back(fmt::format("steps.{}.{}={}", step, key, value));
       }
     }
   }
-  return source.overrides.empty() && replaced.empty() ? ""
-                                                      : read_edited(source, replaced).filled_in;
+  const auto has_settled = [](const StepRecord& record) { return !record.outcome.settled.empty(); };
+  return std::ranges::any_of(records, has_settled) ? read_edited(source, edits).filled_in : "";
 }
 
 }  // namespace wring
