@@ -134,16 +134,14 @@ void require_unit_of_budget(const std::vector<MetricEntry>& named, const MetricO
   if (wanted == "sqnr" || wanted == "command") {
     throw InputError(
         "a step's `max_drop` needs a metric that has a drop on these samples, and {} has none; "
-        "name "
-        "a metric first under `evaluate` or `metrics`, such as agreement, cosine, or with labels "
-        "top1",
+        "name a metric first under `evaluate` or `metrics`, such as agreement, cosine, or with "
+        "labels top1",
         wanted);
   }
   if (chosen.name == wanted || is_accuracy(named)) return;
   throw InputError(
       "a step's `max_drop` is a drop in {}, which needs labels, and these samples have no '{}'; "
-      "add "
-      "them, or give labelled `tune` data",
+      "add them, or give labelled `tune` data",
       wanted, named.front().options.labels);
 }
 

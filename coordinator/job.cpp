@@ -16,13 +16,19 @@
 namespace wring {
 namespace {
 
-void require_data_for_metrics(const Recipe& recipe) {
-  for (const MetricEntry& entry : recipe.metrics) {
-    if (entry.needs_data() && !recipe.splits.contains("eval")) {
-      throw InputError("{}: {} cannot be computed without data; add `eval: PATH` under `data`",
-                       entry.where, entry.options.name);
-    }
+// Those to report when there is no `eval`. The first may be there only for a step to score by.
+std::vector<MetricEntry> metrics_without_data(const Job& job) {
+  std::vector<MetricEntry> metrics = job.recipe.metrics;
+  if (std::ranges::any_of(job.plans, &StepPlan::scores) && !metrics.empty() &&
+      metrics.front().needs_data() && !metrics.front().has_gate()) {
+    metrics.erase(metrics.begin());
   }
+  if (const auto entry = std::ranges::find_if(metrics, &MetricEntry::needs_data);
+      entry != metrics.end()) {
+    throw InputError("{}: {} cannot be computed without data; add `eval: PATH` under `data`",
+                     entry->where, entry->options.name);
+  }
+  return metrics;
 }
 
 void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
@@ -66,16 +72,16 @@ Split with_labels_of_steps(Split split, const std::vector<StepPlan>& plans) {
 }
 
 void prepare_evaluation(Job& job) {
-  job.metrics = job.recipe.metrics;
   const auto found = job.recipe.splits.find("eval");
   if (found == job.recipe.splits.end()) {
+    job.metrics = metrics_without_data(job);
     job.worker.check_commands(options_of(job.metrics));
     return;
   }
 
-  const Split split = with_labels_of_metrics(found->second, job.metrics);
+  const Split split = with_labels_of_metrics(found->second, job.recipe.metrics);
   job.eval = open_split(job, split);
-  job.metrics = add_default_metrics(job.metrics, job.model, *job.trial, *job.eval);
+  job.metrics = add_default_metrics(job.recipe.metrics, job.model, *job.trial, *job.eval);
   in_context(split.where,
              [&] { job.worker.check_metrics(job.model, *job.eval, options_of(job.metrics)); });
 }
@@ -216,7 +222,6 @@ Job::Job(Team& job_team, Recipe job_recipe)
       scheduler(team.rank(), team.size()),
       hardware(set_up_hardware(team, recipe.hardware)),
       worker(team, scheduler, hardware.choice.device(), threads) {
-  require_data_for_metrics(recipe);
   if (team.is_coordinator())
     check_output_folder(recipe.output, recipe.model.path, !recipe.steps.empty());
 

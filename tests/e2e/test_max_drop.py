@@ -129,6 +129,15 @@ def test_a_model_within_its_budget_is_left_as_given(search, write_model):
     assert "no remedy and no layer raised" in result.log
 
 
+def test_the_metric_of_a_budget_needs_no_evaluation_set(search, write_model):
+    model, options = chain(write_model, {}), {"max_drop": 0.2}
+    result = search(model, options, without=["eval"], evaluate="cosine")
+    assert "cosine drops by" in result.step["summary"]
+    assert result.report["metrics"] == []
+    gate = {"metric": "cosine", "max_drop": 0.2}
+    assert "add `eval: PATH`" in search(model, options, status=2, without=["eval"], evaluate=gate)
+
+
 def test_a_budget_that_cannot_be_met_is_said_so(search, outlier):
     options = {"per_channel": False, "max_drop": 0.05, "remedies": [], "max_float": 0.1}
     result = search(outlier, options | PLAIN, status=3)
