@@ -1,11 +1,13 @@
 #include "compression/prune_repair.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "compression/layer_moments.h"
 #include "core/base/random.h"
 #include "core/graph/mask.h"
+#include "core/runtime/cost.h"
 #include "prune/repair.h"
 #include "worker/worker.h"
 
@@ -36,8 +38,22 @@ std::vector<Stage> split_into_stages(Stage fits, const RepairOptions& options) {
   return stages;
 }
 
+// Of each layer, over all the data. Without any, every layer counts as having plenty.
+std::map<std::string, double> multiply_adds_over(const Model& model, const Dataset* data) {
+  std::map<std::string, double> totals;
+  if (data == nullptr) return totals;
+  const Batch first = data->read(0);
+  const double batches =
+      static_cast<double>(data->sample_count()) / static_cast<double>(first.samples);
+  for (const auto& [layer, count] : count_multiply_adds(model, first.inputs)) {
+    totals[layer] = static_cast<double>(count) * batches;
+  }
+  return totals;
+}
+
 RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
-                       const RepairOptions& options) {
+                       const RepairOptions& options, const Dataset* data) {
+  const std::map<std::string, double> work = multiply_adds_over(model, data);
   const GraphIndex index(model.graph);
   const NamedTensors masks = find_masks(model);
   std::set<std::string> masked;
@@ -53,7 +69,9 @@ RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const Ke
   Stage fits;
   for (const Node& node : model.graph.nodes) {
     if (!inputs.contains(node.name)) continue;
-    auto fit = LayerFit::of(node, index, inputs.at(node.name), options.most_bytes);
+    auto fit =
+        LayerFit::of(node, index, inputs.at(node.name),
+                     work.contains(node.name) ? work.at(node.name) : HUGE_VAL, options.most_bytes);
     if (masked.contains(node.name)) fit = "its weights are masked";
     plan.layers.push_back({node.name, std::ssize(inputs.at(node.name))});
     if (const auto* reason = std::get_if<std::string>(&fit)) {
@@ -84,7 +102,7 @@ std::vector<Tensors> solve_stage(const Stage& stage, Model current, Model origin
 std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const KeptUnits& kept,
                                   const RepairOptions& options, const Dataset& data,
                                   Worker& worker) {
-  RepairPlan plan = plan_repair(model, groups, kept, options);
+  RepairPlan plan = plan_repair(model, groups, kept, options, &data);
   const Model original = model;
   const NamedTensors masks = find_masks(model);
   Model current = model;  // as the cut model will be, up to the layers that are not yet refitted
@@ -99,6 +117,7 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
         layer.reason = "the calibration data gave it no inputs, or some that are not finite";
       } else {
         layer.refitted = stage[fit].refitted_inputs();
+        layer.is_substituted = stage[fit].substitutes();
         stage[fit].apply(solutions[fit], model);
         stage[fit].apply(solutions[fit], current);
       }
@@ -110,9 +129,30 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
   return std::move(plan.layers);
 }
 
+UnitScores discounted_by_repair(UnitScores scores, const Model& model, const ChannelGroups& groups,
+                                const Dataset& data) {
+  const GraphIndex index(model.graph);
+  const std::map<std::string, double> work = multiply_adds_over(model, &data);
+  std::map<std::string, double> shares;
+  for (const Node& node : model.graph.nodes) {
+    if (!work.contains(node.name)) continue;
+    const auto fit = LayerFit::of(node, index, {}, work.at(node.name), 0);
+    if (const auto* own = std::get_if<LayerFit>(&fit)) shares[node.name] = own->share_unrepaired();
+  }
+  for (size_t group = 0; group < scores.size(); ++group) {
+    double worst = 0;
+    for (const Member& member : groups.groups[group].members) {
+      if (member.role != MemberRole::kInput) continue;
+      worst = std::max(worst, shares.contains(member.node) ? shares.at(member.node) : 1);
+    }
+    for (double& score : scores[group]) score *= worst > 0 ? worst : 1;
+  }
+  return scores;
+}
+
 int count_repair_passes(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
                         const RepairOptions& options) {
-  return static_cast<int>(plan_repair(model, groups, kept, options).stages.size());
+  return static_cast<int>(plan_repair(model, groups, kept, options, nullptr).stages.size());
 }
 
 }  // namespace wring

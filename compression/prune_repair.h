@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "prune/groups.h"
+#include "prune/criteria.h"
 
 namespace wring {
 
@@ -19,9 +19,10 @@ struct RepairOptions {
 
 struct RepairedLayer {
   std::string name;
-  int64_t inputs = 0;    // the channels that it still reads
-  int64_t refitted = 0;  // those of them whose weights were refitted
-  std::string reason;    // if none were
+  int64_t inputs = 0;           // the channels that it still reads
+  int64_t refitted = 0;         // those of them whose weights were refitted
+  std::string reason;           // if none were
+  bool is_substituted = false;  // see LayerFit
 };
 
 // Refits each layer that loses inputs, a run of layers in each pass over `data`. A later pass also
@@ -32,7 +33,12 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
                                   const RepairOptions& options, const Dataset& data,
                                   Worker& worker);
 
-// How many passes that takes.
+// Scales each group's scores to the harm that will remain once its readers are repaired, so that a
+// budget is met where `data` suffices to make up for it.
+UnitScores discounted_by_repair(UnitScores scores, const Model& model, const ChannelGroups& groups,
+                                const Dataset& data);
+
+// How many passes repair() takes, at most.
 int count_repair_passes(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
                         const RepairOptions& options);
 

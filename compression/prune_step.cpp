@@ -68,9 +68,10 @@ StepOutcome describe_cut(const Model& model, const ChannelGroups& groups, const 
 }
 
 OutcomeTable describe_repair(const std::vector<RepairedLayer>& layers) {
-  OutcomeTable table{"repair", {"layer", "inputs", "refitted", "skipped_because"}};
+  OutcomeTable table{"repair", {"layer", "inputs", "refitted", "substituted", "skipped_because"}};
   for (const RepairedLayer& layer : layers) {
-    table.rows.push_back({layer.name, layer.inputs, layer.refitted, layer.reason});
+    table.rows.push_back(
+        {layer.name, layer.inputs, layer.refitted, layer.is_substituted, layer.reason});
   }
   return table;
 }
@@ -136,7 +137,10 @@ class Pruning {
       sensitivity = analysis_->run(scores, method.criterion, context);
       losses = loss_curves(*sensitivity, groups_);
     } else if (method.allocation == Allocation::kGlobal) {
-      std::ranges::transform(scores, std::back_inserter(losses), loss_from_scores);
+      std::ranges::transform(
+          method.repairs ? discounted_by_repair(scores, model_, groups_, *context.calibration)
+                         : scores,
+          std::back_inserter(losses), loss_from_scores);
     }
     const UnitCounts counts = choose_counts(std::move(losses));
     const KeptUnits kept = keep_best(groups_, scores, counts);

@@ -15,6 +15,9 @@ namespace {
 enum Solution : uint8_t { kChange, kShift };
 
 constexpr int64_t kBytesPerMoment = 16;
+// With fewer rows than this for each unknown, a refit learns the calibration samples by heart.
+constexpr double kRowsPerUnknown = 16;
+constexpr double kRounding = 1e-6;
 
 Tensor transposed(const Tensor& x) { return swap_axes(x, -1, -2); }
 Tensor part(const Tensor& x, int64_t group) { return squeeze(slice(x, 0, group, 1), 0); }
@@ -27,18 +30,26 @@ Tensor diagonal_of(const Tensor& square) {
           square.offset()};
 }
 
+Tensor covariance(const Tensor& gram, const Tensor& means) {
+  return map(MapOp::kMultiplyAdd, transposed(means) * -1.0, means, gram);
+}
+
+Tensor variances_of(const Tensor& covariance) { return map(MapOp::kRelu, diagonal_of(covariance)); }
+
 // The change of weights, [unknowns, outputs]. The ridge pulls it to zero, the harder the fewer
-// rows there are for each unknown; `floor` does so for inputs that hardly vary. Overwrites `gram`.
-Tensor solve_ridge(const Tensor& gram, const Tensor& cross, int64_t rows, const Tensor& floor) {
+// rows there are for each unknown, in units of `scale`; `floor` does so for inputs that hardly
+// vary. Overwrites `gram`.
+Tensor solve_ridge(const Tensor& gram, const Tensor& cross, int64_t rows, const Tensor& scale,
+                   const Tensor& floor) {
   constexpr double kRidgePerUnknown = 0.3;
   constexpr double kLeastRidge = 1e-4;
   constexpr int kAttempts = 4;
   const Tensor diagonal = diagonal_of(gram);
-  const Tensor variances = map(MapOp::kRelu, diagonal);
+  const Tensor variances = variances_of(gram);
   const double ridge = std::max(
       kRidgePerUnknown * static_cast<double>(gram.dim(0)) / static_cast<double>(rows), kLeastRidge);
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    assign(diagonal, variances + (variances * ridge + floor) * std::pow(10, attempt));
+    assign(diagonal, variances + (scale * ridge + floor) * std::pow(10, attempt));
     if (const Tensor lower = cholesky(gram); lower.defined()) return cholesky_solve(lower, cross);
   }
   return full(cross.shape(), 0, cross.dtype());
@@ -54,7 +65,7 @@ void replace(Model& model, const std::string& constant, const Tensor& values, DT
 
 std::variant<LayerFit, std::string> LayerFit::of(const Node& node, const GraphIndex& index,
                                                  const std::vector<int64_t>& kept,
-                                                 int64_t most_bytes) {
+                                                 double multiply_adds, int64_t most_bytes) {
   if (find_quantizer(index, node.input(1))) return "its weights are quantized";
   const std::optional<Source> source = find_source(index, node.input(1));
   if (!source) return "its second input is not a weight of its own";
@@ -62,20 +73,23 @@ std::variant<LayerFit, std::string> LayerFit::of(const Node& node, const GraphIn
   if (source->is_transposed) std::ranges::reverse(shape);
   const std::optional<LayerMatrix> matrix = LayerMatrix::of(node, shape);
   if (!matrix) return "only Conv, Gemm and MatMul with a matrix are refitted";
-  return LayerFit(node, index, *source, *matrix, kept, most_bytes);
+  return LayerFit(node, index, *source, *matrix, kept, multiply_adds, most_bytes);
 }
 
 LayerFit::LayerFit(Node node, const GraphIndex& index, Source source, LayerMatrix matrix,
-                   std::vector<int64_t> kept, int64_t most_bytes)
+                   std::vector<int64_t> kept, double multiply_adds, int64_t most_bytes)
     : node_(std::move(node)),
       source_(std::move(source)),
       matrix_(std::move(matrix)),
       original_(*index.constant(source_.name)),
       intercept_(find_intercept(index)),
-      kept_(std::move(kept)) {
+      kept_(std::move(kept)),
+      rows_(multiply_adds / static_cast<double>(original_.size())) {
   const int64_t staying = std::ssize(kept_) / matrix_.groups();
+  substitutes_ = rows_ < kRowsPerUnknown * static_cast<double>(staying * matrix_.taps()) &&
+                 substitution_bytes() <= most_bytes;
   int64_t count = staying;
-  while (count > 1 && bytes_for(count) > most_bytes) --count;
+  while (!substitutes_ && count > 1 && bytes_for(count) > most_bytes) --count;
   for (int64_t at = 0; at < count * matrix_.groups(); ++at) {
     refitted_.push_back(kept_[at * staying / count]);
   }
@@ -132,6 +146,20 @@ int64_t LayerFit::bytes_for(int64_t channels_of_group) const {
   return kBytesPerMoment * matrix_.groups() * columns * (columns + matrix_.outputs());
 }
 
+int64_t LayerFit::substitution_bytes() const {
+  return kBytesPerMoment * matrix_.groups() * channels() * channels();
+}
+
+int64_t LayerFit::moment_bytes() const {
+  return substitutes_ ? substitution_bytes() : bytes_for(refitted_inputs() / matrix_.groups());
+}
+
+double LayerFit::share_unrepaired() const {
+  constexpr double kWithPlenty = 0.1;
+  const double enough = kRowsPerUnknown * static_cast<double>(matrix_.columns());
+  return std::max(kWithPlenty, std::pow(enough / (enough + rows_), 2));
+}
+
 Tensor LayerFit::marks(const std::vector<int64_t>& channels) const {
   std::vector<float> marks(matrix_.groups() * matrix_.columns());
   for (const int64_t channel : channels) {
@@ -165,7 +193,11 @@ Shape LayerFit::probe_weight_shape() const {
   Shape shape = original_.shape();
   if (source_.is_transposed) std::ranges::reverse(shape);
   const bool outputs_first = node_.op == "Conv" || node_.integer("transB", 0) != 0;
-  shape[outputs_first ? 1 : 0] = refitted_inputs() / matrix_.groups();
+  if (substitutes_) {
+    std::ranges::fill(shape, 1);
+    shape[outputs_first ? 0 : 1] = matrix_.groups();
+  }
+  shape[outputs_first ? 1 : 0] = substitutes_ ? channels() : refitted_inputs() / matrix_.groups();
   return shape;
 }
 
@@ -176,9 +208,21 @@ std::string LayerFit::add_probes(Model& current, Model& original) const {
   probe.outputs = {probe.name};
   probe.attributes.erase("alpha");
   const std::string weight = names.make(probe.name + "/weight");
-  const std::string channels = names.make(probe.name + "/channels");
-  const std::string input = names.make(probe.name + "/input");
+  current.types[probe.name] = current.types[node_.outputs.front()];
+  if (substitutes_) {
+    // Only the moments of its input count: a row of all the channels for each place.
+    for (const char* window : {"kernel_shape", "strides", "dilations", "pads", "auto_pad"}) {
+      probe.attributes.erase(window);
+    }
+    probe.inputs = {node_.input(0), weight};
+    replace(original, weight, full(probe_weight_shape(), 0, DType::kFloat32), original_.dtype());
+    original.graph.nodes.push_back(probe);
+    current.graph.nodes.push_back(probe);
+    return probe.name;
+  }
 
+  const std::string chosen = names.make(probe.name + "/channels");
+  const std::string input = names.make(probe.name + "/input");
   // Inputs that stay but are not refitted go on giving their own part.
   const Tensor counted = marks(refitted_) - marks(kept_) + 1;
   replace(original, weight, matrix_.weight(as_matrix(original_) * counted), original_.dtype());
@@ -187,18 +231,20 @@ std::string LayerFit::add_probes(Model& current, Model& original) const {
 
   int64_t axis = node_.op == "MatMul" ? -1 : 1;
   if (node_.integer("transA", 0) != 0) axis = 0;
-  current.graph.constants[channels] = Tensor::of(refitted_);
+  current.graph.constants[chosen] = Tensor::of(refitted_);
   current.graph.nodes.push_back(
-      {input, "Gather", {node_.input(0), channels}, {input}, {{"axis", axis}}});
+      {input, "Gather", {node_.input(0), chosen}, {input}, {{"axis", axis}}});
   probe.inputs = {input};
   current.graph.nodes.push_back(probe);
-  current.types[probe.name] = current.types[node_.outputs.front()];
   return probe.name;
 }
 
 Tensors LayerFit::solve(const LayerMoments& moments) const {
-  constexpr double kRounding = 1e-6;
   if (moments.rows == 0) return {};
+  return substitutes_ ? substitute(moments) : refit(moments);
+}
+
+Tensors LayerFit::refit(const LayerMoments& moments) const {
   const Tensor weights = gather(as_matrix(original_), refitted_columns(), 2);
   // Centring on the means solves for the shift apart, and leaves it free of the ridge.
   const Tensor means = moments.inputs * (intercept_.factor == 0 ? 0 : 1);
@@ -206,16 +252,49 @@ Tensors LayerFit::solve(const LayerMoments& moments) const {
   for (int64_t group = 0; group < matrix_.groups(); ++group) {
     const Tensor squares = diagonal_of(part(moments.gram, group));
     const Tensor own_means = part(means, group);
-    const Tensor gram = map(MapOp::kMultiplyAdd, transposed(own_means) * -1.0, own_means,
-                            part(moments.gram, group));
+    const Tensor gram = covariance(part(moments.gram, group), own_means);
     const Tensor lacking = part(moments.cross, group) - part(moments.outputs, group) * own_means -
                            matmul(part(weights, group), gram);
     const Tensor floor = (squares + mean(squares, {0})) * kRounding;
-    changes.push_back(
-        unsqueeze(transposed(solve_ridge(gram, transposed(lacking), moments.rows, floor)), 0));
+    const Tensor change =
+        solve_ridge(gram, transposed(lacking), moments.rows, variances_of(gram), floor);
+    changes.push_back(unsqueeze(transposed(change), 0));
   }
   const Tensor change = concatenate(changes, 0);
   return {change, moments.outputs - matmul(weights + change, transposed(moments.inputs))};
+}
+
+Tensors LayerFit::substitute(const LayerMoments& moments) const {
+  const int64_t taps = matrix_.taps();
+  const int64_t staying = std::ssize(kept_) / matrix_.groups();
+  const Tensor lost = as_matrix(original_) * (marks(kept_) * -1.0 + 1);
+  // Beside padding, no bias can stand in for a channel's mean.
+  const bool is_centred = intercept_.factor != 0 && taps == 1;
+  Tensors changes;
+  Tensors shifts;
+  for (int64_t group = 0; group < matrix_.groups(); ++group) {
+    std::vector<int64_t> own(kept_.begin() + group * staying,
+                             kept_.begin() + (group + 1) * staying);
+    for (int64_t& channel : own) channel %= channels();
+    const Tensor kept = Tensor::of(own);
+    const Tensor means = part(moments.inputs, group) * (is_centred ? 1 : 0);
+    const Tensor cross = row_major(take(covariance(part(moments.gram, group), means), kept, 0));
+    const Tensor gram = row_major(take(cross, kept, 1));
+    // One ridge for all, or a channel that these samples hardly use would get a huge weight.
+    const Tensor floor = mean(diagonal_of(part(moments.gram, group)), {0}) * kRounding;
+    const Tensor mixing =
+        solve_ridge(gram, cross, moments.rows, mean(variances_of(gram), {0}), floor);
+
+    const Tensor by_tap = transposed(reshape(part(lost, group), {-1, channels(), taps}));
+    const Tensor weights = reshape(by_tap, {-1, channels()});
+    const Tensor change = matmul(weights, transposed(mixing));
+    const Tensor shift =
+        matmul(weights, transposed(means)) - matmul(change, transposed(take(means, kept, 1)));
+    changes.push_back(
+        reshape(transposed(reshape(change, {-1, taps, staying})), {1, -1, staying * taps}));
+    shifts.push_back(reduce(ReduceOp::kSum, reshape(shift, {1, -1, taps}), {2}));
+  }
+  return {concatenate(changes, 0), concatenate(shifts, 0)};
 }
 
 void LayerFit::apply(const Tensors& solution, Model& model) const {

@@ -14,17 +14,24 @@ namespace wring {
 
 // Refits a layer that is about to lose inputs, by least squares, so that the inputs that stay give
 // what all of them gave. It works on the uncut model, which is cut or masked afterwards.
+//
+// With too few rows to fit every weight, it substitutes instead: each channel that goes is
+// predicted from those that stay, alike at every tap, and hands its weights to them.
 class LayerFit {
  public:
-  // `kept` are the input channels that stay. If the moments would take more than `most_bytes`, only
-  // an evenly spread part of them is refitted. Gives the reason if the layer cannot be.
+  // `kept` are the input channels that stay, and `multiply_adds` the layer's over all the data. If
+  // the moments would take more than `most_bytes`, only an evenly spread part of the channels is
+  // refitted. Gives the reason if the layer cannot be.
   static std::variant<LayerFit, std::string> of(const Node& node, const GraphIndex& index,
                                                 const std::vector<int64_t>& kept,
-                                                int64_t most_bytes);
+                                                double multiply_adds, int64_t most_bytes);
 
   const std::string& layer() const { return node_.name; }
   int64_t refitted_inputs() const { return std::ssize(refitted_); }
-  int64_t moment_bytes() const { return bytes_for(refitted_inputs() / matrix_.groups()); }
+  bool substitutes() const { return substitutes_; }
+  int64_t moment_bytes() const;
+  // Roughly, the share of the harm of losing inputs that will remain, from the rows alone.
+  double share_unrepaired() const;
 
   // Gives both models a node of one name, which is returned, and whose moments solve() takes. In
   // `current` it reads the refitted channels; in `original` it makes what they should give.
@@ -53,11 +60,15 @@ class LayerFit {
   };
 
   LayerFit(Node node, const GraphIndex& index, Source source, LayerMatrix matrix,
-           std::vector<int64_t> kept, int64_t most_bytes);
+           std::vector<int64_t> kept, double multiply_adds, int64_t most_bytes);
 
   static std::optional<Source> find_source(const GraphIndex& index, std::string tensor);
   Intercept find_intercept(const GraphIndex& index) const;
   int64_t bytes_for(int64_t channels_of_group) const;
+  int64_t channels() const { return matrix_.columns() / matrix_.taps(); }  // of one group
+  int64_t substitution_bytes() const;
+  Tensors refit(const LayerMoments& moments) const;
+  Tensors substitute(const LayerMoments& moments) const;
   // Float32 [groups, 1, columns]: 1 at the columns of these channels, and 0 elsewhere.
   Tensor marks(const std::vector<int64_t>& channels) const;
   // Int64 [groups, outputs, n]: the columns of the refitted channels.
@@ -72,6 +83,8 @@ class LayerFit {
   Intercept intercept_;
   std::vector<int64_t> kept_;
   std::vector<int64_t> refitted_;
+  double rows_;  // in all the data
+  bool substitutes_ = false;
 };
 
 }  // namespace wring

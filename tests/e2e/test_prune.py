@@ -249,6 +249,54 @@ def test_repair_recovers_channels_that_others_determine(prune, write_model, read
     assert prune(model, options, data, split={"batch_size": 500}).sqnr(model, fresh) > 40
 
 
+@pytest.mark.parametrize("group", [1, 2])
+def test_few_samples_suffice_to_substitute_channels(prune, write_model, group):
+    """Each group's last channels are copies of its first. A refit would have too few rows."""
+    filters = normal(group, 4 // group, 4, 1, 1, seed=2)
+    model = write_model(
+        f"""twins (float[N, 4, 9, 9] x) => (float[N, 6, A, B] y) {{
+            h = Conv(x, w1)
+            r = Relu(h)
+            y = Conv<group = {group}, pads = [2, 2, 2, 2], strides = [2, 2]>(r, w2)
+        }}""",
+        {"w1": np.concatenate([filters, filters / 50], 1).reshape(8, 4, 1, 1)}
+        | {
+            "w2": normal(6, 8 // group, 5, 5, seed=3)
+            * np.repeat([1, 50], 4 // group)[:, None, None].astype(np.float32)
+        },
+    )
+    options, fresh = {"ratio": 0.5, "criterion": "l2"}, {"x": normal(20, 4, 9, 9, seed=9)}
+    result = prune(model, options, {"x": normal(3, 4, 9, 9)})
+    assert result.step["tables"]["repair"][0]["substituted"]
+    assert prune(model, options).sqnr(model, fresh) < 10
+    assert result.sqnr(model, fresh) > 35
+
+
+def test_a_budget_is_met_where_repair_has_the_rows(prune, write_model):
+    """Two branches are equal but for their readers, of which one has 25 times the unknowns."""
+    taps = np.zeros((4, 32, 5, 5), np.float32)
+    taps[:, :, 2:3, 2:3] = normal(4, 32, 1, 1, seed=3)
+    model = write_model(
+        """branches (float[N, 500, 6, 6] x) => (float[N, 4, 6, 6] y) {
+            [narrow] a = Conv(x, w1)
+            [wide] b = Conv(x, w2)
+            c = Conv(a, w3)
+            d = Conv<pads = [2, 2, 2, 2]>(b, w4)
+            y = Add(c, d)
+        }""",
+        {name: normal(32, 500, 1, 1, seed=2) for name in ("w1", "w2")}
+        | {"w3": taps[:, :, 2:3, 2:3], "w4": taps},
+    )
+    data = {"x": normal(64, 500, 6, 6)}
+
+    def lead_of_wide(repair):
+        result = prune(model, {"keep_macs": 0.7, "align": 1, "repair": repair}, data)
+        kept = {group["name"]: group["kept"] for group in result.step["tables"]["groups"]}
+        return kept["wide"] - kept["narrow"]
+
+    assert lead_of_wide(repair=False) <= 0 < lead_of_wide(repair=True)
+
+
 def test_repair_matches_least_squares(prune, mlp):
     x = normal(20000, 6)
     result = prune(mlp, {"ratio": 0.5, "criterion": "l1"}, {"x": x}, split={"batch_size": 500})
@@ -261,7 +309,8 @@ def test_repair_matches_least_squares(prune, mlp):
 def test_repair_helps_in_little_memory_and_with_few_samples(prune, cnn):
     options, fresh = {"ratio": 0.25, "criterion": "l1"}, {"x": normal(50, 3, 8, 8, seed=5)}
     plain = prune(cnn, options).sqnr(cnn, fresh)
-    tight = prune(cnn, options | {"align": 15, "repair_memory": 1}, IMAGES)
+    plenty = {"x": normal(400, 3, 8, 8)}
+    tight = prune(cnn, options | {"align": 15, "repair_memory": 1}, plenty)
     layer = tight.step["tables"]["repair"][0]
     assert 0 < layer["refitted"] < layer["inputs"]
     assert tight.sqnr(cnn, fresh) > plain + 6
