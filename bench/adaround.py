@@ -1,7 +1,6 @@
 """AdaRound against nearest rounding at W4A8, in ONNX Runtime."""
 
 import math
-import resource
 from dataclasses import asdict
 from pathlib import Path
 
@@ -23,25 +22,18 @@ def top1_drop(classifier: Classifier, model: Path) -> str:
     return f"{lost.mean():.2f} ± {1.96 * lost.std(ddof=1) / math.sqrt(lost.size):.2f}"
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def measure(folder: Path, wring: Wring, results: Results) -> None:
     classifier = Classifier(folder)
     results.rows.append({"rounding": "(float)", "top1": classifier.quality(classifier.model).top1})
     sqnr = {}
     for rounding in ("nearest", "adaround"):
-        start = children_cpu_seconds()
         output = wring.run(rounding, quantize_recipe(folder, weight_bits=4, rounding=rounding))
-        seconds = children_cpu_seconds() - start
         quality = classifier.quality(output.model)
         sqnr[rounding] = quality.sqnr_db
         results.rows.append(
             {"rounding": rounding}
             | asdict(quality)
-            | {"top-1 drop": top1_drop(classifier, output.model), "CPU seconds": seconds}
+            | {"top-1 drop": top1_drop(classifier, output.model), "CPU seconds": output.cpu_seconds}
         )
     gain = sqnr["adaround"] - sqnr["nearest"]
     results.at_least("SQNR gained, dB", gain, LEAST_GAIN_DB[folder.name])

@@ -1,7 +1,6 @@
 """What each of the quantize step's methods gains and costs, taken one at a time."""
 
 import re
-import resource
 import subprocess
 from pathlib import Path
 
@@ -28,11 +27,6 @@ MODELS: dict[str, tuple[Recipe, list[str]]] = {
 }
 
 
-def children_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def count_passes(recipe: Path) -> int:
     command = [str(REPOSITORY / "build/wring"), "check", str(recipe)]
     plan = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -47,10 +41,8 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
         if method in skipped:
             continue
         recipe = quantize_recipe(folder) | {"steps": [{"quantize": PLAIN | settings | keys}]}
-        before = children_cpu_seconds()
-        model = wring.run(f"method{number}", recipe).model
-        seconds = children_cpu_seconds() - before
-        quality = classifier.quality(model)
+        output = wring.run(f"method{number}", recipe)
+        quality = classifier.quality(output.model)
         plain_db = quality.sqnr_db if plain_db is None else plain_db
         results.rows.append(
             {
@@ -59,7 +51,7 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
                 "gain_db": quality.sqnr_db - plain_db,
                 "top1": quality.top1,
                 "passes": count_passes(wring.scratch / f"method{number}.yaml"),
-                "cpu_seconds": seconds,
+                "cpu_seconds": output.cpu_seconds,
             }
         )
 

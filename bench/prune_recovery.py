@@ -45,7 +45,7 @@ def against_the_peer(folder: Path, wring: Wring, results: Results) -> None:
     def add_row(name: str, runs: list[dict[str, float]]) -> float:
         means = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
         by_seed = ", ".join(f"{run['eval']:.2f}" for run in runs)
-        results.rows.append({"run": name, "by seed": by_seed} | means)
+        results.rows.append({"run": name, "by seed": by_seed, **means})
         return means["eval"]
 
     def score(model: Path) -> dict[str, float]:

@@ -63,6 +63,8 @@ def count_macs(
     }
     constants = {each.name for each in model.graph.initializer} | {""}
     for node in model.graph.node:
+        if node.op_type == "Constant":
+            shapes[node.output[0]] = list(node.attribute[0].t.dims)
         if constants.issuperset(node.input):
             constants.update(node.output)
         elif node.op_type in operators:

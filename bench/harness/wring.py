@@ -1,6 +1,7 @@
 """Drives wring through its command line."""
 
 import json
+import os
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -39,10 +40,16 @@ def quantize_recipe(
     return recipe
 
 
+def children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 @dataclass(frozen=True)
 class Output:
     model: Path
     report: dict[str, Any]
+    cpu_seconds: float  # of all the ranks
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,11 @@ class Wring:
 
     def run(self, name: str, recipe: Recipe) -> Output:
         """A missed gate is no error here: the benchmarks judge the figures themselves."""
+        before = children_cpu_seconds()
         self.execute(name, self.command(name, recipe))
         output = self.scratch / name
-        return Output(output / "model.onnx", json.loads((output / "report.json").read_text()))
+        report = json.loads((output / "report.json").read_text())
+        return Output(output / "model.onnx", report, children_cpu_seconds() - before)
 
     def predict(self, model: Path, inputs: Arrays) -> Arrays:
         files = [self.scratch / "inputs.npz", self.scratch / "outputs.npz"]

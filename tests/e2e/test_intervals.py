@@ -13,7 +13,7 @@ SAMPLES = 200
 
 @pytest.fixture
 def compared(quantize, write_model):
-    """compared(metric, labels_of, outputs) gives the metric's report, both outputs and the labels."""
+    """compared(metric, labels_of) gives the metric's report, both outputs and the labels."""
 
     def run(metric, labels_of, outputs=4, ranks=None):
         model = write_model(
