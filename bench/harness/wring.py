@@ -23,19 +23,21 @@ class WringError(Exception):
     """wring wrote no result."""
 
 
+def split_recipe(folder: Path, name: str) -> Recipe:
+    path = split_path(folder, name)
+    keys: Recipe = {"path": str(path)} | ({} if path.is_dir() else {"batch_size": BATCH_SIZE})
+    is_text = path.suffix == ".npz" and "attention_mask" in np.load(path)
+    return keys | ({"mask": "attention_mask"} if is_text else {})
+
+
 def quantize_recipe(
     folder: Path, target: str = "onnxruntime", evaluate: bool = False, **options: object
 ) -> Recipe:
-    def split(name: str) -> Recipe:
-        path = split_path(folder, name)
-        keys: Recipe = {"path": str(path)} | ({} if path.is_dir() else {"batch_size": BATCH_SIZE})
-        is_text = path.suffix == ".npz" and "attention_mask" in np.load(path)
-        return keys | ({"mask": "attention_mask"} if is_text else {})
-
     recipe: Recipe = {"model": str(folder / "model.onnx"), "target": target}
-    recipe |= {"data": {"calibration": split("calibration")}, "steps": [{"quantize": options}]}
+    recipe["data"] = {"calibration": split_recipe(folder, "calibration")}
+    recipe["steps"] = [{"quantize": options}]
     if evaluate:
-        recipe["data"]["eval"] = split("eval")
+        recipe["data"]["eval"] = split_recipe(folder, "eval")
         recipe["evaluate"] = {"metric": "top1"}
     return recipe
 
