@@ -73,15 +73,27 @@ def repair_alone(folder: Path, wring: Wring, results: Results) -> None:
     classifier = Classifier(folder)
     calibration = {"path": str(folder / "calibration.npy"), "batch_size": 8}
     recipe: Recipe = {"model": str(classifier.model), "data": {"calibration": calibration}}
-    lost = {}
-    for repair in (False, True):
-        step = {"prune": {"keep_macs": 0.8, "repair": repair}}
-        quality = classifier.quality(
-            wring.run(f"repair_{repair}", recipe | {"steps": [step]}).model
-        )
-        results.rows.append({"repair": repair} | vars(quality))
-        lost[repair] = 1 - quality.agreement
-    results.at_most("share of the lost agreement that remains", lost[True] / lost[False], 0.5)
+
+    def run(name: str, step: Recipe) -> tuple[float, Recipe]:
+        output = wring.run("pruned", recipe | {"steps": [{"prune": step}]})
+        quality = classifier.quality(output.model)
+        results.rows.append({"run": name} | vars(quality))
+        return 1 - quality.agreement, output.report["steps"][0]["tables"]
+
+    repaired, tables = run("repaired", {"keep_macs": 0.8})
+    # Repair also sways which groups are cut.
+    overrides = [
+        {"match": group["name"], "ratio": 1 - group["kept"] / group["units"], "align": 1}
+        for group in tables["groups"]
+        if group["kept"] < group["units"]
+    ]
+    plain: dict[str, Recipe] = {
+        "repair: false": {"keep_macs": 0.8},
+        "the same cut": {"overrides": overrides},
+    }
+    for name, step in plain.items():
+        lost, _ = run(name, step | {"repair": False})
+        results.at_most(f"lost agreement, against {name}", repaired / lost, 0.5)
 
 
 def chain(folder: Path, wring: Wring, results: Results) -> None:
