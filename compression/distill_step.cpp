@@ -62,7 +62,7 @@ Teacher read_teacher(const Settings& item, size_t number) {
   if (!keys["model"].present()) return teacher;
   const ModelFile file = read_model_key(keys["model"]);
   in_context(teacher.where, [&] {
-    teacher.model = as_teacher(load_model(file));
+    teacher.model = as_teacher(load_model(file, InputSizes::kFreeIfSure));
     require_supported(*teacher.model);
   });
   return teacher;

@@ -42,6 +42,31 @@ void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
       split.where));
 }
 
+bool can_open(const Split& split, const Model& model) {
+  try {
+    open_dataset(split.options, input_specs(model));
+    return true;
+  } catch (const InputError&) {  // it is reported if something reads the split
+    return false;
+  }
+}
+
+// Paddle's declared input sizes give way to the data's.
+Model load_for_data(const Recipe& recipe) {
+  Model declared = load_model(recipe.model);
+  if (recipe.model.format != ModelFormat::kPaddle) return declared;
+  for (const auto& [name, split] : recipe.splits) {
+    if (can_open(split, declared)) continue;
+    Model freed = load_model(recipe.model, InputSizes::kFree);
+    if (!can_open(split, freed)) continue;
+    log_info(fmt::format(
+        "{}: these are not the sizes that the model declares, so its inputs' sizes become dynamic",
+        split.where));
+    return freed;
+  }
+  return declared;
+}
+
 // Opens a split and tries the model on it.
 std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
   std::unique_ptr<Dataset> data;
@@ -225,7 +250,7 @@ Job::Job(Team& job_team, Recipe job_recipe)
   if (team.is_coordinator())
     check_output_folder(recipe.output, recipe.model.path, !recipe.steps.empty());
 
-  model = load_model(recipe.model);
+  model = load_for_data(recipe);
   in_context(recipe.model.path.string(), [&] { require_supported(model); });
   plans = plan_steps(model, recipe.steps, *recipe.target);
   prepare_evaluation(*this);

@@ -8,6 +8,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/data/input_binding.h"
 #include "core/data/npz.h"
 #include "core/graph/model_file.h"
 #include "core/graph/onnx.h"
@@ -15,6 +16,7 @@
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "prune/groups.h"
+#include "worker/worker.h"
 
 namespace wring {
 namespace {
@@ -150,10 +152,14 @@ void predict(const ModelFile& file, const fs::path& input_path, const fs::path& 
              const std::string& device, int threads) {
   require_apart({file.path, file.params, input_path}, output_path);
   set_cpu_threads(threads);
-  const Model model = load_model(file);
+  Model model = load_model(file);
+  const NamedTensors inputs = read_inputs(model, input_path);
+  const auto is_fit = [&](const InputSpec& input) {
+    return fits(inputs.at(input.name).shape(), input);
+  };
+  if (!std::ranges::all_of(input_specs(model), is_fit)) model = load_model(file, InputSizes::kFree);
   const DeviceChoice choice = choose_device({.device = device}, 0);
   const Executor executor(model, choice.device());
-  const NamedTensors inputs = read_inputs(model, input_path);
   Tensors outputs;
   try {
     outputs = executor.run(inputs);
@@ -173,7 +179,7 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
     throw InputError("{}: name a file that ends in .onnx", output.string());
   }
   require_apart({input.path, input.params}, output);
-  const Model model = load_model(input);
+  const Model model = load_model(input, InputSizes::kFreeIfSure);
   for (const fs::path& written : save_onnx(model, output)) fmt::print("{}\n", written.string());
 }
 

@@ -105,7 +105,34 @@ ParameterFiles parameter_files(const ModelFile& model, const paddle::Program& pr
   return files;
 }
 
-Model load_paddle(const ModelFile& source) {
+// Whether some node needs sizes that only the inputs' declarations would settle.
+bool depends_on_sizes(const Model& model) {
+  bool depends = false;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (node.op != "Flatten" && node.op != "Reshape" && node.op != "MatMul") return;
+    const std::optional<Shape> shape = known_shape(model, node.inputs[0]);
+    depends = depends || !shape ||
+              std::ranges::count(*shape, -1) > (shape->empty() || shape->front() >= 0 ? 0 : 1);
+  });
+  return depends;
+}
+
+Model import_at(InputSizes sizes, paddle::Program program, const NamedTensors& parameters) {
+  if (sizes == InputSizes::kFree) paddle::free_input_sizes(program);
+  if (sizes != InputSizes::kFreeIfSure)
+    return paddle::import_program(std::move(program), parameters);
+  Model declared = paddle::import_program(program, parameters);
+  if (!paddle::free_input_sizes(program)) return declared;
+  try {
+    Model freed = paddle::import_program(std::move(program), parameters);
+    const bool is_same = freed.graph.nodes.size() == declared.graph.nodes.size();
+    return is_same && !depends_on_sizes(freed) ? freed : declared;
+  } catch (const InputError&) {  // some operator cannot be translated without the sizes
+    return declared;
+  }
+}
+
+Model load_paddle(const ModelFile& source, InputSizes sizes) {
   paddle::Program program = read_program(source.path);
   NamedTensors parameters;
   for (const auto& [path, variables] : parameter_files(source, program)) {
@@ -121,7 +148,7 @@ Model load_paddle(const ModelFile& source) {
   }
   Model model;
   in_context(source.path.string(),
-             [&] { model = paddle::import_program(std::move(program), parameters); });
+             [&] { model = import_at(sizes, std::move(program), parameters); });
   return model;
 }
 
@@ -152,8 +179,8 @@ ModelFile locate_model(const fs::path& path, const fs::path& params) {
   return model;
 }
 
-Model load_model(const ModelFile& file) {
-  return file.format == ModelFormat::kPaddle ? load_paddle(file) : load_onnx(file.path);
+Model load_model(const ModelFile& file, InputSizes sizes) {
+  return file.format == ModelFormat::kPaddle ? load_paddle(file, sizes) : load_onnx(file.path);
 }
 
 int64_t model_size_bytes(const ModelFile& file) {

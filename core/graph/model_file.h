@@ -21,8 +21,16 @@ struct ModelFile {
 // other fault is left for load_model to find.
 ModelFile locate_model(const std::filesystem::path& path, const std::filesystem::path& params = {});
 
+// Paddle does not hold an input to the height, width or length that its program declares, and
+// published models rely on that. ONNX's sizes always stay as declared.
+enum class InputSizes : uint8_t {
+  kDeclared,
+  kFreeIfSure,  // dynamic if no layer depends on them, as in a network that ends in global pooling
+  kFree,
+};
+
 // Throws InputError, naming the file.
-Model load_model(const ModelFile& file);
+Model load_model(const ModelFile& file, InputSizes sizes = InputSizes::kDeclared);
 
 // Of the graph and its weights, in however many files.
 int64_t model_size_bytes(const ModelFile& file);

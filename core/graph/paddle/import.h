@@ -16,4 +16,7 @@ Program parse_pir(std::string_view bytes);
 // Parameters keep their names. A node is named after the variable that it writes.
 Model import_program(Program program, const NamedTensors& parameters);
 
+// Makes the inputs' heights, widths and lengths dynamic. Returns whether any was fixed.
+bool free_input_sizes(Program& program);
+
 }  // namespace wring::paddle

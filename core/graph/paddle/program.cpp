@@ -257,13 +257,16 @@ wire::TensorType take_record_header(std::string_view& bytes) {
   return type;
 }
 
-// Paddle before 2.5 had no tensors of rank 0, and later releases declare some of those as [1].
-bool fits(const Shape& stored, const Shape& declared) {
-  const auto is_single = [](const Shape& shape) { return shape.empty() || shape == Shape{1}; };
-  return (is_single(stored) && is_single(declared)) ||
-         std::ranges::equal(stored, declared, [](int64_t size, int64_t wanted) {
-           return size >= 0 && (size == wanted || wanted < 0);
-         });
+// Axes of size 1 do not count: Paddle's quantization stores scales of [1, C] that it declares as
+// [C].
+bool fits(Shape stored, Shape declared) {
+  const auto agree = [](int64_t size, int64_t wanted) {
+    return size >= 0 && (size == wanted || wanted < 0);
+  };
+  if (std::ranges::equal(stored, declared, agree)) return true;
+  std::erase(stored, 1);
+  std::erase(declared, 1);
+  return std::ranges::equal(stored, declared, agree);
 }
 
 Tensor take_record(std::string_view& bytes, const std::shared_ptr<const void>& owner,

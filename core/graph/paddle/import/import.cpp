@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "core/base/error.h"
 #include "core/graph/edit.h"
@@ -140,7 +141,33 @@ void drop_output_copies(Graph& graph) {
   redirect_inputs(graph, renamed);
 }
 
+// The axes that are neither the batch's nor the channels'.
+std::span<int64_t> free_sizes(Variable& input) {
+  constexpr int64_t kMostColours = 4;
+  const std::span<int64_t> sizes = input.shape;
+  if (sizes.size() == 2 && !is_floating(input.dtype) && sizes[1] != 1) return sizes.last(1);
+  if (sizes.size() < 3) return {};
+  const bool is_channels_last = sizes.size() == 4 && sizes[3] > 0 && sizes[3] <= kMostColours &&
+                                (sizes[1] < 0 || sizes[1] > kMostColours);
+  return is_channels_last ? sizes.subspan(1, 2) : sizes.subspan(2);
+}
+
 }  // namespace
+
+bool free_input_sizes(Program& program) {
+  Block& block = program.blocks.front();
+  std::unordered_set<std::string> inputs;
+  for (const Operator& op : block.operators) {
+    if (op.type == "feed") inputs.insert(sole_variable(op.outputs, "Out"));
+  }
+  bool has_freed = false;
+  for (Variable& variable : block.variables) {
+    if (!inputs.contains(variable.name)) continue;
+    for (int64_t& size : free_sizes(variable))
+      has_freed = std::exchange(size, -1) >= 0 || has_freed;
+  }
+  return has_freed;
+}
 
 Model import_program(Program program, const NamedTensors& parameters) {
   for (Block& block : program.blocks) {
