@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/tensor/layout.h"
@@ -20,6 +21,12 @@ constexpr double kWorthwhileError = 0.7;
 // was small by chance from being stretched; the second leaves all but the outliers alone.
 constexpr float kLowFloor = 1.0F / 16;
 constexpr float kHighFloor = 1.5F;
+// Where channels have bursts, it may also have to leave room for another's.
+constexpr std::array kBurstFloors{3.0F, 6.0F};
+// An extreme is a burst if it lies this many times as far out as an exponential tail would put it.
+constexpr double kBurstReach = 2;
+// The largest cause nearly all the error.
+constexpr size_t kMostBursts = 64;
 // Outliers no longer set the step, so less of them is worth cutting: as for a grid this much finer.
 constexpr int kBitsGained = 2;
 // Of a layer's output channels, to estimate the weights' error from.
@@ -151,7 +158,10 @@ class ErrorModel {
       add_reader(*reader, weight_format(*reader, input));
     typical_magnitude_ = median(magnitudes_);
     typical_weight_ = median(weight_magnitudes_);
+    find_bursts();
   }
+
+  bool has_bursts() const { return !bursts_.empty(); }
 
   // Empty if the tensor or the weights are all zero.
   std::vector<float> factors(const Strength& strength) const {
@@ -185,6 +195,7 @@ class ErrorModel {
       const double noise = nonzero_share_ * step * step * square / 12;
       total += weight_energies_[channel] * (std::min(noise, powers_[channel]) +
                                             unseen_error(channel, factors[channel], grid.span()));
+      total += weight_energies_[channel] * burst_error(factors[channel], grid.span());
       variances[channel] = static_cast<float>(variances_[channel] / square);
     }
     for (const Reader& reader : readers_) {
@@ -206,6 +217,40 @@ class ErrorModel {
     bool per_channel;
     double noise;  // for a range and an input variance of 1, over the filters that one stands for
   };
+
+  // A channel that is quiet but for a few samples, as one that detects something rare is.
+  struct Burst {
+    double peak;
+    double variance;
+  };
+
+  void find_bursts() {
+    const double reach = kBurstReach * std::log(count_ + 1);
+    for (size_t channel = 0; channel < ranges_.size(); ++channel) {
+      const Interval& own = ranges_[channel];
+      const double peak = own.high > -own.low ? own.high : own.low;
+      const double variance = powers_[channel] - std::pow(means_[channel], 2);
+      if (variance > 0 &&
+          std::abs(peak) - std::abs(means_[channel]) > reach * std::sqrt(variance)) {
+        bursts_.push_back({peak, variance});
+      }
+    }
+    std::ranges::stable_sort(bursts_, std::greater(),
+                             [](const Burst& burst) { return std::abs(burst.peak); });
+    bursts_.resize(std::min(bursts_.size(), kMostBursts));
+  }
+
+  // From clipping bursts in new data. Which channels had them is the calibration samples' chance,
+  // so each is taken to come again in any channel.
+  double burst_error(double factor, const Interval& span) const {
+    double total = 0;
+    for (const Burst& burst : bursts_) {
+      const double limit = factor * (burst.peak > 0 ? span.high : span.low);
+      const double clipped_share = std::max(0.0, 1 - limit / burst.peak);
+      total += burst.variance * clipped_share * clipped_share;
+    }
+    return total / static_cast<double>(ranges_.size());
+  }
 
   // From clipping values beyond those that were seen, if the channel's tails are exponential.
   double unseen_error(size_t channel, double factor, const Interval& span) const {
@@ -256,6 +301,7 @@ class ErrorModel {
   float typical_magnitude_ = 0;
   float typical_weight_ = 0;
   std::vector<Reader> readers_;
+  std::vector<Burst> bursts_;
   // By channel.
   std::vector<Interval> ranges_;
   std::vector<float> magnitudes_;
@@ -269,7 +315,9 @@ class ErrorModel {
 std::optional<Strength> best_strength(const ErrorModel& errors, size_t channels) {
   std::optional<Strength> best;
   double least = kWorthwhileError * errors.error(std::vector<float>(channels, 1));
-  for (const float floor : {kHighFloor, kLowFloor}) {
+  std::vector<float> floors{kHighFloor, kLowFloor};
+  if (errors.has_bursts()) floors.insert(floors.end(), kBurstFloors.begin(), kBurstFloors.end());
+  for (const float floor : floors) {
     for (int step = kAlphaSteps; step >= kAlphaSteps / 3; --step) {
       const Strength strength{static_cast<double>(step) / kAlphaSteps, floor};
       const std::vector<float> factors = errors.factors(strength);

@@ -202,6 +202,31 @@ def test_even_channels_get_no_mul(quantize, write_model):
     assert not quantize(model, {"x": normal(512, 32)}).of_type("Mul")
 
 
+def bursts(samples, seed):
+    """Noise, but that in each sample four tokens are large in 8 of the 256 channels."""
+    random = np.random.default_rng(seed)
+    x = random.normal(0, 0.1, (samples, 64, 256)).astype(np.float32)
+    for sample in x:
+        sample[:4, random.choice(256, 8, replace=False)] = random.lognormal(1.5, 0.3, (4, 8))
+    return x
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("outlier", [False, True])
+def test_channels_that_were_quiet_by_chance_keep_their_room(quantize, write_model, sign, outlier):
+    seen, unseen, weight = sign * bursts(32, 0), sign * bursts(32, 1), normal(256, 16, seed=1)
+    if outlier:
+        for x in (seen, unseen):
+            x[..., 0] = normal(32, 64) * 50
+        weight[0] /= 50
+    model = write_model(
+        "net (float[N, 64, 256] x) => (float[N, 64, 16] y) { y = MatMul(x, w) }", {"w": weight}
+    )
+    plain = quantize(model, {"x": seen}, {"smooth": False}).sqnr({"x": unseen})
+    smoothed = quantize(model, {"x": seen}).sqnr({"x": unseen})
+    assert smoothed >= plain + (10 if outlier else 0)
+
+
 def test_convolutions_are_smoothed_on_request(quantize, mobilenet):
     plain, smoothed = quantize(*mobilenet()), quantize(*mobilenet(), {"smooth": True})
     assert smoothed.sqnr() > plain.sqnr() + 10
