@@ -7,6 +7,7 @@
 
 #include "compression/layer_moments.h"
 #include "core/base/log.h"
+#include "core/graph/downstream.h"
 #include "core/graph/edit.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/layout.h"
@@ -89,9 +90,13 @@ class Rounds {
     const size_t done = solutions_.size();
     log_info(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
                          layers_.size()));
+    std::set<std::string> names;
+    for (const SolvableLayer& layer : round) names.insert(layer.node.name);
+    const std::set<std::string> later = nodes_after(working_.graph, names);
     std::vector<MomentsRequest> requests;
     for (const SolvableLayer& layer : round) {
-      requests.push_back({layer.node.name, layer.weight.shape()});
+      const std::string& name = layer.node.name;
+      requests.push_back({name, layer.weight.shape(), later.contains(name) ? name : ""});
     }
     const std::vector<LayerMoments> moments = gather_moments(
         working_, reference_, requests, *context_.calibration, context_.seed, context_.worker);

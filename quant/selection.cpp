@@ -5,6 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/graph/downstream.h"
 
 namespace wring {
 namespace {
@@ -33,28 +34,6 @@ std::vector<std::string> tensor_names(const Graph& root) {
     }
   });
   return names;
-}
-
-// Adds to `reached` all that depends on it, and calls `visit` for the nodes on the way.
-void follow(const Graph& graph, std::unordered_set<std::string>& reached,
-            const std::function<void(const Node&)>& visit) {
-  const auto any_reached = [&](const std::vector<std::string>& tensors) {
-    return std::ranges::any_of(tensors, [&](const std::string& tensor) {
-      return !tensor.empty() && reached.contains(tensor);
-    });
-  };
-  for (const Node& node : graph.nodes) {
-    const bool reads_it = any_reached(node.inputs);
-    bool depends = reads_it;
-    for (const Graph& subgraph : node.subgraphs) {
-      if (reads_it) reached.insert(subgraph.inputs.begin(), subgraph.inputs.end());
-      follow(subgraph, reached, visit);
-      depends = depends || any_reached(subgraph.outputs);
-    }
-    if (!depends) continue;
-    reached.insert(node.outputs.begin(), node.outputs.end());
-    visit(node);
-  }
 }
 
 }  // namespace

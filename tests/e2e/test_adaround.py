@@ -93,6 +93,22 @@ def test_a_layer_makes_up_for_the_errors_before_it(quantize, write_model):
     assert in_turn.sqnr() > together.sqnr() + 6
 
 
+def test_a_round_makes_up_for_an_earlier_error_once(quantize, write_model):
+    """Four layers hand on the first round's error, and each could undo it by itself."""
+    names = ["x", *(f"h{i}" for i in range(1, 8)), "y"]
+    layers = [f"{names[i + 1]} = Gemm({names[i]}, w{i}, b{i})" for i in range(8)]
+    model = write_model(
+        f"m (float[N, 32] x) => (float[N, 32] y) {{ {' '.join(layers)} }}",
+        {f"w{i}": np.linalg.qr(normal(32, 32, seed=i))[0] for i in range(8)}
+        | {f"b{i}": (32,) for i in range(8)},
+    )
+    data, options = {"x": normal(4096, 32)}, ADAROUND | {"weight_bits": 4}
+    two_rounds, one_round = (
+        quantize(model, data, options | {"layers_per_round": size}).sqnr() for size in (4, 8)
+    )
+    assert two_rounds > one_round
+
+
 def test_the_bias_takes_up_the_mean_error(quantize, write_model):
     model = write_model(
         "m (float[N, 5, 24] x) => (float[N, 5, 8] y) { p = MatMul(x, w) y = Add(p, b) }",
