@@ -151,19 +151,7 @@ std::vector<LayerMoments> gather_moments(const Model& model, const Model* refere
   for (const MomentsRequest& request : requests) {
     layers.emplace_back(model, request, reference != nullptr, data.sample_count(), seed, shapes);
     inputs.push_back(node_named(model, request.layer).inputs[0]);
-  }
-  // Where each layer's y is, among the model's results and then the reference's.
-  std::vector<size_t> targets(requests.size());
-  for (const bool is_own : {true, false}) {
-    for (size_t i = 0; i < requests.size() && reference != nullptr; ++i) {
-      if (requests[i].own_target.empty() == is_own) continue;
-      targets[i] = inputs.size() + outputs.size();
-      if (is_own) {
-        inputs.push_back(node_named(model, requests[i].own_target).outputs[0]);
-      } else {
-        outputs.push_back(node_named(*reference, requests[i].layer).outputs[0]);
-      }
-    }
+    if (reference != nullptr) outputs.push_back(node_named(*reference, request.layer).outputs[0]);
   }
   Device& device = worker.device();
   const Executor executor(with_outputs(model, inputs), device);
@@ -171,13 +159,10 @@ std::vector<LayerMoments> gather_moments(const Model& model, const Model* refere
   if (reference != nullptr) reference_executor.emplace(with_outputs(*reference, outputs), device);
 
   const auto process = [&](const Batch& batch, const Worker::AddTerm& add_term) {
-    Tensors results = executor.run(batch.inputs);
-    if (reference_executor) {
-      std::ranges::move(reference_executor->run(batch.inputs), std::back_inserter(results));
-    }
-    for (size_t i = 0; i < layers.size(); ++i) {
-      layers[i].add(batch, results[i], results[targets[i]], add_term);
-    }
+    const Tensors x = executor.run(batch.inputs);
+    const Tensors y =
+        reference_executor ? reference_executor->run(batch.inputs) : Tensors(x.size());
+    for (size_t i = 0; i < layers.size(); ++i) layers[i].add(batch, x[i], y[i], add_term);
   };
   Tensors sums = worker.sum("observing layers", data, shapes, DType::kFloat32, process);
 

@@ -12,10 +12,6 @@ namespace wring {
 struct MomentsRequest {
   std::string layer;
   Shape weight_shape;
-  // If given, y is the output of this node of the model itself, and not the reference's. Of layers
-  // that are solved together, only the first in line may make up for earlier errors: the next
-  // would do so again.
-  std::string own_target;
 };
 
 // A collective of `worker`: one pass over the data, which runs `model` only as far as the last of

@@ -90,16 +90,19 @@ class Rounds {
     const size_t done = solutions_.size();
     log_info(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
                          layers_.size()));
-    std::set<std::string> names;
-    for (const SolvableLayer& layer : round) names.insert(layer.node.name);
-    const std::set<std::string> later = nodes_after(working_.graph, names);
     std::vector<MomentsRequest> requests;
+    std::set<std::string> names;
     for (const SolvableLayer& layer : round) {
-      const std::string& name = layer.node.name;
-      requests.push_back({name, layer.weight.shape(), later.contains(name) ? name : ""});
+      requests.push_back({layer.node.name, layer.weight.shape()});
+      names.insert(layer.node.name);
     }
-    const std::vector<LayerMoments> moments = gather_moments(
+    std::vector<LayerMoments> moments = gather_moments(
         working_, reference_, requests, *context_.calibration, context_.seed, context_.worker);
+    // Only the first in line makes up for earlier rounds' errors; the next would do so again.
+    const std::set<std::string> later = nodes_after(working_.graph, names);
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      if (later.contains(round[layer].node.name)) moments[layer].cross = Tensor();
+    }
 
     const std::vector<Task> tasks = make_tasks(round, solver_.outputs_per_task);
     std::vector<Tensors> results =

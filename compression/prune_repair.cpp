@@ -6,7 +6,6 @@
 
 #include "compression/layer_moments.h"
 #include "core/base/random.h"
-#include "core/graph/downstream.h"
 #include "core/graph/mask.h"
 #include "core/runtime/cost.h"
 #include "prune/repair.h"
@@ -88,21 +87,9 @@ RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const Ke
 // One pass. Returns a solution for each fit.
 std::vector<Tensors> solve_stage(const Stage& stage, Model current, Model original, uint64_t seed,
                                  const Dataset& data, Worker& worker) {
-  std::set<std::string> refitted;
-  for (const LayerFit& fit : stage) {
-    if (!fit.substitutes()) refitted.insert(fit.layer());
-  }
-  const std::set<std::string> later = nodes_after(current.graph, refitted);
   std::vector<MomentsRequest> requests;
   for (const LayerFit& fit : stage) {
-    const std::string probe = fit.add_probe(current);
-    std::string own_target;
-    if (later.contains(fit.layer())) {
-      own_target = fit.add_target(current, probe + "/target");
-    } else {
-      fit.add_target(original, probe);
-    }
-    requests.push_back({probe, fit.probe_weight_shape(), own_target});
+    requests.push_back({fit.add_probes(current, original), fit.probe_weight_shape()});
   }
   const std::vector<LayerMoments> moments =
       gather_moments(current, &original, requests, data, seed, worker);

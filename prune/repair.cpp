@@ -201,48 +201,42 @@ Shape LayerFit::probe_weight_shape() const {
   return shape;
 }
 
-Node LayerFit::stand_in(const std::string& name) const {
-  Node node = node_;
-  node.name = name;
-  node.inputs = {node_.input(0)};
-  node.outputs = {name};
-  node.attributes.erase("alpha");
-  if (!substitutes_) return node;
-  // Only the moments of its input count: a row of all the channels for each place.
-  for (const char* window : {"kernel_shape", "strides", "dilations", "pads", "auto_pad"}) {
-    node.attributes.erase(window);
+std::string LayerFit::add_probes(Model& current, Model& original) const {
+  NameMaker names(current.graph);
+  Node probe = node_;
+  probe.name = names.make(node_.name + "/probe");
+  probe.outputs = {probe.name};
+  probe.attributes.erase("alpha");
+  const std::string weight = names.make(probe.name + "/weight");
+  current.types[probe.name] = current.types[node_.outputs.front()];
+  if (substitutes_) {
+    // Only the moments of its input count: a row of all the channels for each place.
+    for (const char* window : {"kernel_shape", "strides", "dilations", "pads", "auto_pad"}) {
+      probe.attributes.erase(window);
+    }
+    probe.inputs = {node_.input(0), weight};
+    replace(original, weight, full(probe_weight_shape(), 0, DType::kFloat32), original_.dtype());
+    original.graph.nodes.push_back(probe);
+    current.graph.nodes.push_back(probe);
+    return probe.name;
   }
-  return node;
-}
 
-std::string LayerFit::add_probe(Model& model) const {
-  NameMaker names(model.graph);
-  Node probe = stand_in(names.make(node_.name + "/probe"));
-  if (!substitutes_) {
-    const std::string chosen = names.make(probe.name + "/channels");
-    const std::string input = names.make(probe.name + "/input");
-    int64_t axis = node_.op == "MatMul" ? -1 : 1;
-    if (node_.integer("transA", 0) != 0) axis = 0;
-    model.graph.constants[chosen] = Tensor::of(refitted_);
-    model.graph.nodes.push_back(
-        {input, "Gather", {node_.input(0), chosen}, {input}, {{"axis", axis}}});
-    probe.inputs = {input};
-  }
-  model.graph.nodes.push_back(probe);
-  model.types[probe.name] = model.types[node_.outputs.front()];
-  return probe.name;
-}
-
-std::string LayerFit::add_target(Model& model, const std::string& name) const {
-  Node target = stand_in(name);
-  target.inputs.push_back(NameMaker(model.graph).make(name + "/weight"));
+  const std::string chosen = names.make(probe.name + "/channels");
+  const std::string input = names.make(probe.name + "/input");
   // Inputs that stay but are not refitted go on giving their own part.
-  const Tensor weight =
-      substitutes_ ? full(probe_weight_shape(), 0, DType::kFloat32)
-                   : matrix_.weight(as_matrix(original_) * (marks(refitted_) - marks(kept_) + 1));
-  replace(model, target.inputs.back(), weight, original_.dtype());
-  model.graph.nodes.push_back(target);
-  return name;
+  const Tensor counted = marks(refitted_) - marks(kept_) + 1;
+  replace(original, weight, matrix_.weight(as_matrix(original_) * counted), original_.dtype());
+  probe.inputs = {node_.input(0), weight};
+  original.graph.nodes.push_back(probe);
+
+  int64_t axis = node_.op == "MatMul" ? -1 : 1;
+  if (node_.integer("transA", 0) != 0) axis = 0;
+  current.graph.constants[chosen] = Tensor::of(refitted_);
+  current.graph.nodes.push_back(
+      {input, "Gather", {node_.input(0), chosen}, {input}, {{"axis", axis}}});
+  probe.inputs = {input};
+  current.graph.nodes.push_back(probe);
+  return probe.name;
 }
 
 Tensors LayerFit::solve(const LayerMoments& moments) const {

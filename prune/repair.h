@@ -33,10 +33,9 @@ class LayerFit {
   // Roughly, the share of the harm of losing inputs that will remain, from the rows alone.
   double share_unrepaired() const;
 
-  // Adds a node that reads the refitted channels, whose moments solve() takes. Returns its name.
-  std::string add_probe(Model& model) const;
-  // Adds a node that makes what those channels should give. Returns `name`, which must be new.
-  std::string add_target(Model& model, const std::string& name) const;
+  // Gives both models a node of one name, which is returned, and whose moments solve() takes. In
+  // `current` it reads the refitted channels; in `original` it makes what they should give.
+  std::string add_probes(Model& current, Model& original) const;
   Shape probe_weight_shape() const;
 
   // Empty if the moments are.
@@ -68,8 +67,6 @@ class LayerFit {
   int64_t bytes_for(int64_t channels_of_group) const;
   int64_t channels() const { return matrix_.columns() / matrix_.taps(); }  // of one group
   int64_t substitution_bytes() const;
-  // The layer with another name, and no weights yet.
-  Node stand_in(const std::string& name) const;
   Tensors refit(const LayerMoments& moments) const;
   Tensors substitute(const LayerMoments& moments) const;
   // Float32 [groups, 1, columns]: 1 at the columns of these channels, and 0 elsewhere.
