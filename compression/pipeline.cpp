@@ -26,16 +26,11 @@ bool has_failed(const StepRecord& record) {
   return record.outcome.training && !record.outcome.training->failure.empty();
 }
 
-std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
-                                  const StepContext& context) {
-  std::vector<StepRecord> records;
-  for (const NamedStep& entry : steps) {
-    const auto start = std::chrono::steady_clock::now();
-    StepOutcome outcome = entry.step->run(model, context);
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    records.push_back({entry.kind, entry.name, elapsed.count(), std::move(outcome)});
-  }
-  return records;
+StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& context) {
+  const auto start = std::chrono::steady_clock::now();
+  StepOutcome outcome = entry.step->run(model, context);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return {entry.kind, entry.name, elapsed.count(), std::move(outcome)};
 }
 
 Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {

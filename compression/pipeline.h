@@ -34,8 +34,7 @@ void rehearse_steps(Model model, const std::vector<NamedStep>& steps, const Step
 bool has_failed(const StepRecord& record);
 
 // A collective.
-std::vector<StepRecord> run_steps(Model& model, const std::vector<NamedStep>& steps,
-                                  const StepContext& context);
+StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& context);
 
 // The model in standard operators, in the form that `target` runs best: ready to save, once
 // the caller has filled in what `unfilled` receives; see lower_tables.

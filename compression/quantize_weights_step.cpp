@@ -10,6 +10,7 @@
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/math.h"
 #include "quant/gptq.h"
+#include "quant/rounding_noise.h"
 #include "quant/target.h"
 #include "quant/weight_only.h"
 #include "worker/worker.h"
@@ -117,6 +118,23 @@ Quantizers round_to_nearest(const std::vector<WeightOnlyLayer>& layers, Worker& 
   return quantizers;
 }
 
+void note_noise(const Model& quantized, WeightOnlyPlan& plan, Worker& worker) {
+  const GraphIndex index(quantized.graph);
+  std::map<std::string, std::optional<Quantizer>> grids;
+  for_each_node(quantized.graph,
+                [&](const Node& node) { grids[node.name] = find_quantizer(index, node.input(1)); });
+  const std::vector<Tensors> noises = worker.map(
+      "measuring rounding errors", std::ssize(plan.layers), [&](int64_t task, Worker& /*alone*/) {
+        const WeightOnlyLayer& layer = plan.layers[task];
+        const auto noise = weight_noise(layer.weight, grids.at(layer.node.name).value());
+        return noise ? Tensors{Tensor::scalar(*noise)} : Tensors();
+      });
+  for (size_t at = 0; at < noises.size(); ++at) {
+    if (noises[at].empty()) continue;
+    plan.outcomes[plan.layers[at].outcome].weight_noise = noises[at].front().item<double>();
+  }
+}
+
 class QuantizeWeightsStep : public Step {
  public:
   QuantizeWeightsStep(WeightOnlyOptions options, std::string where)
@@ -155,6 +173,7 @@ class QuantizeWeightsStep : public Step {
     }
     insert_weight_quantizers(model, round_to_nearest(nearest, context.worker));
     if (!solved.empty()) run_gptq(model, solved, plan.outcomes, context);
+    note_noise(model, plan, context.worker);
     return {.layers = std::move(plan.outcomes)};
   }
 

@@ -165,6 +165,7 @@ MetricResult judge(const MetricEntry& entry, const Scores& scores) {
   const double gate = std::min(
       entry.max_drop.value_or(HUGE_VAL),
       entry.max_relative_drop ? *entry.max_relative_drop * std::abs(scores.baseline) : HUGE_VAL);
+  result.allowed_drop = gate;
   result.passed = is_within(drop, gate, scores.baseline);
   result.gate_is_in_interval =
       result.interval && result.interval->front() <= gate && gate < result.interval->back();

@@ -36,7 +36,8 @@ struct MetricResult {
   std::optional<bool> passed;  // absent if there is no gate
   // The paired 95% confidence interval of the drop, if it is known.
   std::optional<std::array<double, 2>> interval;
-  bool gate_is_in_interval = false;  // so other samples might well give the other verdict
+  bool gate_is_in_interval = false;    // so other samples might well give the other verdict
+  std::optional<double> allowed_drop;  // by the stricter of its gates
 };
 
 MetricResult judge(const MetricEntry& entry, const Scores& scores);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace wring {
 
@@ -21,6 +22,14 @@ std::string abbreviate(int64_t amount, const std::string& unit) {
   }
   const std::string suffix = prefix + unit;
   return fmt::format("{:.3g}{}{}", scaled, suffix.empty() ? "" : " ", suffix);
+}
+
+double megabytes(int64_t bytes) { return static_cast<double>(bytes) / 1e6; }
+
+std::string format_score(double score) {
+  if (std::isinf(score)) return "-";
+  return std::abs(score) < 1e-3 && score != 0 ? fmt::format("{:.2e}", score)
+                                              : fmt::format("{:.4f}", score);
 }
 
 std::string format_table(const Table& rows, const std::string& indent) {

@@ -13,6 +13,11 @@ std::string count_of(int64_t count, const std::string& singular, const std::stri
 // With a decimal prefix: "46.8 MB" for the unit "B", "1.81 G" for none.
 std::string abbreviate(int64_t amount, const std::string& unit = "");
 
+double megabytes(int64_t bytes);
+
+// To four places; "-" for infinity.
+std::string format_score(double score);
+
 // Left-aligned columns, a line for each row. Rows may differ in length; a row's last cell is free
 // to overrun its column.
 using Table = std::vector<std::vector<std::string>>;

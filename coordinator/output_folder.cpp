@@ -87,7 +87,7 @@ void check_output_folder(const fs::path& folder, const fs::path& input_model, bo
   if (!writes_model && std::ranges::find(replaced, kModelFile) != replaced.end()) {
     refuse(folder, "it holds a compressed model, which a run with no steps would not replace");
   }
-  replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile});
+  replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile, kReportPage});
   if (writes_model) replaced.emplace_back(kModelFile);
   for (const std::string& name : replaced) {
     std::error_code absent;

@@ -11,6 +11,7 @@ inline constexpr const char* kRecipeFile = "recipe.yaml";
 inline constexpr const char* kPlainRecipeFile = "plain.yaml";
 inline constexpr const char* kLogFile = "wring.log";
 inline constexpr const char* kReportFile = "report.json";
+inline constexpr const char* kReportPage = "report.html";
 
 // The first line of a filled-in recipe, which tells it from one that somebody wrote.
 inline constexpr const char* kFilledInHeader =

@@ -13,6 +13,7 @@
 #include "core/base/mapped_file.h"
 #include "core/graph/onnx.h"
 #include "core/tensor/device.h"
+#include "quant/embedding_lowering.h"
 #include "quant/target.h"
 #include "worker/team.h"
 
@@ -67,9 +68,9 @@ Report begin_report(const Job& job) {
                 .hosts = job.hardware.hosts};
   if (job.team.is_coordinator()) {
     const int64_t bytes = model_size_bytes(job.recipe.model);
-    const int64_t multiply_adds = multiply_adds_per_sample(job.model, job.trial);
+    const ModelCost cost = report.costs.emplace_back(cost_of(job.model, job.trial));
     report.size_bytes = {bytes, bytes};
-    report.multiply_adds = {multiply_adds, multiply_adds};
+    report.multiply_adds = {cost.multiply_adds, cost.multiply_adds};
   }
   return report;
 }
@@ -82,14 +83,21 @@ void compress(Job& job, const fs::path& file, Report& report) {
   const bool reads_original = !job.metrics.empty() || !job.tune_metrics.empty() ||
                               std::ranges::any_of(job.plans, &StepPlan::reads_original);
   Model model = reads_original ? job.model : std::move(job.model);
-  report.steps = run_steps(model, recipe.steps, job.step_context());
+  for (const NamedStep& step : recipe.steps) {
+    report.steps.push_back(run_step(model, step, job.step_context()));
+    if (job.team.is_coordinator() && &step != &recipe.steps.back()) {
+      std::vector<StoredTable> unfilled;
+      report.costs.push_back(cost_of(deployable(model, *recipe.target, &unfilled), job.trial));
+    }
+  }
   report.timings.steps = steps.seconds();
 
   const Stopwatch writing;
   write_deployable(job, model, file);
   if (job.team.is_coordinator()) {
     report.size_bytes.compressed = onnx_size_bytes(file);
-    report.multiply_adds.compressed = multiply_adds_per_sample(model, job.trial);
+    report.multiply_adds.compressed =
+        report.costs.emplace_back(cost_of(model, job.trial)).multiply_adds;
   }
   job.team.barrier();
   report.timings.writing = writing.seconds();
@@ -109,19 +117,14 @@ std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
   return results;
 }
 
-ExitStatus check_gates(const std::vector<MetricResult>& results) {
-  ExitStatus status = ExitStatus::kDone;
+void warn_of_missed_gates(const std::vector<MetricResult>& results) {
   for (const MetricResult& result : results) {
     if (result.passed.value_or(true)) continue;
-    status = ExitStatus::kGateMissed;
     log_warning(fmt::format("{}: gate missed: {} dropped by {:.6g}, against {}", result.entry.where,
                             describe_metric(result.entry), result.drop,
                             describe_gate(result.entry)));
   }
-  return status;
 }
-
-bool has_missed(const StepRecord& step) { return !step.outcome.missed.empty(); }
 
 // A step's name is the user's text, which may hold a slash or begin with a dot. Where it repeats,
 // the step's number follows it.
@@ -144,6 +147,7 @@ void publish(const OutputFolder& folder, const Recipe& recipe, Report report) {
   const std::string summary = report_summary(report);
   log_debug("result:\n" + summary);
   folder.stage(kLogFile, log_transcript());
+  folder.stage(kReportPage, report_html(report));
   report.files = folder.staged_names();
   report.files.emplace_back(kReportFile);
   folder.stage(kReportFile, report_json(report));
@@ -180,9 +184,8 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   report.timings.evaluation = evaluation.seconds();
   report.timings.total = whole.seconds();
 
-  ExitStatus status = check_gates(report.metrics);
-  if (std::ranges::any_of(report.steps, has_missed)) status = ExitStatus::kGateMissed;
-  if (std::ranges::any_of(report.steps, has_failed)) status = ExitStatus::kFailed;
+  warn_of_missed_gates(report.metrics);
+  const ExitStatus status = exit_status(report);
   if (folder) publish(*folder, job.recipe, std::move(report));
   return status;
 }

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "coordinator/format.h"
+#include "compression/layer_sensitivity.h"
 #include "coordinator/output_folder.h"
 
 namespace wring {
@@ -21,29 +21,6 @@ constexpr int kReportFormat = 1;
 template <typename T>
 Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
-}
-
-std::string format_score(double score) {
-  if (std::isinf(score)) return "-";
-  return std::abs(score) < 1e-3 && score != 0 ? fmt::format("{:.2e}", score)
-                                              : fmt::format("{:.4f}", score);
-}
-
-std::string describe_outcome(const StepOutcome& outcome) {
-  const bool failed = outcome.training && !outcome.training->failure.empty();
-  if (!outcome.summary.empty() && !failed) return outcome.summary;
-  if (!outcome.training) {
-    return fmt::format("compressed {} of {}",
-                       std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
-                       count_of(std::ssize(outcome.layers), "layer"));
-  }
-  const TrainingLog& log = *outcome.training;
-  if (failed) return "FAILED: " + log.failure;
-  std::string text = fmt::format("{}, last loss {}", count_of(log.iterations, "step"),
-                                 format_score(log.curve.back().loss.value_or(NAN)));
-  if (log.metric.empty()) return text;
-  return text +
-         fmt::format("; kept step {}, the best by {} on tune", log.kept_iteration, log.metric);
 }
 
 Json metric_json(const MetricResult& result) {
@@ -97,22 +74,33 @@ Json table_json(const OutcomeTable& table) {
   return rows;
 }
 
-Json step_json(const StepRecord& step) {
+Json sqnr_json(const std::optional<double>& noise) {
+  return noise ? Json(decibels(*noise)) : Json();
+}
+
+Json step_json(const StepRecord& step, const ModelCost& cost) {
   Json layers = Json::array();
   for (const LayerOutcome& layer : step.outcome.layers) {
     layers.push_back({{"name", layer.name},
                       {"op", layer.op},
                       {"compressed", layer.compressed},
-                      {"detail", layer.detail}});
+                      {"detail", layer.detail},
+                      {"input_sqnr_db", sqnr_json(layer.input_noise)},
+                      {"weight_sqnr_db", sqnr_json(layer.weight_noise)}});
   }
   Json tensors = Json::array();
   for (const TensorOutcome& tensor : step.outcome.tensors) {
+    const std::optional<ValueProfile>& profile = tensor.profile;
     tensors.push_back({{"name", tensor.name},
                        {"observed_min", tensor.observed_min},
                        {"observed_max", tensor.observed_max},
                        {"scale", tensor.scale},
                        {"zero_point", tensor.zero_point},
-                       {"non_finite", tensor.non_finite}});
+                       {"non_finite", tensor.non_finite},
+                       {"thresholds", {tensor.low, tensor.high}},
+                       {"clipped", profile ? Json(profile->clipped) : Json()},
+                       {"sqnr_db", profile ? sqnr_json(profile->noise) : Json()},
+                       {"histogram", profile ? Json(profile->counts) : Json()}});
   }
   Json tables = Json::object();
   for (const OutcomeTable& table : step.outcome.tables) tables[table.name] = table_json(table);
@@ -121,6 +109,8 @@ Json step_json(const StepRecord& step) {
           {"seconds", step.seconds},
           {"summary", describe_outcome(step.outcome)},
           {"missed", step.outcome.missed.empty() ? Json() : Json(step.outcome.missed)},
+          {"weight_bytes", cost.weight_bytes},
+          {"macs", cost.multiply_adds},
           {"layers", layers},
           {"tensors", tensors},
           {"tables", tables},
@@ -144,14 +134,6 @@ std::string describe_interval(const MetricResult& result) {
   return format_score(result.interval->front()) + " to " + format_score(result.interval->back());
 }
 
-std::string warn_of_few_samples(const MetricResult& result, int64_t samples) {
-  if (!result.gate_is_in_interval) return "";
-  return fmt::format(
-      "warning: data.eval, with {}, is too small for the gate on {}: {} lies inside the drop's 95% "
-      "interval, so other samples might give the other verdict\n",
-      count_of(samples, "sample"), describe_metric(result.entry), describe_gate(result.entry));
-}
-
 std::vector<std::string> metric_row(const MetricResult& result) {
   const std::string name = describe_metric(result.entry);
   if (result.entry.options.name == "sqnr") {
@@ -168,6 +150,60 @@ std::vector<std::string> metric_row(const MetricResult& result) {
 
 }  // namespace
 
+ExitStatus exit_status(const Report& report) {
+  if (std::ranges::any_of(report.steps, has_failed)) return ExitStatus::kFailed;
+  const auto missed_budget = [](const StepRecord& step) { return !step.outcome.missed.empty(); };
+  const auto missed_gate = [](const MetricResult& result) { return result.passed == false; };
+  return std::ranges::any_of(report.steps, missed_budget) ||
+                 std::ranges::any_of(report.metrics, missed_gate)
+             ? ExitStatus::kGateMissed
+             : ExitStatus::kDone;
+}
+
+std::string describe_outcome(const StepOutcome& outcome) {
+  const bool failed = outcome.training && !outcome.training->failure.empty();
+  if (!outcome.summary.empty() && !failed) return outcome.summary;
+  if (!outcome.training) {
+    return fmt::format("compressed {} of {}",
+                       std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
+                       count_of(std::ssize(outcome.layers), "layer"));
+  }
+  const TrainingLog& log = *outcome.training;
+  if (failed) return "FAILED: " + log.failure;
+  std::string text = fmt::format("{}, last loss {}", count_of(log.iterations, "step"),
+                                 format_score(log.curve.back().loss.value_or(NAN)));
+  if (log.metric.empty()) return text;
+  return text +
+         fmt::format("; kept step {}, the best by {} on tune", log.kept_iteration, log.metric);
+}
+
+std::string describe_verdict(const MetricResult& result) {
+  return fmt::format("The drop in {} is {}, {} {}.", describe_metric(result.entry),
+                     format_score(result.drop), *result.passed ? "within" : "beyond",
+                     describe_gate(result.entry));
+}
+
+std::vector<std::string> describe_faults(const Report& report) {
+  std::vector<std::string> faults;
+  for (const StepRecord& step : report.steps) {
+    const StepOutcome& outcome = step.outcome;
+    if (has_failed(step)) faults.push_back(step.name + ": " + outcome.training->failure + ".");
+    if (!outcome.missed.empty()) faults.push_back(step.name + ": " + outcome.missed + ".");
+  }
+  for (const MetricResult& result : report.metrics) {
+    if (result.passed == false) faults.push_back(describe_verdict(result));
+  }
+  return faults;
+}
+
+std::string describe_doubt(const Report& report, const MetricResult& result) {
+  return fmt::format(
+      "data.eval, with {}, is too small for the gate on {}: {} lies inside the drop's 95% "
+      "interval, so other samples might give the other verdict",
+      count_of(report.eval_samples, "sample"), describe_metric(result.entry),
+      describe_gate(result.entry));
+}
+
 std::string report_json(const Report& report) {
   Json metrics = Json::array();
   Json sqnr_db;
@@ -177,13 +213,16 @@ std::string report_json(const Report& report) {
     if (options.name == "sqnr" && options.output.empty()) sqnr_db = result.scores.compressed;
   }
   Json steps = Json::array();
-  for (const StepRecord& step : report.steps) steps.push_back(step_json(step));
+  for (size_t at = 0; at < report.steps.size(); ++at) {
+    steps.push_back(step_json(report.steps[at], report.costs.at(at + 1)));
+  }
 
   const Json json{{"format", kReportFormat},
                   {"version", WRING_VERSION},
                   {"model", report.model.string()},
                   {"target", report.target},
                   {"files", report.files},
+                  {"exit_status", static_cast<int>(exit_status(report))},
                   {"metric", metrics.empty() ? Json() : metrics.front()},
                   {"metrics", metrics},
                   {"sqnr_db", sqnr_db},
@@ -199,7 +238,7 @@ std::string report_json(const Report& report) {
   return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
-std::string report_summary(const Report& report) {
+Table result_table(const Report& report) {
   const bool has_interval = std::ranges::any_of(
       report.metrics, [](const MetricResult& result) { return result.interval.has_value(); });
   Table table{{"", "baseline", "compressed", report.metrics.empty() ? "" : "drop",
@@ -209,14 +248,17 @@ std::string report_summary(const Report& report) {
                    abbreviate(report.size_bytes.compressed, "B")});
   table.push_back({"multiply-adds", abbreviate(report.multiply_adds.baseline),
                    abbreviate(report.multiply_adds.compressed)});
+  return table;
+}
 
-  std::string text = format_table(table) + "\n";
+std::string report_summary(const Report& report) {
+  std::string text = format_table(result_table(report)) + "\n";
   for (const StepRecord& step : report.steps) {
     text += fmt::format("{}: {}\n", step.name, describe_outcome(step.outcome));
     if (!step.outcome.missed.empty()) text += fmt::format("  MISSED: {}\n", step.outcome.missed);
   }
   for (const MetricResult& result : report.metrics) {
-    text += warn_of_few_samples(result, report.eval_samples);
+    if (result.gate_is_in_interval) text += "warning: " + describe_doubt(report, result) + "\n";
   }
   if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
   if (report.steps.empty()) {
@@ -224,7 +266,8 @@ std::string report_summary(const Report& report) {
   } else {
     text += fmt::format("model:  {}\n", (report.output / kModelFile).string());
   }
-  return text + fmt::format("report: {}\n", (report.output / kReportFile).string());
+  return text + fmt::format("report: {}\n", (report.output / kReportFile).string()) +
+         fmt::format("        {}\n", (report.output / kReportPage).string());
 }
 
 std::vector<std::string> files_in_report(const std::filesystem::path& path) {

@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/commands.h"
 #include "coordinator/evaluation.h"
+#include "coordinator/format.h"
 
 namespace wring {
 
@@ -32,6 +34,7 @@ struct Report {
   BeforeAndAfter size_bytes;
   BeforeAndAfter multiply_adds;  // of one sample
   std::vector<StepRecord> steps;
+  std::vector<ModelCost> costs;  // on rank 0: of the original, and then after each step
   std::string target;
   std::string device;
   int ranks = 1;
@@ -40,11 +43,25 @@ struct Report {
   Timings timings;
 };
 
-// The content of report.json.
-std::string report_json(const Report& report);
+ExitStatus exit_status(const Report& report);
 
-// The short table for standard output.
+// The content of report.json and of report.html.
+std::string report_json(const Report& report);
+std::string report_html(const Report& report);
+
+// The short account for standard output.
 std::string report_summary(const Report& report);
+
+// The rest are parts that those have in common.
+//
+// The metrics, size and multiply-adds, under a row of titles.
+Table result_table(const Report& report);
+std::string describe_outcome(const StepOutcome& outcome);
+// A sentence for each reason why the exit status is not 0.
+std::vector<std::string> describe_faults(const Report& report);
+// For a metric with a gate: how it fared, and that the gate lies in the drop's interval.
+std::string describe_verdict(const MetricResult& result);
+std::string describe_doubt(const Report& report, const MetricResult& result);
 
 // The `files` of a report.json; none if it is missing or not one of wring's.
 std::vector<std::string> files_in_report(const std::filesystem::path& path);

@@ -68,4 +68,16 @@ int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>&
   return total(count_multiply_adds(model, trial->inputs)) / trial->rows;
 }
 
+ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
+  ModelCost cost{.multiply_adds = multiply_adds_per_sample(model, trial)};
+  for_each_graph(model.graph, [&](const Graph& graph) {
+    for (const auto& [name, constant] : graph.constants) {
+      const DType type = constant.dtype();
+      const bool is_packed = type == DType::kInt4 || type == DType::kUInt4;
+      cost.weight_bytes += is_packed ? (constant.size() + 1) / 2 : constant.size() * size_of(type);
+    }
+  });
+  return cost;
+}
+
 }  // namespace wring

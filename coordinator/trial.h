@@ -24,4 +24,11 @@ Trial run_trial(const Model& model, Device& device, const Dataset& data);
 // dynamic axis at 1.
 int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial);
 
+struct ModelCost {
+  int64_t weight_bytes = 0;   // of its constants, as a file stores them
+  int64_t multiply_adds = 0;  // of one sample
+};
+
+ModelCost cost_of(const Model& model, const std::optional<Trial>& trial);
+
 }  // namespace wring

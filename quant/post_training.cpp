@@ -12,6 +12,7 @@
 #include "quant/calibrator_trial.h"
 #include "quant/equalization.h"
 #include "quant/insertion.h"
+#include "quant/rounding_noise.h"
 #include "quant/shared_weights.h"
 #include "quant/smoothing.h"
 #include "quant/weights.h"
@@ -191,6 +192,39 @@ Remarks measured_calibrators(const Placement& placement, const Observations& see
   return remarks;
 }
 
+TensorOutcome describe_tensor(const std::string& name, const Grid& grid, const GraphIndex& index,
+                              const Observations& seen) {
+  const Histogram& values = seen.stats.at(name).histogram;
+  TensorOutcome outcome{name,
+                        values.min,
+                        values.max,
+                        grid.scale,
+                        grid.zero_point,
+                        values.nans + values.infinities,
+                        grid.span().low,
+                        grid.span().high};
+  // Smoothing settles a tensor's range, and keeps only each channel's extremes.
+  if (!seen.ranges.contains(name) && finite_count(values) > 0) {
+    outcome.profile = profile_values(values, grid, relevant_values(name, index));
+  }
+  return outcome;
+}
+
+// `result.layers` are in the order of `placement.nodes`.
+void note_noise(QuantizedModel& result, const Placement& placement, const Decisions& decisions) {
+  std::map<std::string, std::optional<double>> by_tensor;
+  for (const TensorOutcome& tensor : result.tensors) {
+    if (tensor.profile) by_tensor[tensor.name] = tensor.profile->noise;
+  }
+  for (size_t at = 0; at < placement.nodes.size(); ++at) {
+    const PlacedNode& placed = placement.nodes[at];
+    LayerOutcome& layer = result.layers[at];
+    if (!layer.compressed || !placed.layer) continue;
+    layer.input_noise = by_tensor[placed.node->inputs[placed.layer->data_input]];
+    layer.weight_noise = weight_noise(placed.layer->weight, decisions.weights.at(layer.name));
+  }
+}
+
 QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
                      bool fits_weights) {
   Decisions decisions;
@@ -227,10 +261,8 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
                         .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {
     const Grid grid = result.activations[name] = as_grid(quantizer);
-    if (!seen.stats.contains(name)) continue;
-    const Histogram& values = seen.stats.at(name).histogram;
-    result.tensors.push_back({name, values.min, values.max, grid.scale, grid.zero_point,
-                              values.nans + values.infinities});
+    if (seen.stats.contains(name))
+      result.tensors.push_back(describe_tensor(name, grid, in.index, seen));
   }
   for (const PlacedNode& placed : placement.nodes) {
     const bool quantized = placed.left_float.empty();
@@ -241,6 +273,7 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
       result.awaiting_adaround.insert(placed.node->name);
     }
   }
+  if (fits_weights) note_noise(result, placement, decisions);
   return result;
 }
 

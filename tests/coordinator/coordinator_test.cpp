@@ -72,7 +72,7 @@ TEST(Gate, PassesUpToItsLimitAndMissesOnNan) {
 }
 
 TEST(Report, IsValidJsonWhateverItHolds) {
-  Report report;
+  Report report{.costs = {{}, {}}};
   report.steps.push_back({.outcome = {.tensors = {{.name = "caf\xE9", .observed_max = INFINITY}}}});
   EXPECT_THAT(report_json(report), HasSubstr("\"caf\uFFFD\""));
   EXPECT_THAT(report_json(report), HasSubstr("\"observed_max\": null"));

@@ -16,7 +16,7 @@ import yaml
 from conftest import PROGRAM, ROOT
 from quantized import normal
 
-RESULT_FILES = ["model.onnx", "recipe.yaml", "report.json", "wring.log"]
+RESULT_FILES = ["model.onnx", "recipe.yaml", "report.html", "report.json", "wring.log"]
 MULTIPLY_ADDS = 8 * 8 * 8 * 27 + 16 * 4 * 4 * 32 + 10 * 256  # of the classifier
 
 
