@@ -177,6 +177,10 @@ void SettingsDocument::set(const std::string& assignment, const std::filesystem:
     throw InputError("{}: expected KEY=VALUE, as in --set steps.quantize.calibrator=mse",
                      source->name);
   }
+  if (std::ssize(parts) > kDeepestNesting) {
+    throw InputError("{:.60}...: the key nests deeper than the limit of {} levels; shorten it",
+                     source->name, kDeepestNesting);
+  }
   SettingsValue& value = locate(*root_, parts, source);
   value.source = source;
   parse_yaml(assignment.substr(equals + 1), value);

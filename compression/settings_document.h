@@ -9,6 +9,9 @@
 
 namespace wring {
 
+// Of a recipe's file, and of all its text once every alias is written out.
+inline constexpr size_t kMostRecipeBytes = size_t{16} << 20U;
+
 // A YAML recipe with its overrides. Every error is an InputError that says where the cause is.
 class SettingsDocument {
  public:

@@ -15,6 +15,8 @@ namespace wring {
 // Its items go by their kind or name, in --set and in messages.
 inline constexpr std::string_view kStepsKey = "steps";
 
+inline constexpr int kDeepestNesting = 64;
+
 struct SettingsSource {
   std::string name;              // "recipe.yaml" or "--set seed=1"
   std::filesystem::path folder;  // absolute; relative paths start here

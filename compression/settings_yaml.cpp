@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <sstream>
 #include <utility>
 
+#include "compression/settings_document.h"
 #include "compression/settings_value.h"
 #include "core/base/error.h"
 
@@ -15,7 +17,6 @@ namespace {
 using Kind = SettingsValue::Kind;
 
 // Aliases can make a short file endless, or vast.
-constexpr int kDeepestNesting = 64;
 constexpr int kMostValues = 1'000'000;
 
 [[noreturn]] void refuse(SettingsValue& value, int line, const std::string& problem) {
@@ -56,9 +57,12 @@ const char* syntax_remedy(const std::string& problem) {
   return "check the indentation and the space after each colon, here and on the line above";
 }
 
-// yaml-cpp takes a stray comma at the top level for an endless run of empty documents.
-class StallDetector : public YAML::EventHandler {
+// Sees a text before any tree is made of it. yaml-cpp takes a stray comma at the top level for an
+// endless run of empty documents, and calls nesting beyond its own limit a bad file.
+class Precheck : public YAML::EventHandler {
  public:
+  explicit Precheck(SettingsValue& value) : value_(value) {}
+
   void OnDocumentStart(const YAML::Mark& mark) override {
     if (std::exchange(position_, mark.pos) == mark.pos) throw YAML::Exception(mark, "stray text");
   }
@@ -67,22 +71,36 @@ class StallDetector : public YAML::EventHandler {
   void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
   void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t,
                 const std::string&) override {}
-  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
-                       YAML::EmitterStyle::value) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
-                  YAML::EmitterStyle::value) override {}
-  void OnMapEnd() override {}
+  void OnSequenceStart(const YAML::Mark& mark, const std::string&, YAML::anchor_t,
+                       YAML::EmitterStyle::value) override {
+    descend(mark);
+  }
+  void OnSequenceEnd() override { --depth_; }
+  void OnMapStart(const YAML::Mark& mark, const std::string&, YAML::anchor_t,
+                  YAML::EmitterStyle::value) override {
+    descend(mark);
+  }
+  void OnMapEnd() override { --depth_; }
 
  private:
+  void descend(const YAML::Mark& mark) {
+    if (++depth_ <= kDeepestNesting) return;
+    refuse(value_, mark.line + 1,
+           fmt::format("lists and mappings nest deeper here than the limit of {} levels; check the "
+                       "brackets and the indentation",
+                       kDeepestNesting));
+  }
+
+  SettingsValue& value_;
   int position_ = -1;
+  int depth_ = 0;
 };
 
-std::vector<YAML::Node> load_documents(const std::string& text) {
+std::vector<YAML::Node> load_documents(const std::string& text, SettingsValue& value) {
   std::istringstream stream(text);
   YAML::Parser parser(stream);
-  StallDetector detector;
-  while (parser.HandleNextDocument(detector)) {
+  Precheck precheck(value);
+  while (parser.HandleNextDocument(precheck)) {
   }
   return YAML::LoadAll(text);
 }
@@ -91,9 +109,13 @@ std::vector<YAML::Node> load_documents(const std::string& text) {
 class TreeBuilder {
  public:
   void build(const YAML::Node& node, SettingsValue& value, int depth) {
-    if (depth > kDeepestNesting || ++values_ > kMostValues) {
-      refuse(value, value.line, "this nests too deeply; an alias must not contain itself");
+    if (depth > kDeepestNesting) {
+      refuse(value, value.line,
+             fmt::format(
+                 "this nests deeper than the limit of {} levels; an alias must not contain itself",
+                 kDeepestNesting));
     }
+    count(node, value);
     const std::string& tag = node.Tag();
     if (tag.size() > 1 && !tag.starts_with("tag:yaml.org,2002:")) {
       refuse(value, value.line,
@@ -119,6 +141,17 @@ class TreeBuilder {
   }
 
  private:
+  void count(const YAML::Node& node, SettingsValue& value) {
+    bytes_ += node.IsScalar() ? node.Scalar().size() : 0;
+    if (++values_ <= kMostValues && bytes_ <= kMostRecipeBytes) return;
+    refuse(
+        value, value.line,
+        fmt::format(
+            "with its aliases written out, the recipe is over the limit of {} keys and values, or "
+            "of {} MiB; repeat less, and keep data in files of its own",
+            kMostValues, kMostRecipeBytes >> 20U));
+  }
+
   // An alias is the very node that it refers to, so it starts at the same place.
   void note_use(const YAML::Node& node, SettingsValue* value) {
     const auto [first, is_new] = first_uses_.try_emplace({node.Mark().pos, node.Type()}, value);
@@ -128,11 +161,14 @@ class TreeBuilder {
   // Keys that `value` has already win, as YAML's merge key demands.
   void add_entries(const YAML::Node& mapping, SettingsValue& value, int depth) {
     std::map<std::string, int> lines;
+    std::set<std::string> earlier;
+    for (const SettingsValue& child : value.children) earlier.insert(child.key);
     std::vector<YAML::Node> merged;
     for (const auto& entry : mapping) {
       const int line = entry.first.Mark().line + 1;
       if (!entry.first.IsScalar())
         refuse(value, line, "a key must be plain text; put it in quotes");
+      count(entry.first, value);
       const std::string& key = entry.first.Scalar();
       if (key == "<<") {
         merged.push_back(entry.second);
@@ -140,7 +176,7 @@ class TreeBuilder {
         refuse(value, line,
                fmt::format("the key '{}' is given twice, first on line {}; keep one", key,
                            first->second));
-      } else if (value.find(key) == nullptr) {
+      } else if (!earlier.contains(key)) {
         SettingsValue& child = value.add(key);
         child.line = line;
         build(entry.second, child, depth + 1);
@@ -150,8 +186,8 @@ class TreeBuilder {
   }
 
   void merge(const YAML::Node& source, SettingsValue& value, int depth) {
-    if (depth > kDeepestNesting || ++values_ > kMostValues ||
-        !(source.IsMap() || source.IsSequence())) {
+    count(source, value);
+    if (depth > kDeepestNesting || !(source.IsMap() || source.IsSequence())) {
       refuse(value, source.Mark().line + 1, "<< takes the alias of another mapping: `<<: *name`");
     }
     note_use(source, nullptr);
@@ -164,6 +200,7 @@ class TreeBuilder {
 
   std::map<std::pair<int, YAML::NodeType::value>, SettingsValue*> first_uses_;
   int values_ = 0;
+  size_t bytes_ = 0;
 };
 
 bool is_shown(const SettingsValue& value) {
@@ -201,7 +238,7 @@ void parse_yaml(const std::string& text, SettingsValue& value) {
   reject_false_spaces(text, value);
   std::vector<YAML::Node> documents;
   try {
-    documents = load_documents(text);
+    documents = load_documents(text, value);
   } catch (const YAML::Exception& error) {
     refuse(value, error.mark.line + 1,
            fmt::format("this is not valid YAML ({}); {}", error.msg, syntax_remedy(error.msg)));

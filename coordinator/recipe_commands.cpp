@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "compression/settings_document.h"
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
 #include "coordinator/job.h"
@@ -27,7 +28,14 @@ std::string read_recipe_file(const fs::path& path) {
     throw InputError("{0}: this is a model; give a YAML recipe, with the line `model: {0}`",
                      path.string());
   }
-  return std::string(MappedFile(path).bytes());
+  const MappedFile file(path);
+  if (file.bytes().size() > kMostRecipeBytes) {
+    throw InputError(
+        "{}: at {}, this is over the limit of {} MiB for a recipe; give a YAML file that names "
+        "the model and the data",
+        path.string(), abbreviate(std::ssize(file.bytes()), "B"), kMostRecipeBytes >> 20U);
+  }
+  return std::string(file.bytes());
 }
 
 // Only rank 0's file, arguments and working folder count.

@@ -101,6 +101,12 @@ ArrayHeader parse_npy_header(std::string_view bytes, const std::string& origin) 
   const std::string_view text = bytes.substr(start, read_big_endian(length));
 
   ArrayHeader header{.size = start + read_big_endian(length)};
+  if (header.size > kMaxHeaderBytes) {
+    throw InputError(
+        "{}: the array's header claims {} bytes, which is over the limit of {}; save a "
+        "plain array of numbers again, with numpy.save",
+        origin, header.size, kMaxHeaderBytes);
+  }
   if (header.size > bytes.size()) refuse_header(origin);
   parse_type(value_of("descr", text, origin), origin, header.format);
   header.format.fortran_order = value_of("fortran_order", text, origin).starts_with("True");

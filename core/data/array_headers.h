@@ -13,8 +13,8 @@ struct ArrayHeader {
   size_t size = 0;  // in bytes; the data follow
 };
 
-// No header of an array of numbers is longer.
-constexpr size_t kMaxHeaderBytes = 4096;
+// NumPy itself reads none over 10,000 bytes.
+constexpr size_t kMaxHeaderBytes = 16384;
 
 bool is_npy(std::string_view bytes);
 bool is_idx(std::string_view bytes);

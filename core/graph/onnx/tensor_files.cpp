@@ -28,7 +28,9 @@ static_assert(std::endian::native == std::endian::little, "tensors are mapped as
 
 constexpr size_t kSmallestMappedTensor = 1024;
 constexpr uint64_t kSmallestCostlyCopy = uint64_t{256} << 20U;
-constexpr int kDeepestMessage = 100;  // protobuf's own limit
+// Protobuf's own limit. Each sub-graph takes three levels, and the innermost one's types six more.
+constexpr int kDeepestMessage = 100;
+constexpr int kDeepestSubgraph = (kDeepestMessage - 6) / 3;
 constexpr int64_t kMostElements = int64_t{1} << 56U;
 constexpr int64_t kLargestSparseBytes = int64_t{1} << 32U;
 // An external_data key that marks data left in the model's own file.
@@ -230,6 +232,12 @@ bool TensorFiles::parse(google::protobuf::Message& message) {
 bool TensorFiles::copy_without_weights(std::string_view message,
                                        const google::protobuf::Descriptor& type, int depth,
                                        std::string& copy) {
+  if (&type == onnx::GraphProto::descriptor() && depth / 3 > kDeepestSubgraph) {
+    throw InputError(
+        "its sub-graphs nest deeper than the limit of {} levels; export it with fewer "
+        "branches and loops inside one another",
+        kDeepestSubgraph);
+  }
   if (depth > kDeepestMessage) return false;
   const bool is_tensor = &type == TensorProto::descriptor();
   CodedInputStream input(reinterpret_cast<const uint8_t*>(message.data()),
