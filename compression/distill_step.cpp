@@ -7,6 +7,7 @@
 #include "compression/training.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/base/text.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"
 #include "distill/merge.h"
@@ -127,7 +128,12 @@ LossEntry read_loss(const Settings& item, const std::vector<Teacher>& teachers) 
   if (keys["teacher"].present()) {
     std::vector<std::string> names;
     std::ranges::transform(teachers, std::back_inserter(names), &Teacher::name);
-    entry.teacher = keys["teacher"].choice(names);
+    // Not choice(), whose values go into the schema: these are the user's own names.
+    entry.teacher = keys["teacher"].text();
+    if (std::ranges::count(names, entry.teacher) == 0) {
+      keys["teacher"].fail(
+          fmt::format("unknown value '{}'; {}", entry.teacher, suggest(entry.teacher, names)));
+    }
   }
   return entry;
 }

@@ -15,6 +15,7 @@ namespace wring {
 namespace {
 
 using Kind = SettingsValue::Kind;
+using enum Questions::Kind;
 
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -96,6 +97,16 @@ std::filesystem::path resolve(const std::filesystem::path& folder,
 
 }  // namespace
 
+void Questions::merge(const Questions& other) {
+  kinds |= other.kinds;
+  for (const std::string& choice : other.choices) {
+    if (std::ranges::find(choices, choice) == choices.end()) choices.push_back(choice);
+  }
+  lowest = std::min(lowest, other.lowest);
+  highest = std::max(highest, other.highest);
+  if (!other.shorthand_for.empty()) shorthand_for = other.shorthand_for;
+}
+
 SettingsValue* SettingsValue::find(std::string_view wanted) {
   const auto found = std::ranges::find(children, wanted, &SettingsValue::key);
   return found == children.end() ? nullptr : &*found;
@@ -139,18 +150,25 @@ Settings Settings::operator[](const std::string& key) const {
 }
 
 bool Settings::present() const { return value_->kind != Kind::kNull; }
-bool Settings::is_list() const { return value_->kind == Kind::kList; }
 bool Settings::is_mapping() const { return value_->kind == Kind::kMapping; }
 
+bool Settings::is_list() const {
+  value_->questions.note(kIsList);
+  return value_->kind == Kind::kList;
+}
+
 bool Settings::is_number() const {
+  value_->questions.note(kIsNumber);
   return value_->kind == Kind::kScalar && !value_->quoted && parse_real(value_->scalar);
 }
 
 bool Settings::is_flag() const {
+  value_->questions.note(kIsFlag);
   return value_->kind == Kind::kScalar && !value_->quoted && parse_flag(value_->scalar).has_value();
 }
 
 Settings Settings::expand_as_value_of(const std::string& key) const {
+  value_->questions.shorthand_for = key;
   if (value_->kind != Kind::kScalar) return *this;
   value_->kind = Kind::kMapping;
   if (value_->find(key) == nullptr) {
@@ -163,6 +181,7 @@ Settings Settings::expand_as_value_of(const std::string& key) const {
 }
 
 Settings Settings::expand_as_key() const {
+  value_->questions.note(kStandsForKey);
   if (value_->kind != Kind::kScalar) return *this;
   value_->kind = Kind::kMapping;
   if (value_->find(value_->scalar) == nullptr) value_->add(value_->scalar);
@@ -170,14 +189,16 @@ Settings Settings::expand_as_key() const {
 }
 
 std::vector<Settings> Settings::items() const {
+  value_->questions.note(kItems);
   if (!present()) return {};
-  if (!is_list()) return {*this};
+  if (value_->kind != Kind::kList) return {*this};
   std::vector<Settings> items;
   for (SettingsValue& child : value_->children) items.push_back(view(child));
   return items;
 }
 
 std::vector<std::string> Settings::keys() const {
+  value_->questions.note(kKeys);
   require_mapping(*this, *value_);
   std::vector<std::string> keys;
   for (const SettingsValue& child : value_->children) {
@@ -189,11 +210,13 @@ std::vector<std::string> Settings::keys() const {
 const std::string& Settings::scalar(const std::string& expected) const {
   if (value_->kind == Kind::kScalar) return value_->scalar;
   if (present()) fail(fmt::format("expected {}, but got {}", expected, describe_content(*value_)));
+  value_->questions.note(kRequired);
   fail(fmt::format("this is required, but {}; give {}", value_->written ? "empty" : "missing",
                    expected));
 }
 
 std::string Settings::text(std::optional<std::string> fallback) const {
+  value_->questions.note(kText);
   if (present() || !fallback) return scalar("a name or other text");
   value_->filled_scalar = fallback;
   return *std::move(fallback);
@@ -201,6 +224,7 @@ std::string Settings::text(std::optional<std::string> fallback) const {
 
 std::string Settings::choice(const std::vector<std::string>& choices,
                              std::optional<std::string> fallback) const {
+  value_->questions.merge({1U << kChoice, choices});
   if (!present() && fallback) return text(std::move(fallback));
   const std::string& chosen = scalar("one of " + join(choices));
   if (std::ranges::find(choices, chosen) == choices.end()) {
@@ -210,6 +234,7 @@ std::string Settings::choice(const std::vector<std::string>& choices,
 }
 
 bool Settings::flag(std::optional<bool> fallback) const {
+  value_->questions.note(kFlag);
   const std::optional<bool> flag =
       !present() && fallback ? fallback : parse_flag(scalar("true or false"));
   if (!flag) fail("expected true or false, but got " + describe_content(*value_));
@@ -218,6 +243,8 @@ bool Settings::flag(std::optional<bool> fallback) const {
 }
 
 int64_t Settings::integer(int64_t lowest, int64_t highest, std::optional<int64_t> fallback) const {
+  value_->questions.merge(
+      {1U << kInteger, {}, static_cast<double>(lowest), static_cast<double>(highest)});
   std::optional<int64_t> number = fallback;
   if (present() || !fallback) {
     const std::string expected = describe_range("a whole number", lowest, highest);
@@ -231,6 +258,7 @@ int64_t Settings::integer(int64_t lowest, int64_t highest, std::optional<int64_t
 }
 
 double Settings::real(double lowest, double highest, std::optional<double> fallback) const {
+  value_->questions.merge({1U << kReal, {}, lowest, highest});
   if (!present() && fallback) {
     value_->filled_scalar = fmt::format("{}", *fallback);
     return *fallback;
@@ -244,6 +272,7 @@ double Settings::real(double lowest, double highest, std::optional<double> fallb
 }
 
 std::filesystem::path Settings::path(std::optional<std::string> fallback) const {
+  value_->questions.note(kText);
   const std::string written = !present() && fallback ? *std::move(fallback) : scalar("a path");
   if (written.empty()) fail("the path is empty; name a file or folder");
   std::filesystem::path resolved = resolve(folder(), expand_home(written));
@@ -254,6 +283,7 @@ std::filesystem::path Settings::path(std::optional<std::string> fallback) const 
 std::filesystem::path Settings::folder() const { return value_->source->folder; }
 
 std::vector<std::string> Settings::texts(const std::vector<std::string>& fallback) const {
+  value_->questions.note(kItems);
   if (!present()) {
     fill_in(fallback);
     return fallback;

@@ -40,6 +40,14 @@ class SettingsDocument {
   // The same of one value, as far as it has been read.
   static std::string filled_in(const Settings& part);
 
+  // A JSON Schema that allows the keys and values which `reader` asks for. It explores outwards
+  // from `starts`, which must hold any key that the reader finds by keys() and does not treat as
+  // the user's own name. `variants` are settings that change what other keys allow.
+  using Example = std::vector<std::pair<std::vector<std::string>, std::string>>;  // "" is {}
+  static std::string json_schema(const std::function<void(const Settings&)>& reader,
+                                 const std::vector<Example>& starts,
+                                 const std::vector<Example>& variants);
+
  private:
   std::shared_ptr<SettingsValue> root_;
 };

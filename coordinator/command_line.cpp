@@ -3,6 +3,7 @@
 
 #include "coordinator/commands.h"
 #include "coordinator/logging.h"
+#include "coordinator/recipe.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/graph/model_file.h"
@@ -75,6 +76,7 @@ void add_commands(CLI::App& app, Arguments& arguments) {
       ->required();
   convert.add_option("--output-params", arguments.output_params, "Where Paddle's parameters go")
       ->type_name("FILE");
+  app.add_subcommand("schema", "Print the JSON Schema of recipes, for editors");
 }
 
 [[noreturn]] void reject_command(CLI::App& app) {
@@ -119,6 +121,8 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
     }
   } else if (arguments.command == "convert") {
     if (team.is_coordinator()) convert(model(), arguments.output_model, arguments.output_params);
+  } else if (arguments.command == "schema") {
+    if (team.is_coordinator()) fmt::print("{}", recipe_schema());
   } else if (team.is_coordinator()) {
     fmt::print("{}", arguments.command == "inspect" ? describe_model(model()) : arguments.text);
   }

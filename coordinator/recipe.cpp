@@ -117,6 +117,17 @@ Recipe read_edited(const RecipeSource& source, const Edits& edits) {
 
 Recipe read_recipe(const RecipeSource& source) { return read_edited(source, {}); }
 
+std::string recipe_schema() {
+  std::vector<SettingsDocument::Example> steps;
+  for (const std::string& kind : step_kinds()) {
+    steps.push_back({{{"model"}, "model.onnx"}, {{"steps", kind}, ""}});
+  }
+  std::vector<SettingsDocument::Example> targets;
+  for (const std::string& target : target_names()) targets.push_back({{{"target"}, target}});
+  return SettingsDocument::json_schema([](const Settings& keys) { read_keys(keys, "out"); }, steps,
+                                       targets);
+}
+
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records) {
   RecipeSource source{.file = recipe.file,
                       .text = recipe.filled_in,

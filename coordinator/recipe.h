@@ -59,6 +59,9 @@ struct Recipe {
 // Finds every mistake that shows without the model or the data, and throws InputError.
 Recipe read_recipe(const RecipeSource& source);
 
+// A JSON Schema of what read_recipe accepts, for editors.
+std::string recipe_schema();
+
 // The filled-in recipe with what its steps' searches settled on in their place, which writes the
 // same model to a folder beside the recipe's own. Empty if no step searched.
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records);
