@@ -75,3 +75,5 @@ if(WRING_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()
+
+include(cmake/install.cmake)

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from conftest import PROGRAM, ROOT
+from conftest import PROGRAM
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -56,25 +56,3 @@ def test_every_route_writes_the_same_bytes(wring, write_recipe, classifier, comm
     wring("run", write_recipe(classifier.recipe), "--output", "alone")
     wring("run", write_recipe(classifier.recipe | {"communication": communication}), ranks=3)
     assert classifier.result()["model.onnx"] == classifier.result("alone")["model.onnx"]
-
-
-def test_the_archive_runs_from_another_folder_with_no_environment(tmp_path):
-    archive = tmp_path / "wring.tar.xz"
-    subprocess.run(
-        [ROOT / "launch/archive", archive], env=os.environ | {"XZ_OPT": "-0"}, check=True
-    )
-    subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
-    top = (tmp_path / "wring").rename(tmp_path / "moved")
-
-    for program in ("bin/wring", "bin/prterun", "libexec/mpirun"):
-        listing = subprocess.run(["ldd", top / program], capture_output=True, text=True).stdout
-        found = [line.split()[2] for line in listing.splitlines() if "=>" in line]
-        outside = {path.rsplit("/")[-1].split(".")[0] for path in found if str(top) not in path}
-        assert found
-        assert outside <= {"libc", "libdl", "libm", "libpthread", "librt", "libutil"}
-
-    launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
-    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-    command = ["wring", "run", top / "share/quickstart/recipe.yaml", "--output", "out"]
-    subprocess.run([*launcher, *command], cwd=tmp_path, env={}, check=True, timeout=120)
-    assert '"ranks": 2' in (tmp_path / "out/report.json").read_text()

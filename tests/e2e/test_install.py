@@ -1,0 +1,47 @@
+"""Installed outside the checkout, wring runs the quickstart recipe."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from conftest import ROOT
+
+TOOLCHAIN = Path(os.environ.get("WRING_ENV", ROOT / ".env"))
+
+
+def run_quickstart(top, *launcher):
+    command = ["run", top / "share/wring/quickstart/recipe.yaml", "--output", "out"]
+    subprocess.run([*launcher, *command], cwd=top.parent, env={}, check=True, timeout=120)
+    assert "model" in json.loads((top / "share/wring/recipe.schema.json").read_text())["required"]
+    return json.loads((top.parent / "out/report.json").read_text())
+
+
+def test_cmake_installs_only_what_is_ours(tmp_path):
+    top = tmp_path / "a prefix"
+    command = [TOOLCHAIN / "bin/cmake", "--install", ROOT / "build", "--prefix", top]
+    subprocess.run(command, check=True)
+    installed = {str(path.relative_to(top)) for path in top.glob("*/*")}
+    assert installed == {"bin/wring", "share/wring", "share/doc"}
+    assert run_quickstart(top, top / "bin/wring")["metric"]["passed"]
+
+
+def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
+    archive = tmp_path / "wring.tar.xz"
+    subprocess.run(
+        [ROOT / "launch/archive", archive], env=os.environ | {"XZ_OPT": "-0"}, check=True
+    )
+    subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
+    top = (tmp_path / "wring").rename(tmp_path / "moved")
+
+    for program in ("bin/wring", "bin/prterun", "libexec/mpirun"):
+        listing = subprocess.run(["ldd", top / program], capture_output=True, text=True).stdout
+        found = [line.split()[2] for line in listing.splitlines() if "=>" in line]
+        outside = {path.rsplit("/")[-1].split(".")[0] for path in found if str(top) not in path}
+        assert found
+        assert outside <= {"libc", "libdl", "libm", "libpthread", "librt", "libutil"}
+
+    launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
+    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
+    assert run_quickstart(top, *launcher, "wring")["ranks"] == 2
+    assert (top / "share/quickstart/recipe.yaml").exists()
