@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compression/adaround_stage.h"
+#include "compression/shared_statistics.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "quant/qdq.h"
@@ -14,7 +15,10 @@ Calibration::Calibration(Model model, const QuantizeOptions& options, const Step
                          Reuse reuse)
     : method_(std::move(model), options, context.target, reuse,
               [&](const Model& observed, const std::vector<StatsRequest>& requests) {
-                return context.worker.collect(observed, *context.calibration, requests);
+                const Dataset& data = *context.calibration;
+                return context.statistics != nullptr
+                           ? context.statistics->collect(context.worker, observed, data, requests)
+                           : context.worker.collect(observed, data, requests);
               }) {}
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {

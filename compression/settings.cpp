@@ -273,6 +273,7 @@ double Settings::real(double lowest, double highest, std::optional<double> fallb
 
 std::filesystem::path Settings::path(std::optional<std::string> fallback) const {
   value_->questions.note(kText);
+  value_->questions.note(kPath);
   const std::string written = !present() && fallback ? *std::move(fallback) : scalar("a path");
   if (written.empty()) fail("the path is empty; name a file or folder");
   std::filesystem::path resolved = resolve(folder(), expand_home(written));

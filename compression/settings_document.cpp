@@ -89,6 +89,58 @@ SettingsValue& locate(SettingsValue& value, std::span<const std::string> parts,
   return locate(*child, rest, source);
 }
 
+SettingsValue& locate_dotted(SettingsValue& root, std::string_view key, const Source& source) {
+  const std::vector<std::string> parts = split_key(key);
+  if (std::ranges::any_of(parts, &std::string::empty)) {
+    throw InputError("{}: expected KEY=VALUE, as in --set steps.quantize.calibrator=mse",
+                     source->name);
+  }
+  if (std::ssize(parts) > kDeepestNesting) {
+    throw InputError("{:.60}...: the key nests deeper than the limit of {} levels; shorten it",
+                     source->name, kDeepestNesting);
+  }
+  return locate(root, parts, source);
+}
+
+void overwrite(SettingsValue& target, const SettingsValue& value) {
+  target.kind = value.kind;
+  target.scalar = value.scalar;
+  target.quoted = value.quoted;
+  target.source = value.source;
+  target.line = value.line;
+  target.children.clear();
+  for (const SettingsValue& child : value.children) {
+    if (child.written) overwrite(target.add(child.key), child);
+  }
+}
+
+// A scalar may be a shorthand for a mapping, so it takes keys as it does from --set.
+void merge_key(SettingsValue& mapping, const SettingsValue& value) {
+  SettingsValue* target = mapping.find(value.key);
+  if (target == nullptr) target = &mapping.add(value.key);
+  const bool takes_keys = target->kind == Kind::kMapping || target->kind == Kind::kScalar;
+  if (value.kind != Kind::kMapping || !takes_keys || value.key == kStepsKey) {
+    overwrite(*target, value);
+    return;
+  }
+  for (const SettingsValue& child : value.children) merge_key(*target, child);
+}
+
+void mark_asked(SettingsValue& value) {
+  value.asked = true;
+  for (SettingsValue& child : value.children) mark_asked(child);
+}
+
+void find_paths(const SettingsValue& value, std::vector<std::filesystem::path>& paths) {
+  if (value.questions.has(Questions::kPath)) paths.emplace_back(*value.filled_scalar);
+  for (const std::string& word : value.filled_list.value_or(std::vector<std::string>())) {
+    std::error_code no_path;
+    if (word.starts_with('/') && std::filesystem::is_regular_file(word, no_path))
+      paths.emplace_back(word);
+  }
+  for (const SettingsValue& child : value.children) find_paths(child, paths);
+}
+
 // The keys that nobody asked for, but not those below them. A top-level key may exist only to hold
 // an anchor.
 void find_unread(const SettingsValue& value, std::vector<const SettingsValue*>& unread) {
@@ -172,19 +224,25 @@ SettingsDocument::SettingsDocument(const std::string& text, const std::string& n
 void SettingsDocument::set(const std::string& assignment, const std::filesystem::path& folder) {
   const Source source = option_source("--set " + assignment, folder);
   const size_t equals = assignment.find('=');
-  const std::vector<std::string> parts = split_key(assignment.substr(0, equals));
-  if (equals == std::string::npos || std::ranges::any_of(parts, &std::string::empty)) {
-    throw InputError("{}: expected KEY=VALUE, as in --set steps.quantize.calibrator=mse",
-                     source->name);
-  }
-  if (std::ssize(parts) > kDeepestNesting) {
-    throw InputError("{:.60}...: the key nests deeper than the limit of {} levels; shorten it",
-                     source->name, kDeepestNesting);
-  }
-  SettingsValue& value = locate(*root_, parts, source);
+  SettingsValue& value = locate_dotted(
+      *root_, equals == std::string::npos ? "" : assignment.substr(0, equals), source);
   value.source = source;
   parse_yaml(assignment.substr(equals + 1), value);
 }
+
+void SettingsDocument::set(const std::string& key, const Settings& value) {
+  overwrite(locate_dotted(*root_, key, option_source(value.value_->origin(), value.folder())),
+            *value.value_);
+}
+
+void SettingsDocument::merge(const Settings& mapping, const std::vector<std::string>& left_out) {
+  root_->kind = Kind::kMapping;
+  for (const SettingsValue& child : mapping.value_->children) {
+    if (child.written && std::ranges::count(left_out, child.key) == 0) merge_key(*root_, child);
+  }
+}
+
+void SettingsDocument::pass_on(const Settings& part) { mark_asked(*part.value_); }
 
 void SettingsDocument::set_text(const std::string& key, const std::string& text,
                                 const std::filesystem::path& folder) {
@@ -226,6 +284,12 @@ void SettingsDocument::read(const std::function<void(const Settings&)>& reader) 
   }
   find_unread(*root_, unread);
   if (!unread.empty()) reject(*unread.front(), remedy_for(*unread.front()));
+}
+
+std::vector<std::filesystem::path> SettingsDocument::paths() const {
+  std::vector<std::filesystem::path> paths;
+  find_paths(*root_, paths);
+  return paths;
 }
 
 std::string SettingsDocument::filled_in() const { return emit_yaml(*root_); }

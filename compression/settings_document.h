@@ -22,6 +22,13 @@ class SettingsDocument {
   // Applies "KEY=VALUE", where the key is dotted and the value is YAML whose relative paths start
   // from `folder`. A list's items go by index, and steps also by kind or name.
   void set(const std::string& assignment, const std::filesystem::path& folder);
+  // The same with a value of another document, which keeps its place in messages.
+  void set(const std::string& key, const Settings& value);
+  // Lays another document's mapping over this one, but for its keys `left_out`. Mappings are merged
+  // key by key; lists, scalars and the steps are replaced.
+  void merge(const Settings& mapping, const std::vector<std::string>& left_out);
+  // Keeps read() from rejecting what is under `part`, since it is meant for another document.
+  static void pass_on(const Settings& part);
   // Sets a top-level key to exactly `text`, on behalf of the option `--key`.
   void set_text(const std::string& key, const std::string& text,
                 const std::filesystem::path& folder);
@@ -35,6 +42,8 @@ class SettingsDocument {
   // that is plainly misspelt is reported instead, as the likely cause.
   void read(const std::function<void(const Settings&)>& reader);
 
+  // After read(): every value that was read as a path, and the files that a command names.
+  std::vector<std::filesystem::path> paths() const;
   // After read(): YAML that reads the same from any folder, whatever the defaults become.
   std::string filled_in() const;
   // The same of one value, as far as it has been read.

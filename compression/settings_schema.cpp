@@ -94,7 +94,7 @@ class Survey {
       const Trial& trial = waiting_.front();
       Path path;
       follow_up(*read(trial), root_, trial, path);
-      if (trial.back().scalar == kAnyText) refusals_.push_back(trial);
+      if (!trial.empty() && trial.back().scalar == kAnyText) refusals_.push_back(trial);
     }
   }
 
@@ -267,6 +267,7 @@ std::string SettingsDocument::json_schema(const std::function<void(const Setting
   };
   Survey survey([&](const std::shared_ptr<SettingsValue>& root) { reader(Settings(root)); });
   for (const Example& start : starts) survey.explore(assignments(start));
+  survey.explore({});  // which shows the keys that are required
   survey.retry_unread_keys();
   for (const Example& variant : variants) survey.vary(assignments(variant));
   return SchemaWriter().write(survey.root()).dump(1) + "\n";

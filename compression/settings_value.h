@@ -29,6 +29,7 @@ struct Questions {
   // What it was read as; what was only looked for; and that its absence was an error.
   enum Kind : uint8_t {
     kText,
+    kPath,
     kChoice,
     kFlag,
     kInteger,

@@ -19,6 +19,7 @@ struct Arguments {
   std::string command;  // empty for --help and --version, which only print `text`
   std::string text;
   RecipeArguments recipe;
+  bool only_checks = false;
   std::string model;
   std::string params;
   std::string output_model;
@@ -35,14 +36,15 @@ std::string describe_version() {
                      mpi_library_version());
 }
 
-void add_recipe_options(CLI::App& command, RecipeArguments& recipe) {
-  command.add_option("RECIPE", recipe.file, "A YAML recipe")->required();
+void add_recipe_options(CLI::App& command, RecipeArguments& recipe, const char* file = "RECIPE") {
+  command.add_option(file, recipe.file, "A YAML file")->required();
   command.add_option("--set", recipe.overrides, "Override a key: steps.quantize.calibrator=mse")
       ->type_name("KEY=VALUE")
       ->allow_extra_args(false)
       ->take_all();
   command.add_option("--output", recipe.output, "Override the output folder")->type_name("DIR");
-  command.add_flag("--fresh", "Start from the beginning, whatever the output folder holds");
+  command.add_flag("--fresh", recipe.is_fresh,
+                   "Start from the beginning, whatever the output folder holds");
 }
 
 void add_model_options(CLI::App& command, const std::string& name, Arguments& arguments) {
@@ -56,6 +58,11 @@ void add_commands(CLI::App& app, Arguments& arguments) {
   add_recipe_options(*app.add_subcommand("run", "Compress, evaluate and report"), arguments.recipe);
   add_recipe_options(*app.add_subcommand("check", "Check recipe, model and data; print the plan"),
                      arguments.recipe);
+
+  CLI::App& bench =
+      *app.add_subcommand("bench", "Run models by recipes as one job; tabulate the results");
+  add_recipe_options(bench, arguments.recipe, "MATRIX");
+  bench.add_flag("--check", arguments.only_checks, "Check every case, and run none");
 
   CLI::App& inspect = *app.add_subcommand("inspect", "Show a model's inputs, operators and sizes");
   add_model_options(inspect, "MODEL", arguments);
@@ -112,6 +119,9 @@ Arguments parse_arguments(int argc, const char* const* argv) {
 ExitStatus dispatch(Team& team, const Arguments& arguments) {
   if (arguments.command == "run") return run_recipe(team, arguments.recipe);
   const auto model = [&] { return locate_model(arguments.model, arguments.params); };
+  if (arguments.command == "bench") {
+    return (arguments.only_checks ? check_matrix : run_matrix)(team, arguments.recipe);
+  }
   if (arguments.command == "check") {
     check_recipe(team, arguments.recipe);
   } else if (arguments.command == "predict") {

@@ -19,11 +19,14 @@ struct RecipeArguments {
   std::string file;
   std::vector<std::string> overrides;
   std::string output;
+  bool is_fresh = false;
 };
 
 // Collectives, to be called inside Team::guard. Rank 0 prints the result.
 ExitStatus run_recipe(Team& team, const RecipeArguments& arguments);
 void check_recipe(Team& team, const RecipeArguments& arguments);
+ExitStatus run_matrix(Team& team, const RecipeArguments& arguments);
+ExitStatus check_matrix(Team& team, const RecipeArguments& arguments);
 
 // These are for one rank.
 std::string describe_model(const ModelFile& file);

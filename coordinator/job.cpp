@@ -263,8 +263,8 @@ Job::Job(Team& job_team, Recipe job_recipe)
 }
 
 StepContext Job::step_context() {
-  return {worker,       *recipe.target, calibration.get(), recipe.seed,   train.get(), tune.get(),
-          tune_metrics, &model,         scoring.get(),     scoring_metric};
+  return {worker,       *recipe.target, calibration.get(), recipe.seed,    train.get(), tune.get(),
+          tune_metrics, &model,         scoring.get(),     scoring_metric, statistics};
 }
 
 std::string describe_plan(const Job& job) {

@@ -13,6 +13,8 @@
 
 namespace wring {
 
+class SharedBaseline;
+
 // A recipe with its model and data, checked and ready for the long work.
 struct Job {
   // A collective. Makes every check that can be made in seconds, throws InputError, and writes
@@ -42,6 +44,10 @@ struct Job {
   std::unique_ptr<Dataset> eval;     // null if the recipe has none
   std::vector<MetricEntry> metrics;  // with the defaults; empty if there is no evaluation
   std::optional<Trial> trial;        // on `calibration`, or else on `tune` or `eval`
+
+  // What other jobs on the same model and data compute too; null for a job by itself.
+  SharedStatistics* statistics = nullptr;
+  SharedBaseline* baseline = nullptr;
 };
 
 // What `wring check` prints.

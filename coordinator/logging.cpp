@@ -34,6 +34,6 @@ void start_logging(bool is_coordinator) {
   spdlog::set_level(is_coordinator ? spdlog::level::debug : spdlog::level::off);
 }
 
-std::string log_transcript() { return transcript().str(); }
+std::string take_log_transcript() { return std::move(transcript()).str(); }
 
 }  // namespace wring

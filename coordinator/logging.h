@@ -9,6 +9,6 @@ namespace wring {
 void start_logging(bool is_coordinator);
 
 // Everything logged so far, with times and debug lines. No other thread may be logging.
-std::string log_transcript();
+std::string take_log_transcript();
 
 }  // namespace wring

@@ -38,10 +38,13 @@ th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
 .name { display: block; min-width: 8rem; overflow-wrap: anywhere; }
 .number { text-align: right; font-variant-numeric: tabular-nums; }
 td.number { white-space: nowrap; }
+body:has(.dense) { max-width: 92rem; }
 .dense table { font-size: .8rem; }
 .dense th, .dense td { padding-right: .7rem; }
 .dense .name { min-width: 13rem; }
 meter { width: 7rem; }
+meter::-webkit-meter-optimum-value { background: #4f86c6; }
+meter::-moz-meter-bar { background: #4f86c6; }
 .charts, .histograms { display: grid; gap: 1rem 1.5rem;
   grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); }
 .histograms { grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr)); }

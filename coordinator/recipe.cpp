@@ -15,14 +15,6 @@ namespace {
 constexpr int64_t kRecipeVersion = 1;
 constexpr int64_t kMostThreads = 1024;
 
-void check_version(const Settings& version) {
-  const int64_t number = version.integer(1, std::numeric_limits<int64_t>::max(), kRecipeVersion);
-  if (number != kRecipeVersion) {
-    version.fail(fmt::format("this wring reads recipes of version {}, not {}; upgrade wring",
-                             kRecipeVersion, number));
-  }
-}
-
 void check_format(const Settings& format) {
   if (format.choice({"onnx", "paddle"}, "onnx") == "paddle") {
     format.fail("paddle is not supported yet; use onnx");
@@ -93,10 +85,7 @@ struct Edits {
   std::map<size_t, std::string, std::greater<>> replaced_steps;
 };
 
-Recipe read_edited(const RecipeSource& source, const Edits& edits) {
-  const std::filesystem::path file = source.working_folder / source.file;
-  SettingsDocument document(source.text, source.file,
-                            std::filesystem::weakly_canonical(file.parent_path()));
+Recipe read_edited(const RecipeSource& source, SettingsDocument& document, const Edits& edits) {
   for (const std::string& assignment : source.overrides) {
     document.set(assignment, source.working_folder);
   }
@@ -105,9 +94,8 @@ Recipe read_edited(const RecipeSource& source, const Edits& edits) {
   if (!source.output.empty()) document.set_text("output", source.output, source.working_folder);
 
   Recipe recipe;
-  document.read([&](const Settings& settings) {
-    recipe = read_keys(settings, "out/" + file.stem().string());
-  });
+  document.read(
+      [&](const Settings& settings) { recipe = read_keys(settings, source.default_output()); });
   recipe.file = source.file;
   recipe.filled_in = document.filled_in();
   return recipe;
@@ -115,7 +103,30 @@ Recipe read_edited(const RecipeSource& source, const Edits& edits) {
 
 }  // namespace
 
-Recipe read_recipe(const RecipeSource& source) { return read_edited(source, {}); }
+void check_version(const Settings& version) {
+  const int64_t number = version.integer(1, std::numeric_limits<int64_t>::max(), kRecipeVersion);
+  if (number != kRecipeVersion) {
+    version.fail(fmt::format("this wring reads recipes of version {}, not {}; upgrade wring",
+                             kRecipeVersion, number));
+  }
+}
+
+std::filesystem::path RecipeSource::folder() const {
+  return std::filesystem::weakly_canonical((working_folder / file).parent_path());
+}
+
+std::string RecipeSource::default_output() const {
+  return "out/" + std::filesystem::path(file).stem().string();
+}
+
+Recipe read_recipe(const RecipeSource& source) {
+  SettingsDocument document(source.text, source.file, source.folder());
+  return read_recipe(source, document);
+}
+
+Recipe read_recipe(const RecipeSource& source, SettingsDocument& document) {
+  return read_edited(source, document, {});
+}
 
 std::string recipe_schema() {
   std::vector<SettingsDocument::Example> steps;
@@ -146,7 +157,9 @@ std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& re
     }
   }
   const auto has_settled = [](const StepRecord& record) { return !record.outcome.settled.empty(); };
-  return std::ranges::any_of(records, has_settled) ? read_edited(source, edits).filled_in : "";
+  if (std::ranges::none_of(records, has_settled)) return "";
+  SettingsDocument document(source.text, source.file, source.folder());
+  return read_edited(source, document, edits).filled_in;
 }
 
 }  // namespace wring

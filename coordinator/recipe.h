@@ -15,6 +15,8 @@
 
 namespace wring {
 
+class SettingsDocument;
+
 // All that a recipe's meaning depends on, so that every rank can read it without the file.
 struct RecipeSource {
   std::string file;  // as the user typed it
@@ -22,6 +24,9 @@ struct RecipeSource {
   std::filesystem::path working_folder;
   std::vector<std::string> overrides;  // KEY=VALUE
   std::string output;                  // of --output; empty if not given
+
+  std::filesystem::path folder() const;  // the file's, absolute
+  std::string default_output() const;
 };
 
 struct Split {
@@ -58,6 +63,8 @@ struct Recipe {
 
 // Finds every mistake that shows without the model or the data, and throws InputError.
 Recipe read_recipe(const RecipeSource& source);
+// The same, with `document` in the place of the source's text.
+Recipe read_recipe(const RecipeSource& source, SettingsDocument& document);
 
 // A JSON Schema of what read_recipe accepts, for editors.
 std::string recipe_schema();
@@ -66,7 +73,9 @@ std::string recipe_schema();
 // same model to a folder beside the recipe's own. Empty if no step searched.
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records);
 
-// Parts of read_recipe: the value of `data`, and `evaluate` or `metrics` from the top level.
+// Parts of read_recipe: the values of `version` and `data`, and `evaluate` or `metrics` from the
+// top level.
+void check_version(const Settings& version);
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);
 

@@ -7,8 +7,8 @@
 #include "coordinator/logging.h"
 #include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
-#include "coordinator/report.h"
-#include "coordinator/stopwatch.h"
+#include "coordinator/run.h"
+#include "coordinator/shared_baseline.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
@@ -36,19 +36,6 @@ std::string read_recipe_file(const fs::path& path) {
         path.string(), abbreviate(std::ssize(file.bytes()), "B"), kMostRecipeBytes >> 20U);
   }
   return std::string(file.bytes());
-}
-
-// Only rank 0's file, arguments and working folder count.
-Recipe share_recipe(Team& team, const RecipeArguments& arguments) {
-  RecipeSource source;
-  source.text = team.broadcast(team.is_coordinator() ? read_recipe_file(arguments.file) : "");
-  source.file = team.broadcast(arguments.file);
-  source.working_folder = team.broadcast(fs::current_path().string());
-  source.output = team.broadcast(arguments.output);
-  source.overrides = arguments.overrides;
-  source.overrides.resize(std::stoul(team.broadcast(std::to_string(source.overrides.size()))));
-  for (std::string& assignment : source.overrides) assignment = team.broadcast(assignment);
-  return read_recipe(source);
 }
 
 // Every rank will read back the model that rank 0 writes. Call it once the recipe is staged.
@@ -117,9 +104,12 @@ std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
   const Candidate baseline{&job.model, job.recipe.model.path};
   const std::optional<Model> written =
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_onnx(file));
+  const Candidate compressed = written ? Candidate{&*written, file} : baseline;
+  const std::vector<MetricOptions> metrics = options_of(job.metrics);
   const std::vector<Scores> scores =
-      job.worker.evaluate(baseline, written ? Candidate{&*written, file} : baseline, job.eval.get(),
-                          options_of(job.metrics), Margins::kFind);
+      job.baseline != nullptr
+          ? job.baseline->compare(job.worker, baseline, compressed, job.eval.get(), metrics)
+          : job.worker.evaluate(baseline, compressed, job.eval.get(), metrics, Margins::kFind);
   std::vector<MetricResult> results(scores.size());
   std::ranges::transform(job.metrics, scores, results.begin(), judge);
   return results;
@@ -143,7 +133,7 @@ std::string file_prefix(const std::vector<StepRecord>& steps, size_t step) {
   return name + ".";
 }
 
-void publish(const OutputFolder& folder, const Recipe& recipe, Report report) {
+void publish(const OutputFolder& folder, const Recipe& recipe, Report& report) {
   for (size_t step = 0; step < report.steps.size(); ++step) {
     for (const auto& [name, content] : report.steps[step].outcome.files) {
       folder.stage(file_prefix(report.steps, step) + name, content);
@@ -152,27 +142,36 @@ void publish(const OutputFolder& folder, const Recipe& recipe, Report report) {
   if (const std::string plain = plain_recipe(recipe, report.steps); !plain.empty()) {
     folder.stage(kPlainRecipeFile, kFilledInHeader + plain);
   }
-  const std::string summary = report_summary(report);
-  log_debug("result:\n" + summary);
-  folder.stage(kLogFile, log_transcript());
+  log_debug("result:\n" + report_summary(report));
+  folder.stage(kLogFile, take_log_transcript());
   folder.stage(kReportPage, report_html(report));
   report.files = folder.staged_names();
   report.files.emplace_back(kReportFile);
   folder.stage(kReportFile, report_json(report));
   folder.publish();
-  fmt::print("{}", summary);
 }
 
 }  // namespace
 
+RecipeSource share_source(Team& team, const RecipeArguments& arguments) {
+  RecipeSource source;
+  source.text = team.broadcast(team.is_coordinator() ? read_recipe_file(arguments.file) : "");
+  source.file = team.broadcast(arguments.file);
+  source.working_folder = team.broadcast(fs::current_path().string());
+  source.output = team.broadcast(arguments.output);
+  source.overrides = arguments.overrides;
+  source.overrides.resize(std::stoul(team.broadcast(std::to_string(source.overrides.size()))));
+  for (std::string& assignment : source.overrides) assignment = team.broadcast(assignment);
+  return source;
+}
+
 void check_recipe(Team& team, const RecipeArguments& arguments) {
-  const Job job(team, share_recipe(team, arguments));
+  const Job job(team, read_recipe(share_source(team, arguments)));
   if (team.is_coordinator()) fmt::print("{}", describe_plan(job));
 }
 
-ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
-  const Stopwatch whole;
-  Job job(team, share_recipe(team, arguments));
+Report run_job(Job& job, const Stopwatch& whole) {
+  Team& team = job.team;
   log_debug("plan:\n" + describe_plan(job));
   Report report = begin_report(job);
 
@@ -193,9 +192,16 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   report.timings.total = whole.seconds();
 
   warn_of_missed_gates(report.metrics);
-  const ExitStatus status = exit_status(report);
-  if (folder) publish(*folder, job.recipe, std::move(report));
-  return status;
+  if (folder) publish(*folder, job.recipe, report);
+  return report;
+}
+
+ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
+  const Stopwatch whole;
+  Job job(team, read_recipe(share_source(team, arguments)));
+  const Report report = run_job(job, whole);
+  if (team.is_coordinator()) fmt::print("{}", report_summary(report));
+  return exit_status(report);
 }
 
 }  // namespace wring

@@ -14,20 +14,6 @@ namespace {
 // One would hide a batch size of 1 that was fixed inside the graph on export.
 constexpr int64_t kTrialRows = 2;
 
-// Absent if the batch is that small already, or if some input's first axis does not count samples.
-std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch) {
-  if (batch.rows <= kTrialRows) return std::nullopt;
-  NamedTensors rows;
-  for (const auto& [name, input] : batch.inputs) {
-    const std::optional<Shape> shape = known_shape(model, name);
-    if (!shape || shape->empty() || shape->front() >= 0 || input.dim(0) != batch.rows) {
-      return std::nullopt;
-    }
-    rows[name] = slice(input, 0, 0, kTrialRows);
-  }
-  return rows;
-}
-
 int64_t total(const std::map<std::string, int64_t>& counts) {
   int64_t sum = 0;
   for (const auto& [node, count] : counts) sum += count;
@@ -48,10 +34,23 @@ int64_t fixed_batch_size(const Model& model) {
 
 }  // namespace
 
+std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, int64_t count) {
+  if (batch.rows <= count) return std::nullopt;
+  NamedTensors rows;
+  for (const auto& [name, input] : batch.inputs) {
+    const std::optional<Shape> shape = known_shape(model, name);
+    if (!shape || shape->empty() || shape->front() >= 0 || input.dim(0) != batch.rows) {
+      return std::nullopt;
+    }
+    rows[name] = slice(input, 0, 0, count);
+  }
+  return rows;
+}
+
 Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Batch batch = data.read(0);
   const Executor executor(model, device);
-  if (const std::optional<NamedTensors> inputs = first_rows(model, batch)) {
+  if (const std::optional<NamedTensors> inputs = first_rows(model, batch, kTrialRows)) {
     try {
       return {*inputs, kTrialRows, executor.run(*inputs)};
     } catch (const InputError& error) {

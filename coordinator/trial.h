@@ -16,6 +16,9 @@ struct Trial {
   Tensors outputs;
 };
 
+// Absent if the batch is that small already, or if some input's first axis does not count samples.
+std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, int64_t count);
+
 // Reads the first batch and runs the model on as little of it as proves the point. Throws
 // InputError.
 Trial run_trial(const Model& model, Device& device, const Dataset& data);

@@ -10,7 +10,7 @@ import yaml
 from conftest import PROGRAM, ROOT
 from jsonschema import Draft7Validator
 
-RECIPES = [*ROOT.glob("configs/*.yaml"), *ROOT.glob("configs/quickstart/*.yaml")]
+RECIPES = [*ROOT.glob("configs/*.yaml"), ROOT / "configs/quickstart/recipe.yaml"]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,8 @@ def test_every_recipe_in_the_manual_is_valid(validator):
         "steps: [{subnet: {weights: {a: 0.5, b: [1, 0.5], c: {output: 0.5}}}}]",
         "communication: {hierarchical: true, group_size: 2}",
         "data: {inputs: {a: b, c: [[1], [2]], d: false}, eval: {path: p, preprocess: {crop: }}}",
-        "metrics: [top5, {metric: map, box_format: yolo}, {command: [a, b], higher_is_better: no}]",
+        "data: {eval: p}\nmetrics: [top5, {metric: map, box_format: yolo}]",
+        "evaluate: {command: [a, b], higher_is_better: no}",
         "x-shared: &shared {batch_size: 2}\ndata: {tune: {path: p, <<: *shared}}",
     ],
 )

@@ -1,0 +1,62 @@
+#include "compression/shared_statistics.h"
+
+#include <fmt/ranges.h>
+
+#include <chrono>
+
+#include "core/tensor/layout.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+struct ValueText {
+  std::string operator()(const Tensor& tensor) const {
+    const Tensor dense = row_major(to_device(tensor, host()));
+    const std::string_view bytes(static_cast<const char*>(dense.address()),
+                                 dense.size() * size_of(dense.dtype()));
+    return fmt::format("{}{}{}", name_of(dense.dtype()), dense.shape(),
+                       std::hash<std::string_view>()(bytes));
+  }
+  std::string operator()(const auto& value) const { return fmt::format("{}", value); }
+};
+
+// Which tensors are observed counts too: nothing is fused across them, and fusing changes rounding.
+size_t fingerprint(const Model& model, const std::vector<StatsRequest>& requests) {
+  std::string text = std::to_string(model.opset);
+  for_each_graph(model.graph, [&](const Graph& graph) {
+    text += fmt::format("\n{}{}{}{}", graph.role, graph.inputs, graph.outputs, graph.nodes.size());
+    for (const auto& [name, value] : graph.constants) {
+      text += fmt::format("{:?}{}", name, ValueText()(value));
+    }
+    for (const Node& node : graph.nodes) {
+      text += fmt::format("\n{}{}{}", node.op, node.inputs, node.outputs);
+      for (const auto& [name, value] : node.attributes) {
+        text += fmt::format("{:?}{}", name, std::visit(ValueText(), value));
+      }
+    }
+  });
+  for (const StatsRequest& request : requests) {
+    text += fmt::format("\n{:?}{}{}{}", request.tensor, request.histogram, request.channel_spread,
+                        request.channel_axis.value_or(INT64_MAX));
+  }
+  return std::hash<std::string>()(text);
+}
+
+}  // namespace
+
+StatsByTensor SharedStatistics::collect(Worker& worker, const Model& model, const Dataset& data,
+                                        std::vector<StatsRequest> requests) {
+  const auto start = std::chrono::steady_clock::now();
+  const size_t key = fingerprint(model, requests);
+  if (!by_fingerprint_.contains(key)) {
+    // The one figure that some calibrators need and others do not.
+    for (StatsRequest& request : requests) request.sample_extremes = true;
+    by_fingerprint_.emplace(key, worker.collect(model, data, requests));
+  }
+  StatsByTensor stats = by_fingerprint_.at(key);
+  seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return stats;
+}
+
+}  // namespace wring

@@ -1,0 +1,209 @@
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "compression/shared_statistics.h"
+#include "coordinator/bench_report.h"
+#include "coordinator/job.h"
+#include "coordinator/logging.h"
+#include "coordinator/output_folder.h"
+#include "coordinator/run.h"
+#include "coordinator/shared_baseline.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/mapped_file.h"
+#include "worker/team.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+// Written last into a finished case's folder: its row, and a fingerprint of what that depends on.
+constexpr const char* kCaseFile = "case.json";
+constexpr int kCaseFormat = 1;
+
+// The size and time of a file, or of each file below a folder, in any order.
+size_t stamp_of(const fs::path& path) {
+  std::error_code absent;
+  const auto stamp = [&](const fs::path& file) {
+    return std::hash<std::string>()(
+        fmt::format("{} {} {}", file.string(), fs::file_size(file, absent),
+                    fs::last_write_time(file, absent).time_since_epoch().count()));
+  };
+  size_t total = stamp(path);
+  for (fs::recursive_directory_iterator entry(path, absent), end; entry != end;
+       entry.increment(absent)) {
+    total += stamp(entry->path());
+  }
+  return total;
+}
+
+// Which cases an earlier run has finished. For rank 0.
+class CaseRecords {
+ public:
+  std::string fingerprint(const Matrix& matrix, const CaseRecipe& read) {
+    std::string all =
+        fmt::format("{} {} {}", program_, matrix.times_kernels, read.recipe.filled_in);
+    for (const fs::path& input : read.inputs) {
+      if (!stamps_.contains(input)) stamps_[input] = stamp_of(input);
+      all += fmt::format(" {}", stamps_.at(input));
+    }
+    return fmt::format("{:016x}", std::hash<std::string>()(all));
+  }
+
+  // Null unless the folder holds the whole result of that fingerprint.
+  static CaseRow find(const fs::path& folder, const std::string& fingerprint) {
+    Json record =
+        Json::parse(std::ifstream(folder / kCaseFile), nullptr, /*allow_exceptions=*/false);
+    if (!record.is_object() || record["fingerprint"] != fingerprint) return {};
+    const std::vector<std::string> files = files_in_report(folder / kReportFile);
+    const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
+    if (files.empty() || !std::ranges::all_of(files, is_there)) return {};
+    record["row"]["reused"] = true;
+    return record["row"];
+  }
+
+  // A record that is cut short is no JSON, and so only costs a repeat.
+  static void keep(const fs::path& folder, const std::string& fingerprint, const CaseRow& row) {
+    const Json record{{"format", kCaseFormat}, {"fingerprint", fingerprint}, {"row", row}};
+    std::ofstream(folder / kCaseFile) << record.dump(2, ' ', false, Json::error_handler_t::replace);
+  }
+
+ private:
+  size_t program_ = std::hash<std::string_view>()(MappedFile("/proc/self/exe").bytes());
+  std::map<fs::path, size_t> stamps_;
+};
+
+// A collective. If `work` throws on any rank, gives every rank the case's row.
+CaseRow row_if_it_fails(Team& team, const Case& entry, const std::function<void()>& work) {
+  try {
+    team.guard(work);
+    return {};
+  } catch (const Error& error) {
+    log_warning(fmt::format("{}: {}", entry.name(), error.what()));
+    const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
+    return failed_row(entry, is_bad_input ? ExitStatus::kBadInput : ExitStatus::kFailed,
+                      error.what());
+  }
+}
+
+class Bench {
+ public:
+  Bench(Team& team, const Matrix& matrix, bool is_fresh)
+      : team_(team), matrix_(matrix), is_fresh_(is_fresh) {
+    if (team.is_coordinator()) records_.emplace();
+  }
+
+  // A collective, whose result is rank 0's.
+  CaseRow settle(const Case& entry) {
+    CaseRecipe read = read_case(matrix_, entry);
+    const fs::path folder = read.recipe.output;
+    const std::string fingerprint = records_ ? records_->fingerprint(matrix_, read) : "";
+    CaseRow row = records_ && !is_fresh_ ? CaseRecords::find(folder, fingerprint) : CaseRow();
+    if (team_.broadcast(row.is_null() ? "" : "finished") == "finished") {
+      log_info("an earlier run finished it");
+      return row;
+    }
+    if (std::error_code absent; records_) fs::remove(folder / kCaseFile, absent);
+    row = run(entry, std::move(read));
+    if (records_ && row["exit_status"] != ExitStatus::kFailed) {
+      CaseRecords::keep(folder, fingerprint, row);
+    }
+    return row;
+  }
+
+ private:
+  // What the cases with one evaluation key have in common.
+  struct Original {
+    std::string key;
+    SharedBaseline baseline;
+    std::map<int, std::optional<KernelSpeed>> speed_by_threads;
+  };
+
+  CaseRow run(const Case& entry, CaseRecipe read) {
+    if (std::exchange(model_, entry.model) != entry.model) statistics_.clear();
+    if (original_.key != read.evaluation_key) original_ = {read.evaluation_key};
+    SharedStatistics& statistics = statistics_[read.calibration_key];
+    CaseExtras extras{.calibration_passes = -statistics.passes(),
+                      .calibration_seconds = -statistics.seconds()};
+
+    const Stopwatch whole;
+    Job job(team_, std::move(read.recipe));
+    job.statistics = &statistics;
+    job.baseline = &original_.baseline;
+    const Report report = run_job(job, whole);
+    if (!team_.is_coordinator()) return {};
+    extras.calibration_passes += statistics.passes();
+    extras.calibration_seconds += statistics.seconds();
+    if (matrix_.times_kernels && job.eval) time_kernels(job, extras);
+    return finished_row(entry, report, extras);
+  }
+
+  void time_kernels(const Job& job, CaseExtras& extras) {
+    const auto measure = [&](const ModelFile& file) {
+      return measure_kernel_speed(load_model(file), *job.eval, job.threads);
+    };
+    auto& known = original_.speed_by_threads;
+    if (!known.contains(job.threads)) known.emplace(job.threads, measure(job.recipe.model));
+    extras.baseline_speed = known.at(job.threads);
+    extras.compressed_speed = job.recipe.steps.empty()
+                                  ? extras.baseline_speed
+                                  : measure({.path = job.recipe.output / kModelFile});
+  }
+
+  Team& team_;
+  const Matrix& matrix_;
+  bool is_fresh_;
+  std::optional<CaseRecords> records_;  // on rank 0
+  std::string model_;                   // of the last case that ran
+  std::map<std::string, SharedStatistics> statistics_;
+  Original original_;
+};
+
+}  // namespace
+
+ExitStatus check_matrix(Team& team, const RecipeArguments& arguments) {
+  const Matrix matrix = read_matrix(share_source(team, arguments));
+  CaseRow failures = CaseRow::array();
+  Table verdicts;
+  for (const Case& entry : matrix.cases) {
+    const CaseRow row =
+        row_if_it_fails(team, entry, [&] { const Job job(team, read_case(matrix, entry).recipe); });
+    verdicts.push_back({entry.name(), row.is_null() ? "ready" : row["message"].get<std::string>()});
+    if (!row.is_null()) failures.push_back(row);
+  }
+  if (team.is_coordinator()) fmt::print("{}", format_table(verdicts));
+  return worst_status(failures);
+}
+
+ExitStatus run_matrix(Team& team, const RecipeArguments& arguments) {
+  const Matrix matrix = read_matrix(share_source(team, arguments));
+  std::optional<OutputFolder> folder;
+  if (team.is_coordinator()) {
+    check_output_folder(matrix.output, {}, /*writes_model=*/false);
+    folder.emplace(matrix.output);
+  }
+
+  Bench bench(team, matrix, arguments.is_fresh);
+  CaseRow rows = CaseRow::array();
+  for (const Case& entry : matrix.cases) {
+    take_log_transcript();
+    log_info(fmt::format("case {} of {}: {}", rows.size() + 1, matrix.cases.size(), entry.name()));
+    CaseRow row;
+    const CaseRow failure = row_if_it_fails(team, entry, [&] { row = bench.settle(entry); });
+    rows.push_back(failure.is_null() ? row : failure);
+  }
+
+  ExitStatus status = ExitStatus::kDone;
+  if (folder) {
+    for (const auto& [name, content] : bench_files(matrix.source.file, rows))
+      folder->stage(name, content);
+    folder->publish();
+    fmt::print("{}report: {}\n", bench_summary(rows), (matrix.output / kReportPage).string());
+    status = worst_status(rows);
+  }
+  return static_cast<ExitStatus>(team.broadcast({static_cast<char>(status)}).front());
+}
+
+}  // namespace wring

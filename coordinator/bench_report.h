@@ -1,0 +1,34 @@
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "coordinator/kernel_speed.h"
+#include "coordinator/matrix.h"
+#include "coordinator/report.h"
+
+// The account of a matrix. A case's row is a flat JSON object, and every row has the same keys.
+namespace wring {
+
+using CaseRow = nlohmann::ordered_json;
+
+// What a bench measures beside a run's own report.
+struct CaseExtras {
+  std::optional<KernelSpeed> baseline_speed;
+  std::optional<KernelSpeed> compressed_speed;
+  int64_t calibration_passes = 0;  // that no earlier case had made
+  double calibration_seconds = 0;
+};
+
+CaseRow finished_row(const Case& entry, const Report& report, const CaseExtras& extras);
+CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& message);
+
+// The following take an array of rows.
+//
+// The worst of them: bad input, then a failure, then a missed gate.
+ExitStatus worst_status(const CaseRow& rows);
+std::string bench_summary(const CaseRow& rows);
+// The content of each file for the output folder, by name. One is report.json.
+std::map<std::string, std::string> bench_files(const std::string& matrix, const CaseRow& rows);
+
+}  // namespace wring

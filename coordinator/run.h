@@ -1,0 +1,18 @@
+#pragma once
+
+#include "coordinator/report.h"
+#include "coordinator/stopwatch.h"
+
+// The parts of `wring run` that `wring bench` uses too. Both are collectives.
+namespace wring {
+
+struct Job;
+
+// Only rank 0's file, arguments and working folder count.
+RecipeSource share_source(Team& team, const RecipeArguments& arguments);
+
+// Compresses, evaluates, and publishes the result. `whole` has run since before the job's checks.
+// Only rank 0's report has the sizes and costs.
+Report run_job(Job& job, const Stopwatch& whole);
+
+}  // namespace wring
