@@ -5,6 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/value.h"
 #include "tests/core/runtime/models.h"
@@ -271,9 +272,9 @@ TEST_P(GradientOnDevice, MatchesTheCpus) {
 }
 
 TEST(OperatorGradient, EveryDifferentiableOperatorHasACase) {
-  // The quantizer's estimate is stated below, and the others take no floats or give none.
-  std::set<std::string> covered = {kQuantizerOp, "OptionalHasElement", "SequenceEmpty",
-                                   "SequenceLength"};
+  // The roundings' estimates are stated below, and the others take no floats or give none.
+  std::set<std::string> covered = {kQuantizerOp, kRowRoundingOp, "OptionalHasElement",
+                                   "SequenceEmpty", "SequenceLength"};
   for (const auto& [kind, cases] : all_cases()) {
     for (const Case& test : cases) {
       const Model model = test.model();
@@ -302,6 +303,15 @@ TEST(OperatorGradient, PassesStraightThroughAQuantizer) {
                      "q = QuantizeLinear(a, scale, zero) y = DequantizeLinear(q, scale, zero)",
                      kGrid};
   EXPECT_THAT(gradient_at(test, {-1, 1.2F, 200}).to_vector<float>(), testing::ElementsAre(0, 1, 0));
+}
+
+TEST(OperatorGradient, PassesStraightThroughATablesRounding) {
+  Model model = Case{"float[3] a", "y = Identity(a)"}.model();
+  model.graph.nodes = {row_rounding_node("rounding", "a", "y", {.bits = 4})};
+  Tensors leaves = {track(Tensor::of(std::vector<float>{-1, 0.01F, 2}))};
+  const Tensor rounded = function_of(model)(leaves)[0];
+  EXPECT_EQ(rounded.to_vector<float>()[1], 0);
+  EXPECT_THAT(gradients_of(total(rounded), leaves)[0].to_vector<float>(), testing::Each(1));
 }
 
 TEST(OperatorGradient, APathWithoutOneIsAnErrorThatNamesTheNode) {

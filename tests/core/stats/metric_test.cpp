@@ -35,6 +35,7 @@ double score(const MetricOptions& options, std::vector<MetricInput> batches) {
     batch.first_sample = std::exchange(samples, samples + batch.samples);
     metric->add(batch, state);
   }
+  metric->warn(state);
   return metric->result(state);
 }
 
