@@ -16,7 +16,7 @@ std::string matrices(OperatorReader& op, const char* slot, const Keys& transpose
 }
 
 void matmul(OperatorReader& op) {
-  op.ignore("head_number");
+  if (op.integer("head_number", 1) != 1) op.refuse("a product of several heads");
   std::string y = op.node(
       "MatMul", {matrices(op, "X", {"transpose_X", "trans_x", "transpose_x"}),
                  matrices(op, "Y", {"transpose_Y", "trans_y", "transpose_y", "transpose_weight"})});

@@ -27,7 +27,7 @@ int64_t highest_code(int64_t bits) {
 
 int64_t highest_code(OperatorReader& op) {
   const int64_t highest = highest_code(op.integer("bit_length", 8));
-  // They default to int8's range whatever the bits are, and serve float8 otherwise.
+  // Newer releases state it.
   const int64_t stated = op.integer("qmax", highest);
   op.ignore("qmin");
   if (stated < 1 || stated > range_of(DType::kInt8).highest) op.refuse("a qmax beyond int8");

@@ -66,7 +66,7 @@ Attributes convolution_attributes(OperatorReader& op, int64_t axes) {
   Attributes attributes = window_attributes(op, axes);
   const Integers dilations = per_axis(op, "dilations", axes, 1);
   attributes["dilations"] = padding_of(op) == kSame ? Integers(axes, 1) : dilations;
-  attributes["group"] = op.integer("groups", 1);
+  attributes["group"] = per_axis(op, "groups", 1, 1)[0];
   if (op.rank("Filter") != axes + 2) op.refuse("a filter whose rank is not its input's");
   const Shape filter = op.value("Filter").shape;
   if (std::ranges::all_of(filter, [](int64_t size) { return size > 0; })) {
