@@ -1,0 +1,51 @@
+"""Writes a fuzz target's first inputs: write_seeds.py TARGET FOLDER."""
+
+import io
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def npy():
+    for dtype in ("<f4", ">f8", "<f2", "<i8", ">i2", "u1", "?"):
+        for shape, order in (
+            ((), "C"),
+            ((3,), "C"),
+            ((2, 1), "C"),
+            ((2, 3, 2), "F"),
+            ((0, 2), "C"),
+        ):
+            for version in ((1, 0), (2, 0)):
+                file = io.BytesIO()
+                np.lib.format.write_array(file, np.ones(shape, dtype, order), version)
+                yield file.getvalue()
+
+
+def idx():
+    for code, width in ((8, 1), (9, 1), (11, 2), (12, 4), (13, 4), (14, 8)):
+        for shape in ((3,), (2, 1), (2, 2, 3)):
+            header = struct.pack(f">HBB{len(shape)}I", 0, code, len(shape), *shape)
+            yield header + bytes(width * np.prod(shape))
+
+
+def lists():
+    yield b"0a.jpg 1\nb c.png\t2 # note\n"
+    yield b'0\xef\xbb\xbfimage,label\r\n"a ""b"".jpeg",0.5\r\n,,\r\nc\\d.jpg;"+3"\r\n'
+    yield b"0# masks\na.jpg a.png\nb.jpg b.png"
+    yield b"21\n2.5\n-3e2 # note\n"
+    yield b'3label\r"1"\r2\r'
+
+
+def paddle():
+    for params in sorted((Path(__file__).parents[1] / "e2e/paddle").glob("*/*/*.pdiparams")):
+        for program in (params.with_suffix(".pdmodel"), params.with_suffix(".json")):
+            if program.exists():
+                yield program.read_bytes() + b"=PARAMS=" + params.read_bytes()
+
+
+if __name__ == "__main__":
+    seeds = {"npy": npy, "idx": idx, "list": lists, "paddle": paddle}[sys.argv[1]]
+    for number, seed in enumerate(seeds()):
+        (Path(sys.argv[2]) / f"seed-{number}").write_bytes(seed)
