@@ -149,6 +149,7 @@ Tensors taylor_scores(Model model, const ChannelGroups& groups, bool use_labels,
   }
 
   std::vector<Shape> shapes;
+  shapes.reserve(groups.groups.size());
   for (const Group& group : groups.groups) shapes.push_back({group.units});
   const auto process = [&](const Batch& batch, const Worker::AddTerm& add) {
     try {

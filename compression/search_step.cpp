@@ -132,7 +132,7 @@ struct History {
   }
 
   std::string describe(const Verdict& verdict) const {
-    const std::string score = fmt::format("{} {:.4g}", metric, verdict.score);
+    std::string score = fmt::format("{} {:.4g}", metric, verdict.score);
     const std::string sqnr = fmt::format("SQNR {:.2f} dB", sqnr_db(verdict));
     if (!has_sqnr) return score;
     return metric == "sqnr" ? sqnr : sqnr + " and " + score;

@@ -121,9 +121,9 @@ class SizeEditor {
   }
 
   void apply(const Trace::Rewrite& rewrite) {
-    std::vector<bool> is_stale;
+    std::vector<bool> is_stale(rewrite.wanted.size());
     for (size_t i = 0; i < rewrite.wanted.size(); ++i) {
-      is_stale.push_back(survivors_.is_stale(rewrite.present[i], rewrite.wanted[i]));
+      is_stale[i] = survivors_.is_stale(rewrite.present[i], rewrite.wanted[i]);
     }
     if (std::ranges::count(is_stale, true) == 0) return;
     Node& node = *nodes_.at(rewrite.node);

@@ -51,8 +51,8 @@ Tensor squared_error(const Tensor& blocks, const BlockGrids& grids, const Tensor
   Tensor errors = map(MapOp::kSquare, map(MapOp::kFakeQuantize, blocks, grids.scale,
                                           grids.zero_point, bounds(format.codes())) -
                                           blocks);
-  return reduce(ReduceOp::kSum, importance.defined() ? std::move(errors) * importance : errors,
-                {1});
+  if (importance.defined()) errors = std::move(errors) * importance;
+  return reduce(ReduceOp::kSum, errors, {1});
 }
 
 }  // namespace

@@ -63,7 +63,8 @@ class Balancer {
       factor = next;
     }
     const Tensor vector = Tensor::of(steps);
-    source = std::move(source) / reshape(vector, {source.dim(0), -1, 1});
+    const Tensor by_filter = reshape(vector, {source.dim(0), -1, 1});
+    source = std::move(source) / by_filter;
     for (const Node* reader : link.path.readers) {
       Tensor& peaks = peaks_.at(reader);
       const Tensor aligned = reshape(vector, {peaks.dim(0), 1, -1});

@@ -225,8 +225,8 @@ void note_noise(QuantizedModel& result, const Placement& placement, const Decisi
   }
 }
 
-QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
-                     bool fits_weights) {
+Decisions decide(const Placement& placement, const PlacementInput& in, const Observations& seen,
+                 bool fits_weights) {
   Decisions decisions;
   decisions.activations =
       in.options.dynamic ? dynamic_grids(placement) : choose_activation_grids(placement, in, seen);
@@ -256,7 +256,12 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
       decisions.biases[reader.name] = {correction->reader_input(), bias};
     }
   }
+  return decisions;
+}
 
+QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
+                     bool fits_weights) {
+  const Decisions decisions = decide(placement, in, seen, fits_weights);
   QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions),
                         .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {

@@ -85,7 +85,7 @@ struct Rounding {
 // Rounding is monotonic, so any other can as well clamp the codes.
 Rounding bypass_clamp(const std::string& tensor, const Quantizer& quantizer, DType type,
                       const GraphIndex& index, const Target& target) {
-  const Rounding as_it_is{tensor, quantizer.codes};
+  Rounding as_it_is{tensor, quantizer.codes};
   const Node* clamp = index.producer(tensor);
   const auto bounds = clamp != nullptr ? clamp_bounds(*clamp, index) : std::nullopt;
   if (!bounds || index.sole_consumer(tensor) == nullptr) return as_it_is;

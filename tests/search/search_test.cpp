@@ -56,6 +56,7 @@ class Knapsack {
     return run_search(space, options, [&](const std::vector<Tokens>& round) {
       EXPECT_LE(std::ssize(round), options.round);
       std::vector<double> rewards;
+      rewards.reserve(round.size());
       for (const Tokens& tokens : round) rewards.push_back(-loss(tokens));
       return rewards;
     });
