@@ -47,7 +47,9 @@ std::string read_activations(const Settings& value, bool symmetric, const Target
         target.name));
   }
   if (target.needs_symmetric_activations && kind != "symmetric") {
-    value.fail(fmt::format("{} takes only symmetric activations", target.name));
+    value.fail(fmt::format(
+        "{} takes only symmetric activations, since it has no use for zero points; remove this key",
+        target.name));
   }
   return kind;
 }

@@ -43,7 +43,7 @@ class Placer {
       if (!could_join(node)) return;
       if (in_.target.fuses_output_quantizer) {
         bridge(node);
-      } else if (node.op == "Add") {
+      } else if (node.op == "Add" && in_.target.fuses_residual_add) {
         quantize_skip_connection(node);
       }
     });

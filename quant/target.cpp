@@ -63,9 +63,40 @@ Target arm() {
           .integer_ops = onnxruntime().integer_ops};
 }
 
+// What Paddle's own quantizer does when it is given no back end.
+Target paddle() {
+  return {.name = "paddle",
+          .loads_paddle_models = true,
+          .activation_type = DType::kInt8,
+          .needs_symmetric_activations = true,
+          .fuses_residual_add = false,
+          .has_integer_conv_transpose = true,
+          .conv_transpose_per_channel = true,
+          .integer_ops = tensorrt().integer_ops};
+}
+
+// Paddle runs a convolution with a residual Add in integers only if it has the skip input's scale.
+Target paddle_onednn() {
+  Target target = paddle();
+  target.name = "paddle-onednn";
+  target.weight_limit = target.depthwise_weight_limit = onednn().weight_limit;
+  target.fuses_residual_add = true;
+  target.has_integer_conv_transpose = false;
+  return target;
+}
+
+Target paddle_tensorrt() {
+  Target target = tensorrt();
+  target.name = "paddle-tensorrt";
+  target.loads_paddle_models = true;
+  target.stores_float_weights = false;
+  return target;
+}
+
 const std::vector<Target>& targets() {
   static const std::vector<Target> kTargets{onnxruntime(), onnxruntime_vnni(), tensorrt(),
-                                            openvino(),    onednn(),           arm()};
+                                            openvino(),    onednn(),           arm(),
+                                            paddle(),      paddle_onednn(),    paddle_tensorrt()};
   return kTargets;
 }
 

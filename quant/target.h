@@ -12,6 +12,7 @@ namespace wring {
 // What a deployment runtime demands of a quantized model, to run it right and in integers.
 struct Target {
   std::string name;
+  bool loads_paddle_models = false;  // whose operators ignore zero points
 
   DType activation_type = DType::kUInt8;
   bool needs_symmetric_activations = false;  // and a zero point of 0
@@ -28,8 +29,9 @@ struct Target {
   bool stores_integer_bias = false;
 
   // A convolution runs in integers only if its output is quantized too. Otherwise outputs stay
-  // float, and a residual Add has only its skip input quantized.
+  // float, and a residual Add that it can fuse has only its skip input quantized.
   bool fuses_output_quantizer = false;
+  bool fuses_residual_add = true;
   // It would quantize a float layer by itself, on finding quantizers on both sides.
   bool quantizes_float_layers = false;
 
