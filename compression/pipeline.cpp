@@ -7,7 +7,7 @@
 
 namespace wring {
 
-std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& steps,
+std::vector<StepPlan> plan_steps(Model& model, const std::vector<NamedStep>& steps,
                                  const Target& target) {
   std::vector<StepPlan> plans;
   plans.reserve(steps.size());

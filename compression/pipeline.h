@@ -23,8 +23,9 @@ struct StepRecord {
   StepOutcome outcome;
 };
 
-// Checks every step against the model that it will meet, with no data. Throws InputError.
-std::vector<StepPlan> plan_steps(Model model, const std::vector<NamedStep>& steps,
+// Checks every step against the model that it will meet, with no data, and leaves `model` with the
+// structure that the last will give it. Throws InputError.
+std::vector<StepPlan> plan_steps(Model& model, const std::vector<NamedStep>& steps,
                                  const Target& target);
 
 // Tries each step that trains on its first batch, in the same way. Throws InputError.

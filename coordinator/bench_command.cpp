@@ -149,7 +149,7 @@ class Bench {
     extras.baseline_speed = known.at(job.threads);
     extras.compressed_speed = job.recipe.steps.empty()
                                   ? extras.baseline_speed
-                                  : measure({.path = job.recipe.output / kModelFile});
+                                  : measure(job.recipe.model_in(job.recipe.output));
   }
 
   Team& team_;
@@ -181,7 +181,7 @@ ExitStatus run_matrix(Team& team, const RecipeArguments& arguments) {
   const Matrix matrix = read_matrix(share_source(team, arguments));
   std::optional<OutputFolder> folder;
   if (team.is_coordinator()) {
-    check_output_folder(matrix.output, {}, /*writes_model=*/false);
+    check_output_folder(matrix.output, {}, /*written=*/nullptr);
     folder.emplace(matrix.output);
   }
 

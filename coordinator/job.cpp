@@ -4,6 +4,7 @@
 
 #include "coordinator/evaluation.h"
 #include "coordinator/format.h"
+#include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
@@ -29,6 +30,16 @@ std::vector<MetricEntry> metrics_without_data(const Job& job) {
                      entry->where, entry->options.name);
   }
   return metrics;
+}
+
+std::vector<StepPlan> plan_writable_steps(const Job& job) {
+  const Recipe& recipe = job.recipe;
+  Model planned = job.model;
+  std::vector<StepPlan> plans = plan_steps(planned, recipe.steps, *recipe.target);
+  if (!plans.empty() && job.team.is_coordinator()) {
+    in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
+  }
+  return plans;
 }
 
 void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
@@ -247,12 +258,14 @@ Job::Job(Team& job_team, Recipe job_recipe)
       scheduler(team.rank(), team.size()),
       hardware(set_up_hardware(team, recipe.hardware)),
       worker(team, scheduler, hardware.choice.device(), threads) {
-  if (team.is_coordinator())
-    check_output_folder(recipe.output, recipe.model.path, !recipe.steps.empty());
+  if (team.is_coordinator()) {
+    check_output_folder(recipe.output, recipe.model,
+                        recipe.steps.empty() ? nullptr : &recipe.output_files);
+  }
 
   model = load_for_data(recipe);
   in_context(recipe.model.path.string(), [&] { require_supported(model); });
-  plans = plan_steps(model, recipe.steps, *recipe.target);
+  plans = plan_writable_steps(*this);
   prepare_evaluation(*this);
   prepare_training(*this);
   prepare_scoring(*this);

@@ -4,7 +4,9 @@
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
 #include "coordinator/hardware.h"
+#include "coordinator/model_writing.h"
 #include "coordinator/trial.h"
+#include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
@@ -12,6 +14,7 @@
 #include "core/data/npz.h"
 #include "core/graph/model_file.h"
 #include "core/graph/onnx.h"
+#include "core/graph/paddle/save.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
@@ -120,6 +123,34 @@ void require_apart(const std::vector<fs::path>& inputs, const fs::path& output) 
   }
 }
 
+// A name that is neither a folder's nor a program's is a prefix, unless `params` is given too.
+ModelFile name_output(fs::path path, const fs::path& params) {
+  if (path.extension() == ".onnx") {
+    if (params.empty()) return {.path = path};
+    throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
+                     path.string());
+  }
+  if (path.extension() == ".json" || path.extension() == ".pdiparams") {
+    throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
+  }
+  if (std::error_code absent; !path.has_filename() || fs::is_directory(path, absent)) {
+    path /= kPaddleProgramFile;
+  } else if (params.empty() && path.extension() != ".pdmodel" && path.filename() != "__model__") {
+    path += ".pdmodel";
+  }
+  if (path.lexically_normal() == params.lexically_normal()) {
+    throw InputError("{}: the program has this name too; change --output-params", path.string());
+  }
+  return {ModelFormat::kPaddle, path, params.empty() ? usual_params_path(path) : params};
+}
+
+void make_folder_of(const fs::path& file) {
+  std::error_code failure;
+  fs::create_directories(fs::absolute(file).parent_path(), failure);
+  if (failure)
+    throw InputError("{}: cannot make its folder ({})", file.string(), failure.message());
+}
+
 }  // namespace
 
 std::string describe_model(const ModelFile& file) {
@@ -175,12 +206,22 @@ void predict(const ModelFile& file, const fs::path& input_path, const fs::path& 
 }
 
 void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
-  if (output.extension() != ".onnx" || !output_params.empty()) {
-    throw InputError("{}: name a file that ends in .onnx", output.string());
+  const ModelFile file = name_output(output, output_params);
+  for (const fs::path& path : {file.path, file.params}) {
+    require_apart({input.path, input.params}, path);
   }
-  require_apart({input.path, input.params}, output);
-  const Model model = load_model(input, InputSizes::kFreeIfSure);
-  for (const fs::path& written : save_onnx(model, output)) fmt::print("{}\n", written.string());
+  Model model = load_model(input, InputSizes::kFreeIfSure);
+  std::vector<fs::path> written{file.path, file.params};
+  if (file.format == ModelFormat::kOnnx) {
+    make_folder_of(file.path);
+    written = save_onnx(model, file.path);
+  } else {
+    prepare_for_paddle(model);
+    in_context(input.path.string(), [&] { require_paddle_form(model); });
+    std::ranges::for_each(written, make_folder_of);
+    save_paddle(model, file);
+  }
+  for (const fs::path& path : written) fmt::print("{}\n", path.string());
 }
 
 }  // namespace wring

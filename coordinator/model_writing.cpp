@@ -11,6 +11,9 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/graph/onnx.h"
+#include "core/graph/paddle/save.h"
+#include "core/runtime/preparation.h"
+#include "core/runtime/simplify.h"
 #include "quant/embedding_codes.h"
 #include "quant/embedding_lowering.h"
 #include "worker/team.h"
@@ -87,9 +90,7 @@ void fill_together(Worker& worker, const std::vector<StoredTable>& tables, const
   file.sync();
 }
 
-}  // namespace
-
-void write_deployable(Job& job, Model& model, const fs::path& file) {
+void write_onnx(Job& job, Model& model, const fs::path& file) {
   std::vector<StoredTable> unfilled;
   if (job.team.is_coordinator() || has_external_tables(model)) {
     model = deployable(std::move(model), *job.recipe.target, &unfilled);
@@ -110,6 +111,37 @@ void write_deployable(Job& job, Model& model, const fs::path& file) {
     fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data));
   } else if (job.team.is_coordinator()) {
     fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data));
+  }
+  job.team.barrier();
+}
+
+// Folding comes first, since afterwards it would turn the codes of tables back into floats.
+Model deployable_to_paddle(Model model, const Target& target,
+                           std::vector<StoredTable>* unfilled = nullptr) {
+  prepare_for_paddle(model);
+  return deployable(std::move(model), target, unfilled);
+}
+
+}  // namespace
+
+// Paddle's CPU kernels compute in neither half precision.
+void prepare_for_paddle(Model& model) {
+  widen_to_float32(model);
+  expand_functions(model);
+  fold_constants(model);
+}
+
+void require_writable(Model model, const Recipe& recipe) {
+  if (recipe.output_files.format != ModelFormat::kPaddle) return;
+  std::vector<StoredTable> unfilled;
+  require_paddle_form(deployable_to_paddle(std::move(model), *recipe.target, &unfilled));
+}
+
+void write_deployable(Job& job, Model& model, const ModelFile& file) {
+  if (file.format == ModelFormat::kOnnx) return write_onnx(job, model, file.path);
+  if (job.team.is_coordinator()) {
+    model = deployable_to_paddle(std::move(model), *job.recipe.target);
+    save_paddle(model, file);
   }
   job.team.barrier();
 }

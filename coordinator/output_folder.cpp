@@ -80,18 +80,26 @@ void move_ready_result(const fs::path& folder) {
 
 }  // namespace
 
-void check_output_folder(const fs::path& folder, const fs::path& input_model, bool writes_model) {
+bool may_hold_model(const fs::path& name) {
+  const fs::path extension = name.extension();
+  return extension != ".json" && extension != ".yaml" && extension != ".html" &&
+         extension != ".log";
+}
+
+void check_output_folder(const fs::path& folder, const ModelFile& input, const ModelFile* written) {
   check_writable(folder);
 
   std::vector<std::string> replaced = files_in_report(folder / kReportFile);
-  if (!writes_model && std::ranges::find(replaced, kModelFile) != replaced.end()) {
+  if (written == nullptr && std::ranges::any_of(replaced, may_hold_model)) {
     refuse(folder, "it holds a compressed model, which a run with no steps would not replace");
   }
   replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile, kReportPage});
-  if (writes_model) replaced.emplace_back(kModelFile);
+  if (written != nullptr) replaced.push_back(written->path);
+  if (written != nullptr && !written->params.empty()) replaced.push_back(written->params);
   for (const std::string& name : replaced) {
     std::error_code absent;
-    if (fs::equivalent(folder / name, input_model, absent)) {
+    if (fs::equivalent(folder / name, input.path, absent) ||
+        fs::equivalent(folder / name, input.params, absent)) {
       refuse(folder / name, "this is the input model, and the result would overwrite it");
     }
     if (fs::is_directory(folder / name, absent)) {

@@ -4,9 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "core/graph/model_file.h"
+
 namespace wring {
 
-inline constexpr const char* kModelFile = "model.onnx";
 inline constexpr const char* kRecipeFile = "recipe.yaml";
 inline constexpr const char* kPlainRecipeFile = "plain.yaml";
 inline constexpr const char* kLogFile = "wring.log";
@@ -17,10 +18,14 @@ inline constexpr const char* kReportPage = "report.html";
 inline constexpr const char* kFilledInHeader =
     "# Filled in by wring, and replaced by the next run into this folder.\n";
 
+// False for the extensions that a run's other files have.
+bool may_hold_model(const std::filesystem::path& name);
+
 // Throws InputError if `folder` cannot be written, or if a result there would cost the user
-// `input_model`, a recipe that wring did not write, or an earlier model. Changes nothing.
-void check_output_folder(const std::filesystem::path& folder,
-                         const std::filesystem::path& input_model, bool writes_model);
+// `input`, a recipe that wring did not write, or an earlier model. `written` names the model's
+// files within it, or is null if the run writes none. Changes nothing.
+void check_output_folder(const std::filesystem::path& folder, const ModelFile& input,
+                         const ModelFile* written);
 
 // Where a result is put together, inside `folder`.
 std::filesystem::path staging_folder(const std::filesystem::path& folder);

@@ -15,12 +15,6 @@ namespace {
 constexpr int64_t kRecipeVersion = 1;
 constexpr int64_t kMostThreads = 1024;
 
-void check_format(const Settings& format) {
-  if (format.choice({"onnx", "paddle"}, "onnx") == "paddle") {
-    format.fail("paddle is not supported yet; use onnx");
-  }
-}
-
 // A step is a mapping with one key, its kind.
 std::string read_step_kind(const Settings& item) {
   const std::vector<std::string> kinds = step_kinds();
@@ -68,8 +62,8 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   check_version(settings["version"]);
   recipe.model = read_model_key(settings["model"]);
   recipe.output = settings["output"].path(default_output);
-  check_format(settings["format"]);
-  recipe.target = &find_target(settings["target"].choice(target_names(), "onnxruntime"));
+  recipe.output_files = read_output_files(settings, recipe.model.format);
+  recipe.target = &read_target(settings["target"], recipe.output_files.format);
   recipe.hardware = read_hardware_request(settings);
   recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer(1, kMostThreads);

@@ -51,6 +51,7 @@ struct Recipe {
   std::string file;  // for messages
   ModelFile model;
   std::filesystem::path output;
+  ModelFile output_files;  // by their names within `output`
   const Target* target = nullptr;
   HardwareRequest hardware;
   uint64_t seed = 0;
@@ -59,6 +60,9 @@ struct Recipe {
   std::vector<NamedStep> steps;
   std::vector<MetricEntry> metrics;  // those that the recipe names
   std::string filled_in;             // YAML, with every default and absolute paths
+
+  // `output_files`, as they lie in `folder`.
+  ModelFile model_in(const std::filesystem::path& folder) const;
 };
 
 // Finds every mistake that shows without the model or the data, and throws InputError.
@@ -78,5 +82,8 @@ std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& re
 void check_version(const Settings& version);
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);
+// `format` and `output_files` from the top level, and the value of `target`.
+ModelFile read_output_files(const Settings& recipe, ModelFormat input);
+const Target& read_target(const Settings& value, ModelFormat format);
 
 }  // namespace wring

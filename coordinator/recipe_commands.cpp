@@ -12,7 +12,6 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
-#include "core/graph/onnx.h"
 #include "core/tensor/device.h"
 #include "quant/embedding_lowering.h"
 #include "quant/target.h"
@@ -55,6 +54,7 @@ void require_shared_folder(const Job& job) {
 Report begin_report(const Job& job) {
   Report report{.model = job.recipe.model.path,
                 .output = job.recipe.output,
+                .model_file = job.recipe.output_files.path,
                 .eval_samples = job.eval ? job.eval->sample_count() : 0,
                 .target = job.recipe.target->name,
                 .device = job.hardware.choice.device().name(),
@@ -71,7 +71,7 @@ Report begin_report(const Job& job) {
 }
 
 // Runs the steps, and writes their result to `file`.
-void compress(Job& job, const fs::path& file, Report& report) {
+void compress(Job& job, const ModelFile& file, Report& report) {
   const Recipe& recipe = job.recipe;
   const Stopwatch steps;
   // If nothing reads the original again, its weights can be freed as the steps replace them.
@@ -90,7 +90,7 @@ void compress(Job& job, const fs::path& file, Report& report) {
   const Stopwatch writing;
   write_deployable(job, model, file);
   if (job.team.is_coordinator()) {
-    report.size_bytes.compressed = onnx_size_bytes(file);
+    report.size_bytes.compressed = model_size_bytes(file);
     report.multiply_adds.compressed =
         report.costs.emplace_back(cost_of(model, job.trial)).multiply_adds;
   }
@@ -99,12 +99,12 @@ void compress(Job& job, const fs::path& file, Report& report) {
 }
 
 // Measures `file` as it was written, or, with no steps, the original alone.
-std::vector<MetricResult> evaluate(Job& job, const fs::path& file) {
+std::vector<MetricResult> evaluate(Job& job, const ModelFile& file) {
   if (job.metrics.empty()) return {};
   const Candidate baseline{&job.model, job.recipe.model.path};
   const std::optional<Model> written =
-      job.recipe.steps.empty() ? std::nullopt : std::optional(load_onnx(file));
-  const Candidate compressed = written ? Candidate{&*written, file} : baseline;
+      job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
+  const Candidate compressed = written ? Candidate{&*written, file.path} : baseline;
   const std::vector<MetricOptions> metrics = options_of(job.metrics);
   const std::vector<Scores> scores =
       job.baseline != nullptr
@@ -183,7 +183,7 @@ Report run_job(Job& job, const Stopwatch& whole) {
   require_shared_folder(job);
   report.timings.checks = whole.seconds();
 
-  const fs::path model_file = staging_folder(job.recipe.output) / kModelFile;
+  const ModelFile model_file = job.recipe.model_in(staging_folder(job.recipe.output));
   if (!job.recipe.steps.empty()) compress(job, model_file, report);
   const Stopwatch evaluation;
   report.metrics = evaluate(job, model_file);

@@ -264,7 +264,7 @@ std::string report_summary(const Report& report) {
   if (report.steps.empty()) {
     text += "no steps, so no model was written\n";
   } else {
-    text += fmt::format("model:  {}\n", (report.output / kModelFile).string());
+    text += fmt::format("model:  {}\n", (report.output / report.model_file).string());
   }
   return text + fmt::format("report: {}\n", (report.output / kReportFile).string()) +
          fmt::format("        {}\n", (report.output / kReportPage).string());

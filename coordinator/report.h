@@ -28,6 +28,7 @@ struct Timings {  // in seconds
 struct Report {
   std::filesystem::path model;
   std::filesystem::path output;
+  std::string model_file;          // within `output`
   std::vector<std::string> files;  // that the run wrote in `output`
   std::vector<MetricResult> metrics;
   int64_t eval_samples = 0;

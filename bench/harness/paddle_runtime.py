@@ -24,23 +24,33 @@ def paddle_python(release: int) -> str:
     return python
 
 
-def run_in_paddle(program: Path, batches: list[Arrays], release: int = 2) -> list[Arrays]:
-    """Each batch's outputs, in the model's order, from the program as it is written."""
+def run_in_paddle(
+    program: Path, batches: list[Arrays], release: int = 2, mode: str = "plain"
+) -> list[Arrays]:
+    """Each batch's outputs, in the model's order.
+
+    The `plain` mode runs the program as it is written, `optimized` after Paddle's default passes,
+    and `int8` with oneDNN's integer kernels.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         files = [Path(scratch) / f"{index}.npz" for index in range(len(batches))]
         for file, batch in zip(files, batches, strict=True):
             np.savez(file, **batch)
-        subprocess.run([paddle_python(release), __file__, program, *files], check=True)
+        subprocess.run([paddle_python(release), __file__, mode, program, *files], check=True)
         return [dict(np.load(file)) for file in files]
 
 
-def replace_with_outputs(program: Path, files: list[str]) -> None:
+def replace_with_outputs(mode: str, program: Path, files: list[str]) -> None:
     from paddle import inference
 
     config = inference.Config(str(program), str(program.with_suffix(".pdiparams")))
     config.disable_glog_info()
-    config.disable_mkldnn()
-    config.switch_ir_optim(False)
+    if mode == "int8":
+        config.enable_mkldnn()
+        config.enable_mkldnn_int8()
+    else:
+        config.disable_mkldnn()
+    config.switch_ir_optim(mode != "plain")
     config.set_cpu_math_library_num_threads(1)
     predictor = inference.create_predictor(config)
     for file in files:
@@ -52,4 +62,4 @@ def replace_with_outputs(program: Path, files: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    replace_with_outputs(Path(sys.argv[1]), sys.argv[2:])
+    replace_with_outputs(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

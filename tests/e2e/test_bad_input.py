@@ -140,7 +140,6 @@ def test_mistakes_in_a_recipe(refused):
         ("", "evaluate: top1\nmetrics: [top5]\n", "has `evaluate` too"),
         (evaluation, "evaluate: {command: ./absent.sh}\n", "absent.sh"),
         ("", "version: 2\n", "upgrade wring"),
-        ("", "format: paddle\n", "not supported yet"),
         ("", "communication: {group_size: 2}\n", "no effect without `hierarchical: true`"),
         ("output: out", "output: .", "this is the input model"),
         ("output: out", "output: data.npz/out", "data.npz is not a folder"),

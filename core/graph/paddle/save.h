@@ -1,0 +1,20 @@
+#pragma once
+
+#include "core/graph/model_file.h"
+
+namespace wring {
+
+inline constexpr const char* kPaddleProgramFile = "inference.pdmodel";
+
+// Where Paddle's users, and locate_model, look for a program's parameters.
+std::filesystem::path usual_params_path(std::filesystem::path program);
+
+// Writes a program for Paddle 2.6 and later, and its parameters. The model holds only ONNX's own
+// operators, and whatever they take as a setting, such as axes, is a constant. Equal models give
+// equal bytes. Throws one InputError that names every node that Paddle cannot express.
+void save_paddle(const Model& model, const ModelFile& file);
+
+// Throws as save_paddle would, or if the result could not be read back. Writes nothing.
+void require_paddle_form(const Model& model);
+
+}  // namespace wring

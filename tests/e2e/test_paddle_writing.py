@@ -1,0 +1,290 @@
+"""Paddle models that wring writes, read back and converted for ONNX Runtime."""
+
+import json
+import os
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from conftest import ROOT
+from onnx import numpy_helper
+from quantized import graphs, normal, run_model, sqnr
+from writable_graphs import CASES
+
+
+def outputs_of(path, inputs):
+    names = [output.name for output in onnx.load(path).graph.output]
+    return dict(zip(names, run_model(path, inputs, optimize=False), strict=True))
+
+
+def assert_same(actual, expected):
+    assert list(actual) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, 1e-4, 1e-4, err_msg=name, strict=True)
+
+
+@pytest.fixture
+def converted(tmp_path, wring):
+    """converted(case) writes inference.pdmodel, and gives inputs and the ONNX model's outputs."""
+
+    def convert(case):
+        inputs = CASES[case].save(tmp_path / "model.onnx")
+        wring("convert", "model.onnx", "inference.pdmodel")
+        return inputs, outputs_of(tmp_path / "model.onnx", inputs)
+
+    return convert
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_operators_come_back_the_same(tmp_path, wring, converted, case):
+    inputs, expected = converted(case)
+    wring("convert", "inference.pdmodel", "back.onnx")
+    assert_same(outputs_of(tmp_path / "back.onnx", inputs), expected)
+
+
+@pytest.mark.skipif("PADDLE2_PYTHON" not in os.environ, reason="PADDLE2_PYTHON is not set")
+@pytest.mark.parametrize("case", CASES)
+def test_operators_in_paddle_inference(tmp_path, converted, case):
+    inputs, expected = converted(case)
+    arrays = tmp_path / "arrays.npz"
+    np.savez(arrays, **inputs)
+    command = [os.environ["PADDLE2_PYTHON"], ROOT / "bench/harness/paddle_runtime.py"]
+    subprocess.run([*command, "optimized", tmp_path / "inference.pdmodel", arrays], check=True)
+    assert_same(dict(np.load(arrays)), expected)
+
+
+@pytest.fixture
+def compress(tmp_path, wring, write_recipe):
+    """compress(model, inputs, steps, ranks=None, status=0, **recipe) runs into out/.
+
+    It gives the report, or with another status than 0 the message.
+    """
+
+    def run(model, inputs, steps, ranks=None, status=0, **recipe):
+        np.savez(tmp_path / "data.npz", **inputs)
+        data = {"path": "data.npz", "batch_size": 8}
+        keys = {"model": model, "output": "out", "format": "paddle", "threads": 1, "steps": steps}
+        keys["data"] = {"calibration": data, "eval": data}
+        result = wring("run", write_recipe(keys | recipe), ranks=ranks, status=status)
+        return result.stderr if status else json.loads((tmp_path / "out/report.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def read_back(tmp_path, wring):
+    def read():
+        wring("convert", "out", "back.onnx")
+        return tmp_path / "back.onnx"
+
+    return read
+
+
+@pytest.fixture
+def encoder(write_model):
+    model = write_model(
+        """encoder (int64[N, 6] ids) => (float[N, 6, 8] y) {
+            e = Gather(table, ids)
+            n = LayerNormalization(e, gain, shift)
+            [query] q = MatMul(n, w1)
+            k = Transpose<perm = [0, 2, 1]>(n)
+            [scores] s = MatMul(q, k)
+            p = Softmax(s)
+            [mix] m = MatMul(p, e)
+            [up] u = MatMul(m, w2)
+            r = Relu(u)
+            [down] y = MatMul(r, w3)
+        }""",
+        {"table": (64, 40), "w1": (40, 40), "w2": (40, 48), "w3": (48, 8)}
+        | {"gain": np.ones(40, np.float32), "shift": (40,)},
+    )
+    return model, {"ids": np.random.default_rng(0).integers(0, 64, (16, 6))}
+
+
+@pytest.fixture
+def gated(write_model):
+    model = write_model(
+        """gated (float[N, 4, 12] x) => (float[N, 6, 10] y) {
+            m = ReduceMean<keepdims = 0>(x)
+            up = Greater(m, zero)
+            y = If(up) <
+                then_branch = a () => (float[N, 6, 10] p) { p = Conv(x, w1) },
+                else_branch = b () => (float[N, 6, 10] q) { q = Conv(x, w2) }>
+        }""",
+        {"w1": (6, 4, 3), "w2": (6, 4, 3), "zero": np.array(0, np.float32)},
+    )
+    return model, {"x": np.concatenate([normal(8, 4, 12) + 1, normal(8, 4, 12) - 1])}
+
+
+@pytest.mark.parametrize(
+    ("family", "steps", "least_db"),
+    [
+        ("resnet", [{"quantize": {}}], 30),
+        ("resnet", [{"quantize": {"full": True, "per_channel": False}}], 25),
+        ("resnet", [{"quantize": {"weight_bits": 4, "activation_bits": 5}}], 10),
+        ("resnet", [{"prune": {"ratio": 0.25}}], 10),
+        ("resnet", [{"prune": {"ratio": 0.25}}, "quantize", {"distill": {"iterations": 2}}], 10),
+        ("resnet", [{"sparsify": {"ratio": 0.2}}], 10),
+        ("gated", [{"quantize": {}}], 30),
+        ("encoder", [{"quantize": {"attention": True}}], 20),
+        ("encoder", [{"quantize_weights": {"bits": 4, "block": 16}}], 10),
+        ("encoder", [{"quantize_embeddings": {"storage": "external"}}], 30),
+        ("encoder", [{"quantize_embeddings": {"bits": 4}}], 10),
+        ("encoder", [{"quantize_embeddings": {"bits": 16}}], 60),
+        ("encoder", [{"quantize_embeddings": {"method": "log"}}], 20),
+    ],
+)
+def test_the_report_describes_the_file(
+    request, tmp_path, compress, read_back, family, steps, least_db
+):
+    model, inputs = request.getfixturevalue(family)
+    report = compress(model, inputs, steps)
+    files = [tmp_path / "out" / name for name in ("inference.pdmodel", "inference.pdiparams")]
+    assert report["size_bytes"]["compressed"] == sum(file.stat().st_size for file in files)
+    assert not (tmp_path / "out/model.onnx").exists()
+
+    def outputs(path):
+        ((name, array),) = inputs.items()
+        batches = np.split(array, len(array) // 8)
+        return np.concatenate([run_model(path, {name: b}, optimize=False)[0] for b in batches])
+
+    measured = sqnr(outputs(model), outputs(read_back()))
+    assert measured > least_db
+    assert report["sqnr_db"] == pytest.approx(measured, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("target", "highest", "pairs"),
+    [("paddle", 127, 6), ("paddle-onednn", 63, 6), ("paddle-tensorrt", 127, 6)],
+)
+def test_targets_are_symmetric_with_float_biases(
+    compress, read_back, resnet, target, highest, pairs
+):
+    compress(*resnet, ["quantize"], target=target)
+    graph = onnx.load(read_back()).graph
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    dequantizers = {n.output[0]: n for n in graph.node if n.op_type == "DequantizeLinear"}
+    weights = [constants[n.input[0]] for n in dequantizers.values() if n.input[0] in constants]
+    assert [(codes.dtype, np.abs(codes).max()) for codes in weights] == [(np.int8, highest)] * 6
+    assert len(dequantizers) - len(weights) == pairs
+    quantizes_skip = any(
+        n.op_type == "Add" and set(n.input) & set(dequantizers) for n in graph.node
+    )
+    assert quantizes_skip == (target != "paddle")
+
+
+def test_both_branches_are_quantized(compress, read_back, gated):
+    compress(*gated, ["quantize"])
+    for graph in graphs(onnx.load(read_back()).graph):
+        kinds = [node.op_type for node in graph.node]
+        assert "Conv" not in kinds or "DequantizeLinear" in kinds
+
+
+def test_the_bytes_do_not_depend_on_the_ranks(tmp_path, compress, resnet):
+    written = []
+    for ranks in (None, 2):
+        compress(*resnet, ["quantize"], ranks=ranks)
+        written.append([path.read_bytes() for path in sorted(tmp_path.glob("out/inference.*"))])
+    assert len(written[0]) == 2 and written[0] == written[1]
+
+
+def test_the_format_follows_the_input(tmp_path, wring, compress, resnet):
+    model, inputs = resnet
+    wring("convert", model, "float/")
+    assert compress("float", inputs, ["quantize"], format=None)["target"] == "paddle"
+    assert (tmp_path / "out/inference.pdmodel").exists()
+    assert compress("float", inputs, ["quantize"], format="onnx")["target"] == "onnxruntime"
+    assert [path.name for path in tmp_path.glob("out/*model*")] == ["model.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ({"output_files": "net.pdmodel"}, ["net.pdmodel", "net.pdiparams"]),
+        ({"output_files": "__model__"}, ["__model__", "__params__"]),
+        ({"output_files": {"model": "model", "params": "params"}}, ["model", "params"]),
+        ({"output_files": "net.onnx", "format": "onnx"}, ["net.onnx"]),
+    ],
+)
+def test_file_names_can_be_chosen(tmp_path, compress, resnet, keys, names):
+    report = compress(*resnet, ["quantize"], **keys)
+    sizes = [(tmp_path / "out" / name).stat().st_size for name in names]
+    assert report["size_bytes"]["compressed"] == sum(sizes)
+    assert report["sqnr_db"] > 30
+    assert "holds a compressed model" in compress(*resnet, [], status=2)
+
+
+@pytest.mark.parametrize(
+    ("steps", "keys", "reason"),
+    [
+        ([{"quantize": {"activations": "asymmetric"}}], {}, "zero points"),
+        ([{"quantize": {"activations": "dynamic"}}], {}, "cannot range"),
+        ([{"quantize": {"scales": {"x": {"scale": 0.1, "zero_point": 3}}}}], {}, "zero point"),
+        ([{"quantize_weights": {"symmetric": False}}], {}, "zero points"),
+        (["quantize"], {"target": "onnxruntime"}, "Paddle ignores zero points"),
+        (["quantize"], {"output_files": "sub/net.pdmodel"}, "no folder"),
+        (["quantize"], {"output_files": "net.json"}, "another extension"),
+        (["quantize"], {"output_files": "net.onnx"}, "written as Paddle's"),
+        (["quantize"], {"output_files": {"model": "a", "params": "a"}}, "this name too"),
+        (["quantize"], {"output_files": {"param": "a"}}, "did you mean 'params'"),
+        (["quantize"], {"output_files": {"params": "a"}, "format": "onnx"}, "its own weights"),
+    ],
+)
+def test_recipes_that_paddle_cannot_serve(tmp_path, compress, resnet, steps, keys, reason):
+    assert reason in compress(*resnet, steps, status=2, **keys)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_input_is_never_overwritten(wring, compress, resnet):
+    model, inputs = resnet
+    wring("convert", model, "out/net.pdmodel", "--output-params", "out/inference.pdiparams")
+    source = {"path": "out/net.pdmodel", "params": "out/inference.pdiparams"}
+    assert "overwrite" in compress(source, inputs, ["quantize"], status=2)
+    arguments = ["--params", source["params"], source["path"], "out/"]
+    assert "overwrite" in wring("convert", *arguments, status=2).stderr
+
+
+def test_unwritable_nodes_are_all_named_before_any_work(tmp_path, wring, compress, write_model):
+    model = write_model(
+        """g (float[N, 2, 4, 4] x) => (float[N, 2, 2, 2] y) {
+            a = Conv(x, w)
+            [odd] b = Atan(a)
+            [wide] y = MaxPool<kernel_shape = [2, 2], dilations = [2, 2]>(b)
+        }""",
+        {"w": (2, 2, 1, 1)},
+    )
+    messages = [compress(model, {"x": normal(8, 2, 4, 4)}, ["quantize"], status=2)]
+    messages.append(wring("check", "recipe.yaml", status=2).stderr)
+    messages.append(wring("convert", model, "out/net", status=2).stderr)
+    for message in messages:
+        assert "Atan has no translation (at odd)" in message
+        assert "MaxPool has dilations (at wide)" in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_convert_keeps_symmetric_quantizers_and_refuses_zero_points(
+    tmp_path, wring, quantize, resnet
+):
+    assert "Paddle would ignore" in wring("convert", quantize(*resnet).path, "a", status=2).stderr
+    symmetric = quantize(*resnet, target="tensorrt").path
+    wring("convert", symmetric, "b")
+    wring("convert", "b.pdmodel", "back.onnx")
+    (before,), (after,) = (
+        run_model(p, resnet[1], False) for p in (symmetric, tmp_path / "back.onnx")
+    )
+    assert sqnr(before, after) > 50
+
+
+def test_half_precision_is_widened_inside(tmp_path, wring, write_model):
+    weights = normal(4, 4).astype(np.float16)
+    model = write_model(
+        "g (float16[N, 4] x) => (float16[N, 4] y) { y = MatMul(x, w) }", {"w": weights}
+    )
+    wring("convert", model, "net")
+    wring("convert", "net", "back.onnx")
+    assert (
+        onnx.load(tmp_path / "back.onnx").graph.initializer[0].data_type == onnx.TensorProto.FLOAT
+    )
+    x = normal(3, 4).astype(np.float16)
+    np.testing.assert_allclose(run_model(tmp_path / "back.onnx", {"x": x})[0], x @ weights, 2e-3)
