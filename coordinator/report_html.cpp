@@ -240,18 +240,23 @@ Markup final_trade(const Report& report) {
 
 // A search's trials, against each measure that it limits.
 Markup searched_trades(const Report& report, const StepRecord& step) {
+  const std::vector<Row> trials = rows_of(step.outcome, "trials", "score");
+  if (trials.empty()) return {};
+  // A model that gives only integers has no SQNR.
+  const bool has_sqnr = std::holds_alternative<double>(trials.front().at("sqnr_db"));
   Markup charts;
   for (const std::string& measure : measure_keys()) {
-    Chart chart{.title = title_of(report, step) + ": the trials",
-                .x_name = measure,
-                .y_name = "SQNR, dB",
-                .x_starts_at_zero = false};
+    Chart chart{
+        .title = title_of(report, step) + ": the trials",
+        .x_name = measure,
+        .y_name = has_sqnr ? "SQNR, dB" : std::get<std::string>(trials.front().at("metric")),
+        .x_starts_at_zero = false};
     for (const auto& [table, name] :
          {std::pair("trials", "trial"), {"pareto_front", "Pareto front"}}) {
       Chart::Series& series = chart.series.emplace_back(name);
       for (const Row& row : rows_of(step.outcome, table, measure)) {
         series.points.push_back({std::get<double>(row.at(measure)),
-                                 std::get<double>(row.at("sqnr_db")),
+                                 std::get<double>(row.at(has_sqnr ? "sqnr_db" : "score")),
                                  fmt::format("trial {}", std::get<int64_t>(row.at("trial")))});
       }
     }

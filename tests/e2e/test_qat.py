@@ -261,8 +261,9 @@ def test_quantizers_in_branches_train(qat, write_model, method):
     x[[1, 5]] = np.abs(x[[1, 5]]) * [[10], [20]]  # the last batch leaves this branch out
     arrays = {"x": x, "labels": normal(9, 4, seed=1)}
     keys = {"epochs": 1, "learning_rate": 0.03, "activation_ranges": method}
-    before = qat(model, arrays, {}, batch_size=3)
-    one, two = (qat(model, arrays, {}, keys, batch_size=3, ranks=n) for n in (None, 2))
+    unsmoothed = {"smooth": False}  # so that the ranges are those of x itself
+    before = qat(model, arrays, unsmoothed, batch_size=3)
+    one, two = (qat(model, arrays, unsmoothed, keys, batch_size=3, ranks=n) for n in (None, 2))
     for layer in ("small", "large"):
         assert grid_of(one, layer) != grid_of(before, layer)
         assert not np.array_equal(one.codes(layer), before.codes(layer))
