@@ -32,7 +32,7 @@ MODELS = {
     "mobilenet_v2_deep_fashion": ("top1", "held_out"),
     "ppocr_direction": ("agreement", "tune"),
 }
-PLAIN = {"calibrator": "min_max", "bias_correction": False, "smooth": False}
+PLAIN: dict[str, Any] = {"calibrator": "min_max", "bias_correction": False, "smooth": False}
 OURS, PEER = "wring, max_drop", "NNCF, accuracy-aware"
 
 

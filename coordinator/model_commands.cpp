@@ -211,17 +211,17 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
     require_apart({input.path, input.params}, path);
   }
   Model model = load_model(input, InputSizes::kFreeIfSure);
-  std::vector<fs::path> written{file.path, file.params};
   if (file.format == ModelFormat::kOnnx) {
     make_folder_of(file.path);
-    written = save_onnx(model, file.path);
-  } else {
-    prepare_for_paddle(model);
-    in_context(input.path.string(), [&] { require_paddle_form(model); });
-    std::ranges::for_each(written, make_folder_of);
-    save_paddle(model, file);
+    for (const fs::path& path : save_onnx(model, file.path)) fmt::print("{}\n", path.string());
+    return;
   }
-  for (const fs::path& path : written) fmt::print("{}\n", path.string());
+  prepare_for_paddle(model);
+  in_context(input.path.string(), [&] { require_paddle_form(model); });
+  make_folder_of(file.path);
+  make_folder_of(file.params);
+  save_paddle(model, file);
+  fmt::print("{}\n{}\n", file.path.string(), file.params.string());
 }
 
 }  // namespace wring
