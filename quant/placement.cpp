@@ -56,7 +56,9 @@ class Placer {
     return std::ranges::find(in_.options.ops, op) != in_.options.ops.end();
   }
 
-  bool is_asked_for(const std::string& op) const { return in_.options.full || is_listed(op); }
+  bool is_asked_for(const std::string& op) const {
+    return in_.options.full || is_listed(op) || in_.target.always_integer_ops.contains(op);
+  }
 
   bool is_float32(const std::string& tensor) const {
     if (const Tensor* constant = index_.constant(tensor)) {

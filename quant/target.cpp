@@ -82,6 +82,8 @@ Target paddle_onednn() {
   target.weight_limit = target.depthwise_weight_limit = onednn().weight_limit;
   target.fuses_residual_add = true;
   target.has_integer_conv_transpose = false;
+  // A pool's input that has no scale is given its output's, which clips it.
+  target.always_integer_ops = {"AveragePool", "GlobalAveragePool"};
   return target;
 }
 

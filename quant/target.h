@@ -39,6 +39,8 @@ struct Target {
   bool conv_transpose_per_channel = false;
   // Operators without weights that it can run in integers.
   std::set<std::string> integer_ops;
+  // Those of them that it does whether their inputs have quantizers or not.
+  std::set<std::string> always_integer_ops;
 };
 
 std::vector<std::string> target_names();
