@@ -26,4 +26,5 @@ dependencies:
   - eigen
   - libhwy
   - xxhash
+  - cereal
   - indicators
