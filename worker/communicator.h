@@ -31,6 +31,9 @@ class Communicator {
   virtual void broadcast(Tensor& values, int root) = 0;
   // Every rank's `part`, stacked along a new first axis.
   virtual Tensor all_gather(const Tensor& part) = 0;
+  // For a process that is about to end without destroying this: takes leave of the other ranks and
+  // of the launcher. No communicator may be used afterwards.
+  virtual void finalize() {}
 };
 
 std::unique_ptr<Communicator> make_single_process_communicator();

@@ -82,6 +82,13 @@ std::vector<int> find_ranks_on_host(MPI_Comm all, int rank) {
   return ranks;
 }
 
+void finalize_mpi() {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &request);
+  sleep_until_done(request);
+  MPI_Finalize();
+}
+
 int slurm_task_count() {
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
   return tasks == nullptr ? 0 : static_cast<int>(std::strtol(tasks, nullptr, 10));
@@ -100,12 +107,9 @@ class MpiCommunicator final : public Communicator {
   ~MpiCommunicator() override {
     if (ranks_ != MPI_COMM_WORLD) {
       MPI_Comm_free(&ranks_);
-      return;
+    } else {
+      finalize_mpi();
     }
-    MPI_Request request = MPI_REQUEST_NULL;
-    MPI_Ibarrier(MPI_COMM_WORLD, &request);
-    sleep_until_done(request);
-    MPI_Finalize();
   }
 
   int rank() const override { return rank_; }
@@ -152,6 +156,8 @@ class MpiCommunicator final : public Communicator {
     });
     return whole;
   }
+
+  void finalize() override { finalize_mpi(); }
 
  private:
   MPI_Comm ranks_;

@@ -1,6 +1,8 @@
 #include "worker/team.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <new>
 #include <utility>
@@ -206,6 +208,13 @@ int Team::share_of_cores() {
                 mask.size());
   }
   return share_cores(cores_by_rank, local_rank(), cpu_quota());
+}
+
+void Team::leave(int status) {
+  std::fflush(stdout);
+  std::fflush(stderr);
+  communicator_->finalize();
+  std::_Exit(status);
 }
 
 }  // namespace wring

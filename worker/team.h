@@ -62,6 +62,10 @@ class Team {
   void barrier();
   // This rank's share of the cores that it may use, among the ranks on its host; at least 1.
   int share_of_cores();
+  // Flushes standard output and error, and ends every rank's process in good order. It unwinds
+  // nothing, so other threads may still be computing, though none may be in a collective. It does
+  // not ask whether a rank has failed, so it must come straight after another collective.
+  [[noreturn]] void leave(int status);
 
  private:
   // Tells the other ranks of `failure`, which may be null, and learns of theirs. If any rank has
