@@ -1,9 +1,6 @@
 #include "coordinator/hardware.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "coordinator/format.h"
@@ -12,6 +9,7 @@
 #include "core/base/text.h"
 #include "core/tensor/device.h"
 #include "worker/team.h"
+#include "worker/watchdog.h"
 
 namespace wring {
 namespace {
@@ -25,12 +23,6 @@ std::vector<std::string> distinct_across_ranks(Team& team, const std::string& ow
     if (std::ranges::find(distinct, value) == distinct.end()) distinct.push_back(std::move(value));
   }
   return distinct;
-}
-
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
 }
 
 // The first rank's problem, or nothing if every rank's is empty.
@@ -140,6 +132,7 @@ DeviceChoice choose_device(const HardwareRequest& request, int local_rank) {
 Hardware set_up_hardware(Team& team, const HardwareRequest& request) {
   const DeviceChoice choice = choose_device(request, team.local_rank());
   require_agreement(team, choice, request);
+  Watchdog::of_this_process().set_limit(request.reducer.timeout_seconds, choice.gpu.has_value());
   warn_of_mixed_hardware(team, choice);
   if (choice.gpu) warn_of_shared_gpus(team, *choice.gpu);
   const bool uses_nccl = chooses_nccl(team, choice, request);

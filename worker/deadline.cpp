@@ -1,25 +1,60 @@
 #include "worker/deadline.h"
 
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
-#include <cstdio>
+#include <csignal>
 #include <cstdlib>
 #include <mutex>
 
+#include "worker/communicator.h"
+
 namespace wring {
+namespace {
+
+std::atomic<void (*)()> job_abort = nullptr;
+
+}  // namespace
+
+void set_job_abort(void (*abort)()) { job_abort = abort; }
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
 
 void end_job(const std::string& message) {
-  std::fprintf(stderr, "error: %s\n", message.c_str());
+  // Standard error or the launcher may itself be what is stuck.
+  std::thread([] {
+    std::this_thread::sleep_for(std::chrono::seconds(5));
+    std::_Exit(EXIT_FAILURE);
+  }).detach();
+  // Another thread may hold the lock of `stderr`.
+  const std::string line = "error: " + message + "\n";
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+  // mpirun gives a rank a process group, but leaves the child programs of one that ends by itself.
+  if (started_by_launcher() && getpgrp() == getpid()) {
+    std::signal(SIGTERM, SIG_IGN);
+    killpg(getpid(), SIGTERM);
+  }
+  if (const auto abort = job_abort.load()) abort();
   std::_Exit(EXIT_FAILURE);
 }
 
 Deadline::Deadline(double seconds, std::string message)
     : watcher_([seconds, message = std::move(message)](const std::stop_token& stop) {
+        const std::chrono::duration<double> tick(seconds / kTicksPerLimit);
         std::mutex mutex;
         std::unique_lock lock(mutex);
-        std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
-                                               [] { return false; });
-        if (!stop.stop_requested()) end_job(message);
+        for (int ticks = 0; ticks < kTicksPerLimit; ++ticks) {
+          std::condition_variable_any().wait_for(lock, stop, tick, [] { return false; });
+          if (stop.stop_requested()) return;
+        }
+        end_job(message);
       }) {}
 
 }  // namespace wring

@@ -2,63 +2,21 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cstdlib>
-#include <thread>
+#include <utility>
 
 #include "core/base/error.h"
 #include "worker/communicator.h"
+#include "worker/mpi_session.h"
 #include "worker/team.h"
 
 namespace wring {
 namespace {
 
-using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
-
 // MPI counts are 32-bit, and a reduction needs scratch space the size of its message.
 constexpr size_t kChunkBytes = size_t{64} << 20U;
 // A longer message travels in fragments, each of which needs both of its ranks awake.
 constexpr size_t kFragmentBytes = size_t{32} << 10U;
-
-// A collective advances only while it is polled, by a round or a few fragments each time.
-bool poll(MPI_Request& request, int times) {
-  int done = 0;
-  while (done == 0 && times-- > 0) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  return done != 0;
-}
-
-// MPI's blocking calls spin, taking a core from the very ranks that they wait for.
-void sleep_until_done(MPI_Request request) {
-  const Clock::time_point start = Clock::now();
-  while (!poll(request, 8)) {
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, 10us, 1ms));
-  }
-}
-
-void poll_until_done(MPI_Request request) {
-  while (!poll(request, 256)) std::this_thread::yield();
-}
-
-// Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
-template <typename Start>
-void for_each_chunk(MPI_Comm ranks, const Tensor& message, const Start& start) {
-  if (&message.device() != &host() || !message.is_row_major()) {
-    throw Error("MPI takes row-major host tensors");
-  }
-  const size_t bytes = message.size() * size_of(message.dtype());
-  const bool fragmented = bytes > kFragmentBytes;
-  MPI_Request request = MPI_REQUEST_NULL;
-  if (fragmented) {
-    // Once all have arrived, polling moves data instead of waiting.
-    MPI_Ibarrier(ranks, &request);
-    sleep_until_done(request);
-  }
-  for (size_t offset = 0; offset < bytes; offset += kChunkBytes) {
-    start(offset, static_cast<int>(std::min(kChunkBytes, bytes - offset)), &request);
-    (fragmented ? poll_until_done : sleep_until_done)(request);
-  }
-}
 
 char* byte_at(const Tensor& tensor, size_t offset) {
   return static_cast<char*>(tensor.address()) + offset;
@@ -82,13 +40,6 @@ std::vector<int> find_ranks_on_host(MPI_Comm all, int rank) {
   return ranks;
 }
 
-void finalize_mpi() {
-  MPI_Request request = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &request);
-  sleep_until_done(request);
-  MPI_Finalize();
-}
-
 int slurm_task_count() {
   const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
   return tasks == nullptr ? 0 : static_cast<int>(std::strtol(tasks, nullptr, 10));
@@ -97,19 +48,22 @@ int slurm_task_count() {
 // MPI's default error handler ends the job, so no call's result needs checking.
 class MpiCommunicator final : public Communicator {
  public:
-  // Takes over `ranks`; if they are the world, it takes over MPI itself.
-  explicit MpiCommunicator(MPI_Comm ranks) : ranks_(ranks) {
+  // Takes over `ranks`; if they are the world, it takes over the session too.
+  MpiCommunicator(std::shared_ptr<MpiSession> session, MPI_Comm ranks)
+      : session_(std::move(session)), ranks_(ranks) {
+    const auto held = session_->lock();
     MPI_Comm_rank(ranks_, &rank_);
     MPI_Comm_size(ranks_, &size_);
     ranks_on_host_ = find_ranks_on_host(ranks_, rank_);
   }
 
   ~MpiCommunicator() override {
-    if (ranks_ != MPI_COMM_WORLD) {
-      MPI_Comm_free(&ranks_);
-    } else {
-      finalize_mpi();
+    if (ranks_ == MPI_COMM_WORLD) {
+      session_->finalize();
+      return;
     }
+    const auto held = session_->lock();
+    MPI_Comm_free(&ranks_);
   }
 
   int rank() const override { return rank_; }
@@ -118,21 +72,25 @@ class MpiCommunicator final : public Communicator {
 
   std::unique_ptr<Communicator> split(int group) override {
     MPI_Comm members = MPI_COMM_NULL;
-    MPI_Comm_split(ranks_, group, rank_, &members);
-    return std::make_unique<MpiCommunicator>(members);
+    session_->barrier(ranks_);
+    {
+      const auto held = session_->lock();
+      MPI_Comm_split(ranks_, group, rank_, &members);
+    }
+    return std::make_unique<MpiCommunicator>(session_, members);
   }
 
   void all_reduce(Tensor& values, Reduction reduction) override {
     MPI_Datatype type = mpi_type(values.dtype());
     const int element_bytes = static_cast<int>(size_of(values.dtype()));
-    for_each_chunk(ranks_, values, [&](size_t offset, int bytes, MPI_Request* request) {
+    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
       MPI_Iallreduce(MPI_IN_PLACE, byte_at(values, offset), bytes / element_bytes, type,
                      reduction == Reduction::kSum ? MPI_SUM : MPI_MAX, ranks_, request);
     });
   }
 
   void broadcast(Tensor& values, int root) override {
-    for_each_chunk(ranks_, values, [&](size_t offset, int bytes, MPI_Request* request) {
+    for_each_chunk(values, [&](size_t offset, int bytes, MPI_Request* request) {
       MPI_Ibcast(byte_at(values, offset), bytes, MPI_BYTE, root, ranks_, request);
     });
   }
@@ -142,7 +100,7 @@ class MpiCommunicator final : public Communicator {
     shape.insert(shape.begin(), size_);
     Tensor whole = Tensor::empty(shape, part.dtype());
     const auto part_bytes = static_cast<MPI_Aint>(part.size() * size_of(part.dtype()));
-    for_each_chunk(ranks_, part, [&](size_t offset, int bytes, MPI_Request* request) {
+    for_each_chunk(part, [&](size_t offset, int bytes, MPI_Request* request) {
       // The ranks' chunks land a whole part apart.
       MPI_Datatype chunk = MPI_DATATYPE_NULL;
       MPI_Datatype spaced_chunk = MPI_DATATYPE_NULL;
@@ -157,9 +115,30 @@ class MpiCommunicator final : public Communicator {
     return whole;
   }
 
-  void finalize() override { finalize_mpi(); }
+  void finalize() override { session_->finalize(); }
 
  private:
+  // Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
+  template <typename Start>
+  void for_each_chunk(const Tensor& message, const Start& start) {
+    if (&message.device() != &host() || !message.is_row_major()) {
+      throw Error("MPI takes row-major host tensors");
+    }
+    const size_t bytes = message.size() * size_of(message.dtype());
+    const bool fragmented = bytes > kFragmentBytes;
+    // Once all have arrived, polling moves data instead of waiting.
+    if (fragmented) session_->barrier(ranks_);
+    for (size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+      MPI_Request request = MPI_REQUEST_NULL;
+      {
+        const auto held = session_->lock();
+        start(offset, static_cast<int>(std::min(kChunkBytes, bytes - offset)), &request);
+      }
+      fragmented ? session_->poll_until_done(request) : session_->sleep_until_done(request);
+    }
+  }
+
+  std::shared_ptr<MpiSession> session_;
   MPI_Comm ranks_;
   int rank_ = 0;
   int size_ = 1;
@@ -176,9 +155,8 @@ bool has_process_manager() {
 bool started_by_launcher() { return has_process_manager() || slurm_task_count() > 1; }
 
 std::unique_ptr<Communicator> make_mpi_communicator() {
-  int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_FUNNELED, &provided);
-  auto communicator = std::make_unique<MpiCommunicator>(MPI_COMM_WORLD);
+  auto communicator =
+      std::make_unique<MpiCommunicator>(std::make_shared<MpiSession>(), MPI_COMM_WORLD);
   if (communicator->size() == 1 && !has_process_manager() && slurm_task_count() > 1) {
     throw InputError(
         "srun started {} tasks that cannot reach each other, so each would do the whole job; "

@@ -1,7 +1,5 @@
 #include <nccl.h>
-#include <unistd.h>
 
-#include <array>
 #include <chrono>
 #include <cstring>
 #include <functional>
@@ -44,11 +42,9 @@ ncclDataType_t nccl_type(DType type) {
 size_t byte_count(const Tensor& x) { return x.size() * size_of(x.dtype()); }
 
 std::string describe_failure(const std::string& what) {
-  std::array<char, 256> host_name{};
-  gethostname(host_name.data(), host_name.size() - 1);
   return fmt::format(
       "NCCL on {} {}; run with NCCL_DEBUG=INFO to see why, or set `communication.library: mpi`",
-      host_name.data(), what);
+      host_name(), what);
 }
 
 class NcclCommunicator final : public Communicator {
