@@ -1,5 +1,5 @@
 # What `cmake --install` and CPack deliver, in three components:
-#   program  wring, the quickstart, the recipe schema and the manual; installed by default
+#   program  wring, its launchers, the quickstart, the recipe schema and the manual; installed by default
 #   runtime  the toolchain's libraries and mpirun, with which the prefix needs only glibc
 #   checks   check-gpu, and what that runs
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
@@ -14,6 +14,16 @@ install(CODE [[
   execute_process(COMMAND $<TARGET_FILE:wring> schema
     OUTPUT_FILE $<TARGET_FILE_DIR:wring>/recipe.schema.json COMMAND_ERROR_IS_FATAL ANY)]])
 install(FILES $<TARGET_FILE_DIR:wring>/recipe.schema.json DESTINATION share/wring)
+install(PROGRAMS launch/hosts launch/slurm launch/slurm-job launch/slurm-rank
+  DESTINATION share/wring/launch)
+file(WRITE ${PROJECT_BINARY_DIR}/mpirun-of-build "${MPIEXEC_EXECUTABLE}\n")
+install(FILES launch/programs.sh ${PROJECT_BINARY_DIR}/mpirun-of-build
+  DESTINATION share/wring/launch)
+install(CODE [[
+  foreach(launcher hosts slurm)
+    file(CREATE_LINK ../share/wring/launch/${launcher}
+      "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/bin/wring-${launcher}" SYMBOLIC)
+  endforeach()]])
 set(packaged program)
 
 # A site's own MPI is never copied: only the environment that launch/build makes.

@@ -11,10 +11,16 @@ TOOLCHAIN = Path(os.environ.get("WRING_ENV", ROOT / ".env"))
 
 
 def run_quickstart(top, *launcher):
-    command = ["run", top / "share/wring/quickstart/recipe.yaml", "--output", "out"]
+    command = ["run", top / "share/wring/quickstart/recipe.yaml", "--output", "out", "--fresh"]
     subprocess.run([*launcher, *command], cwd=top.parent, env={}, check=True, timeout=120)
     assert "model" in json.loads((top / "share/wring/recipe.schema.json").read_text())["required"]
     return json.loads((top.parent / "out/report.json").read_text())
+
+
+def on_two_ranks(top):
+    hosts = top.parent / "hosts"
+    hosts.write_text("localhost slots=2\n")
+    return [top / "bin/wring-hosts", hosts, "--mca", "pml", "ob1", "--mca", "btl", "self,sm", "--"]
 
 
 def test_cmake_installs_only_what_is_ours(tmp_path):
@@ -22,8 +28,15 @@ def test_cmake_installs_only_what_is_ours(tmp_path):
     command = [TOOLCHAIN / "bin/cmake", "--install", ROOT / "build", "--prefix", top]
     subprocess.run(command, check=True)
     installed = {str(path.relative_to(top)) for path in top.glob("*/*")}
-    assert installed == {"bin/wring", "share/wring", "share/doc"}
+    assert installed == {
+        "bin/wring",
+        "bin/wring-hosts",
+        "bin/wring-slurm",
+        "share/wring",
+        "share/doc",
+    }
     assert run_quickstart(top, top / "bin/wring")["metric"]["passed"]
+    assert run_quickstart(top, *on_two_ranks(top))["ranks"] == 2
 
 
 def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
@@ -44,4 +57,5 @@ def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
     launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
     launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
     assert run_quickstart(top, *launcher, "wring")["ranks"] == 2
+    assert run_quickstart(top, *on_two_ranks(top))["ranks"] == 2
     assert (top / "share/quickstart/recipe.yaml").exists()
