@@ -114,8 +114,21 @@ NamedTensors read_inputs(const Model& model, const fs::path& path) {
   return inputs;
 }
 
+// In a folder with one file a variable, only the usual extensions tell an earlier output from one.
+bool may_be_variable(const fs::path& file, const fs::path& folder) {
+  const fs::path extension = file.extension();
+  std::error_code absent;
+  return extension != ".onnx" && extension != ".npz" && extension != ".pdmodel" &&
+         extension != ".pdiparams" && fs::is_regular_file(file, absent) &&
+         fs::equivalent(fs::absolute(file).parent_path(), folder, absent);
+}
+
 void require_apart(const std::vector<fs::path>& inputs, const fs::path& output) {
   for (const fs::path& input : inputs) {
+    if (may_be_variable(output, input)) {
+      throw InputError("{}: the outputs would overwrite a file among the parameters; name another",
+                       output.string());
+    }
     if (std::error_code absent; fs::equivalent(input, output, absent)) {
       throw InputError("{}: the outputs would overwrite this input; name another file",
                        input.string());
@@ -123,8 +136,15 @@ void require_apart(const std::vector<fs::path>& inputs, const fs::path& output) 
   }
 }
 
+fs::path resolved(const fs::path& path) {
+  std::error_code hidden;
+  const fs::path real = fs::weakly_canonical(fs::absolute(path), hidden);
+  return hidden ? path : real;
+}
+
 // A name that is neither a folder's nor a program's is a prefix, unless `params` is given too.
 ModelFile name_output(fs::path path, const fs::path& params) {
+  if (path.empty()) throw InputError("the output's name is empty; name a file or a folder");
   if (path.extension() == ".onnx") {
     if (params.empty()) return {.path = path};
     throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
@@ -138,10 +158,22 @@ ModelFile name_output(fs::path path, const fs::path& params) {
   } else if (params.empty() && path.extension() != ".pdmodel" && path.filename() != "__model__") {
     path += ".pdmodel";
   }
-  if (path.lexically_normal() == params.lexically_normal()) {
+  if (!params.empty() && resolved(path) == resolved(params)) {
     throw InputError("{}: the program has this name too; change --output-params", path.string());
   }
   return {ModelFormat::kPaddle, path, params.empty() ? usual_params_path(path) : params};
+}
+
+void require_replaceable(const fs::path& file) {
+  std::error_code absent;
+  if (!file.has_filename() || fs::is_directory(file, absent)) {
+    throw InputError("{}: this is a folder; name a file", file.string());
+  }
+  const fs::path program = fs::path(file).replace_extension(".json");
+  if (file.extension() == ".pdiparams" && fs::exists(file, absent) && fs::exists(program, absent)) {
+    throw InputError("{}: the outputs would overwrite the parameters of {}; choose another name",
+                     file.string(), program.filename().string());
+  }
 }
 
 void make_folder_of(const fs::path& file) {
@@ -208,7 +240,9 @@ void predict(const ModelFile& file, const fs::path& input_path, const fs::path& 
 void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
   const ModelFile file = name_output(output, output_params);
   for (const fs::path& path : {file.path, file.params}) {
+    if (path.empty()) continue;
     require_apart({input.path, input.params}, path);
+    require_replaceable(path);
   }
   Model model = load_model(input, InputSizes::kFreeIfSure);
   if (file.format == ModelFormat::kOnnx) {

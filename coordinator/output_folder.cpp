@@ -78,6 +78,17 @@ void move_ready_result(const fs::path& folder) {
   fs::remove_all(ready);
 }
 
+// Nearly every Paddle model has the same file names, so they do not show whose the files are.
+void check_paddle_files_are_ours(const fs::path& folder, const ModelFile& written) {
+  if (fs::exists(folder / kReadyFolder)) return;  // a stopped run, whose report is not here yet
+  const std::vector<std::string> ours = files_in_report(folder / kReportFile);
+  for (const fs::path& name : {written.path, written.params}) {
+    if (fs::exists(folder / name) && std::ranges::count(ours, name.string()) == 0) {
+      refuse(folder / name, "no report here lists this file, and the result would overwrite it");
+    }
+  }
+}
+
 }  // namespace
 
 bool may_hold_model(const fs::path& name) {
@@ -105,6 +116,9 @@ void check_output_folder(const fs::path& folder, const ModelFile& input, const M
     if (fs::is_directory(folder / name, absent)) {
       refuse(folder / name, "this is a folder, and the result has a file of that name");
     }
+  }
+  if (written != nullptr && written->format == ModelFormat::kPaddle) {
+    check_paddle_files_are_ours(folder, *written);
   }
 
   const fs::path recipe = folder / kRecipeFile;

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <fstream>
 #include <unordered_map>
 #include <unordered_set>
@@ -10,6 +9,7 @@
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/graph/onnx/proto.h"
+#include "core/graph/output_file.h"
 
 namespace wring {
 namespace {
@@ -175,37 +175,6 @@ void restore_descriptions(const onnx::GraphProto& header, onnx::GraphProto& grap
     if (found != node_docs.end()) node.set_doc_string(found->second);
   }
 }
-
-// Takes its name only once complete. The model may still be mapped from the file that it replaces.
-class OutputFile {
- public:
-  explicit OutputFile(const fs::path& path)
-      : path_(path), partial_(path.string() + ".partial"), stream_(partial_, std::ios::binary) {
-    check();
-  }
-  ~OutputFile() {
-    std::error_code ignored;
-    fs::remove(partial_, ignored);
-  }
-
-  std::ofstream& stream() { return stream_; }
-
-  void check() const {
-    if (stream_) return;
-    throw Error("cannot write {}: {}", path_.string(), std::generic_category().message(errno));
-  }
-
-  void commit() {
-    stream_.close();
-    check();
-    fs::rename(partial_, path_);
-  }
-
- private:
-  fs::path path_;
-  fs::path partial_;
-  std::ofstream stream_;
-};
 
 int64_t next_page(int64_t offset) { return (offset + kPageSize - 1) / kPageSize * kPageSize; }
 

@@ -1,11 +1,7 @@
 #include "core/graph/paddle/save.h"
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
-
-#include "core/base/error.h"
 #include "core/graph/onnx.h"
+#include "core/graph/output_file.h"
 #include "core/graph/paddle/import.h"
 #include "core/graph/paddle/write/builder.h"
 
@@ -21,14 +17,6 @@ paddle::writing::Translation translate(Model model) {
   return paddle::writing::Builder(model).translate();
 }
 
-void write_file(const std::filesystem::path& path,
-                const std::function<void(std::ostream&)>& write) {
-  std::ofstream file(path, std::ios::binary);
-  write(file);
-  file.close();
-  if (!file) throw Error("{}: cannot write the file ({})", path.string(), std::strerror(errno));
-}
-
 }  // namespace
 
 std::filesystem::path usual_params_path(std::filesystem::path program) {
@@ -38,10 +26,14 @@ std::filesystem::path usual_params_path(std::filesystem::path program) {
 
 void save_paddle(const Model& model, const ModelFile& file) {
   const paddle::writing::Translation result = translate(model);
-  write_file(file.params,
-             [&](std::ostream& out) { paddle::write_parameters(out, result.parameters); });
-  write_file(file.path,
-             [&](std::ostream& out) { out << paddle::serialize_program(result.program); });
+  OutputFile params(file.params);
+  OutputFile program(file.path);
+  paddle::write_parameters(params.stream(), result.parameters);
+  params.close();
+  program.stream() << paddle::serialize_program(result.program);
+  program.close();
+  params.commit();
+  program.commit();
 }
 
 // A run's figures come from reading its file back.
