@@ -29,13 +29,19 @@ fs::path with_extension(fs::path path, const char* extension) {
   return path.replace_extension(extension);
 }
 
+// Paddle 1's users also named the pair `model` and `params`.
 bool is_named_as_program(const fs::path& file) {
+  if (file.filename() == "model") {
+    return is_file(file.parent_path() / "params") || is_file(file.parent_path() / "__params__");
+  }
   return file.extension() == ".pdmodel" || file.extension() == ".json" ||
          file.filename() == kOlderProgram;
 }
 
-// Where Paddle 3 has saved both forms of a program, they share their parameters.
+// Where Paddle 3 has saved both forms of a program, they share their parameters. A folder is taken
+// for a prefix only beside parameters, since a JSON file of its name may be anything.
 fs::path program_of_prefix(const fs::path& prefix) {
+  if (is_folder(prefix) && !is_file(prefix.string() + ".pdiparams")) return {};
   for (const char* extension : {".pdmodel", ".json"}) {
     if (fs::path file = prefix.string() + extension; is_file(file)) return file;
   }
@@ -46,7 +52,8 @@ fs::path program_of_prefix(const fs::path& prefix) {
 bool is_model_in_folder(const fs::path& file) {
   if (file.filename().string().starts_with('.') || !is_file(file)) return false;
   if (file.extension() != ".json") return is_named_as_program(file) || file.extension() == ".onnx";
-  return (file.stem() == "inference" || is_file(with_extension(file, ".pdiparams"))) &&
+  return (file.stem() == "inference" || file.stem() == kOlderProgram ||
+          is_file(with_extension(file, ".pdiparams"))) &&
          !is_file(with_extension(file, ".pdmodel"));
 }
 
@@ -71,11 +78,12 @@ fs::path only_model_in(const fs::path& folder) {
 // The program's folder, if no file holds them all.
 fs::path parameters_beside(const fs::path& program) {
   const fs::path folder = program.parent_path();
-  if (program.has_extension()) return with_extension(program, ".pdiparams");
+  fs::path usual = with_extension(program, ".pdiparams");
+  if (program.has_extension() && (program.stem() != kOlderProgram || is_file(usual))) return usual;
   for (const char* name : {"__params__", "params"}) {
     if (is_file(folder / name)) return folder / name;
   }
-  return folder / "";
+  return (folder.empty() ? "." : folder) / "";
 }
 
 paddle::Program read_program(const fs::path& path) {

@@ -13,7 +13,7 @@ import numpy as np
 import operator_cases
 import paddle
 from operator_cases import IS_PIR, F, data, weight
-from paddle import static
+from paddle import nn, static
 
 FOLDER = Path(__file__).parent / ("v3" if IS_PIR else "v2")
 EXECUTOR = static.Executor(paddle.CPUPlace())
@@ -34,6 +34,23 @@ def labelled():
     label = data("label", (None, 1), "int64", high=10)
     loss = F.cross_entropy(scores, label)
     return {"scores": scores, "loss": loss, "top5": paddle.metric.accuracy(scores, label, k=5)}
+
+
+class Recognizer(nn.Layer):
+    """PP-OCR's text recognizers in outline: a convolution, SVTR's attention, and CRNN's LSTM."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2D(3, 8, 3, (2, 1), 1), nn.BatchNorm2D(8), nn.Swish())
+        self.norm, self.qkv = nn.LayerNorm(8), nn.Linear(8, 24)
+        self.lstm, self.head = nn.LSTM(8, 4, direction="bidirectional"), nn.Linear(8, 5)
+
+    def forward(self, image):
+        x = F.avg_pool2d(self.stem(image), [2, 2]).flatten(2).transpose([0, 2, 1])
+        qkv = self.qkv(self.norm(x)).reshape([0, -1, 3, 2, 4]).transpose([2, 0, 3, 1, 4])
+        mixed = F.softmax((qkv[0] * 0.5).matmul(qkv[1].transpose([0, 1, 3, 2]))).matmul(qkv[2])
+        x = x + mixed.transpose([0, 2, 1, 3]).reshape([0, -1, 8])
+        return F.softmax(self.head(self.lstm(x)[0]), 2)
 
 
 def draw(spec, batch, random):
@@ -80,7 +97,7 @@ def record(folder, specs, cases):
     np.savez_compressed(folder / "cases.npz", **arrays)
 
 
-def save(name, build):
+def save(name, build, separate=False):
     folder = FOLDER / name
     shutil.rmtree(folder, ignore_errors=True)
     main, startup = static.Program(), static.Program()
@@ -90,10 +107,32 @@ def save(name, build):
         EXECUTOR.run(startup)
         feeds = [spec.variable for spec in operator_cases.INPUTS.values()]
         outputs = list(cases.values())
-        static.save_inference_model(
-            str(folder / "inference"), feeds, outputs, EXECUTOR, program=main, clip_extra=False
-        )
+        arguments = str(folder / "inference"), feeds, outputs, EXECUTOR
+        static.save_inference_model(*arguments, program=main, clip_extra=False)
+        if separate:
+            static.save_inference_model(*arguments, program=main, separate_parameters=True)
     record(folder, operator_cases.INPUTS, cases)
+    for file in folder.glob("inference.*") if separate else ():
+        file.unlink()
+
+
+def save_recognizer():
+    """From a layer, as models are published. Paddle then leaves the LSTM's dropout state out."""
+    folder, spec = (
+        FOLDER / "recognizer",
+        operator_cases.Input(None, (None, 3, 4, None), "float32", 0),
+    )
+    shutil.rmtree(folder, ignore_errors=True)
+    paddle.disable_static()
+    paddle.seed(0)
+    model = Recognizer()
+    model.eval()
+    paddle.jit.save(
+        model, str(folder / "inference"), [static.InputSpec([*spec.shape], name="image")]
+    )
+    (folder / "inference.pdiparams.info").unlink(missing_ok=True)
+    paddle.enable_static()
+    record(folder, {"image": spec}, ["scores"])
 
 
 def save_older_layouts():
@@ -135,7 +174,10 @@ def main():
     paddle.enable_static()
     models = operator_cases.FAMILIES | {"classifier": classifier, "labelled": labelled}
     jobs = {name: lambda n=name, b=build: save(n, b) for name, build in models.items()}
-    if not IS_PIR:
+    jobs["recognizer"] = save_recognizer
+    if IS_PIR:
+        jobs["separate"] = lambda: save("separate", classifier, separate=True)
+    else:
         jobs["older_layouts"] = save_older_layouts
         for name, options in {
             "quantized": {"onnx_format": True},

@@ -181,8 +181,7 @@ class Reader {
   void read_operator(const Json& op, Region& region, int depth) {
     const std::string& tag = tag_of(op);
     if (tag == "p") {
-      if (!define(op.at("O"), text_of(op.at("A").at(3))).empty())
-        variables_.back().persistable = true;
+      read_parameter(op);
     } else if (tag == "1.data") {
       read_input(op, region);
     } else if (tag == "1.fetch") {
@@ -202,6 +201,12 @@ class Reader {
     } else {
       read_computation(op, region);
     }
+  }
+
+  // OA, if present, begins with whether it is saved. A recurrent layer's dropout state is not.
+  void read_parameter(const Json& op) {
+    if (define(op.at("O"), text_of(op.at("A").at(3))).empty()) return;
+    variables_.back().persistable = !op.contains("OA") || whole_number(op.at("OA").at(0)) != 0;
   }
 
   // Buffers may be persistable inputs, which are saved with the parameters.
