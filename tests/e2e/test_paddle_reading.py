@@ -70,6 +70,17 @@ def test_an_operator_gives_what_paddle_does(computed, model, case):
         )
 
 
+@pytest.mark.parametrize("model", [model for model in MODELS if "quantizers" not in model])
+def test_what_is_read_can_be_written_back(wring, copy, tmp_path, model):
+    """Except the quantizers that find their ranges as the model runs."""
+    wring("convert", copy(model), "back/")
+    wring("predict", "back", "in.npz", "out.npz")
+    wring("predict", "model", "in.npz", "expected.npz")
+    actual = np.load(tmp_path / "out.npz")
+    for name, array in np.load(tmp_path / "expected.npz").items():
+        np.testing.assert_allclose(actual[name], array, 1e-5, 1e-5, err_msg=name, strict=True)
+
+
 def test_every_rule_has_a_case():
     sources = "".join(path.read_text() for path in (ROOT / "core/graph/paddle/import").iterdir())
     rules = re.findall(r'^    \{"(\w*)",\s+"(\w*)[\w ]*",\s+\w+[<,}]', sources, re.M)
@@ -330,6 +341,14 @@ def test_a_damaged_model_is_refused_by_name(wring, copy, model, file, damage, wo
     message = wring("inspect", "model", status=2).stderr
     assert message.count("\n") == 1
     assert not [word for word in words if word not in message], message
+
+
+def test_no_output_replaces_a_variable(wring, copy):
+    variable = copy("v2/separate") / "head.w"
+    before = variable.read_bytes()
+    for command in (["convert", "model", "net", "--output-params"], ["predict", "model", "in.npz"]):
+        assert "overwrite" in wring(*command, variable, status=2).stderr
+    assert variable.read_bytes() == before
 
 
 def test_what_is_no_single_model_is_refused(wring, copy, tmp_path):

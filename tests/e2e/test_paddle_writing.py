@@ -10,7 +10,7 @@ import pytest
 from conftest import ROOT
 from onnx import numpy_helper
 from quantized import graphs, normal, run_model, sqnr
-from writable_graphs import CASES
+from writable_graphs import CASES, IMAGE, Case
 
 
 def outputs_of(path, inputs):
@@ -41,6 +41,19 @@ def test_operators_come_back_the_same(tmp_path, wring, converted, case):
     inputs, expected = converted(case)
     wring("convert", "inference.pdmodel", "back.onnx")
     assert_same(outputs_of(tmp_path / "back.onnx", inputs), expected)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ("k = ArgMax(x)  y = OneHot<axis = 1>(k, s5, i0_1)", "only a last axis"),
+        ("k = ArgMax(x)  y = OneHot(k, s5, i1_0)", "values 0 and 1"),
+        ('y = Resize<mode = "cubic", cubic_coeff_a = -0.5>(x, , , i2_4_9_9)', "cubic_coeff_a"),
+    ],
+)
+def test_a_form_that_paddle_lacks_is_refused(tmp_path, wring, nodes, reason):
+    Case(IMAGE, nodes).save(tmp_path / "model.onnx")
+    assert reason in wring("convert", "model.onnx", "net", status=2).stderr
 
 
 @pytest.mark.skipif("PADDLE2_PYTHON" not in os.environ, reason="PADDLE2_PYTHON is not set")
@@ -156,7 +169,7 @@ def test_the_report_describes_the_file(
 
 @pytest.mark.parametrize(
     ("target", "highest", "pairs"),
-    [("paddle", 127, 6), ("paddle-onednn", 63, 6), ("paddle-tensorrt", 127, 6)],
+    [("paddle", 127, 6), ("paddle-onednn", 63, 7), ("paddle-tensorrt", 127, 6)],
 )
 def test_targets_are_symmetric_with_float_biases(
     compress, read_back, resnet, target, highest, pairs
@@ -172,6 +185,8 @@ def test_targets_are_symmetric_with_float_biases(
         n.op_type == "Add" and set(n.input) & set(dequantizers) for n in graph.node
     )
     assert quantizes_skip == (target != "paddle")
+    (pool,) = (node for node in graph.node if node.op_type == "GlobalAveragePool")
+    assert (pool.input[0] in dequantizers) == (target == "paddle-onednn")
 
 
 def test_both_branches_are_quantized(compress, read_back, gated):
@@ -288,3 +303,52 @@ def test_half_precision_is_widened_inside(tmp_path, wring, write_model):
     )
     x = normal(3, 4).astype(np.float16)
     np.testing.assert_allclose(run_model(tmp_path / "back.onnx", {"x": x})[0], x @ weights, 2e-3)
+
+
+def test_a_run_keeps_a_model_that_it_did_not_write(tmp_path, wring, compress, resnet):
+    model, inputs = resnet
+    wring("convert", model, "out/")
+    before = (tmp_path / "out/inference.pdiparams").read_bytes()
+    steps = [{"distill": {"teacher": "out", "iterations": 1}}]
+    assert "no report here lists this file" in compress(model, inputs, steps, status=2)
+    assert (tmp_path / "out/inference.pdiparams").read_bytes() == before
+
+
+def test_convert_keeps_the_parameters_of_a_json_program(tmp_path, wring, resnet):
+    for name in ("net.json", "net.pdiparams"):
+        (tmp_path / name).write_text("kept")
+    assert "parameters of net.json" in wring("convert", resnet[0], "net", status=2).stderr
+    assert (tmp_path / "net.pdiparams").read_text() == "kept"
+
+
+def test_a_failed_conversion_keeps_the_earlier_files(tmp_path, wring, resnet):
+    for name in ("net.pdmodel", "net.pdiparams"):
+        (tmp_path / name).write_text("kept")
+    (tmp_path / "net.pdmodel.partial").symlink_to("/dev/full")
+    assert "No space left" in wring("convert", resnet[0], "net", status=1).stderr
+    assert [path.read_text() for path in tmp_path.glob("net.*")] == ["kept", "kept"]
+
+
+def test_convert_needs_files_of_two_names(tmp_path, wring, resnet):
+    (tmp_path / "folder.onnx").mkdir()
+    for arguments, reason in [
+        (["out/", "--output-params", tmp_path / "out/inference.pdmodel"], "this name too"),
+        (["out/net", "--output-params", "out/"], "is a folder"),
+        (["out/net", "--output-params", "folder.onnx"], "is a folder"),
+        (["folder.onnx"], "is a folder"),
+        ([""], "is empty"),
+    ]:
+        assert reason in wring("convert", resnet[0], *arguments, status=2).stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_json_file_does_not_hide_the_folder_of_its_name(tmp_path, wring, resnet):
+    wring("convert", resnet[0], "net/")
+    (tmp_path / "net.json").write_text('{"classes": 10}')
+    assert "net/inference.pdmodel" in wring("inspect", "net").stdout
+
+
+def test_a_pair_named_model_and_params_is_found(wring, resnet):
+    wring("convert", resnet[0], "net/model", "--output-params", "net/params")
+    for path in ("net", "net/model"):
+        assert "net/model" in wring("inspect", path).stdout

@@ -81,6 +81,15 @@ CASES = {
         """n = Cast<to = 7>(x)  y1 = Div(n, s3)  y2 = Mod(n, s3)  y3 = Neg(n)  y4 = Clip(n, sn1, s2)
         y5 = CastLike(n, x)  m = Cast<to = 6>(x)  y6 = ReduceSum(m, i1)""",
     ),
+    "rounding": Case(
+        IMAGE, "y1 = Round(x)  f = Floor(x)  h = Add(f, half)  y2 = Round(h)", {"half": 0.5}
+    ),
+    "one_hot": Case(
+        IMAGE,
+        """k = ArgMax<axis = 1, keepdims = 0>(x)  y1 = OneHot(k, s5, bits)
+        y2 = OneHot<axis = 3>(k, s4, i0_1)""",
+        {"bits": [0, 1]},
+    ),
     "tests": Case(
         MATRIX,
         each("{}(x, c)", "Equal Greater GreaterOrEqual Less LessOrEqual")
@@ -136,7 +145,8 @@ CASES = {
     "pieces": Case(
         IMAGE,
         """y1, y2 = Split<axis = -1>(x, i2_3)  y3, y4 = Split<axis = 3, num_outputs = 2>(x)
-        y5 = Concat<axis = -1>(y2, x, y1)""",
+        y5 = Concat<axis = -1>(y2, x, y1)  n = Shape<end = 1>(x)  rest = Sub(i6, n)
+        s = Concat<axis = 0>(n, rest)  a, b = Split<axis = 2>(x, s)  y6 = Concat<axis = 2>(b, a)""",
         opset=18,
     ),
     "slices": Case(
@@ -223,6 +233,8 @@ CASES = {
         n = Shape<end = 2>(x)  s = Concat<axis = 0>(n, i9_7)  y5 = Resize<mode = "linear">(x, , , s)
         y6 = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(
             x, , part)
+        y7 = Resize<mode = "cubic">(x, , whole)
+        y8 = Resize<mode = "cubic", coordinate_transformation_mode = "align_corners">(x, , , s)
         """,
         {"whole": [1, 1, 2, 3], "part": [1, 1, 1.5, 2]},
     ),

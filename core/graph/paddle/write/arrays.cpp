@@ -127,7 +127,8 @@ Values write_split(Builder& builder) {
   const Value x = builder.input(0);
   const int64_t axis = from_front(builder.node().integer("axis", 0), x);
   const int64_t parts = std::ssize(builder.node().outputs);
-  Shape sections = builder.integers(1, "sizes");
+  const bool is_computed = builder.has_input(1) && builder.constant(1) == nullptr;
+  Shape sections = is_computed ? Shape(parts, -1) : builder.integers(1, "sizes");
   if (const int64_t size = size_along(builder, 0, axis); sections.empty() && size > 0) {
     sections.assign(parts, (size + parts - 1) / parts);
     sections.back() = size - sections.front() * (parts - 1);
@@ -137,6 +138,12 @@ Values write_split(Builder& builder) {
             {{"axis", narrow(axis)},
              {"sections", narrow(sections)},
              {"num", sections.empty() ? narrow(parts) : 0}}};
+  if (is_computed) {
+    const Value all = sizes(builder, 1);
+    for (int64_t i = 0; i < parts; ++i) {
+      call.inputs.emplace_back("SectionsTensorList", sliced(builder, all, 0, i, i + 1));
+    }
+  }
   Values results;
   for (int64_t i = 0; i < parts; ++i) {
     call.other_results.emplace_back("Out",
@@ -328,6 +335,23 @@ Values write_top_k(Builder& builder) {
   return {builder.emit(call, x.dtype, x.rank), indices};
 }
 
+Values write_one_hot(Builder& builder) {
+  const Value indices = converted(builder, builder.input(0), DType::kInt64);
+  const int64_t rank = known_rank(indices) + 1;
+  if (normalize_axis(builder.node().integer("axis", -1), rank) != rank - 1) {
+    throw InputError("can add only a last axis");
+  }
+  const Tensor* values = builder.constant(2);
+  if (values == nullptr || values->to_vector<double>() != std::vector<double>{0, 1}) {
+    throw InputError("needs the constant values 0 and 1");
+  }
+  const Call call{"one_hot_v2",
+                  {{"X", indices}},
+                  {{"depth", narrow(builder.integers(1, "depth").at(0))},
+                   {"dtype", dtype_to_paddle(DType::kFloat32)}}};
+  return {converted(builder, builder.emit(call, DType::kFloat32, rank), values->dtype())};
+}
+
 // pad3d, which alone has these modes, pads the last three of five axes and lists the last first.
 Value pad_from_content(Builder& builder, const Value& x, const Shape& pairs,
                        const std::string& mode) {
@@ -397,6 +421,7 @@ Definitions array_definitions() {
       {"Gather", write_gather, {"axis"}},
       {"GatherElements", write_gather_elements, {"axis"}},
       {"GatherND", write_gather_nd, {"batch_dims"}},
+      {"OneHot", write_one_hot, {"axis"}},
       {"Pad", write_pad, {"mode"}},
       {"RandomNormalLike", write_random_normal_like, {"mean", "scale"}},
       {"Range", write_range},

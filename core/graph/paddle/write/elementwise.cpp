@@ -138,6 +138,20 @@ Values write_dropout(Builder& builder) {
 
 Values write_neg(Builder& builder) { return {affine(builder, builder.input(0), -1, 0)}; }
 
+// Paddle's releases disagree on halves, so its own `round` will not do. A half goes up from an odd
+// floor.
+Values write_round(Builder& builder) {
+  const Value x = builder.input(0);
+  const auto fraction = [&](const Value& number) {
+    return binary(builder, "elementwise_sub", number, unary(builder, "floor", number));
+  };
+  const Value floor = unary(builder, "floor", x);
+  const Value oddness = fraction(affine(builder, floor, 0.5F, 0));
+  const Value side = unary(builder, "sign", affine(builder, fraction(x), -1, 0.5F));
+  const Value goes_up = binary(builder, "greater_than", oddness, side);
+  return {binary(builder, "elementwise_add", floor, converted(builder, goes_up, x.dtype))};
+}
+
 Values write_is_nan(Builder& builder) {
   const Value x = builder.input(0);
   return {builder.emit({"isnan_v2", {{"X", x}}}, DType::kBool, x.rank)};
@@ -300,6 +314,7 @@ Definitions elementwise_definitions() {
       {"PRelu", write_prelu},
       {"ReduceL1", write_reduce_l1, {"keepdims", "noop_with_empty_axes"}},
       {"ReduceL2", write_reduce_l2, {"keepdims", "noop_with_empty_axes"}},
+      {"Round", write_round},
       {"Where", write_where},
   };
 }

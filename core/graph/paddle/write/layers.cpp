@@ -287,14 +287,19 @@ Call interpolation(const Node& node, const std::vector<float>& scales) {
                               (!is_nearest || node.text("nearest_mode", "") == "round_prefer_ceil");
   const bool is_centred = rule == "half_pixel" || rule == "pytorch_half_pixel";
   const bool has_twin =
-      is_nearest ? aligns_corners || floors_positions(node, rule, scales)
-                 : mode == "linear" && (aligns_corners || is_centred || rule == "asymmetric");
+      aligns_corners || (is_nearest ? floors_positions(node, rule, scales)
+                                    : is_centred || (mode == "linear" && rule == "asymmetric"));
   if (!has_twin) throw InputError("in {} mode with {} coordinates has no translation", mode, rule);
   if (node.integer("antialias", 0) != 0 ||
       node.text("keep_aspect_ratio_policy", "stretch") != "stretch") {
     throw InputError("can neither antialias nor keep the aspect ratio");
   }
-  const std::string method = is_nearest ? "nearest" : "bilinear";
+  constexpr float kCubicCoefficient = -0.75F;
+  if (mode == "cubic" && (node.real("cubic_coeff_a", kCubicCoefficient) != kCubicCoefficient ||
+                          node.integer("exclude_outside", 0) != 0)) {
+    throw InputError("in cubic mode needs the default cubic_coeff_a and exclude_outside");
+  }
+  const std::string method = is_nearest ? mode : "bi" + mode;
   return {method + "_interp_v2",
           {},
           {{"interp_method", method},
