@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import paddle_seeds
 
 
 def npy():
@@ -38,14 +39,7 @@ def lists():
     yield b'3label\r"1"\r2\r'
 
 
-def paddle():
-    for params in sorted((Path(__file__).parents[1] / "e2e/paddle").glob("*/*/*.pdiparams")):
-        for program in (params.with_suffix(".pdmodel"), params.with_suffix(".json")):
-            if program.exists():
-                yield program.read_bytes() + b"=PARAMS=" + params.read_bytes()
-
-
 if __name__ == "__main__":
-    seeds = {"npy": npy, "idx": idx, "list": lists, "paddle": paddle}[sys.argv[1]]
+    seeds = {"npy": npy, "idx": idx, "list": lists, "paddle": paddle_seeds.pieces}[sys.argv[1]]
     for number, seed in enumerate(seeds()):
         (Path(sys.argv[2]) / f"seed-{number}").write_bytes(seed)
