@@ -8,6 +8,8 @@
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <mutex>
 
 #include "worker/communicator.h"
@@ -16,6 +18,20 @@ namespace wring {
 namespace {
 
 std::atomic<void (*)()> job_abort = nullptr;
+
+void kill_descendants(pid_t process) {
+  std::error_code failure;
+  const std::string threads = "/proc/" + std::to_string(process) + "/task";
+  for (std::filesystem::directory_iterator thread(threads, failure), end; thread != end;
+       thread.increment(failure)) {
+    std::ifstream children(thread->path() / "children");
+    for (pid_t child = 0; children >> child;) {
+      kill(child, SIGSTOP);  // so that it starts no more
+      kill_descendants(child);
+      kill(child, SIGKILL);
+    }
+  }
+}
 
 }  // namespace
 
@@ -36,11 +52,9 @@ void end_job(const std::string& message) {
   // Another thread may hold the lock of `stderr`.
   const std::string line = "error: " + message + "\n";
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
-  // mpirun gives a rank a process group, but leaves the child programs of one that ends by itself.
-  if (started_by_launcher() && getpgrp() == getpid()) {
-    std::signal(SIGTERM, SIG_IGN);
-    killpg(getpid(), SIGTERM);
-  }
+  // A launcher leaves the programs of a rank that ends by itself. Without a launcher, a child may
+  // be the shell's `2> >(tee log)`.
+  if (started_by_launcher()) kill_descendants(getpid());
   if (const auto abort = job_abort.load()) abort();
   std::_Exit(EXIT_FAILURE);
 }
