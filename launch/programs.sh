@@ -18,6 +18,8 @@ else
   wring=$prefix/bin/wring
   mpirun=$prefix/bin/mpirun
   [[ -x $mpirun ]] || mpirun=$(<"$launchers/mpirun-of-build")
+  # Under srun, nothing else tells the package's Open MPI where it was unpacked.
+  [[ ! -x $prefix/libexec/mpirun ]] || export OPAL_PREFIX=$prefix PMIX_PREFIX=$prefix
 fi
 [[ -x $mpirun ]] || mpirun=mpirun
 mpirun=${WRING_MPIRUN:-$mpirun}

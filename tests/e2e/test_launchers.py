@@ -146,6 +146,14 @@ def test_the_warning_of_the_time_limit_reaches_the_rank(cluster, on_signal):
     assert cluster.requeued()
 
 
+def test_a_job_that_keeps_failing_at_the_warning_is_given_up(cluster):
+    job, _ = cluster.start_waiting("slurm", "run", ON_SIGNAL=1, SLURM_RESTART_COUNT=5)
+    job.send_signal(signal.SIGUSR1)
+    job.communicate(timeout=60)
+    assert job.returncode == 1
+    assert not cluster.requeued()
+
+
 def test_the_sigterm_of_a_preemption_asks_for_a_checkpoint(cluster):
     job, task = cluster.start_waiting("slurm", "run")
     rank = int(Path(f"/proc/{task}/task/{task}/children").read_text())
