@@ -236,7 +236,8 @@ std::string_view take_bytes(std::string_view& bytes, uint64_t count) {
 template <typename Number>
 Number take_number(std::string_view& bytes) {
   Number number{};
-  std::memcpy(&number, take_bytes(bytes, sizeof number).data(), sizeof number);
+  const std::string_view taken = take_bytes(bytes, sizeof number);
+  std::memcpy(&number, taken.data(), taken.size());
   return number;
 }
 

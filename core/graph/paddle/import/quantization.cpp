@@ -205,7 +205,7 @@ constexpr Rule kRules[] = {
 };
 
 template <typename T>
-T attribute_of(const Operator& op, const std::string& name, T fallback) {
+T attribute_of(const Operator& op, const std::string& name, const T& fallback) {
   const auto found = op.attributes.find(name);
   const T* value = found == op.attributes.end() ? nullptr : std::get_if<T>(&found->second);
   return value == nullptr ? fallback : *value;

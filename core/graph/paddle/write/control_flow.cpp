@@ -40,7 +40,7 @@ Values write_loop(Builder& builder) {
   const Graph& body = node.subgraphs.front();
   if (body.outputs.size() + 1 != body.inputs.size()) throw InputError("has scan outputs");
   const auto goes_on = [&](const Value& count, const Value& condition) {
-    const Value wanted = reshaped(builder, condition, {});
+    Value wanted = reshaped(builder, condition, {});
     if (!builder.has_input(0)) return wanted;
     const Value most = reshaped(builder, builder.input(0), {});
     return binary(builder, "logical_and", wanted, binary(builder, "less_than", count, most));

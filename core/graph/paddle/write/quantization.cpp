@@ -138,7 +138,7 @@ Values write_quantize(Builder& builder) {
 Values write_dequantize(Builder& builder) {
   const Node& node = builder.node();
   const Grid grid = grid_of(node, builder.index());
-  const Tensor stored = constant_codes(node, builder.index());
+  Tensor stored = constant_codes(node, builder.index());
   if (!stored.defined()) {
     const std::optional<Value> paired = write_pair(builder, grid);
     return {paired ? *paired : multiply_by_scales(builder, builder.input(0), grid)};
