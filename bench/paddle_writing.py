@@ -66,7 +66,9 @@ def measure(named: Path, wring: Wring, results: Results) -> None:
     else:
         reference = floats(run_in_paddle(model, evaluation))
 
-    prune = {"prune": {"ratio": 0.25, "criterion": "l2", "repair": False}}
+    prune: Recipe = {"prune": {"ratio": 0.25, "criterion": "l2", "repair": False}}
+    if named.name == "conditional":  # its channels all reach a branch, and so stay whole
+        prune = {"sparsify": {"ratio": 0.25}}
     quantize: Recipe = {"quantize": {}}
     runs: dict[str, Recipe] = {"quantized": {"steps": [quantize]}, "pruned": {"steps": [prune]}}
     if named.name == "ppocr_cls":
