@@ -15,6 +15,7 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
+find_package(cereal REQUIRED)
 find_package(CLI11 REQUIRED)
 find_package(dnnl 3.1 REQUIRED)
 find_package(Eigen3 REQUIRED)
@@ -34,6 +35,7 @@ find_package(Threads REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
@@ -44,7 +46,7 @@ target_include_directories(paddle_proto SYSTEM PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(paddle_proto PUBLIC protobuf::libprotobuf)
 
 # Lowest first. A folder may include only the folders that it USES, and theirs.
-wring_layer(core/base PUBLIC fmt::fmt PRIVATE spdlog::spdlog)
+wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog)
 wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
 wring_layer(core/graph USES core/tensor
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
@@ -59,7 +61,8 @@ wring_layer(search USES core/base)
 wring_layer(worker USES core/runtime core/data core/stats PRIVATE MPI::MPI_CXX Threads::Threads)
 wring_layer(compression USES distill prune quant search worker PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
 wring_layer(coordinator USES compression
-  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
+  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog
+  PkgConfig::xxhash)
 
 # These let the compiler vectorize selects, square roots and rounding; no result changes.
 set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES

@@ -12,6 +12,7 @@
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "worker/resumable.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -79,14 +80,21 @@ class Rounds {
   std::vector<LayerSolution> solve() && {
     while (solutions_.size() < layers_.size()) {
       const auto rest = std::span(layers_).subspan(solutions_.size());
-      solve_round(rest.first(std::min<size_t>(options_.layers_per_round, rest.size())));
+      const auto round = rest.first(std::min<size_t>(options_.layers_per_round, rest.size()));
+      // As a whole, so that the journal does not keep the moments.
+      const std::vector<Result> results = recall(context_.worker.journal(), "a round of solving",
+                                                 [&] { return solve_round(round); });
+      for (size_t layer = 0; layer < round.size(); ++layer) adopt(round[layer], results[layer]);
     }
     remove_unused(model_);
     return std::move(solutions_);
   }
 
  private:
-  void solve_round(std::span<const SolvableLayer> round) {
+  // The solver's tensors and the bias's shift; and whether the layer had any input to go by.
+  using Result = std::pair<Tensors, bool>;
+
+  std::vector<Result> solve_round(std::span<const SolvableLayer> round) {
     const size_t done = solutions_.size();
     log_info(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
                          layers_.size()));
@@ -114,15 +122,16 @@ class Rounds {
           result.push_back(problem.bias_shift(result.front()));
           return result;
         });
+    std::vector<Result> by_layer;
+    by_layer.reserve(round.size());
     for (size_t layer = 0; layer < round.size(); ++layer) {
-      adopt(round[layer], join_outputs(layer, tasks, results));
-      if (moments[layer].rows > 0) continue;
-      solutions_.back().failure =
-          "the calibration data gave it no input, or one that is not finite";
+      by_layer.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows > 0);
     }
+    return by_layer;
   }
 
-  void adopt(const SolvableLayer& layer, const Tensors& result) {
+  void adopt(const SolvableLayer& layer, const Result& solved) {
+    const auto& [result, had_input] = solved;
     const Tensor weight = matrix_of(layer).weight(cast(result.front(), layer.weight.dtype()));
     set_constant_input(working_, layer.node.name, 1, weight);
     if (const auto& bias = layer.bias) {
@@ -132,6 +141,8 @@ class Rounds {
       }
     }
     solutions_.push_back({weight, {result.begin() + 1, result.end() - 1}});
+    if (had_input) return;
+    solutions_.back().failure = "the calibration data gave it no input, or one that is not finite";
   }
 
   Model& model_;

@@ -14,6 +14,7 @@ struct NamedStep {
   std::string kind;
   std::string name;
   std::unique_ptr<Step> step;
+  std::optional<Settings> settings;  // if it is from a recipe
 };
 
 struct StepRecord {
@@ -21,6 +22,7 @@ struct StepRecord {
   std::string name;
   double seconds = 0;
   StepOutcome outcome;
+  bool is_reused = false;  // from an earlier run's checkpoint
 };
 
 // Checks every step against the model that it will meet, with no data, and leaves `model` with the

@@ -9,6 +9,7 @@
 #include "core/graph/mask.h"
 #include "core/runtime/cost.h"
 #include "prune/repair.h"
+#include "worker/resumable.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -108,8 +109,10 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
   Model current = model;  // as the cut model will be, up to the layers that are not yet refitted
   for (size_t at = 0; at < plan.stages.size(); ++at) {
     const Stage& stage = plan.stages[at];
-    const std::vector<Tensors> solutions =
-        solve_stage(stage, current, original, random_bits(options.seed, at), data, worker);
+    // As a whole, so that the journal does not keep the moments.
+    const std::vector<Tensors> solutions = recall(worker.journal(), "a stage of repair", [&] {
+      return solve_stage(stage, current, original, random_bits(options.seed, at), data, worker);
+    });
     for (size_t fit = 0; fit < stage.size(); ++fit) {
       RepairedLayer& layer =
           *std::ranges::find(plan.layers, stage[fit].layer(), &RepairedLayer::name);

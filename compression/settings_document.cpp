@@ -131,16 +131,6 @@ void mark_asked(SettingsValue& value) {
   for (SettingsValue& child : value.children) mark_asked(child);
 }
 
-void find_paths(const SettingsValue& value, std::vector<std::filesystem::path>& paths) {
-  if (value.questions.has(Questions::kPath)) paths.emplace_back(*value.filled_scalar);
-  for (const std::string& word : value.filled_list.value_or(std::vector<std::string>())) {
-    std::error_code no_path;
-    if (word.starts_with('/') && std::filesystem::is_regular_file(word, no_path))
-      paths.emplace_back(word);
-  }
-  for (const SettingsValue& child : value.children) find_paths(child, paths);
-}
-
 // The keys that nobody asked for, but not those below them. A top-level key may exist only to hold
 // an anchor.
 void find_unread(const SettingsValue& value, std::vector<const SettingsValue*>& unread) {
@@ -286,14 +276,10 @@ void SettingsDocument::read(const std::function<void(const Settings&)>& reader) 
   if (!unread.empty()) reject(*unread.front(), remedy_for(*unread.front()));
 }
 
-std::vector<std::filesystem::path> SettingsDocument::paths() const {
-  std::vector<std::filesystem::path> paths;
-  find_paths(*root_, paths);
-  return paths;
-}
-
 std::string SettingsDocument::filled_in() const { return emit_yaml(*root_); }
 
-std::string SettingsDocument::filled_in(const Settings& part) { return emit_yaml(*part.value_); }
+std::string SettingsDocument::filled_in(const Settings& part, const NamePath& name_path) {
+  return emit_yaml(*part.value_, name_path);
+}
 
 }  // namespace wring

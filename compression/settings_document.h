@@ -42,12 +42,11 @@ class SettingsDocument {
   // that is plainly misspelt is reported instead, as the likely cause.
   void read(const std::function<void(const Settings&)>& reader);
 
-  // After read(): every value that was read as a path, and the files that a command names.
-  std::vector<std::filesystem::path> paths() const;
   // After read(): YAML that reads the same from any folder, whatever the defaults become.
   std::string filled_in() const;
-  // The same of one value, as far as it has been read.
-  static std::string filled_in(const Settings& part);
+  // The same of one value, as far as it has been read. `name_path` may give the text of paths.
+  using NamePath = std::function<std::string(const std::filesystem::path&)>;
+  static std::string filled_in(const Settings& part, const NamePath& name_path = {});
 
   // A JSON Schema that allows the keys and values which `reader` asks for. It explores outwards
   // from `starts`, which must hold any key that the reader finds by keys() and does not treat as

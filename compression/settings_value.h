@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
@@ -92,6 +93,8 @@ struct SettingsValue {
 void parse_yaml(const std::string& text, SettingsValue& value);
 
 // What was read, with the defaults that were taken.
-std::string emit_yaml(const SettingsValue& root);
+std::string emit_yaml(
+    const SettingsValue& root,
+    const std::function<std::string(const std::filesystem::path&)>& name_path = {});
 
 }  // namespace wring

@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "core/tensor/layout.h"
+#include "worker/resumable.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -49,12 +50,14 @@ StatsByTensor SharedStatistics::collect(Worker& worker, const Model& model, cons
                                         std::vector<StatsRequest> requests) {
   const auto start = std::chrono::steady_clock::now();
   const size_t key = fingerprint(model, requests);
-  if (!by_fingerprint_.contains(key)) {
-    // The one figure that some calibrators need and others do not.
-    for (StatsRequest& request : requests) request.sample_extremes = true;
-    by_fingerprint_.emplace(key, worker.collect(model, data, requests));
-  }
-  StatsByTensor stats = by_fingerprint_.at(key);
+  // The one figure that some calibrators need and others do not.
+  for (StatsRequest& request : requests) request.sample_extremes = true;
+  // A resumed job has none of the passes, but must find the same entries in its journal.
+  StatsByTensor stats = recall(worker.journal(), "shared statistics", [&] {
+    return by_fingerprint_.contains(key) ? by_fingerprint_.at(key)
+                                         : worker.collect(model, data, requests);
+  });
+  by_fingerprint_.try_emplace(key, stats);
   seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return stats;
 }

@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -23,32 +25,12 @@ using Json = nlohmann::ordered_json;
 constexpr const char* kCaseFile = "case.json";
 constexpr int kCaseFormat = 1;
 
-// The size and time of a file, or of each file below a folder, in any order.
-size_t stamp_of(const fs::path& path) {
-  std::error_code absent;
-  const auto stamp = [&](const fs::path& file) {
-    return std::hash<std::string>()(
-        fmt::format("{} {} {}", file.string(), fs::file_size(file, absent),
-                    fs::last_write_time(file, absent).time_since_epoch().count()));
-  };
-  size_t total = stamp(path);
-  for (fs::recursive_directory_iterator entry(path, absent), end; entry != end;
-       entry.increment(absent)) {
-    total += stamp(entry->path());
-  }
-  return total;
-}
-
 // Which cases an earlier run has finished. For rank 0.
 class CaseRecords {
  public:
-  std::string fingerprint(const Matrix& matrix, const CaseRecipe& read) {
-    std::string all =
-        fmt::format("{} {} {}", program_, matrix.times_kernels, read.recipe.filled_in);
-    for (const fs::path& input : read.inputs) {
-      if (!stamps_.contains(input)) stamps_[input] = stamp_of(input);
-      all += fmt::format(" {}", stamps_.at(input));
-    }
+  std::string fingerprint(const Matrix& matrix, Job& job) const {
+    const std::string all = fmt::format("{} {} {} {}", program_, matrix.times_kernels,
+                                        job.recipe.filled_in, job.dependencies());
     return fmt::format("{:016x}", std::hash<std::string>()(all));
   }
 
@@ -72,7 +54,6 @@ class CaseRecords {
 
  private:
   size_t program_ = std::hash<std::string_view>()(MappedFile("/proc/self/exe").bytes());
-  std::map<fs::path, size_t> stamps_;
 };
 
 // A collective. If `work` throws on any rank, gives every rank the case's row.
@@ -98,15 +79,17 @@ class Bench {
   // A collective, whose result is rank 0's.
   CaseRow settle(const Case& entry) {
     CaseRecipe read = read_case(matrix_, entry);
-    const fs::path folder = read.recipe.output;
-    const std::string fingerprint = records_ ? records_->fingerprint(matrix_, read) : "";
+    const Stopwatch whole;
+    Job job(team_, std::move(read.recipe));
+    const fs::path folder = job.recipe.output;
+    const std::string fingerprint = records_ ? records_->fingerprint(matrix_, job) : "";
     CaseRow row = records_ && !is_fresh_ ? CaseRecords::find(folder, fingerprint) : CaseRow();
     if (team_.broadcast(row.is_null() ? "" : "finished") == "finished") {
       log_info("an earlier run finished it");
       return row;
     }
     if (std::error_code absent; records_) fs::remove(folder / kCaseFile, absent);
-    row = run(entry, std::move(read));
+    row = run(entry, read, job, whole);
     if (records_ && row["exit_status"] != ExitStatus::kFailed) {
       CaseRecords::keep(folder, fingerprint, row);
     }
@@ -121,15 +104,15 @@ class Bench {
     std::map<int, std::optional<KernelSpeed>> speed_by_threads;
   };
 
-  CaseRow run(const Case& entry, CaseRecipe read) {
+  CaseRow run(const Case& entry, const CaseRecipe& read, Job& job, const Stopwatch& whole) {
     if (std::exchange(model_, entry.model) != entry.model) statistics_.clear();
     if (original_.key != read.evaluation_key) original_ = {read.evaluation_key};
     SharedStatistics& statistics = statistics_[read.calibration_key];
     CaseExtras extras{.calibration_passes = -statistics.passes(),
                       .calibration_seconds = -statistics.seconds()};
 
-    const Stopwatch whole;
-    Job job(team_, std::move(read.recipe));
+    job.is_fresh = is_fresh_;
+    job.keeps_steps = false;  // another build must run them again
     job.statistics = &statistics;
     job.baseline = &original_.baseline;
     const Report report = run_job(job, whole);
@@ -188,7 +171,7 @@ ExitStatus run_matrix(Team& team, const RecipeArguments& arguments) {
   Bench bench(team, matrix, arguments.is_fresh);
   CaseRow rows = CaseRow::array();
   for (const Case& entry : matrix.cases) {
-    take_log_transcript();
+    clear_log_transcript();
     log_info(fmt::format("case {} of {}: {}", rows.size() + 1, matrix.cases.size(), entry.name()));
     CaseRow row;
     const CaseRow failure = row_if_it_fails(team, entry, [&] { row = bench.settle(entry); });

@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "coordinator/commands.h"
+#include "coordinator/interrupt.h"
 #include "coordinator/logging.h"
 #include "coordinator/recipe.h"
 #include "core/base/error.h"
@@ -96,7 +97,9 @@ void add_commands(CLI::App& app, Arguments& arguments) {
 
 Arguments parse_arguments(int argc, const char* const* argv) {
   CLI::App app("Compresses a trained model, on as many MPI ranks as it is given.", "wring");
-  app.footer("Exit status: 0 done, 1 failure while running, 2 bad input, 3 a gate was missed.");
+  app.footer(
+      "Exit status: 0 done, 1 failure while running, 2 bad input, 3 a gate was missed,\n"
+      "75 interrupted and checkpointed.");
   app.set_version_flag("--version", describe_version, "Print the version, devices and libraries");
   app.require_subcommand(1);
   Arguments arguments;
@@ -142,6 +145,7 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
 }  // namespace
 
 ExitStatus run_command_line(int argc, const char* const* argv) {
+  defer_interrupts();
   // It outlives the error message: mpirun stops every rank once one has left with a bad status.
   std::unique_ptr<Team> team;
   try {

@@ -10,7 +10,13 @@ namespace wring {
 class Team;
 struct ModelFile;
 
-enum class ExitStatus : uint8_t { kDone = 0, kFailed = 1, kBadInput = 2, kGateMissed = 3 };
+enum class ExitStatus : uint8_t {
+  kDone = 0,
+  kFailed = 1,
+  kBadInput = 2,
+  kGateMissed = 3,
+  kInterrupted = 75
+};
 
 // Reads the command line and does what it says, on every rank. Rank 0 prints any error.
 ExitStatus run_command_line(int argc, const char* const* argv);

@@ -6,6 +6,7 @@
 #include "coordinator/format.h"
 #include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
+#include "coordinator/progress.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
@@ -255,9 +256,9 @@ Job::Job(Team& job_team, Recipe job_recipe)
     : team(job_team),
       recipe(std::move(job_recipe)),
       threads(recipe.threads ? *recipe.threads : team.share_of_cores()),
-      scheduler(team.rank(), team.size()),
       hardware(set_up_hardware(team, recipe.hardware)),
-      worker(team, scheduler, hardware.choice.device(), threads) {
+      worker(team, hardware.choice.device(), threads,
+             team.is_coordinator() ? announce_pass : AnnouncePass()) {
   if (team.is_coordinator()) {
     check_output_folder(recipe.output, recipe.model,
                         recipe.steps.empty() ? nullptr : &recipe.output_files);
@@ -278,6 +279,11 @@ Job::Job(Team& job_team, Recipe job_recipe)
 StepContext Job::step_context() {
   return {worker,       *recipe.target, calibration.get(), recipe.seed,    train.get(), tune.get(),
           tune_metrics, &model,         scoring.get(),     scoring_metric, statistics};
+}
+
+const std::vector<Dependencies>& Job::dependencies() {
+  if (dependencies_.empty()) dependencies_ = find_dependencies(*this);
+  return dependencies_;
 }
 
 std::string describe_plan(const Job& job) {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/dependencies.h"
 #include "coordinator/recipe.h"
-#include "coordinator/scheduler.h"
 #include "coordinator/trial.h"
 #include "core/data/training_data.h"
 #include "worker/worker.h"
@@ -25,11 +25,12 @@ struct Job {
 
   // It refers to the job, whose `model` is the original.
   StepContext step_context();
+  // As find_dependencies(), which it calls only once.
+  const std::vector<Dependencies>& dependencies();
 
   Team& team;
   Recipe recipe;
   int threads;
-  RoundRobinScheduler scheduler;
   Hardware hardware;
   Worker worker;
 
@@ -48,6 +49,12 @@ struct Job {
   // What other jobs on the same model and data compute too; null for a job by itself.
   SharedStatistics* statistics = nullptr;
   SharedBaseline* baseline = nullptr;
+
+  bool is_fresh = false;    // it discards the output folder's checkpoints
+  bool keeps_steps = true;  // their checkpoints outlast the run
+
+ private:
+  std::vector<Dependencies> dependencies_;
 };
 
 // What `wring check` prints.

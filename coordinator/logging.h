@@ -8,7 +8,9 @@ namespace wring {
 // elsewhere.
 void start_logging(bool is_coordinator);
 
-// Everything logged so far, with times and debug lines. No other thread may be logging.
-std::string take_log_transcript();
+// Every line since the start or the last clearing, with its time, after the earlier log.
+std::string log_transcript();
+void set_earlier_log(std::string log);
+void clear_log_transcript();
 
 }  // namespace wring

@@ -187,10 +187,6 @@ CaseRecipe read_case(const Matrix& matrix, const Case& entry) {
     result.calibration_key = key_of_split(keys, "calibration");
     result.evaluation_key = key_of_split(keys, "eval");
   });
-  result.inputs = document.paths();
-  std::erase(result.inputs, result.recipe.output);
-  // A Paddle model may be named by a prefix, which is no file.
-  result.inputs.insert(result.inputs.end(), {result.recipe.model.path, result.recipe.model.params});
   return result;
 }
 

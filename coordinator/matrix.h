@@ -36,7 +36,6 @@ struct CaseRecipe {
   // Equal for cases that show one model the same calibration batches; and the same for evaluation.
   std::string calibration_key;
   std::string evaluation_key;
-  std::vector<std::filesystem::path> inputs;  // the files and folders that it names
 };
 
 // Throws InputError.

@@ -49,14 +49,6 @@ std::vector<std::string> names_in(const fs::path& folder) {
   return names;
 }
 
-void sync_to_disk(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  // EINVAL: this file system does not sync folders.
-  const int cause = descriptor < 0 || (fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
-  if (descriptor >= 0) close(descriptor);
-  if (cause != 0) throw Error("{}: cannot write to disk ({})", path.string(), std::strerror(cause));
-}
-
 // May be repeated after being stopped anywhere. Every old file is gone before a new one arrives.
 void move_ready_result(const fs::path& folder) {
   const fs::path ready = folder / kReadyFolder;
@@ -90,6 +82,14 @@ void check_paddle_files_are_ours(const fs::path& folder, const ModelFile& writte
 }
 
 }  // namespace
+
+void sync_to_disk(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  // EINVAL: this file system does not sync folders.
+  const int cause = descriptor < 0 || (fsync(descriptor) != 0 && errno != EINVAL) ? errno : 0;
+  if (descriptor >= 0) close(descriptor);
+  if (cause != 0) throw Error("{}: cannot write to disk ({})", path.string(), std::strerror(cause));
+}
 
 bool may_hold_model(const fs::path& name) {
   const fs::path extension = name.extension();

@@ -13,10 +13,14 @@ inline constexpr const char* kPlainRecipeFile = "plain.yaml";
 inline constexpr const char* kLogFile = "wring.log";
 inline constexpr const char* kReportFile = "report.json";
 inline constexpr const char* kReportPage = "report.html";
+inline constexpr const char* kCheckpointFolder = "checkpoints";
 
 // The first line of a filled-in recipe, which tells it from one that somebody wrote.
 inline constexpr const char* kFilledInHeader =
     "# Filled in by wring, and replaced by the next run into this folder.\n";
+
+// Of a file or a folder. Throws Error.
+void sync_to_disk(const std::filesystem::path& path);
 
 // False for the extensions that a run's other files have.
 bool may_hold_model(const std::filesystem::path& name);

@@ -52,7 +52,7 @@ std::vector<NamedStep> read_steps(const Settings& list, const Target& target) {
       }
       given_names.push_back(name);
     }
-    steps.push_back({kind, name, make_step(kind, options, target)});
+    steps.push_back({kind, name, make_step(kind, options, target), options});
   }
   return steps;
 }
@@ -65,6 +65,7 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.output_files = read_output_files(settings, recipe.model.format);
   recipe.target = &read_target(settings["target"], recipe.output_files.format);
   recipe.hardware = read_hardware_request(settings);
+  recipe.checkpoint = read_checkpoint_options(settings["checkpoint"]);
   recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer(1, kMostThreads);
   recipe.splits = read_splits(settings["data"], recipe.seed);

@@ -31,7 +31,8 @@ struct RecipeSource {
 
 struct Split {
   DatasetOptions options;
-  std::string where;  // in the recipe, for messages
+  std::string where;               // in the recipe, for messages
+  std::vector<Settings> settings;  // its own keys, and those under `data` that it may inherit
   // Of `train` only.
   bool shuffle = true;
   Augmentation augment;
@@ -47,6 +48,12 @@ struct MetricEntry {
   bool needs_data() const { return options.name != "command"; }
 };
 
+struct CheckpointOptions {
+  bool is_enabled = true;
+  double every_seconds = 600;
+  int64_t keep = 2;  // of those within a step
+};
+
 struct Recipe {
   std::string file;  // for messages
   ModelFile model;
@@ -54,6 +61,7 @@ struct Recipe {
   ModelFile output_files;  // by their names within `output`
   const Target* target = nullptr;
   HardwareRequest hardware;
+  CheckpointOptions checkpoint;
   uint64_t seed = 0;
   std::optional<int> threads;           // of each rank
   std::map<std::string, Split> splits;  // those that the recipe gives, by their keys under `data`
@@ -77,9 +85,10 @@ std::string recipe_schema();
 // same model to a folder beside the recipe's own. Empty if no step searched.
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records);
 
-// Parts of read_recipe: the values of `version` and `data`, and `evaluate` or `metrics` from the
-// top level.
+// Parts of read_recipe: the values of `version`, `checkpoint` and `data`, and `evaluate` or
+// `metrics` from the top level.
 void check_version(const Settings& version);
+CheckpointOptions read_checkpoint_options(const Settings& value);
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);
 // `format` and `output_files` from the top level, and the value of `target`.

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "compression/settings_document.h"
+#include "coordinator/checkpoints.h"
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
 #include "coordinator/job.h"
@@ -70,20 +71,30 @@ Report begin_report(const Job& job) {
   return report;
 }
 
-// Runs the steps, and writes their result to `file`.
-void compress(Job& job, const ModelFile& file, Report& report) {
+// The cost of the last step's result waits until that has been written.
+void add_cost_between_steps(const Job& job, const Model& model, Report& report) {
+  if (!job.team.is_coordinator() || report.steps.size() == job.recipe.steps.size()) return;
+  std::vector<StoredTable> unfilled;
+  report.costs.push_back(cost_of(deployable(model, *job.recipe.target, &unfilled), job.trial));
+}
+
+// Runs the steps that no checkpoint holds, and writes their result to `file`.
+void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report& report) {
   const Recipe& recipe = job.recipe;
   const Stopwatch steps;
+  Model model = checkpoints.resume(report).value_or(job.model);
+  if (!report.steps.empty()) add_cost_between_steps(job, model, report);
   // If nothing reads the original again, its weights can be freed as the steps replace them.
-  const bool reads_original = !job.metrics.empty() || !job.tune_metrics.empty() ||
-                              std::ranges::any_of(job.plans, &StepPlan::reads_original);
-  Model model = reads_original ? job.model : std::move(job.model);
-  for (const NamedStep& step : recipe.steps) {
-    report.steps.push_back(run_step(model, step, job.step_context()));
-    if (job.team.is_coordinator() && &step != &recipe.steps.back()) {
-      std::vector<StoredTable> unfilled;
-      report.costs.push_back(cost_of(deployable(model, *recipe.target, &unfilled), job.trial));
-    }
+  if (job.metrics.empty() && job.tune_metrics.empty() &&
+      std::ranges::none_of(job.plans, &StepPlan::reads_original)) {
+    job.model = {};
+  }
+  while (report.steps.size() < recipe.steps.size()) {
+    const NamedStep& step = recipe.steps[report.steps.size()];
+    checkpoints.run_stage(
+        report, [&] { report.steps.push_back(run_step(model, step, job.step_context())); });
+    checkpoints.save_step(model, report);
+    add_cost_between_steps(job, model, report);
   }
   report.timings.steps = steps.seconds();
 
@@ -143,7 +154,7 @@ void publish(const OutputFolder& folder, const Recipe& recipe, Report& report) {
     folder.stage(kPlainRecipeFile, kFilledInHeader + plain);
   }
   log_debug("result:\n" + report_summary(report));
-  folder.stage(kLogFile, take_log_transcript());
+  folder.stage(kLogFile, log_transcript());
   folder.stage(kReportPage, report_html(report));
   report.files = folder.staged_names();
   report.files.emplace_back(kReportFile);
@@ -181,24 +192,27 @@ Report run_job(Job& job, const Stopwatch& whole) {
     folder->stage(kRecipeFile, kFilledInHeader + job.recipe.filled_in);
   }
   require_shared_folder(job);
+  Checkpoints checkpoints(job);
   report.timings.checks = whole.seconds();
 
   const ModelFile model_file = job.recipe.model_in(staging_folder(job.recipe.output));
-  if (!job.recipe.steps.empty()) compress(job, model_file, report);
+  if (!job.recipe.steps.empty()) compress(job, checkpoints, model_file, report);
   const Stopwatch evaluation;
-  report.metrics = evaluate(job, model_file);
+  checkpoints.run_stage(report, [&] { report.metrics = evaluate(job, model_file); });
   team.barrier();  // no rank has failed, and none still reads the staged model
   report.timings.evaluation = evaluation.seconds();
   report.timings.total = whole.seconds();
 
   warn_of_missed_gates(report.metrics);
   if (folder) publish(*folder, job.recipe, report);
+  checkpoints.tidy(job.keeps_steps);
   return report;
 }
 
 ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   const Stopwatch whole;
   Job job(team, read_recipe(share_source(team, arguments)));
+  job.is_fresh = arguments.is_fresh;
   const Report report = run_job(job, whole);
   if (team.is_coordinator()) fmt::print("{}", report_summary(report));
   return exit_status(report);

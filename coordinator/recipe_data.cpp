@@ -132,7 +132,10 @@ std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed) {
   std::map<std::string, Split> splits;
   for (const char* name : {"calibration", "train", "tune", "eval"}) {
     const Settings split = data[name];
-    if (split.present()) splits[name] = {read_split(split, shared), split.where()};
+    if (!split.present()) continue;
+    splits[name] = {read_split(split, shared),
+                    split.where(),
+                    {data["preprocess"], data["inputs"], data["mask"], split}};
   }
   if (splits.contains("train")) read_training_keys(data["train"], splits.at("train"));
   return splits;

@@ -107,6 +107,7 @@ Json step_json(const StepRecord& step, const ModelCost& cost) {
   return {{"kind", step.kind},
           {"name", step.name},
           {"seconds", step.seconds},
+          {"reused", step.is_reused},
           {"summary", describe_outcome(step.outcome)},
           {"missed", step.outcome.missed.empty() ? Json() : Json(step.outcome.missed)},
           {"weight_bytes", cost.weight_bytes},

@@ -60,9 +60,19 @@ class FollowingRange : public RangeMethod {
 
   bool follows_extremes() const final { return true; }
 
-  void follow(Interval seen) final {
-    const Grid fitted = fit_grid(next_range(seen).clamped_to(bounds_), format_);
-    quantizer_ = as_quantizer(fitted.narrowed_to(bounds_), quantizer_.ranging);
+  void follow(Interval seen) final { fit(next_range(seen)); }
+
+  std::vector<double> state() const final {
+    if (!fitted_to_) return {};
+    std::vector<double> state = history();
+    state.insert(state.begin(), {fitted_to_->low, fitted_to_->high});
+    return state;
+  }
+
+  void restore(std::span<const double> state) final {
+    if (state.empty()) return;
+    fit({state[0], state[1]});
+    restore_history(state.subspan(2));
   }
 
   Tensor round(Tensor x, const Tensor& /*parameter*/) const final {
@@ -82,8 +92,18 @@ class FollowingRange : public RangeMethod {
 
  private:
   virtual Interval next_range(Interval seen) = 0;
+  // What next_range() remembers.
+  virtual std::vector<double> history() const { return {}; }
+  virtual void restore_history(std::span<const double> /*history*/) {}
+
+  void fit(Interval range) {
+    const Grid fitted = fit_grid(range.clamped_to(bounds_), format_);
+    quantizer_ = as_quantizer(fitted.narrowed_to(bounds_), quantizer_.ranging);
+    fitted_to_ = range;
+  }
 
   Quantizer quantizer_;
+  std::optional<Interval> fitted_to_;  // absent while the grid is the calibrated one
   Interval bounds_;
   GridFormat format_;
 };
@@ -109,6 +129,12 @@ class MovingAverageAbsMax final : public FollowingRange {
     return {sum_.low / weight_, sum_.high / weight_};
   }
 
+  std::vector<double> history() const override { return {sum_.low, sum_.high, weight_}; }
+  void restore_history(std::span<const double> history) override {
+    sum_ = {history[0], history[1]};
+    weight_ = history[2];
+  }
+
   double rate_;
   Interval sum_;
   double weight_ = 1;
@@ -124,6 +150,24 @@ class WindowMaximum {
     descending_.emplace_back(++added_, value);
     if (added_ - descending_.front().first >= size_) descending_.pop_front();
     return descending_.front().second;
+  }
+
+  void append_to(std::vector<double>& history) const {
+    history.push_back(static_cast<double>(descending_.size()));
+    for (const auto& [when, value] : descending_) {
+      history.insert(history.end(), {static_cast<double>(when), value});
+    }
+  }
+
+  // Returns the rest of `history`.
+  std::span<const double> restore(std::span<const double> history) {
+    descending_.resize(static_cast<size_t>(history[0]));
+    size_t at = 1;
+    for (auto& [when, value] : descending_) {
+      added_ = when = static_cast<int64_t>(history[at++]);
+      value = history[at++];
+    }
+    return history.subspan(at);
   }
 
  private:
@@ -143,6 +187,16 @@ class RangeAbsMax final : public FollowingRange {
  private:
   Interval next_range(Interval seen) override {
     return {-below_.add(-seen.low), above_.add(seen.high)};
+  }
+
+  std::vector<double> history() const override {
+    std::vector<double> history;
+    below_.append_to(history);
+    above_.append_to(history);
+    return history;
+  }
+  void restore_history(std::span<const double> history) override {
+    above_.restore(below_.restore(history));
   }
 
   WindowMaximum below_;

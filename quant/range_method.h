@@ -1,7 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "core/graph/quantizer.h"
 #include "quant/grid.h"
@@ -28,6 +30,10 @@ class RangeMethod {
   // the extremes of all ranks' values. They include zero, and are centred on it if the grid is.
   virtual bool follows_extremes() const { return false; }
   virtual void follow(Interval /*seen*/) {}
+
+  // What follow() has made of it, for a checkpoint.
+  virtual std::vector<double> state() const { return {}; }
+  virtual void restore(std::span<const double> /*state*/) {}
 
   // `x` on the grid, with gradients for it and the parameter.
   virtual Tensor round(Tensor x, const Tensor& parameter) const = 0;

@@ -132,6 +132,17 @@ class MovingQuantizer final : public TrainingNode {
 
   void end_step(StepReducer& ranks) override { follow_extremes(all_, ranks); }
 
+  Tensors state() const override {
+    Tensors states;
+    for (const auto& grid : all_) states.push_back(Tensor::of(grid->method->state()));
+    return states;
+  }
+
+  void restore(const Tensors& states) override {
+    for (size_t i = 0; i < all_.size(); ++i)
+      all_[i]->method->restore(states.at(i).values<double>());
+  }
+
   void store(Model& model) const override {
     if (!all_.empty()) store_grids(all_, model);
   }

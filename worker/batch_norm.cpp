@@ -97,6 +97,9 @@ class SynchronizedBatchNorm final : public TrainingNode {
 
   void end_step(StepReducer& /*ranks*/) override { kept_ = running_; }
 
+  Tensors state() const override { return {kept_.mean, kept_.variance}; }
+  void restore(const Tensors& state) override { running_ = kept_ = {state.at(0), state.at(1)}; }
+
   void store(Model& model) const override {
     for (const auto& [name, value] :
          {std::pair(mean_name_, kept_.mean), std::pair(variance_name_, kept_.variance)}) {

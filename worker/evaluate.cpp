@@ -6,12 +6,19 @@
 #include "core/runtime/executor.h"
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
-#include "worker/pass.h"
+#include "worker/resumable.h"
 #include "worker/scorer.h"
 #include "worker/team.h"
 #include "worker/worker.h"
 
 namespace wring {
+
+template <typename Archive>
+void serialize(Archive& archive, Scores& scores) {
+  auto& [baseline, compressed, margin] = scores;
+  archive(baseline, compressed, margin);
+}
+
 namespace {
 
 bool is_command(const MetricOptions& options) { return make_metric(options) == nullptr; }
@@ -57,24 +64,45 @@ struct States {
   MetricState baseline;
   MetricState compressed;
   PairedBlocks blocks;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(baseline, compressed, blocks);
+  }
 };
+
+void merge_into(std::vector<States>& total, std::vector<States> more) {
+  for (size_t index = 0; index < total.size(); ++index) {
+    total[index].baseline.merge(std::move(more[index].baseline));
+    total[index].compressed.merge(std::move(more[index].compressed));
+    total[index].blocks.merge(std::move(more[index].blocks));
+  }
+}
 
 // `sqnr` has no drop, being infinite for the original.
 bool has_margin(const Scorer& scorer, Margins margins) {
   return margins == Margins::kFind && std::isfinite(scorer.perfect().value_or(0));
 }
 
-// This rank's states, by scorer. With no `compressed` model, only the baseline's are filled.
-std::vector<States> score_own_share(const Pass& pass, const Candidate& baseline,
-                                    const Candidate* compressed, const Dataset& data,
-                                    const std::vector<Scorer>& scorers, Margins margins) {
+// By scorer. With no `compressed` model, only the baseline's are filled.
+std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
+                                  const Candidate* compressed, const Dataset& data,
+                                  const std::vector<Scorer>& scorers, Margins margins) {
   const Predictor predict_baseline(baseline, pass.device);
   std::optional<Predictor> predict_compressed;
   if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device);
 
   const std::vector<States> empty(scorers.size(), {.blocks = PairedBlocks(data.sample_count())});
   std::vector<std::vector<States>> by_thread(pass.threads, empty);
-  pass.run("evaluating", data, [&](int thread, const Batch& batch) {
+  std::vector<States> whole = empty;
+  const PassTotal total = total_in(whole, [&] {
+    std::vector<States> own = empty;
+    for (std::vector<States>& states : by_thread) merge_into(own, std::exchange(states, empty));
+    for (const std::string& bytes : pass.team.all_gather(encode(own))) {
+      merge_into(whole, decoded<std::vector<States>>(bytes));
+    }
+  });
+  pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
     const NamedTensors reference = predict_baseline(batch);
     const NamedTensors outputs = predict_compressed ? (*predict_compressed)(batch) : NamedTensors();
     for (size_t index = 0; index < scorers.size(); ++index) {
@@ -90,30 +118,13 @@ std::vector<States> score_own_share(const Pass& pass, const Candidate& baseline,
       }
     }
   });
-
-  std::vector<States> merged = empty;
-  for (std::vector<States>& states : by_thread) {
-    for (size_t index = 0; index < scorers.size(); ++index) {
-      merged[index].baseline.merge(std::move(states[index].baseline));
-      merged[index].compressed.merge(std::move(states[index].compressed));
-      merged[index].blocks.merge(std::move(states[index].blocks));
-    }
-  }
-  return merged;
-}
-
-std::optional<double> find_margin(Team& team, const Scorer& scorer, const PairedBlocks& own,
-                                  const Dataset& data) {
-  PairedBlocks whole(data.sample_count());
-  for (const std::string& bytes : team.all_gather(own.serialize())) whole.merge_serialized(bytes);
-  const double margin = whole.margin(scorer.metric());
-  return std::isfinite(margin) ? std::optional(margin) : std::nullopt;
+  return whole;
 }
 
 MetricState merge_states(Team& team, const MetricState& own) {
   MetricState whole;
-  for (const std::string& bytes : team.all_gather(own.serialize())) {
-    whole.merge(MetricState::parse(bytes));
+  for (const std::string& bytes : team.all_gather(encode(own))) {
+    whole.merge(decoded<MetricState>(bytes));
   }
   return whole;
 }
@@ -122,20 +133,18 @@ std::vector<Scores> score_batches(const Pass& pass, const Candidate& baseline,
                                   const Candidate* compressed, const Dataset& data,
                                   const std::vector<Scorer>& scorers, Margins margins) {
   const std::vector<States> states =
-      score_own_share(pass, baseline, compressed, data, scorers, margins);
+      gather_states(pass, baseline, compressed, data, scorers, margins);
   std::vector<Scores> scores;
   for (size_t index = 0; index < scorers.size(); ++index) {
     const Scorer& scorer = scorers[index];
-    const auto result = [&](const MetricState& own) {
-      return scorer.result(merge_states(pass.team, own));
-    };
     const double original = compressed != nullptr && scorer.perfect()
                                 ? *scorer.perfect()
-                                : result(states[index].baseline);
+                                : scorer.result(states[index].baseline);
     scores.push_back(
-        {original, compressed != nullptr ? result(states[index].compressed) : original});
+        {original, compressed != nullptr ? scorer.result(states[index].compressed) : original});
     if (compressed != nullptr && has_margin(scorer, margins)) {
-      scores.back().margin = find_margin(pass.team, scorer, states[index].blocks, data);
+      const double margin = states[index].blocks.margin(scorer.metric());
+      if (std::isfinite(margin)) scores.back().margin = margin;
     }
   }
   return scores;
@@ -201,8 +210,10 @@ std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate&
   team_.guard([&] {
     const std::vector<Scorer> scorers = make_scorers(metrics, *baseline.model, data);
     if (!scorers.empty()) {
-      scores =
-          score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers, margins);
+      scores = recall(journal_, fmt::format("{} scores", scorers.size()), [&] {
+        return score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers,
+                             margins);
+      });
     }
     for (size_t index = 0; index < metrics.size(); ++index) {
       if (!is_command(metrics[index])) continue;

@@ -22,6 +22,10 @@ class Optimizer {
   // that take part in this step alone.
   bool step(double learning_rate, double gradient_scale, std::vector<Bucket>& rows);
 
+  // The steps taken, which Adam's correction of its averages depends on.
+  int64_t steps() const { return steps_; }
+  void set_steps(int64_t steps) { steps_ = steps; }
+
  private:
   void sgd_step(Bucket& bucket, double rate) const;
   void adam_step(Bucket& bucket, double rate) const;

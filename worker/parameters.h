@@ -29,6 +29,7 @@ class ParameterStore {
 
   // In the order in which a backward pass completes them.
   std::vector<Bucket>& buckets() { return buckets_; }
+  const std::vector<Bucket>& buckets() const { return buckets_; }
   size_t bucket_of(size_t parameter) const { return places_[parameter].bucket; }
 
   // A tracked view of each parameter.

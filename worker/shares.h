@@ -30,6 +30,8 @@ class ShareReader {
 
   int64_t batches_read() const { return batches_read_; }
   Share next();
+  // Before the first share: starts as if it had given `batches`.
+  void skip(int64_t batches) { batches_read_ = batches; }
 
  private:
   Share read(int64_t number) const;

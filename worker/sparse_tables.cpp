@@ -1,6 +1,7 @@
 #include "worker/sparse_tables.h"
 
 #include <algorithm>
+#include <cereal/types/unordered_map.hpp>
 #include <numeric>
 #include <unordered_map>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "core/graph/mask.h"
 #include "core/runtime/training_executor.h"
 #include "core/tensor/autodiff.h"
+#include "core/tensor/encoding.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "worker/team.h"
@@ -112,6 +114,13 @@ class SparseTables::Table {
       std::copy_n(state.data(), width_, values + row * width_);
     table.freeze();
     return table;
+  }
+
+  std::string state() const {
+    return encode(parts_, trained_, last_updated_, values_before_update_);
+  }
+  void restore(std::string_view state) {
+    decode(state, parts_, trained_, last_updated_, values_before_update_);
   }
 
  private:
@@ -253,6 +262,16 @@ void SparseTables::update(const std::vector<Bucket>& rows) {
 
 void SparseTables::undo_last_update() {
   for (const std::unique_ptr<Table>& table : tables_) table->undo_last_update();
+}
+
+std::vector<std::string> SparseTables::state() const {
+  std::vector<std::string> state(tables_.size());
+  std::ranges::transform(tables_, state.begin(), &Table::state);
+  return state;
+}
+
+void SparseTables::restore(const std::vector<std::string>& state) {
+  for (size_t i = 0; i < tables_.size(); ++i) tables_[i]->restore(state.at(i));
 }
 
 void SparseTables::write(Model& model) const {

@@ -34,6 +34,10 @@ class SparseTables {
   // Gives `model` a copy of each table as it is now.
   void write(Model& model) const;
 
+  // The trained rows, for a checkpoint.
+  std::vector<std::string> state() const;
+  void restore(const std::vector<std::string>& state);
+
  private:
   class Table;
   class Lookup;

@@ -1,109 +1,56 @@
 // Worker's ordered map over independent tasks, and what is built on it.
-#include <algorithm>
-#include <atomic>
-#include <cstring>
 #include <mutex>
 
 #include "core/runtime/executor.h"
 #include "core/tensor/layout.h"
 #include "worker/communicator.h"
-#include "worker/pass.h"
-#include "worker/schedule.h"
+#include "worker/resumable.h"
 #include "worker/team.h"
 #include "worker/worker.h"
 
 namespace wring {
 namespace {
 
-// Gives everything to one rank, and shows no progress.
-class AllInOrder : public Scheduler {
- public:
-  std::unique_ptr<BatchSource> deal(const std::string& activity, int64_t batches,
-                                    int64_t /*samples*/) override {
-    return deal_tasks(activity, batches);
-  }
-  std::unique_ptr<BatchSource> deal_tasks(const std::string& /*activity*/, int64_t tasks) override {
-    return std::make_unique<Source>(tasks);
-  }
-
- private:
-  class Source : public BatchSource {
-   public:
-    explicit Source(int64_t end) : end_(end) {}
-    std::optional<int64_t> next() override {
-      const int64_t number = next_++;
-      return number < end_ ? std::optional(number) : std::nullopt;
-    }
-    void show_progress(int64_t /*samples_done*/) override {}
-
-   private:
-    std::atomic<int64_t> next_ = 0;
-    int64_t end_;
-  };
-};
-
-void put_integer(std::string& bytes, int64_t value) {
-  bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
-}
-
-int64_t take_integer(std::string_view& bytes) {
-  int64_t value = 0;
-  std::memcpy(&value, bytes.data(), sizeof value);
-  bytes.remove_prefix(sizeof value);
-  return value;
-}
-
 int64_t byte_count(const Tensor& x) { return x.size() * static_cast<int64_t>(size_of(x.dtype())); }
 
-constexpr int64_t kUndefinedRank = -1;
+std::vector<Tensors> run_each(const Pass& pass, const std::string& activity, int64_t count,
+                              const Worker::Task& task) {
+  using Finished = std::map<int64_t, Tensors>;
+  std::vector<Tensors> results(count);
+  std::mutex mutex;
+  Finished own;
+  const auto take_own = [&] {
+    const std::scoped_lock lock(mutex);
+    return std::exchange(own, {});
+  };
+  const PassTotal total = total_in(results, [&] {
+    for (const std::string& message : pass.team.all_gather(encode(take_own()))) {
+      for (auto& [number, result] : decoded<Finished>(message)) results[number] = std::move(result);
+    }
+  });
 
-void put_tensor(std::string& bytes, const Tensor& x) {
-  put_integer(bytes, x.defined() ? x.rank() : kUndefinedRank);
-  if (!x.defined()) return;
-  for (const int64_t size : x.shape()) put_integer(bytes, size);
-  put_integer(bytes, static_cast<int64_t>(x.dtype()));
-  const Tensor dense = row_major(to_device(x, host()));
-  bytes.append(static_cast<const char*>(dense.address()), byte_count(dense));
-}
-
-Tensor take_tensor(std::string_view& bytes) {
-  const int64_t rank = take_integer(bytes);
-  if (rank == kUndefinedRank) return {};
-  Shape shape(rank);
-  for (int64_t& size : shape) size = take_integer(bytes);
-  const auto dtype = static_cast<DType>(take_integer(bytes));
-  Tensor x = Tensor::copy_of(bytes.data(), shape, dtype);
-  bytes.remove_prefix(byte_count(x));
-  return x;
+  const int64_t tasks_each = (count + pass.team.size() - 1) / pass.team.size();
+  pass.run_tasks(activity, count, total, [&](int64_t number) {
+    Team nobody_else(make_single_process_communicator());
+    Worker alone(nobody_else, pass.device, static_cast<int>(pass.threads / tasks_each));
+    Tensors result = task(number, alone);
+    for (Tensor& x : result) {
+      if (x.defined()) x = row_major(to_device(x, host()));
+    }
+    const std::scoped_lock lock(mutex);
+    own[number] = std::move(result);
+  });
+  return results;
 }
 
 }  // namespace
 
 std::vector<Tensors> Worker::map(const std::string& activity, int64_t count, const Task& task) {
-  std::vector<Tensors> results(count);
+  std::vector<Tensors> results;
   if (count == 0) return results;
-  const int64_t own_tasks = (count + team_.size() - 1) / team_.size();
-  const auto threads_each = static_cast<int>(threads_ / own_tasks);
   team_.guard([&] {
-    std::mutex mutex;
-    std::string own;
-    pass().run_tasks(activity, count, [&](int64_t number) {
-      Team nobody_else(make_single_process_communicator());
-      AllInOrder scheduler;
-      Worker alone(nobody_else, scheduler, device_, threads_each);
-      const Tensors result = task(number, alone);
-      const std::scoped_lock lock(mutex);
-      put_integer(own, number);
-      put_integer(own, std::ssize(result));
-      for (const Tensor& x : result) put_tensor(own, x);
-    });
-    for (const std::string& message : team_.all_gather(own)) {
-      for (std::string_view bytes = message; !bytes.empty();) {
-        Tensors& result = results.at(take_integer(bytes));
-        result.resize(take_integer(bytes));
-        for (Tensor& x : result) x = take_tensor(bytes);
-      }
-    }
+    results = recall(journal_, fmt::format("{}, {} tasks", activity, count),
+                     [&] { return run_each(pass(), activity, count, task); });
   });
   return results;
 }

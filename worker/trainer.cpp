@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/graph/encoding.h"
 #include "core/stats/metric.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
@@ -231,6 +232,43 @@ Model Trainer::model() const {
   tables_.write(model);
   for (const auto& [name, node] : problem_.nodes) node->store(model);
   return model;
+}
+
+std::string Trainer::state() const {
+  std::optional<Model> grown;
+  if (with_grown_masks_) grown = BaseConstants(problem_.model).left_out_of(*with_grown_masks_);
+  std::vector<Tensors> buckets;
+  for (const Bucket& bucket : parameters_.buckets()) {
+    buckets.push_back({bucket.values, bucket.first_moment, bucket.second_moment,
+                       values_before_update_[buckets.size()]});
+  }
+  std::map<std::string, Tensors> nodes;
+  for (const auto& [name, node] : problem_.nodes) nodes[name] = node->state();
+  return encode(grown, buckets, nodes, tables_.state(), optimizer_.steps());
+}
+
+void Trainer::restore(std::string_view state) {
+  std::vector<Tensors> buckets;
+  std::map<std::string, Tensors> nodes;
+  std::vector<std::string> tables;
+  int64_t steps = 0;
+  decode(state, with_grown_masks_, buckets, nodes, tables, steps);
+  if (with_grown_masks_) {
+    BaseConstants(problem_.model).put_back(*with_grown_masks_);
+    parameters_.adopt_masks(*with_grown_masks_);
+  }
+  for (size_t i = 0; i < parameters_.buckets().size(); ++i) {
+    Bucket& bucket = parameters_.buckets()[i];
+    auto saved = buckets.at(i).begin();
+    for (Tensor* part :
+         {&bucket.values, &bucket.first_moment, &bucket.second_moment, &values_before_update_[i]}) {
+      *part = saved->defined() ? to_device(*saved, bucket.gradient.device()) : Tensor();
+      ++saved;
+    }
+  }
+  for (const auto& [name, node] : problem_.nodes) node->restore(nodes.at(name));
+  tables_.restore(tables);
+  optimizer_.set_steps(steps);
 }
 
 }  // namespace wring

@@ -61,6 +61,11 @@ class Trainer {
   // The problem's model, with the parameters and the state of its nodes as they are now.
   Model model() const;
 
+  // Between steps: all that later ones depend on. A trainer of the same problem can go on from it,
+  // at any number of ranks.
+  std::string state() const;
+  void restore(std::string_view state);
+
  private:
   Outcome compute_step(int64_t batches, const std::function<Share()>& next_share,
                        double learning_rate);

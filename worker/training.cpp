@@ -6,13 +6,22 @@
 
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/graph/encoding.h"
 #include "core/stats/metric.h"
 #include "core/tensor/layout.h"
-#include "worker/pass.h"
+#include "worker/encoding.h"
+#include "worker/resumable.h"
 #include "worker/team.h"
 #include "worker/trainer.h"
 
 namespace wring {
+
+template <typename Archive>
+void serialize(Archive& archive, LossSums::Term& term) {
+  auto& [name, weight, total, count] = term;
+  archive(name, weight, total, count);
+}
+
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -35,7 +44,9 @@ class TrainingRun {
  public:
   TrainingRun(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
               const TrainingOptions& options, const std::optional<Judge>& judge)
-      : masking_(problem.masking),
+      : pass_(pass),
+        base_(problem.model),
+        masking_(problem.masking),
         data_(data),
         options_(options),
         judge_(judge),
@@ -51,12 +62,17 @@ class TrainingRun {
   TrainedModel run() && {
     log_info(fmt::format("training: {} step{}, over {} samples in batches of up to {}", iterations_,
                          iterations_ == 1 ? "" : "s", data_.sample_count(), data_.batch_size()));
+    Journal::Scope scope(pass_.journal, fmt::format("training, {} steps", iterations_),
+                         [this] { return state(); });
+    if (const std::optional<JournalEntry> earlier = scope.take_earlier()) restore(earlier->state);
+    if (judge_) log_.metric = judge_->metric;
     grow_masks();
-    if (judge_) {
-      log_.metric = judge_->metric;
-      add_point({.metric = consider(0)});
+    review();
+    while (log_.iterations < iterations_ && log_.failure.empty()) {
+      checkpoint_if_needed();
+      take_step();
+      review();
     }
-    while (log_.iterations < iterations_ && log_.failure.empty()) take_step();
     if (!judge_ && log_.failure.empty()) consider(iterations_);
     if (judge_) {
       log_info(fmt::format("training: keeping step {}, whose {} on the tune data is {:.6g}",
@@ -72,23 +88,43 @@ class TrainingRun {
     const Trainer::Outcome outcome = trainer_.step(
         std::min(options_.accumulate, batches_ - reader_.batches_read()),
         [this] { return reader_.next(); }, rate);
-    if (!outcome.spoilt.empty()) return stop(outcome.spoilt);
+    is_reviewed_ = false;
+    spoilt_ = outcome.spoilt;
+    // The update that led here is to blame as likely as the batch, so it is taken back.
+    if (!spoilt_.empty()) return trainer_.undo_last_update();
     counted_anything_ |= outcome.losses.counts_anything();
     since_point_.add(outcome.losses);
-
-    const int64_t done = ++log_.iterations;
+    ++log_.iterations;
     grow_masks();
+  }
+
+  // Judges and logs the last step. A checkpoint may fall within the judge's pass, so nothing
+  // changes before that has ended.
+  void review() {
+    if (is_reviewed_) return;
+    if (!spoilt_.empty()) {
+      stop();
+    } else if (log_.iterations > 0) {
+      log_step();
+    } else if (judge_) {
+      add_point({.metric = consider(0)});
+    }
+    is_reviewed_ = true;
+  }
+
+  void log_step() {
+    const int64_t done = log_.iterations;
     const bool judges = judge_ && (done % judge_every_ == 0 || done == iterations_);
     if (!judges && done % log_every_ != 0 && done != iterations_) return;
     CurvePoint point{
         done,
         static_cast<double>(reader_.batches_read()) / static_cast<double>(data_.batch_count()),
-        rate, since_point_.loss()};
+        learning_rate_at(options_.schedule, done - 1, iterations_), since_point_.loss()};
     for (const LossSums::Term& term : since_point_.terms) {
       point.terms.emplace_back(term.name, term.mean());
     }
-    since_point_ = {};
     if (judges) point.metric = consider(done);
+    since_point_ = {};
     add_point(std::move(point));
   }
 
@@ -101,19 +137,18 @@ class TrainingRun {
     trainer_.grow_masks(static_cast<double>(round) / static_cast<double>(masking_.rounds));
   }
 
-  // The update that led here is to blame as likely as the batch, so it is taken back.
-  void stop(const std::string& spoilt) {
-    trainer_.undo_last_update();
+  void stop() {
     consider(std::max<int64_t>(log_.iterations - 1, 0));
     log_.failure = fmt::format(
         "the {} was not finite in step {} of {}, so training stopped with the state after step {}; "
         "lower `learning_rate`, set `clip_norm`, or look for NaN in the data",
-        spoilt, log_.iterations + 1, iterations_, log_.kept_iteration);
+        spoilt_, log_.iterations + 1, iterations_, log_.kept_iteration);
   }
 
   // Keeps the present state, unless the judge prefers an earlier one. Returns its score.
   std::optional<double> consider(int64_t iteration) {
     Model model = trainer_.model();
+    const Journal::Scope judging(pass_.journal, fmt::format("judging step {}", iteration));
     const double score = judge_ ? judge_->score(model) : NAN;
     const bool is_no_worse =
         std::isnan(best_score_) ||
@@ -133,8 +168,8 @@ class TrainingRun {
     if (point.metric) line += fmt::format(", {} on tune {:.6g}", log_.metric, *point.metric);
     const Clock::time_point now = Clock::now();
     const int64_t left = iterations_ - point.iteration;
-    if (point.iteration > 0 && left > 0) {
-      const std::chrono::duration<double> rest = (now - start_) / point.iteration * left;
+    if (const int64_t timed = point.iteration - resumed_at_; timed > 0 && left > 0) {
+      const std::chrono::duration<double> rest = (now - start_) / timed * left;
       line += fmt::format(", about {:.0f} s left", rest.count());
     }
     const bool is_shown = point.metric || left == 0 || now - last_line_ >= kTimeBetweenLines;
@@ -143,6 +178,33 @@ class TrainingRun {
     log_.curve.push_back(std::move(point));
   }
 
+  void checkpoint_if_needed() {
+    if (!pass_.journal.is_active()) return;
+    auto need = static_cast<int64_t>(pass_.journal.need());
+    pass_.team.max({&need, 1});
+    if (need != 0) pass_.journal.save(static_cast<CheckpointNeed>(need));
+  }
+
+  std::string state() const {
+    std::optional<Model> kept;
+    if (kept_) kept = base_.left_out_of(*kept_);
+    return encode(log_, masking_round_, since_point_.terms, counted_anything_, spoilt_,
+                  is_reviewed_, kept, best_score_, trainer_.state());
+  }
+
+  void restore(std::string_view state) {
+    std::string of_trainer;
+    decode(state, log_, masking_round_, since_point_.terms, counted_anything_, spoilt_,
+           is_reviewed_, kept_, best_score_, of_trainer);
+    if (kept_) base_.put_back(*kept_);
+    trainer_.restore(of_trainer);
+    reader_.skip(std::min(log_.iterations * options_.accumulate, batches_));
+    resumed_at_ = log_.iterations;
+    log_info(fmt::format("training: going on after step {}", resumed_at_));
+  }
+
+  const Pass& pass_;
+  BaseConstants base_;
   const MaskSchedule& masking_;
   const TrainingData& data_;
   const TrainingOptions& options_;
@@ -158,8 +220,11 @@ class TrainingRun {
   int64_t masking_round_ = -1;
   LossSums since_point_;
   bool counted_anything_ = false;
+  std::string spoilt_;  // of the last step, as in Trainer::Outcome
+  bool is_reviewed_ = false;
   std::optional<Model> kept_;
   double best_score_ = NAN;
+  int64_t resumed_at_ = 0;
   Clock::time_point start_ = Clock::now();
   Clock::time_point last_line_ = start_;
 };
@@ -275,18 +340,20 @@ double mean_loss(const Pass& pass, const TrainingProblem& problem, const Model& 
   pass.team.guard([&] {
     const LossMeter meter(problem, model, pass.device);
     std::vector<MetricState> by_thread(pass.threads);
-    pass.run("evaluating", data, [&](int thread, const Batch& batch) {
+    const PassTotal total = total_in(whole, [&] {
+      MetricState own;
+      for (MetricState& state : by_thread) own.merge(std::exchange(state, {}));
+      for (const std::string& bytes : pass.team.all_gather(encode(own))) {
+        whole.merge(decoded<MetricState>(bytes));
+      }
+    });
+    pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
       const std::vector<LossTerm> terms = meter.terms(data, batch);
       for (size_t i = 0; i < terms.size(); ++i) {
         by_thread[thread].sums[total_key(i)].add(terms[i].weight * terms[i].total.item<double>());
         by_thread[thread].sums[count_key(i)].add(terms[i].count);
       }
     });
-    MetricState own;
-    for (MetricState& state : by_thread) own.merge(std::move(state));
-    for (const std::string& bytes : pass.team.all_gather(own.serialize())) {
-      whole.merge(MetricState::parse(bytes));
-    }
   });
   LossSums sums;
   for (size_t i = 0; whole.sums.contains(count_key(i)); ++i) {

@@ -1,5 +1,7 @@
 #include "worker/worker.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <mutex>
 #include <utility>
@@ -10,7 +12,7 @@
 #include "core/stats/tensor_sum.h"
 #include "worker/communicator.h"
 #include "worker/padding.h"
-#include "worker/pass.h"
+#include "worker/resumable.h"
 #include "worker/team.h"
 
 namespace wring {
@@ -35,10 +37,30 @@ std::vector<StatsRequest> combine_requests(const std::vector<StatsRequest>& requ
   return combined;
 }
 
-// This rank's statistics, in the order of `requests`.
-std::vector<TensorStats> collect_own_share(const Pass& pass, const Model& model,
-                                           const Dataset& data,
-                                           const std::vector<StatsRequest>& requests) {
+IntegerAllReduce in_bulk(Team& team) {
+  return {.sum = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kSum); },
+          .max = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kMax); }};
+}
+
+// For a total that is merged in place: between checkpoints, rank 0 alone carries it on.
+template <typename Value>
+PassTotal carried_by_one(const Team& team, Value& value, const std::function<void()>& merge,
+                         const std::function<void()>& clear) {
+  return {.gather =
+              [&team, merge, clear](bool is_last) {
+                merge();
+                if (!is_last && !team.is_coordinator()) clear();
+              },
+          .save = [&value] { return encode(value); },
+          .restore =
+              [&team, &value](std::string_view state) {
+                if (team.is_coordinator()) decode(state, value);
+              }};
+}
+
+// In the order of `requests`.
+std::vector<TensorStats> collect_records(const Pass& pass, const Model& model, const Dataset& data,
+                                         const std::vector<StatsRequest>& requests) {
   std::vector<std::string> tensors;
   std::vector<AxisHints> hints;
   for (const StatsRequest& request : requests) {
@@ -49,7 +71,17 @@ std::vector<TensorStats> collect_own_share(const Pass& pass, const Model& model,
 
   // By thread, then by request. A thread that gets no batch makes none.
   std::vector<std::vector<StatsCollector>> collectors(pass.threads);
-  pass.run("calibrating", data, [&](int thread, const Batch& batch) {
+  std::vector<TensorStats> records(requests.size());
+  const auto merge = [&] {
+    for (std::vector<StatsCollector>& own : collectors) {
+      for (size_t index = 0; index < own.size(); ++index) records[index].merge(own[index].finish());
+      own.clear();
+    }
+    merge_across_ranks(records, in_bulk(pass.team));
+  };
+  const PassTotal total =
+      carried_by_one(pass.team, records, merge, [&] { records.assign(requests.size(), {}); });
+  pass.run("calibrating", data, total, [&](int thread, const Batch& batch) {
     std::vector<StatsCollector>& own = collectors[thread];
     while (own.size() < requests.size()) own.emplace_back(requests[own.size()], pass.device);
     const Padding padding(batch);
@@ -62,13 +94,28 @@ std::vector<TensorStats> collect_own_share(const Pass& pass, const Model& model,
       }
     });
   });
-
-  std::vector<TensorStats> records(requests.size());
-  for (std::vector<StatsCollector>& own : collectors) {
-    for (size_t index = 0; index < own.size(); ++index) records[index].merge(own[index].finish());
-    own.clear();
-  }
   return records;
+}
+
+Tensors add_up(const Pass& pass, const std::string& activity, const Dataset& data,
+               const std::vector<Shape>& shapes, DType dtype,
+               const std::function<void(const Batch&, const Worker::AddTerm&)>& process) {
+  std::vector<TensorSum> sums(shapes.begin(), shapes.end());
+  std::vector<std::mutex> mutexes(sums.size());
+  const Worker::AddTerm add = [&](size_t total, const Tensor& term) {
+    const std::scoped_lock lock(mutexes.at(total));
+    sums[total].add(term);
+  };
+  const PassTotal total = carried_by_one(
+      pass.team, sums, [&] { merge_across_ranks(sums, in_bulk(pass.team)); },
+      [&] {
+        std::ranges::transform(shapes, sums.begin(),
+                               [](const Shape& shape) { return TensorSum(shape); });
+      });
+  pass.run(activity, data, total, [&](int, const Batch& batch) { process(batch, add); });
+  Tensors totals;
+  for (TensorSum& sum : sums) totals.push_back(std::exchange(sum, TensorSum()).value(dtype));
+  return totals;
 }
 
 void warn_of_non_finite(const std::vector<StatsRequest>& requests,
@@ -87,11 +134,6 @@ void warn_of_non_finite(const std::vector<StatsRequest>& requests,
   if (tensors.size() > kMostShown) log_debug("all of those: " + join(tensors, tensors.size()));
 }
 
-IntegerAllReduce in_bulk(Team& team) {
-  return {.sum = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kSum); },
-          .max = [&](std::span<int64_t> values) { team.reduce_in_bulk(values, Reduction::kMax); }};
-}
-
 }  // namespace
 
 std::vector<InputSpec> input_specs(const Model& model) {
@@ -103,18 +145,21 @@ std::vector<InputSpec> input_specs(const Model& model) {
   return specs;
 }
 
-Worker::Worker(Team& team, Scheduler& scheduler, Device& device, int threads)
-    : team_(team), scheduler_(scheduler), device_(device), threads_(std::max(threads, 1)) {}
+Worker::Worker(Team& team, Device& device, int threads, AnnouncePass announce)
+    : team_(team),
+      device_(device),
+      threads_(std::max(threads, 1)),
+      announce_(std::move(announce)) {}
 
-Pass Worker::pass() const { return {team_, scheduler_, device_, threads_}; }
+Pass Worker::pass() { return {team_, journal_, announce_, device_, threads_}; }
 
 std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dataset& data,
                                                    const std::vector<StatsRequest>& requests) {
   const std::vector<StatsRequest> combined = combine_requests(requests);
   std::vector<TensorStats> records;
   team_.guard([&] {
-    records = collect_own_share(pass(), model, data, combined);
-    merge_across_ranks(records, in_bulk(team_));
+    records = recall(journal_, fmt::format("statistics of {} tensors", combined.size()),
+                     [&] { return collect_records(pass(), model, data, combined); });
   });
   warn_of_non_finite(combined, records);
 
@@ -130,15 +175,8 @@ Tensors Worker::sum(const std::string& activity, const Dataset& data,
                     const std::function<void(const Batch&, const AddTerm&)>& process) {
   Tensors totals;
   team_.guard([&] {
-    std::vector<TensorSum> sums(shapes.begin(), shapes.end());
-    std::vector<std::mutex> mutexes(sums.size());
-    const AddTerm add = [&](size_t total, const Tensor& term) {
-      const std::scoped_lock lock(mutexes.at(total));
-      sums[total].add(term);
-    };
-    pass().run(activity, data, [&](int, const Batch& batch) { process(batch, add); });
-    merge_across_ranks(sums, in_bulk(team_));
-    for (TensorSum& sum : sums) totals.push_back(std::exchange(sum, TensorSum({0})).value(dtype));
+    totals = recall(journal_, fmt::format("{}, sums of {}", activity, shapes),
+                    [&] { return add_up(pass(), activity, data, shapes, dtype, process); });
   });
   return totals;
 }

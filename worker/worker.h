@@ -11,10 +11,11 @@
 #include "core/graph/graph.h"
 #include "core/stats/metric.h"
 #include "core/stats/tensor_stats.h"
+#include "worker/journal.h"
+#include "worker/progress.h"
 
 namespace wring {
 
-class Scheduler;
 class Team;
 struct Pass;
 
@@ -43,7 +44,7 @@ std::vector<InputSpec> input_specs(const Model& model);
 class Worker {
  public:
   // Each of `threads` threads reads and runs whole batches. The references must outlive the worker.
-  Worker(Team& team, Scheduler& scheduler, Device& device, int threads);
+  Worker(Team& team, Device& device, int threads, AnnouncePass announce = {});
 
   // One forward pass. A tensor that is never computed gets an empty record. Warns, by name, of
   // tensors that held NaN or infinity.
@@ -79,14 +80,17 @@ class Worker {
                                Margins margins = Margins::kSkip);
 
   Device& device() const { return device_; }
+  // Of its passes and tasks; those of a task's own worker are part of the task.
+  Journal& journal() { return journal_; }
   // For the passes of training.h.
-  Pass pass() const;
+  Pass pass();
 
  private:
   Team& team_;
-  Scheduler& scheduler_;
   Device& device_;
   int threads_;
+  AnnouncePass announce_;
+  Journal journal_;
 };
 
 }  // namespace wring

@@ -112,6 +112,10 @@ class BatchFiles final : public BatchFolder {
     return (array == kLabels && label_file_) || std::ranges::count(label_arrays_, array) > 0;
   }
 
+  void for_each_file(const FileVisitor& visit) const override {
+    for (const File& file : files_) visit(file.path, "");
+  }
+
   int64_t first_sample(int64_t batch) const override { return files_.at(batch).first_sample; }
   int64_t samples_in(int64_t batch) const override { return files_.at(batch).samples; }
   std::string why_indivisible() const override { return why_indivisible_; }

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -75,6 +76,9 @@ struct Batch {
   Tensor mask;  // bool, false at padding; undefined if there is none
 };
 
+// Is given a file, and what else its samples depend on, such as the label that its folder gives.
+using FileVisitor = std::function<void(const std::filesystem::path& file, const std::string& role)>;
+
 // Samples in numbered batches. The numbering depends only on the options and the files, and reading
 // a batch touches only that batch's data. Threads may read at once.
 class Dataset {
@@ -94,6 +98,9 @@ class Dataset {
 
   // Where a sample's label is written, for messages: "val.txt:17", "eval.npz: labels[16]".
   virtual std::string locate_label(int64_t sample) const = 0;
+
+  // Visits, in order, the files that it reads beside those that its options name.
+  virtual void for_each_file(const FileVisitor& /*visit*/) const {}
 };
 
 // Finds the kind of source from the path, and checks all that headers and listings can show: that

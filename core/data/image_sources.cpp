@@ -243,9 +243,13 @@ class BoxLabels final : public Labels {
   CocoAnnotations annotations_;
 };
 
+// With no `folder`, the list names the masks, if there are any.
+fs::path mask_path(const ImageEntry& entry, const fs::path& folder) {
+  return folder.empty() ? entry.mask : folder / entry.image.filename().replace_extension(".png");
+}
+
 class MaskLabels final : public Labels {
  public:
-  // With no `folder`, the list names the masks.
   MaskLabels(const ImageSource& source, const ImageFiles& files, fs::path folder)
       : source_(source), files_(files), folder_(std::move(folder)) {}
 
@@ -280,11 +284,7 @@ class MaskLabels final : public Labels {
   }
 
  private:
-  fs::path mask_of(int64_t sample) const {
-    const ImageEntry entry = files_.entry(sample);
-    if (folder_.empty()) return entry.mask;
-    return folder_ / entry.image.filename().replace_extension(".png");
-  }
+  fs::path mask_of(int64_t sample) const { return mask_path(files_.entry(sample), folder_); }
 
   const ImageSource& source_;
   const ImageFiles& files_;
@@ -295,11 +295,21 @@ class FileSource final : public ImageSource {
  public:
   FileSource(std::unique_ptr<const ImageFiles> files, const InputBinding& binding,
              const DatasetOptions& options)
-      : ImageSource(binding, options, false), files_(std::move(files)) {
+      : ImageSource(binding, options, false),
+        files_(std::move(files)),
+        mask_folder_(fs::is_directory(options.labels) ? options.labels : "") {
     set_labels(open_labels(options.labels));
   }
 
   int64_t count() const override { return files_->count(); }
+
+  // COCO's boxes go by an image's name.
+  void for_each_file(int64_t sample, const FileVisitor& visit) const override {
+    const ImageEntry entry = files_->entry(sample);
+    visit(entry.image,
+          fmt::format("{} {}", entry.image.filename().string(), entry.label.value_or(0)));
+    if (const fs::path mask = mask_path(entry, mask_folder_); !mask.empty()) visit(mask, "mask");
+  }
 
  private:
   // A separate file takes the place of the list's or the folder's labels.
@@ -333,6 +343,7 @@ class FileSource final : public ImageSource {
   }
 
   std::unique_ptr<const ImageFiles> files_;
+  fs::path mask_folder_;
 };
 
 }  // namespace

@@ -67,6 +67,7 @@ class BatchedDataset final : public Dataset {
   }
 
   std::string locate_label(int64_t sample) const override { return samples_.locate_label(sample); }
+  void for_each_file(const FileVisitor& visit) const override { samples_.for_each_file(visit); }
 
  private:
   std::vector<int64_t> samples_of(int64_t batch) const {
@@ -141,6 +142,12 @@ NamedTensors SampleSet::read_labels(std::vector<int64_t> samples) const {
 
 std::string SampleSet::locate_label(int64_t sample) const {
   return source_->locate_label(in_source({sample})[0]);
+}
+
+void SampleSet::for_each_file(const FileVisitor& visit) const {
+  for (int64_t sample = 0; sample < count_; ++sample) {
+    source_->for_each_file(chosen_.empty() ? sample : chosen_[sample], visit);
+  }
 }
 
 std::vector<int64_t> SampleSet::in_source(std::vector<int64_t> samples) const {

@@ -32,6 +32,7 @@ class SampleSet {
   bool has_labels(const std::string& array) const { return source_->has_labels(array); }
   NamedTensors read_labels(std::vector<int64_t> samples) const;
   std::string locate_label(int64_t sample) const;
+  void for_each_file(const FileVisitor& visit) const;
 
  private:
   std::vector<int64_t> in_source(std::vector<int64_t> samples) const;

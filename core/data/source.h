@@ -41,6 +41,9 @@ class SampleSource {
   virtual bool has_labels(const std::string& array) const = 0;
   virtual NamedTensors read_labels(SampleIndices samples, Jitters jitters) const = 0;
   virtual std::string locate_label(int64_t sample) const = 0;
+
+  // For a sample that has files of its own.
+  virtual void for_each_file(int64_t /*sample*/, const FileVisitor& /*visit*/) const {}
 };
 
 // `wanted` of the numbers below `count`, in an order that depends only on `seed`. A longer draw

@@ -114,6 +114,7 @@ class ShuffledSamples final : public TrainingData {
     return make_batches(samples_, {.batch_size = fixed_rows().value_or(batch_size_)});
   }
 
+  void for_each_file(const FileVisitor& visit) const override { samples_.for_each_file(visit); }
   bool has_labels(const std::string& array) const override { return samples_.has_labels(array); }
   std::string locate_label(int64_t epoch, int64_t position) const override {
     return samples_.locate_label(draws_.shuffled(epoch, position, sample_count()));
@@ -154,6 +155,7 @@ class ShuffledFiles final : public TrainingData {
 
   std::shared_ptr<const Dataset> in_file_order() const override { return files_; }
 
+  void for_each_file(const FileVisitor& visit) const override { files_->for_each_file(visit); }
   bool has_labels(const std::string& array) const override { return files_->has_labels(array); }
   std::string locate_label(int64_t epoch, int64_t position) const override {
     const Place place = find(epoch, position);

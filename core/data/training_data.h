@@ -59,6 +59,7 @@ class TrainingData {
   virtual bool has_labels(const std::string& array) const = 0;
   // Where the label at a position is written, for messages: "train.txt:17".
   virtual std::string locate_label(int64_t epoch, int64_t position) const = 0;
+  virtual void for_each_file(const FileVisitor& visit) const = 0;  // as in Dataset
 };
 
 // Takes every kind of data that open_dataset takes, and makes the same checks. Throws InputError.

@@ -191,11 +191,17 @@ Model load_model(const ModelFile& file, InputSizes sizes) {
   return file.format == ModelFormat::kPaddle ? load_paddle(file, sizes) : load_onnx(file.path);
 }
 
-int64_t model_size_bytes(const ModelFile& file) {
-  if (file.format == ModelFormat::kOnnx) return onnx_size_bytes(file.path);
+std::vector<fs::path> model_files(const ModelFile& file) {
+  if (file.format == ModelFormat::kOnnx) return onnx_files(file.path);
   const paddle::Program program = read_program(file.path);
-  uintmax_t bytes = fs::file_size(file.path);
-  for (const auto& [path, variables] : parameter_files(file, program)) bytes += fs::file_size(path);
+  std::vector<fs::path> files{file.path};
+  for (const auto& [path, variables] : parameter_files(file, program)) files.push_back(path);
+  return files;
+}
+
+int64_t model_size_bytes(const ModelFile& file) {
+  uintmax_t bytes = 0;
+  for (const fs::path& path : model_files(file)) bytes += fs::file_size(path);
   return static_cast<int64_t>(bytes);
 }
 

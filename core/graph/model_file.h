@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 #include "core/graph/graph.h"
 
@@ -32,7 +33,8 @@ enum class InputSizes : uint8_t {
 // Throws InputError, naming the file.
 Model load_model(const ModelFile& file, InputSizes sizes = InputSizes::kDeclared);
 
-// Of the graph and its weights, in however many files.
+// Those of the graph and its weights, and their total size.
+std::vector<std::filesystem::path> model_files(const ModelFile& file);
 int64_t model_size_bytes(const ModelFile& file);
 
 }  // namespace wring

@@ -34,8 +34,8 @@ std::filesystem::path external_data_path(const std::filesystem::path& model);
 std::map<std::string, int64_t> reserved_offsets(const Model& model,
                                                 const std::vector<std::string>& reserved);
 
-// The size of a model file and its external data.
-int64_t onnx_size_bytes(const std::filesystem::path& path);
+// A model file and its external data.
+std::vector<std::filesystem::path> onnx_files(const std::filesystem::path& path);
 
 // Converts the model to `opset`, unless it is there or beyond already. Names are kept.
 void raise_opset(Model& model, int64_t opset);

@@ -41,6 +41,10 @@ class TrainingNode {
   // On every rank, after each optimizer step.
   virtual void end_step(StepReducer& /*ranks*/) {}
 
+  // What it carries from one step to the next, for a checkpoint. It is the same on every rank.
+  virtual Tensors state() const { return {}; }
+  virtual void restore(const Tensors& /*state*/) {}
+
   // Writes its state into the model's constants, which already hold the trained parameters, so that
   // the node's ordinary kernel goes on from here.
   virtual void store(Model& model) const = 0;

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "core/stats/exact_sum.h"
@@ -27,10 +26,6 @@ struct MetricState {
 
   // `other` saw other batches.
   void merge(MetricState other);
-
-  // For sending to another rank of the same build.
-  std::string serialize() const;
-  static MetricState parse(std::string_view bytes);
 
   bool operator==(const MetricState&) const = default;
 };

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 
 #include "core/stats/metrics/metrics.h"
@@ -94,20 +93,6 @@ double t_quantile(int64_t freedom) {
   return 1.95996 + inverse * (2.3723 + inverse * (2.8225 + inverse * 2.5558));
 }
 
-void put_state(std::string& bytes, int64_t block, const MetricState& state) {
-  const std::string body = state.serialize();
-  const std::array<int64_t, 2> head{block, std::ssize(body)};
-  bytes.append(reinterpret_cast<const char*>(head.data()), sizeof head).append(body);
-}
-
-std::pair<int64_t, MetricState> take_state(std::string_view& bytes) {
-  std::array<int64_t, 2> head{};
-  std::memcpy(head.data(), bytes.data(), sizeof head);
-  const std::string_view body = bytes.substr(sizeof head, head[1]);
-  bytes.remove_prefix(sizeof head + body.size());
-  return {head[0], MetricState::parse(body)};
-}
-
 }  // namespace
 
 void Pair::merge(Pair other) {
@@ -132,22 +117,6 @@ void PairedBlocks::add(const Metric& metric, const MetricInput* baseline,
 
 void PairedBlocks::merge(PairedBlocks other) {
   for (auto& [number, block] : other.blocks_) blocks_[number].merge(std::move(block));
-}
-
-std::string PairedBlocks::serialize() const {
-  std::string bytes;
-  for (const auto& [number, block] : blocks_) {
-    put_state(bytes, number, block.baseline);
-    put_state(bytes, number, block.compressed);
-  }
-  return bytes;
-}
-
-void PairedBlocks::merge_serialized(std::string_view bytes) {
-  while (!bytes.empty()) {
-    auto [number, baseline] = take_state(bytes);
-    blocks_[number].merge({std::move(baseline), take_state(bytes).second});
-  }
 }
 
 double PairedBlocks::margin(const Metric& metric) const {

@@ -2,8 +2,6 @@
 
 #include <cstdint>
 #include <map>
-#include <string>
-#include <string_view>
 
 #include "core/stats/metric.h"
 
@@ -14,7 +12,7 @@ namespace wring {
 // merges exactly, as MetricState does.
 class PairedBlocks {
  public:
-  explicit PairedBlocks(int64_t samples) : samples_(samples) {}
+  explicit PairedBlocks(int64_t samples = 0) : samples_(samples) {}
 
   // The two models' inputs to `metric` for one batch. `baseline` is null if its score is a
   // constant.
@@ -22,9 +20,6 @@ class PairedBlocks {
 
   // `other` saw other batches.
   void merge(PairedBlocks other);
-  // For sending to another rank of the same build.
-  std::string serialize() const;
-  void merge_serialized(std::string_view bytes);
 
   // Half the width of the 95% confidence interval of the difference. NaN if there are too few
   // samples to tell, or if a score is not finite.
@@ -35,7 +30,16 @@ class PairedBlocks {
     MetricState compressed;
 
     void merge(Pair other);
+    template <typename Archive>
+    void serialize(Archive& archive) {
+      archive(baseline, compressed);
+    }
   };
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(samples_, blocks_);
+  }
 
  private:
   int64_t samples_;

@@ -13,7 +13,7 @@ namespace wring {
 // term, so elements of very different scales belong in different sums.
 class TensorSum {
  public:
-  explicit TensorSum(Shape shape);
+  explicit TensorSum(Shape shape = {0});
 
   // `term` has the sum's shape and a floating type, on any device. If any of its elements is not
   // finite, the whole sum becomes NaN.
@@ -24,6 +24,11 @@ class TensorSum {
 
   // Adds to each sum its counterpart on every other rank.
   friend void merge_across_ranks(std::span<TensorSum> sums, const IntegerAllReduce& all_reduce);
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(shape_, place_, digits_);
+  }
 
  private:
   void raise_to(int64_t place);

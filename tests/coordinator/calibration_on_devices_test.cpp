@@ -20,7 +20,7 @@ class Calibration : public test::DeviceTest {
   }
 
   static double output_sqnr(Job& job, Device& where) {
-    Worker worker(job.team, job.scheduler, where, 3);
+    Worker worker(job.team, where, 3);
     Model model = job.model;
     run_step(model, job.recipe.steps.at(0), {worker, *job.recipe.target, job.calibration.get(), 0});
     model = deployable(std::move(model), *job.recipe.target);

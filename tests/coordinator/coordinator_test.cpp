@@ -6,7 +6,6 @@
 
 #include "coordinator/output_folder.h"
 #include "coordinator/report.h"
-#include "coordinator/scheduler.h"
 #include "core/base/mapped_file.h"
 
 namespace wring {
@@ -76,13 +75,6 @@ TEST(Report, IsValidJsonWhateverItHolds) {
   report.steps.push_back({.outcome = {.tensors = {{.name = "caf\xE9", .observed_max = INFINITY}}}});
   EXPECT_THAT(report_json(report), HasSubstr("\"caf\uFFFD\""));
   EXPECT_THAT(report_json(report), HasSubstr("\"observed_max\": null"));
-}
-
-TEST(Scheduler, DealsBatchesInTurn) {
-  const std::unique_ptr<BatchSource> source = RoundRobinScheduler(1, 3).deal("testing", 7, 7);
-  EXPECT_EQ(source->next(), 1);
-  EXPECT_EQ(source->next(), 4);
-  EXPECT_EQ(source->next(), std::nullopt);
 }
 
 class OutputFolderTest : public testing::Test {

@@ -9,7 +9,6 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "tests/worker/thread_ranks.h"
-#include "worker/schedule.h"
 
 namespace wring {
 namespace {
@@ -61,33 +60,6 @@ struct Arrays final : Dataset {
   std::function<void(int64_t batch)> on_read;
 };
 
-struct TakeTurns final : Scheduler {
-  struct Source final : BatchSource {
-    Source(TakeTurns& dealer, int64_t batches)
-        : owner(dealer), upcoming(dealer.team.rank()), end(batches) {}
-    std::optional<int64_t> next() override {
-      const int64_t batch = upcoming.fetch_add(owner.team.size());
-      return batch < end ? std::optional(batch) : std::nullopt;
-    }
-    void show_progress(int64_t samples_done) override { owner.last_progress = samples_done; }
-
-    TakeTurns& owner;
-    std::atomic<int64_t> upcoming;
-    int64_t end;
-  };
-
-  explicit TakeTurns(Team& ranks) : team(ranks) {}
-  std::unique_ptr<BatchSource> deal(const std::string&, int64_t batches, int64_t) override {
-    return std::make_unique<Source>(*this, batches);
-  }
-  std::unique_ptr<BatchSource> deal_tasks(const std::string&, int64_t tasks) override {
-    return std::make_unique<Source>(*this, tasks);
-  }
-
-  Team& team;
-  int64_t last_progress = 0;
-};
-
 Model parse(const std::string& graph) {
   return parse_onnx(R"(<ir_version: 8, opset_import: ["" : 17]>)" + graph);
 }
@@ -97,8 +69,7 @@ Model identity() { return parse("g (float[N, 4] x) => (float[N, 4] y) { y = Iden
 std::vector<std::string> on_workers(int ranks, int threads,
                                     const std::function<void(Worker&)>& work) {
   return run_ranks(ranks, [&](Team& team) {
-    TakeTurns scheduler(team);
-    Worker worker(team, scheduler, host(), threads);
+    Worker worker(team, host(), threads);
     work(worker);
   });
 }
@@ -154,9 +125,12 @@ Stats collect(const Model& model, const Dataset& data, const std::vector<std::st
   for (const std::string& tensor : tensors) requests.push_back({tensor, true, true, -1});
   std::vector<Stats> results(ranks);
   const auto endings = run_ranks(ranks, [&](Team& team) {
-    TakeTurns scheduler(team);
-    results[team.rank()] = Worker(team, scheduler, host(), threads).collect(model, data, requests);
-    EXPECT_EQ(scheduler.last_progress, data.sample_count());
+    int64_t progress = 0;
+    const AnnouncePass announce = [&](const Workload&, int64_t) {
+      return [&](int64_t done) { progress = done; };
+    };
+    results[team.rank()] = Worker(team, host(), threads, announce).collect(model, data, requests);
+    EXPECT_EQ(progress, data.sample_count());
   });
   EXPECT_THAT(endings, Each(""));
   EXPECT_EQ(std::ranges::count(results, results[0]), ranks);

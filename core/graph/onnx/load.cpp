@@ -425,10 +425,10 @@ Tensor load_onnx_tensor(const std::filesystem::path& path) {
   });
 }
 
-int64_t onnx_size_bytes(const std::filesystem::path& path) {
+std::vector<std::filesystem::path> onnx_files(const std::filesystem::path& path) {
   return read_file(path, [](TensorFiles& files) {
     files.parse_model();
-    return files.size_bytes();
+    return files.paths();
   });
 }
 

@@ -30,8 +30,8 @@ class TensorFiles {
 
   onnx::ModelProto parse_model();
   onnx::TensorProto parse_tensor();
-  // Of the parsed file and the external data that it names.
-  int64_t size_bytes();
+  // The parsed file, and the external data that it names.
+  std::vector<std::filesystem::path> paths();
 
   // The result is frozen. `name` is for messages.
   Tensor read(const onnx::TensorProto& proto, const std::string& name);

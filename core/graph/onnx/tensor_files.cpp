@@ -280,10 +280,13 @@ void TensorFiles::note_location(std::string_view serialized_entry) {
   }
 }
 
-int64_t TensorFiles::size_bytes() {
-  size_t total = file_->bytes().size();
-  for (const std::string& location : locations_) total += external_file(location)->bytes().size();
-  return static_cast<int64_t>(total);
+std::vector<fs::path> TensorFiles::paths() {
+  std::vector<fs::path> paths{path_};
+  for (const std::string& location : locations_) {
+    external_file(location);  // which checks that it may be read
+    paths.push_back(path_.parent_path() / location);
+  }
+  return paths;
 }
 
 std::shared_ptr<const MappedFile> TensorFiles::external_file(const std::string& location) {

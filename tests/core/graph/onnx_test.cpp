@@ -9,6 +9,7 @@
 #include "core/base/error.h"
 #include "core/base/mapped_file.h"
 #include "core/graph/index.h"
+#include "core/graph/model_file.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/storage.h"
@@ -86,7 +87,7 @@ TEST_F(OnnxFile, EveryTypeSurvivesInlineAndExternal) {
     ASSERT_EQ(files.size(), inline_limit == 100 ? 2 : 1);
     int64_t size = 0;
     for (const fs::path& file : files) size += static_cast<int64_t>(fs::file_size(file));
-    EXPECT_EQ(onnx_size_bytes(path), size);
+    EXPECT_EQ(model_size_bytes({.path = path}), size);
     const Model loaded = load_onnx(path);
     for (const auto& [name, value] : model.graph.constants) {
       const Tensor& back = loaded.graph.constants.at(name);
@@ -114,7 +115,7 @@ TEST_F(OnnxFile, ExternalDataPastFourGigabytesIsMapped) {
     const Model model = load_onnx(path);
     EXPECT_THAT(model.graph.inputs, ElementsAre("x"));
     EXPECT_THAT(model.graph.constants.at("w").to_vector<float>(), ElementsAre(1, 2));
-    EXPECT_GT(onnx_size_bytes(path), offset);
+    EXPECT_GT(model_size_bytes({.path = path}), offset);
     // A copy would not see this.
     std::fstream(data, std::ios::in | std::ios::out).seekp(offset) << one_and_two.substr(4);
     EXPECT_THAT(model.graph.constants.at("w").to_vector<float>(), ElementsAre(2, 2));

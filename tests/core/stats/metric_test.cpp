@@ -6,6 +6,7 @@
 #include <cmath>
 #include <random>
 
+#include "core/stats/encoding.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -174,7 +175,7 @@ TEST(Metric, StatesMergeExactlyInAnyOrderAndGrouping) {
       std::vector<MetricState> ranks(1 + random() % 15);
       for (const MetricInput& batch : batches) metric->add(batch, ranks[random() % ranks.size()]);
       MetricState merged;
-      for (const MetricState& rank : ranks) merged.merge(MetricState::parse(rank.serialize()));
+      for (const MetricState& rank : ranks) merged.merge(decoded<MetricState>(encode(rank)));
       EXPECT_TRUE(merged == expected) << name << ", seed " << seed;
       EXPECT_EQ(metric->result(merged), metric->result(expected)) << name << ", seed " << seed;
     }

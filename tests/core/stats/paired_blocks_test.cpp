@@ -5,6 +5,8 @@
 #include <cmath>
 #include <random>
 
+#include "core/stats/encoding.h"
+
 namespace wring {
 namespace {
 
@@ -64,7 +66,7 @@ TEST(PairedBlocks, MergesAcrossBatchesThatSplitABlock) {
     const MetricInput baseline = answers(std::vector<int64_t>(1000, 1), first);
     part.add(*metric, &baseline,
              answers({after.begin() + first, after.begin() + first + 1000}, first));
-    whole.merge_serialized(part.serialize());
+    whole.merge(decoded<PairedBlocks>(encode(part)));
   }
   EXPECT_EQ(whole.margin(*metric), margin_of(std::vector<int64_t>(3000, 1), after));
 }

@@ -1,0 +1,242 @@
+#include "coordinator/checkpoints.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "compression/encoding.h"
+#include "coordinator/checkpoint_file.h"
+#include "coordinator/interrupt.h"
+#include "coordinator/job.h"
+#include "coordinator/logging.h"
+#include "coordinator/output_folder.h"
+#include "core/base/log.h"
+#include "worker/team.h"
+
+namespace wring {
+
+template <typename Archive>
+void serialize(Archive& archive, ModelCost& cost) {
+  auto& [weight_bytes, multiply_adds] = cost;
+  archive(weight_bytes, multiply_adds);
+}
+
+// What both kinds of file begin with.
+struct Checkpoints::Header {
+  std::vector<Dependencies> stages;  // up to the file's own
+  std::string log;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(stages, log);
+  }
+};
+
+namespace {
+
+namespace fs = std::filesystem;
+
+// A step's file goes on with the outcome and seconds of each step so far, the costs before each,
+// and the model. A progress file, with the checksum of the step's that it follows, and the journal.
+constexpr const char* kStep = "step";
+constexpr const char* kProgress = "progress";
+using StepResults = std::vector<std::pair<StepOutcome, double>>;
+
+// A job that cannot save its progress may still finish.
+void warn_on_failure(const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const Error& error) {
+    log_warning(fmt::format("{}; the job goes on without it", error.what()));
+  }
+}
+
+}  // namespace
+
+Checkpoints::Checkpoints(Job& job)
+    : job_(job), folder_(job.recipe.output / kCheckpointFolder), original_(job.model) {
+  if (job.is_fresh) tidy(/*keeps_steps=*/false);
+  if (is_writer()) stages_ = job.dependencies();
+}
+
+Checkpoints::~Checkpoints() { job_.worker.journal().restart(nullptr); }
+
+bool Checkpoints::is_writer() const {
+  return job_.recipe.checkpoint.is_enabled && job_.team.is_coordinator();
+}
+
+fs::path Checkpoints::path_of(const std::string& kind, int64_t number) const {
+  return folder_ / fmt::format("{}-{}.checkpoint", kind, number);
+}
+
+std::vector<int64_t> Checkpoints::numbers_of(const std::string& kind) const {
+  std::vector<int64_t> numbers;
+  std::error_code absent;
+  for (const fs::path& path : fs::directory_iterator(folder_, absent)) {
+    const std::string name = path.filename();
+    int64_t number = 0;
+    std::from_chars(&name[name.find('-') + 1], name.data() + name.size(), number);
+    if (path == path_of(kind, number)) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, std::greater());
+  return numbers;
+}
+
+void Checkpoints::remove_all(const std::string& kind, size_t spared) const {
+  const std::vector<int64_t> numbers = numbers_of(kind);
+  std::error_code ignored;
+  for (size_t at = spared; at < numbers.size(); ++at)
+    fs::remove(path_of(kind, numbers[at]), ignored);
+}
+
+void Checkpoints::tidy(bool keeps_steps) const {
+  if (!job_.team.is_coordinator()) return;
+  remove_all(kProgress);
+  if (!keeps_steps) remove_all(kStep);
+  std::error_code ignored;
+  fs::remove(folder_ / kUnfinishedCheckpoint, ignored);
+  rmdir(folder_.c_str());  // if it is empty
+}
+
+Checkpoints::Header Checkpoints::header(size_t stages) const {
+  return {{stages_.begin(), stages_.begin() + static_cast<ptrdiff_t>(stages)}, log_transcript()};
+}
+
+bool Checkpoints::fits(const Header& found, size_t stages) {
+  const auto [old, now] = std::ranges::mismatch(found.stages, stages_);
+  if (old == found.stages.end()) return found.stages.size() == stages;
+  if (stages_.end() - now > 1) {
+    const auto step = now - stages_.begin();
+    change_ = fmt::format("step {}, {}, starts again; changed since its checkpoint: {}", step + 1,
+                          job_.recipe.steps[step].name, describe_differences(*old, *now));
+  }
+  return false;
+}
+
+std::string Checkpoints::find_steps() {
+  for (int64_t steps = std::ssize(job_.recipe.steps); steps > 0; --steps) {
+    std::optional<CheckpointContent> file = read_checkpoint(path_of(kStep, steps));
+    if (!file) continue;
+    const auto found = decoded<Header>(file->bytes);
+    if (!fits(found, steps)) continue;
+    set_earlier_log(found.log);
+    basis_ = file->checksum;
+    return std::move(file->bytes);
+  }
+  return "";
+}
+
+std::optional<Model> Checkpoints::resume(Report& report) {
+  const std::string bytes = job_.team.broadcast(is_writer() ? find_steps() : "");
+  if (bytes.empty()) return std::nullopt;
+  Header found;
+  StepResults results;
+  Model model;
+  decode(bytes, found, results, report.costs, model);
+  original_.put_back(model);
+  for (auto& [outcome, seconds] : results) {
+    const NamedStep& step = job_.recipe.steps[report.steps.size()];
+    report.steps.push_back({step.kind, step.name, seconds, std::move(outcome), /*is_reused=*/true});
+    log_info(fmt::format("step {}, {}: an earlier run finished it; --fresh would start again",
+                         report.steps.size(), step.name));
+  }
+  return model;
+}
+
+// Training rounds differently at another rank count, so equal dependencies do not show that the
+// stage started from the same model. The checksum does.
+std::string Checkpoints::find_progress(size_t stage) {
+  for (const int64_t number : numbers_of(kProgress)) {
+    const fs::path path = path_of(kProgress, number);
+    std::optional<CheckpointContent> file = read_checkpoint(path);
+    if (!file) continue;
+    const auto [found, basis] = decoded<std::pair<Header, uint64_t>>(file->bytes);
+    if (!fits(found, stage + 1) || basis != basis_) continue;
+    set_earlier_log(found.log);
+    log_info("resuming from " + path.string());
+    return std::move(file->bytes);
+  }
+  if (!change_.empty()) log_info(change_);
+  return "";
+}
+
+void Checkpoints::run_stage(const Report& report, const std::function<void()>& work) {
+  if (!job_.recipe.checkpoint.is_enabled) return work();
+  stage_ = report.steps.size();
+  std::vector<JournalEntry> earlier;
+  if (std::exchange(is_first_stage_, false)) {
+    const std::string bytes = job_.team.broadcast(is_writer() ? find_progress(stage_) : "");
+    std::pair<Header, uint64_t> beginning;
+    if (!bytes.empty()) decode(bytes, beginning, earlier);
+  } else {
+    stop_if_interrupted();
+  }
+  Journal& journal = job_.worker.journal();
+  journal.restart(this, std::move(earlier));
+  work();
+  journal.restart(nullptr);
+}
+
+void Checkpoints::stop_if_interrupted() {
+  int64_t has_come = is_interrupted() ? 1 : 0;
+  job_.team.max({&has_come, 1});
+  if (has_come == 0) return;
+  write_step();
+  stop();
+}
+
+void Checkpoints::save_step(const Model& model, const Report& report) {
+  if (!is_writer()) return;
+  StepResults results;
+  for (const StepRecord& step : report.steps) results.emplace_back(step.outcome, step.seconds);
+  unwritten_step_ = [this, results = std::move(results), costs = report.costs,
+                     stored = original_.left_out_of(model)] {
+    return write_checkpoint(path_of(kStep, std::ssize(results)), [&](Encoder& encoder) {
+      encoder(header(results.size()), results, costs, stored);
+    });
+  };
+  warn_on_failure([this] { write_step(); });
+  since_saving_ = {};
+}
+
+void Checkpoints::write_step() {
+  if (!unwritten_step_) return;
+  basis_ = unwritten_step_();
+  unwritten_step_ = nullptr;
+}
+
+void Checkpoints::write_progress(const std::vector<JournalEntry>& entries) {
+  write_step();
+  const std::vector<int64_t> numbers = numbers_of(kProgress);
+  const fs::path path = path_of(kProgress, numbers.empty() ? 1 : numbers.front() + 1);
+  write_checkpoint(path, [&](Encoder& encoder) { encoder(header(stage_ + 1), basis_, entries); });
+  remove_all(kProgress, job_.recipe.checkpoint.keep);
+}
+
+CheckpointNeed Checkpoints::need() const {
+  if (is_interrupted()) return CheckpointNeed::kInterrupted;
+  const bool is_due =
+      is_writer() && since_saving_.seconds() >= job_.recipe.checkpoint.every_seconds;
+  return is_due ? CheckpointNeed::kDue : CheckpointNeed::kNone;
+}
+
+void Checkpoints::save(CheckpointNeed need,
+                       const std::function<std::vector<JournalEntry>()>& entries) {
+  if (need == CheckpointNeed::kInterrupted) {
+    if (is_writer()) write_progress(entries());
+    stop();
+  }
+  if (is_writer()) warn_on_failure([&] { write_progress(entries()); });
+  since_saving_ = {};
+}
+
+// It does not unwind, which would wait for tasks whose results can no longer be kept.
+void Checkpoints::stop() const {
+  job_.team.barrier();
+  if (is_writer()) fs::remove_all(staging_folder(job_.recipe.output));
+  log_info("interrupted, and checkpointed; run the same command again to go on");
+  job_.team.leave(static_cast<int>(ExitStatus::kInterrupted));
+}
+
+}  // namespace wring

@@ -1,0 +1,205 @@
+"""Going on from a checkpoint gives the uninterrupted result."""
+
+import json
+import random
+import signal
+import subprocess
+import time
+
+import numpy as np
+import pytest
+from quantized import normal
+from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
+from training import constants_of
+
+TRAINING = {"iterations": 12, "tune_every": 4, "log_every": 5}
+
+
+@pytest.fixture
+def recipe(tmp_path, resnet):
+    model, inputs = resnet
+    np.savez(tmp_path / "data.npz", **inputs, labels=np.arange(32) % 10)
+    split = {"path": "data.npz", "batch_size": 2}
+    data = {"calibration": split, "tune": split, "eval": split}
+    data["train"] = {"path": "data.npz", "batch_size": 6, "augment": ["flip"]}
+    return {"model": model, "output": "out", "threads": 1, "data": data}
+
+
+@pytest.fixture
+def catch(tmp_path, wring, write_recipe):
+    """catch(recipe, ranks, status) runs it, and leaves the plain recipe in recipe.yaml."""
+
+    def run(recipe, ranks=None, status=0):
+        recipe = {"metrics": [{"metric": "top1"}]} | recipe
+        catching = {"metrics": [*recipe["metrics"], KEEP_A_COPY], "checkpoint": AT_EVERY_CHANCE}
+        wring("run", write_recipe(recipe | catching), ranks=ranks, status=status)
+        write_recipe(recipe)
+        return Caught.after_run(tmp_path), result_in(tmp_path / "out")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"quantize": {"calibrator": "avg"}},
+        {"quantize": {"weight_bits": 4, "rounding": "adaround"}},
+        {"quantize": {"weight_bits": 3, "max_drop": 0}},
+        {"quantize_weights": {"rounding": "gptq", "block": 16}},
+        {"prune": {"keep_macs": 0.5, "criterion": "taylor", "allocation": "sensitivity"}},
+        {"search": {"keep_macs": 0.5, "trials": 8, "round": 4}},
+    ],
+    ids=["calibration", "adaround", "max_drop", "gptq", "prune", "search"],
+)
+def test_a_step_goes_on_at_another_rank_count(tmp_path, wring, recipe, catch, step):
+    caught, expected = catch(recipe | {"steps": [step]}, ranks=2)
+    for place, ranks in zip(caught.spread(4, step=1), [None, 3, None, None], strict=False):
+        caught.put_back(place, tmp_path / "out")
+        messages = wring("run", "recipe.yaml", "--set", "threads=2", ranks=ranks).stderr
+        assert f"resuming from {tmp_path}/out/checkpoints/{caught.names[place]}" in messages
+        assert result_in(tmp_path / "out") == expected
+
+
+def test_finished_batches_and_passes_are_not_read_again(tmp_path, wring, recipe, catch):
+    steps = [{"search": {"keep_macs": 0.5, "trials": 8, "round": 4}}, {"quantize": {}}]
+    caught, expected = catch(recipe | {"steps": steps}, ranks=2)
+    caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
+    assert "searching:" not in wring("run", "recipe.yaml").stderr
+    caught.put_back(caught.names.index("step-2.checkpoint") - 1, tmp_path / "out")
+    assert "16 batches, going on after" in wring("run", "recipe.yaml").stderr
+    assert (result_in(tmp_path / "out"), reused_in(tmp_path / "out")) == (expected, [True, False])
+    assert "searching:" in (tmp_path / "out/wring.log").read_text()
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"train": TRAINING | {"batch_norm": "sync", "optimizer": "sgd", "accumulate": 2}}],
+        [{"sparsify": TRAINING | {"ratio": 0.6, "rounds": 3}}],
+        *(
+            [{"quantize": {}}, {"train": TRAINING | ranges}]
+            for ranges in (
+                {"activation_ranges": "moving_average_abs_max", "weight_ranges": "abs_max"},
+                {"activation_ranges": "range_abs_max", "window_size": 3},
+            )
+        ),
+    ],
+    ids=["batch_norm", "masks", "moving_average", "window"],
+)
+@pytest.mark.parametrize("tunes", [False, True])
+def test_training_goes_on_with_all_its_state(tmp_path, wring, recipe, catch, steps, tunes):
+    if not tunes:
+        del recipe["data"]["tune"]
+        steps = json.loads(json.dumps(steps).replace('"tune_every": 4, ', ""))
+    caught, expected = catch(recipe | {"steps": steps})
+    for place in caught.spread(5, step=len(steps)):
+        caught.put_back(place, tmp_path / "out")
+        assert "training: going on after step" in wring("run", "recipe.yaml").stderr
+        assert result_in(tmp_path / "out") == expected
+
+
+def test_tables_go_on_with_their_rows(tmp_path, wring, write_model, catch):
+    model = write_model(
+        "g (int64[N] id) => (float[N, 1] y) { row = Gather(table, id) y = MatMul(row, w) }",
+        {"table": (50, 4), "w": (4, 1)},
+    )
+    np.savez(tmp_path / "data.npz", id=np.arange(40) % 17, labels=normal(40, 1))
+    data = {"train": {"path": "data.npz", "batch_size": 4}, "eval": "data.npz"}
+    recipe = {"model": model, "output": "out", "data": data, "metrics": [{"metric": "rmse"}]}
+    caught, expected = catch(recipe | {"steps": [{"train": {"loss": "mse"}}]})
+    caught.put_back(*caught.spread(1, step=1), tmp_path / "out")
+    assert "going on after step 5" in wring("run", "recipe.yaml").stderr
+    assert result_in(tmp_path / "out") == expected
+
+
+def test_a_step_that_went_wrong_is_taken_back_after_resuming(tmp_path, wring, recipe, catch):
+    arrays = dict(np.load(tmp_path / "data.npz"))
+    arrays["x"][20] = np.nan
+    np.savez(tmp_path / "spoilt.npz", **arrays)
+    recipe["data"] = {
+        "train": {"path": "spoilt.npz", "batch_size": 6, "shuffle": False},
+        "eval": "data.npz",
+    }
+    caught, expected = catch(recipe | {"steps": [{"train": {}}]}, status=1)
+    caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
+    assert "going on after step 3" in wring("run", "recipe.yaml", status=1).stderr
+    assert result_in(tmp_path / "out") == expected
+
+
+def test_training_goes_on_at_another_rank_count_to_rounding(tmp_path, wring, recipe, catch):
+    del recipe["data"]["tune"]
+    caught, _ = catch(recipe | {"steps": [{"train": {"iterations": 8, "optimizer": "sgd"}}]})
+    expected = constants_of(tmp_path / "out/model.onnx")
+    caught.put_back(*caught.spread(1, step=1), tmp_path / "out")
+    assert "going on after step 4" in wring("run", "recipe.yaml", ranks=3).stderr
+    for name, value in constants_of(tmp_path / "out/model.onnx").items():
+        np.testing.assert_allclose(value, expected[name], atol=1e-6)
+
+
+def wait_for_checkpoint(process, output, known=()):
+    while not set(output.glob("checkpoints/*.checkpoint")) - set(known):
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.002)
+
+
+def kill_all(process):
+    """SIGKILL to mpirun and its ranks, which are in its session and in groups of their own."""
+    subprocess.run(["pkill", "-KILL", "-s", str(process.pid)], check=False)
+    process.communicate()
+    while subprocess.run(["pkill", "-0", "-r", "RSD", "-s", str(process.pid)]).returncode == 0:
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def chain(recipe):
+    steps = [{"prune": {"keep_macs": 0.6}}, {"distill": {"iterations": 60}}, {"quantize": {}}]
+    return recipe | {"steps": [*steps, {"train": {"iterations": 60}}], "checkpoint": "10ms"}
+
+
+def test_a_chain_survives_sigkill(tmp_path, wring, start_wring, write_recipe, chain):
+    wring("run", write_recipe(chain), "--output", "whole", ranks=2)
+    moments, output = random.Random(0), tmp_path / "out"
+    for _ in range(4):
+        known = list(output.glob("checkpoints/*"))
+        process = start_wring("run", "recipe.yaml", ranks=2)
+        wait_for_checkpoint(process, output, known)
+        time.sleep(moments.uniform(0, 0.03))
+        kill_all(process)
+    assert not (output / "report.json").exists()
+    assert "warning" not in wring("run", "recipe.yaml", ranks=2).stderr
+    assert result_in(output) == result_in(tmp_path / "whole")
+    assert {path.stem for path in output.glob("checkpoints/*")} == {f"step-{n}" for n in "1234"}
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_sigusr1_checkpoints_and_exits_75(tmp_path, wring, start_wring, write_recipe, chain, ranks):
+    chain["steps"][1:] = [{"distill": {"iterations": 300}}]
+    del chain["checkpoint"]
+    wring("run", write_recipe(chain), "--output", "whole", ranks=ranks)
+    process = start_wring("run", "recipe.yaml", ranks=ranks)
+    next(line for line in process.stderr if line.startswith("training: 300 steps"))
+    process.send_signal(signal.SIGUSR1)
+    stdout, stderr = process.communicate(timeout=60)
+    assert (process.returncode, stdout) == (75, "")
+    assert stderr.endswith("run the same command again to go on\n")
+    assert list((tmp_path / "out").iterdir()) == [tmp_path / "out/checkpoints"]
+    assert "training: going on after step" in wring("run", "recipe.yaml", ranks=ranks).stderr
+    assert result_in(tmp_path / "out") == result_in(tmp_path / "whole")
+
+
+def test_sigusr1_stops_a_matrix_too(tmp_path, wring, start_wring, write_recipe, recipe):
+    steps = [{"quantize": {}}, {"train": {"iterations": 400}}]
+    matrix = {
+        "output": "out",
+        "timing": False,
+        "models": [{"name": "m", "model": recipe["model"], "data": recipe["data"], "threads": 1}],
+        "recipes": [{"name": "int8", "steps": steps[:1]}, {"name": "qat", "steps": steps}],
+    }
+    process = start_wring("bench", write_recipe(matrix))
+    next(line for line in process.stderr if line.startswith("training: 400 steps"))
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait(timeout=60) == 75
+    messages = wring("bench", "recipe.yaml").stderr
+    assert "training: going on after step" in messages
+    assert "calibrating" not in messages
+    assert not list(tmp_path.glob("out/**/*.checkpoint"))
