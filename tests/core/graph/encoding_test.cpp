@@ -12,7 +12,7 @@ namespace {
 TEST(Encoding, AViewKeepsItsValuesAndStrides) {
   const Tensor whole = reshape(iota(24), {2, 3, 4});
   for (const Tensor& view :
-       {whole, transpose(whole, {2, 0, 1}), slice(whole, 2, 1, 2), slice(whole, 1, 0, 0),
+       {whole, permute(whole, {2, 0, 1}), slice(whole, 2, 1, 2), slice(whole, 1, 0, 0),
         broadcast_to(Tensor::scalar(2.5F), {9, 9}), Tensor::scalar(true),
         Tensor(whole.storage(), whole.dtype(), {3, 2}, {-4, 1}, 9)}) {
     const auto copy = decoded<Tensor>(encode(view));
