@@ -115,8 +115,8 @@ class Classifier:
         return json.loads((self.folder / output / "report.json").read_text())
 
     def result(self, output="out"):
-        """The content of everything in the output folder, by name."""
-        paths = (self.folder / output).iterdir()
+        """The content of everything in the output folder but its checkpoints, by name."""
+        paths = (path for path in (self.folder / output).iterdir() if path.name != "checkpoints")
         return {path.name: path.read_bytes() if path.is_file() else None for path in paths}
 
 

@@ -104,7 +104,7 @@ def test_a_mistake_in_the_last_step_is_found_before_the_first_starts(refused):
 
 def test_a_failure_after_the_model_is_written(refused):
     assert "false" in refused(
-        "", "", "--set", "evaluate.command=false", status=1, before_work=False
+        "", "", "--fresh", "--set", "evaluate.command=false", status=1, before_work=False
     )
 
 

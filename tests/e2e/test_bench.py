@@ -139,8 +139,10 @@ def test_a_rerun_repeats_only_what_changed(bench, classifier, tmp_path):
     assert reused(["kl", "avg", "mse"]) == [False, False, True]
     assert reused(["kl"], "--fresh") == [False]
     for name in ("model.onnx", "data.npz"):
-        assert reused(["kl"]) == [True]
         os.utime(tmp_path / name, (1, 1))
+        assert reused(["kl"]) == [True]
+        with (tmp_path / name).open("ab") as file:
+            file.write(b"\x28\x01")  # to ONNX a model_version, and to a zip file nothing
         assert reused(["kl"]) == [False]
     assert reused(["kl"], "--set", "seed=1") == [False]
 
