@@ -49,6 +49,7 @@ function(bundle_runtime)
     add_files(share "${toolchain}/share/${part}")
   endforeach()
   add_files(etc "${toolchain}/etc/prte.conf" "${toolchain}/etc/prte-default-hostfile")
+  add_files(etc/ucx "${toolchain}/etc/ucx/ucx.conf")
   file(CREATE_LINK wring/quickstart "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/share/quickstart" SYMBOLIC)
 endfunction()
 
