@@ -28,8 +28,10 @@ constexpr int kCaseFormat = 1;
 // Which cases an earlier run has finished. For rank 0.
 class CaseRecords {
  public:
-  std::string fingerprint(const Matrix& matrix, Job& job) const {
-    const std::string all = fmt::format("{} {} {} {}", program_, matrix.times_kernels,
+  std::string build() const { return std::to_string(program_); }
+
+  static std::string fingerprint(const Matrix& matrix, const Case& entry, Job& job) {
+    const std::string all = fmt::format("{:?} {} {} {}", entry.name(), matrix.times_kernels,
                                         job.recipe.filled_in, job.dependencies());
     return fmt::format("{:016x}", std::hash<std::string>()(all));
   }
@@ -50,6 +52,15 @@ class CaseRecords {
   static void keep(const fs::path& folder, const std::string& fingerprint, const CaseRow& row) {
     const Json record{{"format", kCaseFormat}, {"fingerprint", fingerprint}, {"row", row}};
     std::ofstream(folder / kCaseFile) << record.dump(2, ' ', false, Json::error_handler_t::replace);
+  }
+
+  // With the checkpoints of a case that is unfinished.
+  static void forget(const fs::path& folder) {
+    std::error_code absent;
+    fs::remove(folder / kCaseFile, absent);
+    for (const fs::path& file : fs::directory_iterator(folder / kCheckpointFolder, absent)) {
+      if (file.extension() == ".checkpoint") fs::remove(file, absent);
+    }
   }
 
  private:
@@ -73,7 +84,11 @@ class Bench {
  public:
   Bench(Team& team, const Matrix& matrix, bool is_fresh)
       : team_(team), matrix_(matrix), is_fresh_(is_fresh) {
-    if (team.is_coordinator()) records_.emplace();
+    if (!team.is_coordinator()) return;
+    records_.emplace();
+    // All at once, since a job that is interrupted goes on without --fresh.
+    if (!is_fresh) return;
+    for (const Case& entry : matrix.cases) CaseRecords::forget(matrix.output / entry.folder);
   }
 
   // A collective, whose result is rank 0's.
@@ -82,7 +97,8 @@ class Bench {
     const Stopwatch whole;
     Job job(team_, std::move(read.recipe));
     const fs::path folder = job.recipe.output;
-    const std::string fingerprint = records_ ? records_->fingerprint(matrix_, job) : "";
+    if (records_) job.build = records_->build();
+    const std::string fingerprint = records_ ? CaseRecords::fingerprint(matrix_, entry, job) : "";
     CaseRow row = records_ && !is_fresh_ ? CaseRecords::find(folder, fingerprint) : CaseRow();
     if (team_.broadcast(row.is_null() ? "" : "finished") == "finished") {
       log_info("an earlier run finished it");
@@ -112,7 +128,7 @@ class Bench {
                       .calibration_seconds = -statistics.seconds()};
 
     job.is_fresh = is_fresh_;
-    job.keeps_steps = false;  // another build must run them again
+    job.keeps_steps = false;  // its record serves a later run
     job.statistics = &statistics;
     job.baseline = &original_.baseline;
     const Report report = run_job(job, whole);

@@ -56,6 +56,7 @@ void warn_on_failure(const std::function<void()>& write) {
 
 Checkpoints::Checkpoints(Job& job)
     : job_(job), folder_(job.recipe.output / kCheckpointFolder), original_(job.model) {
+  let_interrupts_end_programs(job.recipe.checkpoint.is_enabled);
   if (job.is_fresh) tidy(/*keeps_steps=*/false);
   if (is_writer()) stages_ = job.dependencies();
 }
@@ -234,7 +235,10 @@ void Checkpoints::save(CheckpointNeed need,
 // It does not unwind, which would wait for tasks whose results can no longer be kept.
 void Checkpoints::stop() const {
   job_.team.barrier();
-  if (is_writer()) fs::remove_all(staging_folder(job_.recipe.output));
+  if (std::error_code ignored; is_writer()) {
+    fs::remove_all(staging_folder(job_.recipe.output), ignored);
+    fs::remove(job_.recipe.output / kLockFile, ignored);
+  }
   log_info("interrupted, and checkpointed; run the same command again to go on");
   job_.team.leave(static_cast<int>(ExitStatus::kInterrupted));
 }

@@ -65,16 +65,24 @@ std::string digest_of(const std::vector<fs::path>& files) {
   });
 }
 
-// A step's path names a model, a model's parameters, or some other file.
-std::string digest_of_step_path(const fs::path& path) {
+std::vector<fs::path> files_if_model(const fs::path& path) {
   try {
-    return digest_of(model_files(locate_model(path)));
+    return model_files(locate_model(path));
   } catch (const InputError&) {
-    std::vector<fs::path> files{path};
-    if (fs::is_directory(path)) files.assign(fs::recursive_directory_iterator(path), {});
-    std::ranges::sort(files);
-    return digest_of(files);
+    return {};
   }
+}
+
+// A step's path names a model, a model's parameters, or some other file. A folder of parameters may
+// hold their program too, whose usual file of parameters is then missing.
+std::string digest_of_step_path(const fs::path& path) {
+  std::vector<fs::path> files = files_if_model(path);
+  const auto is_there = [](const fs::path& file) { return fs::exists(file); };
+  if (!files.empty() && std::ranges::all_of(files, is_there)) return digest_of(files);
+  if (files.empty()) files = {path};
+  if (fs::is_directory(path)) files.assign(fs::recursive_directory_iterator(path), {});
+  std::ranges::sort(files);
+  return digest_of(files);
 }
 
 std::string describe(const MetricOptions& metric) {
@@ -168,6 +176,7 @@ std::vector<Dependencies> find_dependencies(const Job& job) {
   for (size_t step = 0; step < job.plans.size(); ++step) stages.push_back(finder.of_step(step));
   stages.push_back(finder.of_evaluation());
   stages.front().merge(finder.of_all());
+  if (!job.build.empty()) stages.front()["the build of wring"] = job.build;
   return stages;
 }
 

@@ -11,6 +11,8 @@ void defer_interrupts() {
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
+void let_interrupts_end_programs(bool ends) { std::signal(SIGUSR1, ends ? SIG_DFL : SIG_IGN); }
+
 bool is_interrupted() {
   sigset_t pending;
   sigpending(&pending);

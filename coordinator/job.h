@@ -51,6 +51,7 @@ struct Job {
   SharedBaseline* baseline = nullptr;
 
   bool is_fresh = false;    // it discards the output folder's checkpoints
+  std::string build;        // if not empty, the checkpoints of another do not serve
   bool keeps_steps = true;  // their checkpoints outlast the run
 
  private:

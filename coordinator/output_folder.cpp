@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -81,6 +82,32 @@ void check_paddle_files_are_ours(const fs::path& folder, const ModelFile& writte
   }
 }
 
+bool is_file_at(const fs::path& path, int descriptor) {
+  struct stat named{};
+  struct stat opened{};
+  return stat(path.c_str(), &named) == 0 && fstat(descriptor, &opened) == 0 &&
+         named.st_ino == opened.st_ino;
+}
+
+// Gives a descriptor, or -1 where the file system has no locks; there the run goes ahead without.
+// NFS tells other hosts only of a lock on an ordinary file, which must be open for writing.
+int take_lock(const fs::path& folder) {
+  constexpr int kAttempts = 3;
+  constexpr mode_t kForAll = 0666;
+  const fs::path path = folder / kLockFile;
+  for (int attempt = 1;; ++attempt) {
+    int lock = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, kForAll);
+    if (lock < 0) lock = open(path.c_str(), O_RDONLY | O_CLOEXEC);  // another user's
+    if (lock < 0) return lock;
+    const int cause = flock(lock, LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+    // A run that was just ending may have removed the file meanwhile.
+    if (cause == 0 && (is_file_at(path, lock) || attempt == kAttempts)) return lock;
+    close(lock);
+    if (cause == EWOULDBLOCK) refuse(folder, "another run of wring is writing there");
+    if (cause != 0) return -1;
+  }
+}
+
 }  // namespace
 
 void sync_to_disk(const fs::path& path) {
@@ -134,12 +161,7 @@ OutputFolder::OutputFolder(fs::path folder) : folder_(std::move(folder)) {
   is_new_ = fs::create_directories(folder_, failure);
   if (failure) refuse(folder_, fmt::format("cannot make the folder ({})", failure.message()));
 
-  // Some cluster file systems have no locks; there the run goes ahead without one.
-  lock_ = open(folder_.c_str(), O_RDONLY | O_CLOEXEC);
-  if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(lock_);
-    refuse(folder_, "another run of wring is writing there");
-  }
+  lock_ = take_lock(folder_);
   move_ready_result(folder_);
   fs::remove_all(staging_folder(folder_));
   fs::create_directory(staging_folder(folder_));
@@ -148,8 +170,9 @@ OutputFolder::OutputFolder(fs::path folder) : folder_(std::move(folder)) {
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
   fs::remove_all(staging_folder(folder_), ignored);
+  fs::remove(folder_ / kLockFile, ignored);
+  if (lock_ >= 0) close(lock_);
   if (is_new_) fs::remove(folder_, ignored);  // only if it is empty
-  close(lock_);
 }
 
 void OutputFolder::stage(const std::string& name, const std::string& content) const {

@@ -14,6 +14,7 @@ inline constexpr const char* kLogFile = "wring.log";
 inline constexpr const char* kReportFile = "report.json";
 inline constexpr const char* kReportPage = "report.html";
 inline constexpr const char* kCheckpointFolder = "checkpoints";
+inline constexpr const char* kLockFile = ".wring-lock";
 
 // The first line of a filled-in recipe, which tells it from one that somebody wrote.
 inline constexpr const char* kFilledInHeader =

@@ -150,10 +150,22 @@ std::vector<Scores> score_batches(const Pass& pass, const Candidate& baseline,
   return scores;
 }
 
-double score_file(Team& team, const MetricOptions& options, const std::filesystem::path& model) {
-  const std::string number = team.broadcast(
-      team.is_coordinator() ? fmt::format("{:a}", run_command(options, model)) : std::string());
-  return std::strtod(number.c_str(), nullptr);
+// Launchers send an interrupt to the command too, so after one its outcome means nothing.
+double score_file(Team& team, Journal& journal, const MetricOptions& options,
+                  const std::filesystem::path& model) {
+  std::string number;
+  std::exception_ptr failure;
+  try {
+    if (team.is_coordinator()) number = fmt::format("{:a}", run_command(options, model));
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  team.barrier();  // the others look for an interrupt only now
+  int64_t is_interrupted = journal.need() == CheckpointNeed::kInterrupted ? 1 : 0;
+  team.max({&is_interrupted, 1});
+  if (is_interrupted != 0) journal.save(CheckpointNeed::kInterrupted);
+  if (failure) std::rethrow_exception(failure);
+  return std::strtod(team.broadcast(number).c_str(), nullptr);
 }
 
 // Each rank takes a run of batches, so the lowest rank that fails has the first bad label.
@@ -217,10 +229,12 @@ std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate&
     }
     for (size_t index = 0; index < metrics.size(); ++index) {
       if (!is_command(metrics[index])) continue;
-      const double original = score_file(team_, metrics[index], baseline.file);
-      scores.insert(
-          scores.begin() + static_cast<ptrdiff_t>(index),
-          {original, same ? original : score_file(team_, metrics[index], compressed.file)});
+      const auto score = [&](const Candidate& model) {
+        return score_file(team_, journal_, metrics[index], model.file);
+      };
+      const double original = score(baseline);
+      scores.insert(scores.begin() + static_cast<ptrdiff_t>(index),
+                    {original, same ? original : score(compressed)});
     }
   });
   return scores;

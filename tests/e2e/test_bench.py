@@ -147,13 +147,33 @@ def test_a_rerun_repeats_only_what_changed(bench, classifier, tmp_path):
     assert reused(["kl"], "--set", "seed=1") == [False]
 
 
+def test_a_case_is_not_taken_for_another_with_the_same_folder(bench):
+    bench([INT8 | {"name": "甲"}])
+    assert list(bench([INT8 | {"name": "乙"}])) == ["cnn/乙"]
+
+
+def test_fresh_holds_for_the_cases_after_an_interruption(bench, classifier, tmp_path):
+    interrupting = {"command": ["sh", "-c", "rm stop && kill -USR1 $PPID; echo 1"]}
+    last = INT8 | {"name": "last", "evaluate": {"command": ["sh", "-c", "test -e ready && echo 1"]}}
+    recipes = [INT8 | {"name": "first", "evaluate": interrupting}, INT8, last]
+    bench(recipes, status=1)
+    for name in ("stop", "ready"):
+        (tmp_path / name).touch()
+    (tmp_path / "all/report.json").unlink()
+    bench(recipes, "--fresh", status=75)
+    assert not any(case["reused"] for case in bench(recipes).values())
+    assert not classifier.report("all/cases/cnn-last")["steps"][0]["reused"]
+
+
 def test_another_build_repeats_every_case(bench, tmp_path, monkeypatch):
-    bench([INT8])
+    recipes = [INT8, INT8 | {"name": "unfinished", "evaluate": {"command": "false"}}]
+    bench(recipes, status=1)
     other = tmp_path / "other-wring"
     other.write_bytes(Path(bench.done.args[0]).read_bytes() + b"\0")
     other.chmod(0o755)
     monkeypatch.setenv("WRING_PROGRAM", str(other))
-    assert not bench([INT8])["cnn/int8"]["reused"]
+    assert not bench(recipes, status=1)["cnn/int8"]["reused"]
+    assert "changed since its checkpoint: the build of wring" in bench.done.stderr
 
 
 def test_quantized_layers_are_timed_on_integer_kernels(bench, write_model, tmp_path, monkeypatch):

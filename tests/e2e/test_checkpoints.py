@@ -121,6 +121,19 @@ def test_a_changed_image_or_label_is_noticed(tmp_path, wring, write_recipe, clas
     assert not is_reused()
 
 
+def test_a_steps_paddle_model_counts_with_the_params_that_it_names(tmp_path, wring, write_recipe):
+    model = STORED.parent / "paddle/v2/separate"
+    wide = shutil.copytree(model, tmp_path / "wide")
+    (wide / "__model__").rename(wide / "wide.pdmodel")
+    step = {"subnet": {"supernet": {"path": "wide/wide.pdmodel", "params": "wide"}}}
+    write_recipe({"model": model, "output": "out", "steps": [step]})
+    for changes, is_reused in [(False, False), (False, True), (True, False)]:
+        if changes:
+            flip_a_bit(wide / "head.w", -4)
+        wring("run", "recipe.yaml")
+        assert reused_in(tmp_path / "out") == [is_reused]
+
+
 def test_a_huge_input_is_known_by_its_time(tmp_path, wring, write_recipe, classifier):
     np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.float32, (1 << 21, 3, 8, 8))
     write_recipe(classifier.recipe | {"data": {"calibration": {"path": "huge.npy", "limit": 4}}})

@@ -1,5 +1,6 @@
 """The commands, their exit status, and what they leave in the output folder."""
 
+import fcntl
 import json
 import os
 import platform
@@ -244,9 +245,12 @@ def test_a_killed_run_leaves_the_earlier_result(
         time.sleep(0.02)
 
     assert "another run of wring" in wring("run", recipe, status=2).stderr
+    # Other hosts see only a lock on an ordinary file.
+    with (tmp_path / "out/.wring-lock").open("r+") as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     process.kill()
     process.wait()
-    assert classifier.result() == earlier | {".wring-staging": None}
+    assert classifier.result() == earlier | {".wring-staging": None, ".wring-lock": b""}
     wring("run", recipe)
     assert sorted(classifier.result()) == RESULT_FILES
 

@@ -1,13 +1,16 @@
 """Going on from a checkpoint gives the uninterrupted result."""
 
 import json
+import os
 import random
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
+from held_job import METRIC, ranks_in, wait_until_held
 from quantized import normal
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
 from training import constants_of
@@ -185,6 +188,51 @@ def test_sigusr1_checkpoints_and_exits_75(tmp_path, wring, start_wring, write_re
     assert list((tmp_path / "out").iterdir()) == [tmp_path / "out/checkpoints"]
     assert "training: going on after step" in wring("run", "recipe.yaml", ranks=ranks).stderr
     assert result_in(tmp_path / "out") == result_in(tmp_path / "whole")
+
+
+@pytest.fixture
+def start_held(tmp_path, start_wring, write_recipe, classifier):
+    """start_held(command, ranks, **keys) gives a job that is in its `command` metric."""
+
+    def start(command, ranks, **keys):
+        recipe = classifier.recipe | {"evaluate": {"command": command}} | keys
+        process = start_wring("run", write_recipe(recipe), ranks=ranks)
+        wait_until_held(tmp_path, process)
+        return process
+
+    return start
+
+
+# A shell clears the signal mask that it inherits, and Python keeps it.
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", METRIC],
+        [sys.executable, "-Sc", "import time; open('held', 'w'); time.sleep(90)"],
+    ],
+    ids=["shell", "python"],
+)
+def test_sigusr1_through_mpirun_waits_for_no_command(tmp_path, start_held, command):
+    process = start_held(command, ranks=2)
+    process.send_signal(signal.SIGUSR1)
+    assert "error" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 75
+    assert list((tmp_path / "out").iterdir()) == [tmp_path / "out/checkpoints"]
+
+
+def test_sigusr1_to_one_rank_counts_after_a_command(tmp_path, wring, start_held):
+    process = start_held(["sh", "-c", METRIC], ranks=2)
+    os.kill(ranks_in(tmp_path)[1], signal.SIGUSR1)
+    (tmp_path / "released").touch()
+    assert process.wait(timeout=60) == 75
+    assert "evaluating" not in wring("run", "recipe.yaml").stderr
+
+
+def test_sigusr1_spares_a_command_if_checkpoints_are_off(tmp_path, start_held):
+    process = start_held(["sh", "-c", METRIC], ranks=None, checkpoint=False)
+    os.killpg(process.pid, signal.SIGUSR1)
+    (tmp_path / "released").touch()
+    assert process.wait(timeout=60) == 0
 
 
 def test_sigusr1_stops_a_matrix_too(tmp_path, wring, start_wring, write_recipe, recipe):
