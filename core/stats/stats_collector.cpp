@@ -25,6 +25,23 @@ Tensor fill_padding(const Tensor& x, const Tensor& valid, float value) {
   return map(MapOp::kSelect, valid, x, Tensor::scalar(value));
 }
 
+// The runs along the last axis that are not padding, behind axes of one. Undefined if padding
+// divides some run, or if none is left.
+Tensor unpadded_rows(const Tensor& x, const Tensor& valid) {
+  if (x.rank() < 2 || valid.rank() == 0 || valid.dim(-1) != 1) return {};
+  Shape shape = x.shape();
+  shape.back() = 1;
+  const std::vector<uint8_t> is_valid = broadcast_to(valid, shape).to_vector<uint8_t>();
+  std::vector<int64_t> rows;
+  for (int64_t row = 0; row < std::ssize(is_valid); ++row) {
+    if (is_valid[row] != 0) rows.push_back(row);
+  }
+  if (rows.empty()) return {};
+  shape.assign(x.rank() - 2, 1);
+  shape.insert(shape.end(), {std::ssize(rows), x.dim(-1)});
+  return reshape(take(reshape(x, {-1, x.dim(-1)}), Tensor::of(rows), 0), shape);
+}
+
 // Empties `vectors`, and returns their elements, with one transfer from their device.
 std::vector<float> fetch(Tensors& vectors) {
   const Tensors parts = std::exchange(vectors, {});
@@ -52,6 +69,20 @@ void StatsCollector::add(const Tensor& x, int64_t samples) {
 void StatsCollector::add(const Tensor& x, int64_t samples, const Tensor& valid) {
   if (x.size() == 0) return;
   const Tensor values = cast(to_device(x, *device_), DType::kFloat32);
+  const auto lowest = [&] { return fill_padding(values, valid, kInfinity); };
+  const auto highest = [&] { return fill_padding(values, valid, -kInfinity); };
+  if (request_.sample_extremes) add_extremes(lowest(), highest(), samples);
+
+  const bool channels_are_last =
+      !request_.channel_axis || normalize_axis(*request_.channel_axis, x.rank()) == x.rank() - 1;
+  if (const Tensor rows = channels_are_last ? unpadded_rows(values, valid) : Tensor();
+      rows.defined()) {
+    if (counter_) counter_->add(rows);
+    if (request_.channel_axis) add_channel_sums(rows, rows.size());
+    if (request_.channel_spread) add_channel_spread(rows, rows, rows);
+    return drain_if_due();
+  }
+
   const int64_t counted =
       std::ranges::count(valid.to_vector<uint8_t>(), 1) * (values.size() / valid.size());
   if (counter_) {
@@ -59,14 +90,10 @@ void StatsCollector::add(const Tensor& x, int64_t samples, const Tensor& valid) 
     counter_->add(fill_padding(values, valid, std::numeric_limits<float>::quiet_NaN()));
     padding_count_ += values.size() - counted;
   }
-  const bool wants_extremes = request_.sample_extremes || request_.channel_spread;
-  const Tensor lowest = wants_extremes ? fill_padding(values, valid, kInfinity) : Tensor();
-  const Tensor highest = wants_extremes ? fill_padding(values, valid, -kInfinity) : Tensor();
-  if (request_.sample_extremes) add_extremes(lowest, highest, samples);
   if (request_.channel_axis) {
     const Tensor zeroed = fill_padding(values, valid, 0);
     add_channel_sums(zeroed, counted);
-    if (request_.channel_spread) add_channel_spread(lowest, highest, zeroed);
+    if (request_.channel_spread) add_channel_spread(lowest(), highest(), zeroed);
   }
   drain_if_due();
 }
