@@ -10,16 +10,35 @@
 #include "worker/worker.h"
 
 namespace wring {
+namespace {
+
+FindRanges find_ranges_with(Worker& worker) {
+  return [&worker](int64_t count, const std::function<Interval(int64_t)>& find) {
+    std::vector<Interval> ranges;
+    for (const Tensors& result : worker.map("choosing ranges", count, [&](int64_t task, Worker&) {
+           const auto [low, high] = find(task);
+           return Tensors{Tensor::of<double>({low, high})};
+         })) {
+      const std::span<const double> ends = result.front().values<double>();
+      ranges.push_back({ends[0], ends[1]});
+    }
+    return ranges;
+  };
+}
+
+}  // namespace
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : method_(std::move(model), options, context.target, reuse,
-              [&](const Model& observed, const std::vector<StatsRequest>& requests) {
-                const Dataset& data = *context.calibration;
-                return context.statistics != nullptr
-                           ? context.statistics->collect(context.worker, observed, data, requests)
-                           : context.worker.collect(observed, data, requests);
-              }) {}
+    : method_(
+          std::move(model), options, context.target, reuse,
+          [&](const Model& observed, const std::vector<StatsRequest>& requests) {
+            const Dataset& data = *context.calibration;
+            return context.statistics != nullptr
+                       ? context.statistics->collect(context.worker, observed, data, requests)
+                       : context.worker.collect(observed, data, requests);
+          },
+          find_ranges_with(context.worker)) {}
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
   QuantizedModel result =

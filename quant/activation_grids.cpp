@@ -136,6 +136,18 @@ class GridChooser {
   std::set<std::string> copied_;
 };
 
+RangeQuestion question_about(const std::string& tensor, const LayerSettings& settings,
+                             const PlacementInput& input, const Observations& seen) {
+  std::string calibrator = settings.calibrator;
+  if (calibrator == kMeasuredCalibrator) {
+    calibrator = seen.calibrators.contains(tensor) ? seen.calibrators.at(tensor)
+                                                   : LayerSettings().calibrator;
+  }
+  const GridFormat format = grid_format(settings, input.target);
+  return {calibrator, format.bits, format.symmetry, settings.percentile,
+          relevant_values(tensor, input.index)};
+}
+
 }  // namespace
 
 GridFormat grid_format(const LayerSettings& settings, const Target& target) {
@@ -163,19 +175,35 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
             reduce(ReduceOp::kMax, *constant, all_axes(*constant)).item<double>()};
   }
   if (seen.ranges.contains(tensor)) return seen.ranges.at(tensor);
-  const TensorStats& stats = seen.stats.at(tensor);
-  const Distribution values(stats.histogram, relevant_values(tensor, input.index));
-  if (values.range().magnitude() == 0) return {0, 0};
-  std::string calibrator = settings.calibrator;
-  if (calibrator == kMeasuredCalibrator) {
-    calibrator = seen.calibrators.contains(tensor) ? seen.calibrators.at(tensor)
-                                                   : LayerSettings().calibrator;
+  const RangeQuestion question = question_about(tensor, settings, input, seen);
+  if (const auto known = seen.answers.find(tensor);
+      known != seen.answers.end() && known->second.first == question) {
+    return known->second.second;
   }
+  const TensorStats& stats = seen.stats.at(tensor);
+  const Distribution values(stats.histogram, question.relevant);
+  if (values.range().magnitude() == 0) return {0, 0};
   const Interval chosen =
-      find_calibrator(calibrator)
+      find_calibrator(question.calibrator)
           .choose({stats, values, grid_format(settings, input.target), settings.percentile});
   // A percentile of a tensor that is nearly always zero would keep nothing.
   return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
+}
+
+void calibrate_ahead(const Placement& placement, const PlacementInput& input,
+                     const FindRanges& find_ranges, Observations& seen) {
+  std::vector<std::string> tensors;
+  for (const auto& [name, stats] : seen.stats) {
+    if (placement.tensors.contains(name) && unfitness(stats).empty()) tensors.push_back(name);
+  }
+  const auto settings = [&](size_t at) { return placement.tensors.at(tensors[at]).settings; };
+  const std::vector<Interval> ranges = find_ranges(std::ssize(tensors), [&](int64_t at) {
+    return calibrated_range(tensors[at], settings(at), input, seen);
+  });
+  for (size_t at = 0; at < tensors.size(); ++at) {
+    seen.answers[tensors[at]] = {question_about(tensors[at], settings(at), input, seen),
+                                 ranges[at]};
+  }
 }
 
 Interval relevant_values(const std::string& tensor, const GraphIndex& index) {

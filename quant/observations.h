@@ -19,12 +19,28 @@ using Collect = std::function<StatsByTensor(const Model&, const std::vector<Stat
 // What the report is to say of a layer, by its name.
 using Remarks = std::map<std::string, std::string>;
 
+// Calls `find` with each number below `count`, on any rank and thread, and returns all the results.
+using FindRanges = std::function<std::vector<Interval>(
+    int64_t count, const std::function<Interval(int64_t)>& find)>;
+
+// All that a calibrator's choice depends on, beside the statistics.
+struct RangeQuestion {
+  std::string calibrator;
+  int bits = 0;
+  Symmetry symmetry = Symmetry::kAsymmetric;
+  double percentile = 0;
+  Interval relevant;
+
+  bool operator==(const RangeQuestion&) const = default;
+};
+
 // What is known of a model's activations, by tensor.
 struct Observations {
   StatsByTensor stats;
   std::map<std::string, int64_t> channel_axes;     // along which their channels were counted
   std::map<std::string, std::string> calibrators;  // that `auto` stands for
   std::map<std::string, Interval> ranges;          // that are settled, and need no calibrator
+  std::map<std::string, std::pair<RangeQuestion, Interval>> answers;  // that were found ahead
 
   // Null unless the tensor's channels were counted along `axis`.
   const TensorStats* by_channel(const std::string& tensor, int64_t axis) const {

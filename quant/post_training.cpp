@@ -291,7 +291,8 @@ Model without_constants(Model model) {
 
 PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
                                                    const Target& target, Reuse reuse,
-                                                   const Collect& collect)
+                                                   const Collect& collect,
+                                                   const FindRanges& find_ranges)
     : target_(as_used(target, options)), named_(without_constants(model)) {
   const Selection selection(named_, options);
   model_ = prepared(std::move(model));
@@ -310,6 +311,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
     if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
   }
   choose_calibrators(placement, input, collect, seen_);
+  if (find_ranges) calibrate_ahead(placement, input, find_ranges, seen_);
 }
 
 QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options) const {

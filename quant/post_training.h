@@ -36,7 +36,7 @@ class PostTrainingQuantization {
   // Makes every pass over the data, with `collect`. Throws InputError if the options name what the
   // model lacks, or if the data is never finite.
   PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target,
-                           Reuse reuse, const Collect& collect);
+                           Reuse reuse, const Collect& collect, const FindRanges& find_ranges = {});
 
   const Model& calibration_model() const { return model_; }
 

@@ -26,20 +26,29 @@ def reused_in(folder):
 @dataclass
 class Caught:
     kept: Path
-    names: list  # in the order written
+    log: str
 
     @classmethod
     def after_run(cls, folder):
-        log = (folder / "out/wring.log").read_text()
-        return cls(folder / "kept", re.findall(r"wrote .*/(\S+\.checkpoint)", log))
+        return cls(folder / "kept", (folder / "out/wring.log").read_text())
+
+    @property
+    def names(self):
+        """In the order written."""
+        return re.findall(r"wrote .*/(\S+\.checkpoint)", self.log)
+
+    def last_before(self, words):
+        """The place of the last checkpoint before the log's last line with those."""
+        return len(Caught(self.kept, self.log.rpartition(words)[0]).names) - 1
 
     def spread(self, count, step=None):
         """The places of up to `count` checkpoints within steps, or within that one."""
+        names = self.names
         places = [
             place
-            for place, name in enumerate(self.names)
+            for place, name in enumerate(names)
             if name.startswith("progress")
-            and step in (None, 1 + sum(other.startswith("step") for other in self.names[:place]))
+            and step in (None, 1 + sum(other.startswith("step") for other in names[:place]))
         ]
         return sorted({places[(2 * at + 1) * len(places) // (2 * count)] for at in range(count)})
 

@@ -68,7 +68,7 @@ def test_finished_batches_and_passes_are_not_read_again(tmp_path, wring, recipe,
     caught, expected = catch(recipe | {"steps": steps}, ranks=2)
     caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
     assert "searching:" not in wring("run", "recipe.yaml").stderr
-    caught.put_back(caught.names.index("step-2.checkpoint") - 1, tmp_path / "out")
+    caught.put_back(caught.last_before("choosing ranges"), tmp_path / "out")
     assert "16 batches, going on after" in wring("run", "recipe.yaml").stderr
     assert (result_in(tmp_path / "out"), reused_in(tmp_path / "out")) == (expected, [True, False])
     assert "searching:" in (tmp_path / "out/wring.log").read_text()

@@ -52,8 +52,7 @@ with tempfile.TemporaryDirectory() as name:
     command = [launcher, "-n", "2", "run", "recipe.yaml", "--output", "out"]
     subprocess.run(command, cwd=work, check=True)
     caught = Caught.after_run(work)
-    for step, stage in {2: "calibrating", 3: "training"}.items():
-        end = caught.names.index(f"step-{step}.checkpoint")
+    for done, stage, next_line in [(1, "calibrating", "choosing"), (2, "training", "keeping")]:
         (target / stage).mkdir()
-        for file in (f"step-{step - 1}.checkpoint", caught.names[end - 1]):
+        for file in (f"step-{done}.checkpoint", caught.names[caught.last_before(next_line)]):
             shutil.copy(caught.kept / file, target / stage)
