@@ -1,7 +1,6 @@
 #include "compression/pipeline.h"
 
-#include <chrono>
-
+#include "core/base/stopwatch.h"
 #include "quant/embedding_lowering.h"
 #include "quant/qdq.h"
 
@@ -27,10 +26,9 @@ bool has_failed(const StepRecord& record) {
 }
 
 StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& context) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch clock;
   StepOutcome outcome = entry.step->run(model, context);
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  return {entry.kind, entry.name, elapsed.count(), std::move(outcome)};
+  return {entry.kind, entry.name, clock.seconds(), std::move(outcome)};
 }
 
 Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {

@@ -2,8 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include <chrono>
-
+#include "core/base/stopwatch.h"
 #include "core/tensor/layout.h"
 #include "worker/resumable.h"
 #include "worker/worker.h"
@@ -48,7 +47,7 @@ size_t fingerprint(const Model& model, const std::vector<StatsRequest>& requests
 
 StatsByTensor SharedStatistics::collect(Worker& worker, const Model& model, const Dataset& data,
                                         std::vector<StatsRequest> requests) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch clock;
   const size_t key = fingerprint(model, requests);
   // The one figure that some calibrators need and others do not.
   for (StatsRequest& request : requests) request.sample_extremes = true;
@@ -58,7 +57,7 @@ StatsByTensor SharedStatistics::collect(Worker& worker, const Model& model, cons
                                          : worker.collect(model, data, requests);
   });
   by_fingerprint_.try_emplace(key, stats);
-  seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  seconds_ += clock.seconds();
   return stats;
 }
 

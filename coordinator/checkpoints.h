@@ -7,7 +7,7 @@
 
 #include "coordinator/dependencies.h"
 #include "coordinator/report.h"
-#include "coordinator/stopwatch.h"
+#include "core/base/stopwatch.h"
 #include "core/graph/encoding.h"
 #include "worker/journal.h"
 

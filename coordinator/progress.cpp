@@ -7,9 +7,9 @@
 #include <indicators/progress_bar.hpp>
 
 #include "coordinator/format.h"
-#include "coordinator/stopwatch.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/base/stopwatch.h"
 
 namespace wring {
 namespace {

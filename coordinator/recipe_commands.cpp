@@ -78,6 +78,13 @@ void add_cost_between_steps(const Job& job, const Model& model, Report& report) 
   report.costs.push_back(cost_of(deployable(model, *job.recipe.target, &unfilled), job.trial));
 }
 
+// bench/scaling.py reads this line.
+void log_teamwork(const StepRecord& step, const Teamwork& before, const Teamwork& after) {
+  log_debug(fmt::format("{}: {} collectives of {} bytes; {:.3f} of {:.3f} s on batches", step.name,
+                        after.collectives - before.collectives, after.bytes - before.bytes,
+                        after.pass_seconds - before.pass_seconds, step.seconds));
+}
+
 // Runs the steps that no checkpoint holds, and writes their result to `file`.
 void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report& report) {
   const Recipe& recipe = job.recipe;
@@ -91,8 +98,10 @@ void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report&
   }
   while (report.steps.size() < recipe.steps.size()) {
     const NamedStep& step = recipe.steps[report.steps.size()];
+    const Teamwork before = job.team.work();
     checkpoints.run_stage(
         report, [&] { report.steps.push_back(run_step(model, step, job.step_context())); });
+    log_teamwork(report.steps.back(), before, job.team.work());
     checkpoints.save_step(model, report);
     add_cost_between_steps(job, model, report);
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "coordinator/report.h"
-#include "coordinator/stopwatch.h"
+#include "core/base/stopwatch.h"
 
 // The parts of `wring run` that `wring bench` uses too. Both are collectives.
 namespace wring {

@@ -1,7 +1,6 @@
 #include "worker/pass.h"
 
 #include <algorithm>
-#include <chrono>
 #include <condition_variable>
 #include <future>
 #include <mutex>
@@ -9,6 +8,7 @@
 #include <thread>
 
 #include "core/base/encoding.h"
+#include "core/base/stopwatch.h"
 #include "core/tensor/device.h"
 #include "worker/dealing.h"
 #include "worker/hand.h"
@@ -18,7 +18,6 @@
 namespace wring {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Read = std::function<Batch(int64_t number)>;
 using Process = std::function<void(int thread, const Batch&)>;
 
@@ -154,6 +153,7 @@ class Rounds {
       standing.undealt = backlog_.count();
       patience = seconds_to_next_round(standing);
     }
+    if (!workload_.is_tasks) pass_.team.add_pass_seconds(clock_.seconds());
     total_.gather(true);
   }
 
@@ -165,7 +165,7 @@ class Rounds {
     const CheckpointNeed need = pass_.journal.need();
     std::vector<int64_t> words(kFirstLoad + kLoadWords * team.size());
     words[kSamples] = own.samples;
-    words[kMicroseconds] = (Clock::now() - start_) / std::chrono::microseconds(1);
+    words[kMicroseconds] = static_cast<int64_t>(clock_.seconds() * 1e6);
     words[kDue] = need == CheckpointNeed::kDue ? 1 : 0;
     words[kInterrupted] = need == CheckpointNeed::kInterrupted ? 1 : 0;
     std::ranges::copy(std::array<int64_t, kLoadWords>{pass_.threads, own.held, own.finished},
@@ -204,7 +204,7 @@ class Rounds {
   const PassTotal& total_;
   Backlog backlog_;
   Hand hand_;
-  Clock::time_point start_ = Clock::now();
+  Stopwatch clock_;
   int64_t earlier_samples_ = 0;      // of the checkpoint that the pass goes on from
   int64_t samples_ = 0;              // finished, with those
   std::vector<int64_t> unfinished_;  // at the last checkpoint, as Backlog::leftovers

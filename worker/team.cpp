@@ -58,36 +58,11 @@ std::exception_ptr choose_failure(const std::vector<Failure>& failures) {
   return std::make_exception_ptr(InputError(message));
 }
 
-void reduce_integers(Communicator& communicator, std::span<int64_t> values, Reduction reduction) {
-  if (values.empty()) return;
-  Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
-  communicator.all_reduce(message, reduction);
-  std::ranges::copy(message.values<int64_t>(), values.begin());
-}
-
-int64_t greatest(Communicator& communicator, int64_t value) {
-  reduce_integers(communicator, {&value, 1}, Reduction::kMax);
-  return value;
-}
-
 Tensor padded_bytes(std::string_view bytes, int64_t length) {
   Tensor tensor = Tensor::empty({length}, DType::kUInt8);
   const std::span<uint8_t> values = tensor.mutable_values<uint8_t>();
   std::fill(std::ranges::copy(bytes, values.begin()).out, values.end(), 0);
   return tensor;
-}
-
-std::vector<std::string> gather_strings(Communicator& communicator, const std::string& bytes) {
-  const Tensor gathered_lengths =
-      communicator.all_gather(Tensor::scalar<int64_t>(std::ssize(bytes)));
-  const std::span<const int64_t> lengths = gathered_lengths.values<int64_t>();
-  const int64_t longest = std::ranges::max(lengths);
-  const Tensor whole = communicator.all_gather(padded_bytes(bytes, longest));
-  std::vector<std::string> parts;
-  for (const int64_t length : lengths) {
-    parts.emplace_back(static_cast<const char*>(whole.address()) + parts.size() * longest, length);
-  }
-  return parts;
 }
 
 }  // namespace
@@ -108,6 +83,39 @@ int Team::local_rank() const {
   return static_cast<int>(std::ranges::find(neighbours, rank()) - neighbours.begin());
 }
 
+void Team::count(const Tensor& result) {
+  ++work_.collectives;
+  work_.bytes += result.size() * static_cast<int64_t>(size_of(result.dtype()));
+}
+
+void Team::reduce_integers(std::span<int64_t> values, Reduction reduction) {
+  if (values.empty()) return;
+  Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
+  communicator_->all_reduce(message, reduction);
+  count(message);
+  std::ranges::copy(message.values<int64_t>(), values.begin());
+}
+
+int64_t Team::greatest(int64_t value) {
+  reduce_integers({&value, 1}, Reduction::kMax);
+  return value;
+}
+
+std::vector<std::string> Team::gather_strings(const std::string& bytes) {
+  const Tensor gathered_lengths =
+      communicator_->all_gather(Tensor::scalar<int64_t>(std::ssize(bytes)));
+  const std::span<const int64_t> lengths = gathered_lengths.values<int64_t>();
+  const int64_t longest = std::ranges::max(lengths);
+  const Tensor whole = communicator_->all_gather(padded_bytes(bytes, longest));
+  count(gathered_lengths);
+  count(whole);
+  std::vector<std::string> parts;
+  for (const int64_t length : lengths) {
+    parts.emplace_back(static_cast<const char*>(whole.address()) + parts.size() * longest, length);
+  }
+  return parts;
+}
+
 void Team::guard(const std::function<void()>& work) {
   std::exception_ptr own_failure;
   ++guard_depth_;
@@ -126,13 +134,12 @@ void Team::guard(const std::function<void()>& work) {
 void Team::exchange_status(const std::exception_ptr& failure) {
   // A rank may fail before it enters a guard that the others are in, so the outermost one counts.
   constexpr int64_t kHealthy = INT64_MIN;
-  const int64_t status = greatest(*communicator_, failure ? -guard_depth_ : kHealthy);
+  const int64_t status = greatest(failure ? -guard_depth_ : kHealthy);
   if (status == kHealthy) return;
 
   const Failure own = describe(failure);
   std::vector<Failure> failures;
-  for (const std::string& bytes :
-       gather_strings(*communicator_, static_cast<char>(own.kind) + own.message)) {
+  for (const std::string& bytes : gather_strings(static_cast<char>(own.kind) + own.message)) {
     failures.push_back({static_cast<FailureKind>(bytes.front()), bytes.substr(1)});
   }
   agreed_failure_ = choose_failure(failures);
@@ -146,12 +153,12 @@ void Team::stop_if_any_rank_failed() {
 
 void Team::sum(std::span<int64_t> values) {
   stop_if_any_rank_failed();
-  reduce_integers(*communicator_, values, Reduction::kSum);
+  reduce_integers(values, Reduction::kSum);
 }
 
 void Team::max(std::span<int64_t> values) {
   stop_if_any_rank_failed();
-  reduce_integers(*communicator_, values, Reduction::kMax);
+  reduce_integers(values, Reduction::kMax);
 }
 
 void Team::connect(Device& device, const ReducerOptions& options) {
@@ -161,9 +168,10 @@ void Team::connect(Device& device, const ReducerOptions& options) {
 
 void Team::reduce_in_bulk(std::span<int64_t> values, Reduction reduction) {
   stop_if_any_rank_failed();
-  if (!reducer_ || values.empty()) return reduce_integers(*communicator_, values, reduction);
+  if (!reducer_ || values.empty()) return reduce_integers(values, reduction);
   Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
   reducer_->all_reduce(message, reduction);
+  count(message);
   message.device().transfer(values.data(), message.address(), values.size_bytes());
 }
 
@@ -175,25 +183,27 @@ void Team::reduce_as_agreed(Tensor& values, Reduction reduction) {
     values = to_device(values, host());
     communicator_->all_reduce(values, reduction);
   }
+  count(values);
   values = to_device(values, home);
 }
 
 std::string Team::broadcast(std::string bytes) {
   stop_if_any_rank_failed();
   if (!is_coordinator()) bytes.clear();
-  Tensor message = padded_bytes(bytes, greatest(*communicator_, std::ssize(bytes)));
+  Tensor message = padded_bytes(bytes, greatest(std::ssize(bytes)));
   communicator_->broadcast(message, 0);
+  count(message);
   return {static_cast<const char*>(message.address()), static_cast<size_t>(message.size())};
 }
 
 std::vector<std::string> Team::all_gather(const std::string& bytes) {
   stop_if_any_rank_failed();
-  return gather_strings(*communicator_, bytes);
+  return gather_strings(bytes);
 }
 
 void Team::barrier() {
   stop_if_any_rank_failed();
-  greatest(*communicator_, 0);
+  greatest(0);
 }
 
 int Team::share_of_cores() {

@@ -25,6 +25,13 @@ class BatchError : public InputError {
   using InputError::InputError;
 };
 
+// What one rank has done so far, as far as that decides how a job scales.
+struct Teamwork {
+  int64_t collectives = 0;
+  int64_t bytes = 0;        // of their results
+  double pass_seconds = 0;  // on batches, which more ranks would divide
+};
+
 // The ranks of a job. Every rank must make the same collective calls in the same order, from the
 // thread that made the team.
 //
@@ -42,6 +49,9 @@ class Team {
   int size() const;
   int local_rank() const;  // among the ranks on this host
   bool is_coordinator() const { return rank() == 0; }
+
+  const Teamwork& work() const { return work_; }
+  void add_pass_seconds(double seconds) { work_.pass_seconds += seconds; }
 
   // Runs `work` on every rank. If it throws on any, every rank then throws the same InputError or
   // Error, which names the rank if the failure was that rank's own. Guards may nest.
@@ -73,6 +83,13 @@ class Team {
   void exchange_status(const std::exception_ptr& failure);
   void stop_if_any_rank_failed();
 
+  // Collectives that do not ask whether a rank has failed.
+  void reduce_integers(std::span<int64_t> values, Reduction reduction);
+  int64_t greatest(int64_t value);
+  std::vector<std::string> gather_strings(const std::string& bytes);
+  void count(const Tensor& result);
+
+  Teamwork work_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Reducer> reducer_;  // null before connect()
   int guard_depth_ = 0;

@@ -1,11 +1,11 @@
 #include "worker/training.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/base/stopwatch.h"
 #include "core/graph/encoding.h"
 #include "core/stats/metric.h"
 #include "core/tensor/layout.h"
@@ -24,11 +24,9 @@ void serialize(Archive& archive, LossSums::Term& term) {
 
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr int64_t kPointsInCurve = 50;
 constexpr int64_t kFewestJudgements = 4;
-constexpr std::chrono::seconds kTimeBetweenLines{10};
+constexpr double kSecondsBetweenLines = 10;
 constexpr const char* kNothingCounts =
     "every label was ignored or masked; check `ignore_label` and `mask`";
 
@@ -85,9 +83,11 @@ class TrainingRun {
  private:
   void take_step() {
     const double rate = learning_rate_at(options_.schedule, log_.iterations, iterations_);
+    const Stopwatch step;
     const Trainer::Outcome outcome = trainer_.step(
         std::min(options_.accumulate, batches_ - reader_.batches_read()),
         [this] { return reader_.next(); }, rate);
+    pass_.team.add_pass_seconds(step.seconds());
     is_reviewed_ = false;
     spoilt_ = outcome.spoilt;
     // The update that led here is to blame as likely as the batch, so it is taken back.
@@ -166,14 +166,14 @@ class TrainingRun {
     std::string line = fmt::format("training: step {} of {}", point.iteration, iterations_);
     if (point.loss) line += fmt::format(", epoch {:.2f}, loss {:.5g}", point.epoch, *point.loss);
     if (point.metric) line += fmt::format(", {} on tune {:.6g}", log_.metric, *point.metric);
-    const Clock::time_point now = Clock::now();
     const int64_t left = iterations_ - point.iteration;
     if (const int64_t timed = point.iteration - resumed_at_; timed > 0 && left > 0) {
-      const std::chrono::duration<double> rest = (now - start_) / timed * left;
-      line += fmt::format(", about {:.0f} s left", rest.count());
+      const double rest = clock_.seconds() / static_cast<double>(timed) * static_cast<double>(left);
+      line += fmt::format(", about {:.0f} s left", rest);
     }
-    const bool is_shown = point.metric || left == 0 || now - last_line_ >= kTimeBetweenLines;
-    if (is_shown) last_line_ = now;
+    const bool is_shown =
+        point.metric || left == 0 || since_line_.seconds() >= kSecondsBetweenLines;
+    if (is_shown) since_line_ = {};
     (is_shown ? log_info : log_debug)(line);
     log_.curve.push_back(std::move(point));
   }
@@ -225,8 +225,8 @@ class TrainingRun {
   std::optional<Model> kept_;
   double best_score_ = NAN;
   int64_t resumed_at_ = 0;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point last_line_ = start_;
+  Stopwatch clock_;
+  Stopwatch since_line_;
 };
 
 // Says where the label is written, if `work` finds a bad one in a batch of `data`.

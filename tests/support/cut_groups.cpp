@@ -4,10 +4,10 @@
 // cut_groups MODEL prints only the seconds that finding the groups takes.
 #include <fmt/format.h>
 
-#include <chrono>
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "core/base/stopwatch.h"
 #include "core/data/npz.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/cost.h"
@@ -79,9 +79,9 @@ nlohmann::json cut_half(Model model, const std::filesystem::path& folder, uint64
 }
 
 double time_finding(Model model) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch clock;
   find_groups(model);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return clock.seconds();
 }
 
 }  // namespace

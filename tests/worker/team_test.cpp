@@ -31,6 +31,19 @@ TEST(Team, CollectivesCombineEveryRank) {
   EXPECT_THAT(endings, Each(""));
 }
 
+TEST(Team, CountsItsCollectivesAndTheirBytes) {
+  const auto endings = run_ranks(3, [](Team& team) {
+    const Teamwork before = team.work();
+    std::array<int64_t, 5> values{};
+    team.sum(values);
+    team.all_gather(std::string(team.rank(), 'x'));
+    // Each begins with an exchange of status, and a gather with one of lengths.
+    EXPECT_EQ(team.work().collectives - before.collectives, 2 + 3);
+    EXPECT_EQ(team.work().bytes - before.bytes, (8 + 5 * 8) + (8 + 3 * 8 + 3 * 2));
+  });
+  EXPECT_THAT(endings, Each(""));
+}
+
 TEST(Team, OneProcessNeedsNoMpi) {
   Team team(make_single_process_communicator());
   EXPECT_EQ(team.broadcast("job"), "job");
