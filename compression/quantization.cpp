@@ -12,17 +12,10 @@
 namespace wring {
 namespace {
 
-FindRanges find_ranges_with(Worker& worker) {
-  return [&worker](int64_t count, const std::function<Interval(int64_t)>& find) {
-    std::vector<Interval> ranges;
-    for (const Tensors& result : worker.map("choosing ranges", count, [&](int64_t task, Worker&) {
-           const auto [low, high] = find(task);
-           return Tensors{Tensor::of<double>({low, high})};
-         })) {
-      const std::span<const double> ends = result.front().values<double>();
-      ranges.push_back({ends[0], ends[1]});
-    }
-    return ranges;
+Divide among_ranks(Worker& worker) {
+  return [&worker](const std::string& activity, int64_t count,
+                   const std::function<Tensors(int64_t)>& task) {
+    return worker.map(activity, count, [&](int64_t number, Worker&) { return task(number); });
   };
 }
 
@@ -38,11 +31,15 @@ Calibration::Calibration(Model model, const QuantizeOptions& options, const Step
                        ? context.statistics->collect(context.worker, observed, data, requests)
                        : context.worker.collect(observed, data, requests);
           },
-          find_ranges_with(context.worker)) {}
+          among_ranks(context.worker)) {}
+
+QuantizedModel Calibration::finish_together(const QuantizeOptions& options, Worker& worker) const {
+  return method_.finish(options, among_ranks(worker));
+}
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
-  QuantizedModel result =
-      Calibration(std::move(model), options, context, Reuse::kNone).finish(options);
+  QuantizedModel result = Calibration(std::move(model), options, context, Reuse::kNone)
+                              .finish_together(options, context.worker);
   run_adaround(result, options, context);
   return result;
 }

@@ -16,6 +16,8 @@ class Calibration {
 
   // Runs no model, and threads may call it at once. See PostTrainingQuantization::finish().
   QuantizedModel finish(const QuantizeOptions& options) const { return method_.finish(options); }
+  // The same as a collective, which divides the work.
+  QuantizedModel finish_together(const QuantizeOptions& options, Worker& worker) const;
 
   // The float model that was calibrated: simplified and equalized, with its nodes' names kept.
   const Model& float_model() const { return method_.calibration_model(); }

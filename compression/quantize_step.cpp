@@ -61,7 +61,7 @@ StepOutcome quantize_with_sensitivity(Model& model, const QuantizeOptions& optio
   const Calibration calibration(model, options, context, Reuse::kNone);
   const std::vector<LayerSensitivity> layers =
       SensitivityAnalysis(model, samples, context).measure(calibration, options);
-  QuantizedModel result = calibration.finish(options);
+  QuantizedModel result = calibration.finish_together(options, context.worker);
   run_adaround(result, options, context);
   StepOutcome outcome = adopt(std::move(result), model);
   outcome.tables.push_back(sensitivity_table(layers));

@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 fs::path read_file_name(const Settings& value, const std::string& fallback) {
   if (!value.present()) return fallback;
-  const std::string name = value.text();
+  std::string name = value.text();
   if (name.empty() || name.front() == '.' || name.find('/') != std::string::npos) {
     value.fail(
         "give a file's name, with no dot at its start and no folder; `output` is the folder");

@@ -190,19 +190,21 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
   return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
 }
 
-void calibrate_ahead(const Placement& placement, const PlacementInput& input,
-                     const FindRanges& find_ranges, Observations& seen) {
+void calibrate_ahead(const Placement& placement, const PlacementInput& input, const Divide& divide,
+                     Observations& seen) {
   std::vector<std::string> tensors;
   for (const auto& [name, stats] : seen.stats) {
     if (placement.tensors.contains(name) && unfitness(stats).empty()) tensors.push_back(name);
   }
   const auto settings = [&](size_t at) { return placement.tensors.at(tensors[at]).settings; };
-  const std::vector<Interval> ranges = find_ranges(std::ssize(tensors), [&](int64_t at) {
-    return calibrated_range(tensors[at], settings(at), input, seen);
-  });
+  const std::vector<Tensors> ranges =
+      divide("choosing ranges", std::ssize(tensors), [&](int64_t at) {
+        const auto [low, high] = calibrated_range(tensors[at], settings(at), input, seen);
+        return Tensors{Tensor::scalar(low), Tensor::scalar(high)};
+      });
   for (size_t at = 0; at < tensors.size(); ++at) {
     seen.answers[tensors[at]] = {question_about(tensors[at], settings(at), input, seen),
-                                 ranges[at]};
+                                 {ranges[at][0].item<double>(), ranges[at][1].item<double>()}};
   }
 }
 

@@ -18,8 +18,8 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
                           const PlacementInput& input, const Observations& seen);
 
 // Finds that range for every placed tensor, side by side, and leaves it in `seen` for later calls.
-void calibrate_ahead(const Placement& placement, const PlacementInput& input,
-                     const FindRanges& find_ranges, Observations& seen);
+void calibrate_ahead(const Placement& placement, const PlacementInput& input, const Divide& divide,
+                     Observations& seen);
 
 // A grid for each placed tensor. Copies of one tensor, and tensors that the recipe ties, share a
 // grid, which covers the range chosen for each, and so their scale's storage. `seen` has every

@@ -19,9 +19,17 @@ using Collect = std::function<StatsByTensor(const Model&, const std::vector<Stat
 // What the report is to say of a layer, by its name.
 using Remarks = std::map<std::string, std::string>;
 
-// Calls `find` with each number below `count`, on any rank and thread, and returns all the results.
-using FindRanges = std::function<std::vector<Interval>(
-    int64_t count, const std::function<Interval(int64_t)>& find)>;
+// Calls `task` with each number below `count`, on any rank and thread, and returns all the results.
+using Divide = std::function<std::vector<Tensors>(const std::string& activity, int64_t count,
+                                                  const std::function<Tensors(int64_t)>& task)>;
+
+// The Divide of one thread.
+inline std::vector<Tensors> in_turn(const std::string& /*activity*/, int64_t count,
+                                    const std::function<Tensors(int64_t)>& task) {
+  std::vector<Tensors> results(count);
+  for (int64_t number = 0; number < count; ++number) results[number] = task(number);
+  return results;
+}
 
 // All that a calibrator's choice depends on, beside the statistics.
 struct RangeQuestion {

@@ -7,15 +7,14 @@
 #include "core/base/text.h"
 #include "core/runtime/simplify.h"
 #include "quant/activation_grids.h"
-#include "quant/bias_correction.h"
 #include "quant/calibrator.h"
 #include "quant/calibrator_trial.h"
 #include "quant/equalization.h"
 #include "quant/insertion.h"
+#include "quant/layer_fitting.h"
 #include "quant/rounding_noise.h"
 #include "quant/shared_weights.h"
 #include "quant/smoothing.h"
-#include "quant/weights.h"
 
 namespace wring {
 namespace {
@@ -44,36 +43,6 @@ std::map<std::string, Quantizer> dynamic_grids(const Placement& placement) {
   std::map<std::string, Quantizer> grids;
   for (const auto& [name, placed] : placement.tensors) grids[name] = quantizer;
   return grids;
-}
-
-Quantizer given_weights(const GivenScale& given, const Tensor& weight, const WeightFormat& format) {
-  if (given.zero_point.value_or(0) != 0) {
-    throw InputError("{}: weights are symmetric, so the zero point must be 0", given.tensor.where);
-  }
-  if (given.range) {
-    const double scale = given.range->magnitude() / static_cast<double>(format.limit);
-    return weight_quantizer({std::max(static_cast<float>(scale), kSmallestScale)}, format);
-  }
-  const int64_t channels = format.axis ? weight.dim(*format.axis) : 1;
-  if (given.scales.size() != 1 && std::ssize(given.scales) != channels) {
-    throw InputError("{}: {} scales were given; give one, or one for each of its {} channels",
-                     given.tensor.where, given.scales.size(), channels);
-  }
-  return weight_quantizer(given.scales, format);
-}
-
-// The user's scales, if there are any; otherwise fitted ones, or ones that only hold their place.
-Quantizer choose_weights(const std::string& name, const Tensor& weight, const WeightFormat& format,
-                         const std::vector<GivenScale>& scales, bool fits) {
-  for (const GivenScale& given : scales) {
-    if (given.tensor.text != name) continue;
-    Quantizer quantizer = given_weights(given, weight, format);
-    quantizer.ranging = Ranging::kFixed;
-    return quantizer;
-  }
-  if (fits) return fit_weights(weight, format);
-  return weight_quantizer(std::vector<float>(format.axis ? weight.dim(*format.axis) : 1, 1),
-                          format);
 }
 
 std::string describe(const PlacedNode& placed, const Placement& placement,
@@ -211,7 +180,8 @@ TensorOutcome describe_tensor(const std::string& name, const Grid& grid, const G
 }
 
 // `result.layers` are in the order of `placement.nodes`.
-void note_noise(QuantizedModel& result, const Placement& placement, const Decisions& decisions) {
+void note_noise(QuantizedModel& result, const Placement& placement,
+                const NoiseByLayer& of_weights) {
   std::map<std::string, std::optional<double>> by_tensor;
   for (const TensorOutcome& tensor : result.tensors) {
     if (tensor.profile) by_tensor[tensor.name] = tensor.profile->noise;
@@ -221,47 +191,18 @@ void note_noise(QuantizedModel& result, const Placement& placement, const Decisi
     LayerOutcome& layer = result.layers[at];
     if (!layer.compressed || !placed.layer) continue;
     layer.input_noise = by_tensor[placed.node->inputs[placed.layer->data_input]];
-    layer.weight_noise = weight_noise(placed.layer->weight, decisions.weights.at(layer.name));
+    layer.weight_noise = of_weights.at(layer.name);
   }
 }
 
-Decisions decide(const Placement& placement, const PlacementInput& in, const Observations& seen,
-                 bool fits_weights) {
-  Decisions decisions;
-  decisions.activations =
-      in.options.dynamic ? dynamic_grids(placement) : choose_activation_grids(placement, in, seen);
-
-  std::map<std::pair<std::string, WeightFormat>, Quantizer> fitted;
-  for (const PlacedNode& placed : placement.nodes) {
-    if (!placed.layer) continue;
-    const Node& node = *placed.node;
-    const WeightedLayer& layer = *placed.layer;
-    const std::string& weight = node.inputs[layer.weight_input];
-    const WeightFormat format = weight_format(placed, in);
-    Quantizer& quantizer = fitted[{weight, format}];
-    if (!quantizer.scale.defined()) {
-      quantizer = choose_weights(weight, layer.weight, format, in.options.scales, fits_weights);
-    }
-    decisions.weights[node.name] = quantizer;
-
-    const auto correction = BiasCorrection::find(node, layer, in.index);
-    if (!in.options.bias_correction || !correction) continue;
-    const TensorStats* data = seen.by_channel(node.inputs[0], *data_channel_axis(node, layer));
-    if (data == nullptr) continue;
-    // An Add that runs in integers rounds its constant by more than the correction.
-    const Node& reader = correction->reader();
-    const auto addend = placement.tensors.find(reader.input(correction->reader_input()));
-    if (addend != placement.tensors.end() && addend->second.readers.contains(reader.name)) continue;
-    if (const Tensor bias = correction->correct(quantizer, *data); bias.defined()) {
-      decisions.biases[reader.name] = {correction->reader_input(), bias};
-    }
-  }
-  return decisions;
+Decisions decide_activations(const Placement& placement, const PlacementInput& in,
+                             const Observations& seen) {
+  return {.activations = in.options.dynamic ? dynamic_grids(placement)
+                                            : choose_activation_grids(placement, in, seen)};
 }
 
 QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
-                     bool fits_weights) {
-  const Decisions decisions = decide(placement, in, seen, fits_weights);
+                     const Decisions& decisions) {
   QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions),
                         .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {
@@ -278,7 +219,6 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
       result.awaiting_adaround.insert(placed.node->name);
     }
   }
-  if (fits_weights) note_noise(result, placement, decisions);
   return result;
 }
 
@@ -291,8 +231,7 @@ Model without_constants(Model model) {
 
 PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
                                                    const Target& target, Reuse reuse,
-                                                   const Collect& collect,
-                                                   const FindRanges& find_ranges)
+                                                   const Collect& collect, const Divide& divide)
     : target_(as_used(target, options)), named_(without_constants(model)) {
   const Selection selection(named_, options);
   model_ = prepared(std::move(model));
@@ -311,17 +250,18 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
     if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
   }
   choose_calibrators(placement, input, collect, seen_);
-  if (find_ranges) calibrate_ahead(placement, input, find_ranges, seen_);
+  calibrate_ahead(placement, input, divide, seen_);
 }
 
-QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options) const {
+QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
+                                                const Divide& divide) const {
   Selection selection(named_, options);
   Unfit unfit;
   const GraphIndex index(model_.graph);
   const PlacementInput before{model_, index, selection, options, target_, unfit};
   const Placement planned = place_quantizers(before);
   Observations seen = seen_;
-  const Smoothed smoothed = smooth(planned, before, seen);
+  const Smoothed smoothed = smooth(planned, before, divide, seen);
   for (const std::string& node : smoothed.added_nodes) {
     selection.exclude(node, "it smooths a layer's input");
   }
@@ -330,7 +270,10 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options) 
   const PlacementInput after{smoothed.model, smoothed_index, selection, options, target_, unfit};
   const Placement placement =
       options.dynamic ? place_quantizers(after) : place_where_fit(after, unfit, seen.stats);
-  QuantizedModel result = build(placement, after, seen, true);
+  Decisions decisions = decide_activations(placement, after, seen);
+  const NoiseByLayer noise = fit_layers(placement, after, seen, divide, decisions);
+  QuantizedModel result = build(placement, after, seen, decisions);
+  note_noise(result, placement, noise);
   add_remarks(result.layers, equalized_);
   add_remarks(result.layers, measured_calibrators(planned, seen_));
   add_remarks(result.layers, smoothed.remarks);
@@ -345,7 +288,9 @@ QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) 
   const Placement placement = place_quantizers(input);
   Observations unseen;
   for (const auto& [name, placed] : placement.tensors) unseen.ranges[name] = {0, 1};
-  return build(placement, input, unseen, false);
+  Decisions decisions = decide_activations(placement, input, unseen);
+  sketch_layers(placement, input, decisions);
+  return build(placement, input, unseen, decisions);
 }
 
 }  // namespace wring

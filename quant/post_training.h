@@ -36,12 +36,12 @@ class PostTrainingQuantization {
   // Makes every pass over the data, with `collect`. Throws InputError if the options name what the
   // model lacks, or if the data is never finite.
   PostTrainingQuantization(Model model, const QuantizeOptions& options, const Target& target,
-                           Reuse reuse, const Collect& collect, const FindRanges& find_ranges = {});
+                           Reuse reuse, const Collect& collect, const Divide& divide = in_turn);
 
   const Model& calibration_model() const { return model_; }
 
   // A layer whose tensors were not calibrated stays float, with that as its reason.
-  QuantizedModel finish(const QuantizeOptions& options) const;
+  QuantizedModel finish(const QuantizeOptions& options, const Divide& divide = in_turn) const;
 
   // As finish(), but quickly and with no data: meaningless scales, and nothing smoothed.
   QuantizedModel sketch(const QuantizeOptions& options) const;

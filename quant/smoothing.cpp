@@ -331,6 +331,28 @@ std::optional<Strength> best_strength(const ErrorModel& errors, size_t channels)
   return best;
 }
 
+enum ChoicePart : uint8_t { kFactors, kAlpha, kLow, kHigh };
+
+// Those parts, the last two being the smoothed tensor's range; or nothing, to leave it alone.
+Tensors choose_factors(const Site& site, const Placement& placement, const PlacementInput& input,
+                       const Observations& seen) {
+  const TensorStats* stats = seen.by_channel(site.tensor, site.axis);
+  if (stats == nullptr || !has_channel_spread(*stats) || !unfitness(*stats).empty()) return {};
+  const LayerSettings& settings = placement.tensors.at(site.tensor).settings;
+  LayerSettings finer = settings;
+  finer.activation_bits += kBitsGained;
+  const ErrorModel errors(site, input, *stats, calibrated_range(site.tensor, finer, input, seen),
+                          grid_format(settings, input.target));
+  const std::optional<double>& alpha = input.options.smoothing_alpha;
+  const std::optional<Strength> strength =
+      alpha ? Strength{*alpha, kLowFloor} : best_strength(errors, stats->channel_sums.size());
+  const std::vector<float> factors = strength ? errors.factors(*strength) : std::vector<float>();
+  if (factors.empty()) return {};
+  const auto [low, high] = errors.range(factors);
+  return {Tensor::of(factors), Tensor::scalar(strength->alpha), Tensor::scalar(low),
+          Tensor::scalar(high)};
+}
+
 // The extremes and the channels' sums, which is all that is read once the range is settled.
 TensorStats divided(const TensorStats& stats, const std::vector<float>& factors) {
   const Tensor extremes = concatenate({unsqueeze(Tensor::of(stats.channel_minima), 0),
@@ -356,30 +378,26 @@ std::vector<std::string> smoothable_tensors(const Placement& placement,
   return tensors;
 }
 
-Smoothed smooth(const Placement& placement, const PlacementInput& input, Observations& seen) {
+Smoothed smooth(const Placement& placement, const PlacementInput& input, const Divide& divide,
+                Observations& seen) {
   if (input.options.smooth == Smoothing::kNone) return {input.model};
+  const std::vector<Site> sites = SiteFinder(placement, input).find();
+  const std::vector<Tensors> choices = divide("smoothing", std::ssize(sites), [&](int64_t at) {
+    return choose_factors(sites[at], placement, input, seen);
+  });
+
   Smoothed result;
   ChannelScaler scaler(input.model, input.index);
-  for (const Site& site : SiteFinder(placement, input).find()) {
-    const TensorStats* stats = seen.by_channel(site.tensor, site.axis);
-    if (stats == nullptr || !has_channel_spread(*stats) || !unfitness(*stats).empty()) continue;
-    const LayerSettings& settings = placement.tensors.at(site.tensor).settings;
-    LayerSettings finer = settings;
-    finer.activation_bits += kBitsGained;
-    const ErrorModel errors(site, input, *stats, calibrated_range(site.tensor, finer, input, seen),
-                            grid_format(settings, input.target));
-    const std::optional<double>& alpha = input.options.smoothing_alpha;
-    const std::optional<Strength> strength =
-        alpha ? Strength{*alpha, kLowFloor} : best_strength(errors, stats->channel_sums.size());
-    if (!strength) continue;
-    const std::vector<float> factors = errors.factors(*strength);
-    if (factors.empty()) continue;
-
+  for (size_t at = 0; at < sites.size(); ++at) {
+    const Site& site = sites[at];
+    const Tensors& choice = choices[at];
+    if (choice.empty()) continue;
+    const std::vector<float> factors = choice[kFactors].to_vector<float>();
     std::vector<const Node*> readers;
     for (const PlacedNode* reader : site.readers) {
       readers.push_back(reader->node);
-      result.remarks[reader->node->name] =
-          fmt::format("smoothed with alpha {}{}", strength->alpha, site.fold ? "" : ", by a Mul");
+      result.remarks[reader->node->name] = fmt::format(
+          "smoothed with alpha {}{}", choice[kAlpha].item<double>(), site.fold ? "" : ", by a Mul");
     }
     std::string tensor = site.tensor;
     if (site.fold) {
@@ -389,9 +407,9 @@ Smoothed smooth(const Placement& placement, const PlacementInput& input, Observa
       result.added_nodes.push_back(mul.name);
       tensor = mul.outputs[0];
     }
-    seen.stats[tensor] = divided(*stats, factors);
+    seen.stats[tensor] = divided(seen.stats.at(site.tensor), factors);
     seen.channel_axes[tensor] = site.axis;
-    seen.ranges[tensor] = errors.range(factors);
+    seen.ranges[tensor] = {choice[kLow].item<double>(), choice[kHigh].item<double>()};
   }
   result.model = std::move(scaler).finish();
   return result;

@@ -24,6 +24,7 @@ struct Smoothed {
 // Folds the division into an earlier node's constants where it can, and otherwise adds a Mul.
 // Brings `seen` up to date with no further pass: a smoothed tensor's range holds, of each channel,
 // what its calibrator would have kept.
-Smoothed smooth(const Placement& placement, const PlacementInput& input, Observations& seen);
+Smoothed smooth(const Placement& placement, const PlacementInput& input, const Divide& divide,
+                Observations& seen);
 
 }  // namespace wring
