@@ -164,6 +164,10 @@ std::string Checkpoints::find_progress(size_t stage) {
 
 void Checkpoints::run_stage(const Report& report, const std::function<void()>& work) {
   if (!job_.recipe.checkpoint.is_enabled) return work();
+  if (writing_.valid()) {
+    writing_.get();
+    since_saving_ = {};
+  }
   stage_ = report.steps.size();
   std::vector<JournalEntry> earlier;
   if (std::exchange(is_first_stage_, false)) {
@@ -197,8 +201,7 @@ void Checkpoints::save_step(const Model& model, const Report& report) {
       encoder(header(results.size()), results, costs, stored);
     });
   };
-  warn_on_failure([this] { write_step(); });
-  since_saving_ = {};
+  writing_ = std::async(std::launch::async, [this] { warn_on_failure([this] { write_step(); }); });
 }
 
 void Checkpoints::write_step() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <future>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,7 +29,7 @@ class Checkpoints final : public CheckpointStore {
 
   // Runs the stage that follows the steps of `report`, from where it had come to.
   void run_stage(const Report& report, const std::function<void()>& work);
-  // Of the last step of `report`, which gave `model`.
+  // Of the last step of `report`, which gave `model`. It is written by the next stage's start.
   void save_step(const Model& model, const Report& report);
   // Once the result is published. `keeps_steps` is for a later run with another recipe.
   void tidy(bool keeps_steps) const;
@@ -68,6 +69,7 @@ class Checkpoints final : public CheckpointStore {
   uint64_t basis_ = 0;  // the checksum of the file of the step before the stage
   // That step, while it could not be written.
   std::function<uint64_t()> unwritten_step_;
+  std::future<void> writing_;  // of that step; last, so that it ends first
 };
 
 }  // namespace wring
