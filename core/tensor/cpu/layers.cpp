@@ -102,6 +102,23 @@ Layout matrix_layout(const Tensor& x) {
   return {x.shape(), kFloat, strides};
 }
 
+// With AVX2 alone, oneDNN 3.13's first choice runs a large product at 30 to 70% of the speed that
+// its classic GEMM has, which needs no packed copy of the weights either.
+bool suits_classic_gemm(const Tensor& a, const Tensor& b) {
+  constexpr int64_t kLeastRows = 32;
+  return a.rank() == 2 && a.dim(0) >= kLeastRows && b.dim(0) > 1 && b.dim(1) > 1 &&
+         !has(dnnl::cpu_isa::avx512_core);
+}
+
+// The first choice, if there is none.
+dnnl::primitive_desc classic_gemm(const std::function<dnnl::primitive_desc()>& first_choice) {
+  dnnl::primitive_desc description = first_choice();
+  while (!std::string_view(description.impl_info_str()).starts_with("gemm:")) {
+    if (!description.next_impl()) return first_choice();
+  }
+  return description;
+}
+
 // A convolution in oneDNN's terms. One spatial axis becomes two, which have more kernels.
 struct ConvGeometry {
   ConvGeometry(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
@@ -154,7 +171,8 @@ PlanKey conv_key(const char* operation, const Tensor& input, const Tensor& weigh
 }  // namespace
 
 void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Tensor& output) {
-  const bool packs = b.rank() == 2 && b.storage()->frozen();
+  const bool is_classic = suits_classic_gemm(a, b);
+  const bool packs = !is_classic && b.rank() == 2 && b.storage()->frozen();
   const Fusion fusion(epilogue);
   PlanKey key("matmul", a.shape(), a.is_row_major(), b.shape(), b.is_row_major(), packs);
   fusion.add_to(key);
@@ -162,9 +180,13 @@ void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Te
     fusion.add_to(attributes);
     Shape bias_shape(output.rank(), 1);
     bias_shape.back() = output.dim(-1);
-    return dnnl::matmul::primitive_desc(
-        engine(), matrix_layout(a), packs ? Layout(b.shape(), kFloat, Tag::any) : matrix_layout(b),
-        fusion.bias_layout(bias_shape), dense_layout(output.shape()), attributes);
+    const auto first_choice = [&]() -> dnnl::primitive_desc {
+      return dnnl::matmul::primitive_desc(
+          engine(), matrix_layout(a),
+          packs ? Layout(b.shape(), kFloat, Tag::any) : matrix_layout(b),
+          fusion.bias_layout(bias_shape), dense_layout(output.shape()), attributes);
+    };
+    return is_classic ? classic_gemm(first_choice) : first_choice();
   });
   fusion.run(*plan, a, packs ? plan->pack(b) : b, output);
 }

@@ -77,11 +77,6 @@ Tensor reorder(const Tensor& weight, const dnnl::memory::desc& layout) {
   return packed;
 }
 
-bool has(dnnl::cpu_isa wanted) {
-  const auto bits = static_cast<unsigned>(wanted);
-  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
-}
-
 const char* instruction_set() {
   if (has(dnnl::cpu_isa::avx512_core_amx)) return "AVX-512 with AMX";
   if (has(dnnl::cpu_isa::avx512_core_vnni)) return "AVX-512 with VNNI";
@@ -92,6 +87,11 @@ const char* instruction_set() {
 }
 
 }  // namespace
+
+bool has(dnnl::cpu_isa wanted) {
+  const auto bits = static_cast<unsigned>(wanted);
+  return (static_cast<unsigned>(dnnl::get_effective_cpu_isa()) & bits) == bits;
+}
 
 const dnnl::engine& engine() {
   static const dnnl::engine engine(dnnl::engine::kind::cpu, 0);

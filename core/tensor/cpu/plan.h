@@ -13,6 +13,9 @@ namespace wring::cpu {
 
 const dnnl::engine& engine();
 
+// Whether oneDNN may use those instructions here.
+bool has(dnnl::cpu_isa wanted);
+
 // Everything that a plan depends on.
 class PlanKey {
  public:

@@ -116,7 +116,8 @@ Values naive_matmul(const Tensor& a, const Tensor& b, const Shape& shape) {
 TEST_P(Layers, MatmulAgreesWithLoopsInAnyLayout) {
   for (int trial = 0; trial < 60; ++trial) {
     const Shape batch = each_between(random_.between(0, 2), 1, 3);
-    const Shape sizes = each_between(3, 1, trial % 3 == 0 ? 2 : 20);
+    Shape sizes = each_between(3, 1, trial % 3 == 0 ? 2 : 20);
+    if (trial % 4 == 1) sizes[0] += 32;  // many rows have a kernel of their own
     Shape a_shape = batch;
     Shape b_shape = random_.broadcastable_to(batch);
     if (random_.one_in(2)) std::swap(a_shape, b_shape);
@@ -159,15 +160,16 @@ TEST_P(Layers, MatmulTakesVectorsEmptyOperandsAndOtherTypes) {
 }
 
 TEST_P(Layers, EveryActivationOfAProductIsThatOfMap) {
-  const Tensor a = any({5, 4}) * 0.3;
   const Tensor b = any({4, 19});
-  for (const MapOp op : {MapOp::kRelu, MapOp::kLeakyRelu, MapOp::kClamp, MapOp::kAffine,
-                         MapOp::kSigmoid, MapOp::kTanh, MapOp::kGelu, MapOp::kGeluTanh,
-                         MapOp::kSwish, MapOp::kHardSigmoid, MapOp::kHardSwish, MapOp::kElu}) {
-    for (const MapScalars scalars : {MapScalars{0.25, 0.5}, MapScalars{2, -1}}) {
-      EXPECT_THAT(values_of(matmul(a, b, {.activation = {{op, scalars}}})),
-                  Pointwise(FloatNear(1e-5), values_of(map(op, matmul(a, b), scalars))))
-          << "function " << static_cast<int>(op);
+  for (const Tensor& a : {any({5, 4}) * 0.3, any({40, 4}) * 0.3}) {
+    for (const MapOp op : {MapOp::kRelu, MapOp::kLeakyRelu, MapOp::kClamp, MapOp::kAffine,
+                           MapOp::kSigmoid, MapOp::kTanh, MapOp::kGelu, MapOp::kGeluTanh,
+                           MapOp::kSwish, MapOp::kHardSigmoid, MapOp::kHardSwish, MapOp::kElu}) {
+      for (const MapScalars scalars : {MapScalars{0.25, 0.5}, MapScalars{2, -1}}) {
+        EXPECT_THAT(values_of(matmul(a, b, {.activation = {{op, scalars}}})),
+                    Pointwise(FloatNear(1e-5), values_of(map(op, matmul(a, b), scalars))))
+            << "function " << static_cast<int>(op);
+      }
     }
   }
 }
