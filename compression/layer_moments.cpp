@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/base/arithmetic.h"
 #include "core/base/random.h"
 #include "core/graph/edit.h"
 #include "core/runtime/executor.h"
@@ -126,7 +127,7 @@ class LayerSums {
       std::erase_if(rows, [&](int64_t row) { return counts[row] == 0; });
     }
     const int64_t wanted = std::max(kFewestRows, kRowsPerColumn * matrix_.columns());
-    const int64_t share = (wanted * batch.samples + samples_ - 1) / samples_;
+    const int64_t share = divide_up(wanted * batch.samples, samples_);
     if (share >= std::ssize(rows)) return rows;
     return sample_evenly(rows, share, random_bits(seed_, batch.index));
   }

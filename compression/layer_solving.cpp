@@ -6,6 +6,7 @@
 #include <span>
 
 #include "compression/layer_moments.h"
+#include "core/base/arithmetic.h"
 #include "core/base/log.h"
 #include "core/graph/downstream.h"
 #include "core/graph/edit.h"
@@ -158,7 +159,7 @@ class Rounds {
 }  // namespace
 
 int count_rounds(size_t layers, const SolverOptions& options) {
-  return static_cast<int>((layers + options.layers_per_round - 1) / options.layers_per_round);
+  return static_cast<int>(divide_up(layers, options.layers_per_round));
 }
 
 std::vector<LayerSolution> solve_layers(Model& model, const Model* reference,

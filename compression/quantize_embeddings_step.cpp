@@ -83,10 +83,6 @@ void require_matches(const std::vector<Mention>& patterns,
   }
 }
 
-int64_t float_bytes(const EmbeddingTable& table) {
-  return table.values.size() * static_cast<int64_t>(size_of(table.values.dtype()));
-}
-
 // A table of the model, and what becomes of it.
 struct Choice : RoundedTable {
   std::string left_alone;  // the reason; "" if it is quantized
@@ -159,7 +155,7 @@ std::string summarize(const std::vector<Choice>& choices) {
   for (const Choice& choice : choices) {
     if (!choice.left_alone.empty()) continue;
     ++tables;
-    before += static_cast<double>(float_bytes(choice.table));
+    before += static_cast<double>(choice.table.values.byte_count());
     after += static_cast<double>(choice.coded_bytes());
   }
   const std::string count = fmt::format("{} of {} tables quantized", tables, choices.size());
@@ -173,7 +169,7 @@ OutcomeTable tabulate(const std::vector<Choice>& choices) {
     if (!choice.left_alone.empty()) continue;
     const EmbeddingTable& table = choice.table;
     outcome.rows.push_back({table.name, table.values.shape(), std::ssize(table.lookups),
-                            choice.rounding.bits, float_bytes(table), choice.coded_bytes(),
+                            choice.rounding.bits, table.values.byte_count(), choice.coded_bytes(),
                             choice.rounding.is_external});
   }
   return outcome;
@@ -220,7 +216,7 @@ class QuantizeEmbeddingsStep : public Step {
       Choice& choice = choices.emplace_back(Choice{{table, rounding_for(table.values)}});
       choice.left_alone = objection(choice);
       if (!options_.share_tied) choice.table.projections.clear();
-      if (choice.left_alone.empty()) bytes += float_bytes(table);
+      if (choice.left_alone.empty()) bytes += table.values.byte_count();
     }
     for (Choice& choice : choices) {
       choice.rounding.is_external = options_.placing == Placing::kAuto
@@ -253,7 +249,7 @@ class QuantizeEmbeddingsStep : public Step {
     const Mention* name = find_mention(options_.tables, table);
     if (name == nullptr && !options_.tables.empty()) return "`tables` does not name it";
     std::string obstacle = table.obstacle;
-    if (obstacle.empty() && choice.coded_bytes() >= float_bytes(table)) {
+    if (obstacle.empty() && choice.coded_bytes() >= table.values.byte_count()) {
       obstacle = fmt::format("at {}, it would be no smaller than in {}",
                              describe_format(choice.rounding), name_of(table.values.dtype()));
     }

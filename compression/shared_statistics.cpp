@@ -13,8 +13,7 @@ namespace {
 struct ValueText {
   std::string operator()(const Tensor& tensor) const {
     const Tensor dense = row_major(to_device(tensor, host()));
-    const std::string_view bytes(static_cast<const char*>(dense.address()),
-                                 dense.size() * size_of(dense.dtype()));
+    const std::string_view bytes(static_cast<const char*>(dense.address()), dense.byte_count());
     return fmt::format("{}{}{}", name_of(dense.dtype()), dense.shape(),
                        std::hash<std::string_view>()(bytes));
   }

@@ -3,13 +3,11 @@
 #include <algorithm>
 
 #include "coordinator/evaluation.h"
-#include "coordinator/format.h"
 #include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
 #include "coordinator/progress.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
-#include "core/base/text.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "quant/target.h"
@@ -176,26 +174,8 @@ void prepare_scoring(Job& job) {
              [&] { job.worker.check_metrics(job.model, *job.scoring, {job.scoring_metric}); });
 }
 
-// Null if no step trains. Distillation needs no labels, so the calibration samples can serve it.
-const Split* training_split(const Job& job) {
-  const auto& splits = job.recipe.splits;
-  const std::string name = splits.contains("train") ? "train" : "calibration";
-  const Split* split = nullptr;
-  for (size_t i = 0; i < job.plans.size(); ++i) {
-    if (!job.plans[i].trains) continue;
-    const NamedStep& step = job.recipe.steps[i];
-    if (!splits.contains(name) || (name != "train" && job.plans[i].needs_labels)) {
-      throw InputError(
-          "{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
-          job.recipe.file, step.name);
-    }
-    split = &splits.at(name);
-  }
-  return split;
-}
-
 void prepare_training(Job& job) {
-  const Split* source = training_split(job);
+  const Split* source = job.training_split();
   if (source == nullptr) return;
   const Split split = with_labels_of_steps(*source, job.plans);
   in_context(split.where, [&] {
@@ -203,51 +183,6 @@ void prepare_training(Job& job) {
         open_training_data({split.options, split.shuffle, split.augment}, input_specs(job.model));
   });
   prepare_tuning(job);
-}
-
-std::string describe_batches(int64_t samples, int64_t batches, int64_t batch_size) {
-  return fmt::format("{} in {} of up to {}", count_of(samples, "sample"),
-                     count_of(batches, "batch", "batches"), batch_size);
-}
-
-std::string describe_split(const Job& job, const std::string& name) {
-  if (job.train && &job.recipe.splits.at(name) == training_split(job)) {
-    return describe_batches(job.train->sample_count(), job.train->batch_count(),
-                            job.train->batch_size());
-  }
-  const Dataset* data = nullptr;
-  if (name == "tune") data = job.tune ? job.tune.get() : job.scoring.get();
-  if (name == "calibration") data = job.calibration.get();
-  if (name == "calibration" && data == nullptr && !job.recipe.splits.contains("tune")) {
-    data = job.scoring.get();
-  }
-  if (name == "eval") data = job.eval.get();
-  if (data == nullptr) return "not read by any step";
-  return describe_batches(data->sample_count(), data->batch_count(), data->batch_size());
-}
-
-std::string describe_metrics(const std::vector<MetricEntry>& metrics) {
-  std::vector<std::string> names;
-  for (const MetricEntry& entry : metrics) {
-    const std::string gate = entry.has_gate() ? " (" + describe_gate(entry) + ")" : "";
-    names.push_back(describe_metric(entry) + gate);
-  }
-  return names.empty() ? "none, since the recipe has no data.eval" : join(names);
-}
-
-std::string describe_step(size_t index, const NamedStep& step, const StepPlan& plan) {
-  if (plan.trains && plan.layers.empty()) {
-    return fmt::format("\nstep {}, {}: {}\n", index + 1, step.name, plan.summary);
-  }
-  Table left_alone;
-  for (const LayerOutcome& layer : plan.layers) {
-    if (!layer.compressed) left_alone.push_back({layer.name, layer.op, layer.detail});
-  }
-  return fmt::format("\nstep {}, {}: {}\n  {}; {} to compress, {} left alone\n{}", index + 1,
-                     step.name, plan.summary,
-                     count_of(plan.calibration_passes, "calibration pass", "calibration passes"),
-                     count_of(std::ssize(plan.layers) - std::ssize(left_alone), "layer"),
-                     left_alone.size(), format_table(left_alone, "    "));
 }
 
 }  // namespace
@@ -281,38 +216,26 @@ StepContext Job::step_context() {
           tune_metrics, &model,         scoring.get(),     scoring_metric, statistics};
 }
 
+const Split* Job::training_split() const {
+  const auto& splits = recipe.splits;
+  const std::string name = splits.contains("train") ? "train" : "calibration";
+  const Split* split = nullptr;
+  for (size_t i = 0; i < plans.size(); ++i) {
+    if (!plans[i].trains) continue;
+    const NamedStep& step = recipe.steps[i];
+    if (!splits.contains(name) || (name != "train" && plans[i].needs_labels)) {
+      throw InputError(
+          "{}: the step '{}' needs samples to train on; add `train: PATH` under `data`",
+          recipe.file, step.name);
+    }
+    split = &splits.at(name);
+  }
+  return split;
+}
+
 const std::vector<Dependencies>& Job::dependencies() {
   if (dependencies_.empty()) dependencies_ = find_dependencies(*this);
   return dependencies_;
-}
-
-std::string describe_plan(const Job& job) {
-  const Recipe& recipe = job.recipe;
-  Table facts{
-      {"model", recipe.model.path.string()},
-      {"target", recipe.target->name},
-      {"device", fmt::format("{}, {} of {}", job.hardware.choice.device().name(),
-                             count_of(job.team.size(), "rank"), count_of(job.threads, "thread"))}};
-  if (const std::optional<Gpu>& gpu = job.hardware.choice.gpu) {
-    facts.push_back(
-        {"gpu", fmt::format("{}, TF32 {}, statistics over {}", gpu->model,
-                            recipe.hardware.tf32 ? "on" : "off", job.hardware.library)});
-  }
-  for (const auto& [name, split] : recipe.splits) {
-    facts.push_back({"data." + name, describe_split(job, name)});
-  }
-  int passes = 0;
-  std::string steps;
-  for (size_t i = 0; i < job.plans.size(); ++i) {
-    passes += job.plans[i].calibration_passes;
-    steps += describe_step(i, recipe.steps[i], job.plans[i]);
-  }
-  facts.push_back(
-      {"passes", fmt::format("{} to calibrate, {} to evaluate", passes, job.eval ? 1 : 0)});
-  facts.push_back({"metrics", describe_metrics(job.metrics)});
-  facts.push_back({"output", recipe.output.string()});
-  return format_table(facts) +
-         (steps.empty() ? "\nno steps: the model is only evaluated\n" : steps);
 }
 
 }  // namespace wring

@@ -25,6 +25,8 @@ struct Job {
 
   // It refers to the job, whose `model` is the original.
   StepContext step_context();
+  // Null if no step trains. Distillation needs no labels, so the calibration samples can serve it.
+  const Split* training_split() const;
   // As find_dependencies(), which it calls only once.
   const std::vector<Dependencies>& dependencies();
 
@@ -57,8 +59,5 @@ struct Job {
  private:
   std::vector<Dependencies> dependencies_;
 };
-
-// What `wring check` prints.
-std::string describe_plan(const Job& job);
 
 }  // namespace wring

@@ -37,7 +37,7 @@ class SharedFile {
   // `rows` are row-major, and belong at `first_row` of the tensor that starts at `start`.
   void write_rows(int64_t start, int64_t first_row, const Tensor& rows) const {
     const auto* bytes = static_cast<const char*>(rows.address());
-    const int64_t size = rows.size() * static_cast<int64_t>(size_of(rows.dtype()));
+    const int64_t size = rows.byte_count();
     const int64_t offset = start + first_row * (size / rows.dim(0));
     for (int64_t done = 0; done < size;) {
       const ssize_t written = pwrite(descriptor_, bytes + done, size - done, offset + done);

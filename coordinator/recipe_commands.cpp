@@ -8,6 +8,7 @@
 #include "coordinator/logging.h"
 #include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
+#include "coordinator/plan_text.h"
 #include "coordinator/run.h"
 #include "coordinator/shared_baseline.h"
 #include "core/base/error.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/runtime/cost.h"
@@ -71,9 +72,7 @@ ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
   ModelCost cost{.multiply_adds = multiply_adds_per_sample(model, trial)};
   for_each_graph(model.graph, [&](const Graph& graph) {
     for (const auto& [name, constant] : graph.constants) {
-      const DType type = constant.dtype();
-      const bool is_packed = type == DType::kInt4 || type == DType::kUInt4;
-      cost.weight_bytes += is_packed ? (constant.size() + 1) / 2 : constant.size() * size_of(type);
+      cost.weight_bytes += divide_up(constant.byte_count(), is_four_bits(constant.dtype()) ? 2 : 1);
     }
   });
   return cost;

@@ -47,6 +47,8 @@ bool is_product(const Node& node) {
                                  node.op == "Gemm" || node.op == "MatMul");
 }
 
+bool is_clamp(const Node& node) { return node.op == "Relu" || node.op == "Clip"; }
+
 bool only_moves_values(const Node& node) {
   static const std::set<std::string> kOps{"Flatten", "MaxPool", "Reshape",   "Slice",
                                           "Split",   "Squeeze", "Transpose", "Unsqueeze"};

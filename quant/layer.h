@@ -28,6 +28,8 @@ bool is_product(const Node& node);
 // Whether each value of its outputs is a value of its first input.
 bool only_moves_values(const Node& node);
 
+bool is_clamp(const Node& node);
+
 // Whether a quantizer made the tensor's values, which have at most been moved since.
 bool comes_from_quantizer(const std::string& tensor, const GraphIndex& index);
 

@@ -14,8 +14,6 @@ namespace {
 
 bool has_op(const Node* node, std::string_view op) { return node != nullptr && node->op == op; }
 
-bool is_clamp(const Node* node) { return has_op(node, "Relu") || has_op(node, "Clip"); }
-
 // The optimizer matches neighbouring nodes, so a one-input Sum between two of them hides each from
 // the other.
 class Guard {
@@ -96,10 +94,10 @@ class Guard {
     const Node* reader = index_.sole_consumer(output);
     if (reader == nullptr) {
       return std::ranges::any_of(index_.uses(output), [](const GraphIndex::Use& use) {
-        return use.node->op == "QuantizeLinear" || is_clamp(use.node);
+        return use.node->op == "QuantizeLinear" || is_clamp(*use.node);
       });
     }
-    if (is_clamp(reader)) {
+    if (reader != nullptr && is_clamp(*reader)) {
       const std::string& clamped = reader->outputs[0];
       return !index_.uses(clamped).empty() &&
              !(clamp_bounds(*reader, index_) &&

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/base/arithmetic.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/activation_grids.h"
@@ -287,8 +288,8 @@ class ErrorModel {
       weight_energies_[channel] += energies[channel];
     }
     const int64_t filters = weights.dim(1);
-    const int64_t stride = (filters + kMostFilters - 1) / kMostFilters;
-    const Tensor some = slice(weights, 1, 0, (filters + stride - 1) / stride, stride);
+    const int64_t stride = divide_up(filters, kMostFilters);
+    const Tensor some = slice(weights, 1, 0, divide_up(filters, stride), stride);
     readers_.push_back({row_major(reduce(ReduceOp::kAbsMax, some, {3}, false)),
                         format.axis.has_value(),
                         static_cast<double>(filters * weights.dim(3)) /

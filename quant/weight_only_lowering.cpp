@@ -46,8 +46,6 @@ int64_t needed_opset(const Model& model) {
   return opset;
 }
 
-bool is_clamp(const Node& node) { return node.op == "Relu" || node.op == "Clip"; }
-
 bool feeds_quantizer(const std::string& tensor, const GraphIndex& index) {
   return std::ranges::any_of(index.uses(tensor), [&](const GraphIndex::Use& use) {
     const Node& reader = *use.node;

@@ -99,7 +99,7 @@ class MpiCommunicator final : public Communicator {
     Shape shape = part.shape();
     shape.insert(shape.begin(), size_);
     Tensor whole = Tensor::empty(shape, part.dtype());
-    const auto part_bytes = static_cast<MPI_Aint>(part.size() * size_of(part.dtype()));
+    const auto part_bytes = static_cast<MPI_Aint>(part.byte_count());
     for_each_chunk(part, [&](size_t offset, int bytes, MPI_Request* request) {
       // The ranks' chunks land a whole part apart.
       MPI_Datatype chunk = MPI_DATATYPE_NULL;
@@ -124,7 +124,7 @@ class MpiCommunicator final : public Communicator {
     if (&message.device() != &host() || !message.is_row_major()) {
       throw Error("MPI takes row-major host tensors");
     }
-    const size_t bytes = message.size() * size_of(message.dtype());
+    const size_t bytes = message.byte_count();
     const bool fragmented = bytes > kFragmentBytes;
     // Once all have arrived, polling moves data instead of waiting.
     if (fragmented) session_->barrier(ranks_);

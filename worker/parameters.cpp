@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "core/base/arithmetic.h"
 #include "core/graph/index.h"
 #include "core/graph/mask.h"
 #include "core/tensor/autodiff.h"
@@ -17,9 +18,7 @@ constexpr int64_t kBucketElements = int64_t{1} << 20;
 // Each parameter starts where a tensor of its own might. The gaps hold zeros.
 constexpr int64_t kAlignment = 16;
 
-int64_t aligned_size(const Tensor& values) {
-  return (values.size() + kAlignment - 1) / kAlignment * kAlignment;
-}
+int64_t aligned_size(const Tensor& values) { return round_up(values.size(), kAlignment); }
 
 // The members of each bucket, which the optimizer treats alike.
 std::vector<std::vector<size_t>> group_parameters(const GraphIndex& index,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/arithmetic.h"
+
 namespace wring {
 
 ShareReader::ShareReader(const TrainingData& data, int64_t batches, int rank, int ranks)
@@ -20,7 +22,7 @@ Share ShareReader::read(int64_t number) const {
   const Positions whole = data_.batch(epoch, number % data_.batch_count());
   const int64_t first = whole.first + whole.count * rank_ / ranks_;
   const int64_t end = whole.first + whole.count * (rank_ + 1) / ranks_;
-  const int64_t longest_share = (whole.count + ranks_ - 1) / ranks_;
+  const int64_t longest_share = divide_up(whole.count, ranks_);
   const int64_t rows = data_.fixed_rows().value_or(longest_share);
 
   Share share{epoch, whole.count};

@@ -1,6 +1,7 @@
 // Worker's ordered map over independent tasks, and what is built on it.
 #include <mutex>
 
+#include "core/base/arithmetic.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/layout.h"
 #include "worker/communicator.h"
@@ -10,8 +11,6 @@
 
 namespace wring {
 namespace {
-
-int64_t byte_count(const Tensor& x) { return x.size() * static_cast<int64_t>(size_of(x.dtype())); }
 
 std::vector<Tensors> run_each(const Pass& pass, const std::string& activity, int64_t count,
                               const Worker::Task& task) {
@@ -29,7 +28,7 @@ std::vector<Tensors> run_each(const Pass& pass, const std::string& activity, int
     }
   });
 
-  const int64_t tasks_each = (count + pass.team.size() - 1) / pass.team.size();
+  const int64_t tasks_each = divide_up(count, pass.team.size());
   pass.run_tasks(activity, count, total, [&](int64_t number) {
     Team nobody_else(make_single_process_communicator());
     Worker alone(nobody_else, pass.device, static_cast<int>(pass.threads / tasks_each));
@@ -63,7 +62,7 @@ std::optional<Predictions> Worker::predict(const Model& model, const Dataset& da
                           return executor.run(data.read(0).inputs);
                         }).front();
   int64_t bytes = 0;
-  for (const Tensor& output : first) bytes += byte_count(output);
+  for (const Tensor& output : first) bytes += output.byte_count();
   if (bytes * data.batch_count() > most_bytes) return std::nullopt;
 
   std::vector<Tensors> batches = map("predicting", data.batch_count() - 1, [&](int64_t n, Worker&) {

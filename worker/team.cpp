@@ -85,7 +85,7 @@ int Team::local_rank() const {
 
 void Team::count(const Tensor& result) {
   ++work_.collectives;
-  work_.bytes += result.size() * static_cast<int64_t>(size_of(result.dtype()));
+  work_.bytes += result.byte_count();
 }
 
 void Team::reduce_integers(std::span<int64_t> values, Reduction reduction) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/arithmetic.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/stopwatch.h"
@@ -29,8 +30,6 @@ constexpr int64_t kFewestJudgements = 4;
 constexpr double kSecondsBetweenLines = 10;
 constexpr const char* kNothingCounts =
     "every label was ignored or masked; check `ignore_label` and `mask`";
-
-int64_t divide_up(int64_t count, int64_t parts) { return (count + parts - 1) / parts; }
 
 int64_t count_batches(const TrainingOptions& options, const TrainingData& data) {
   if (options.iterations) return *options.iterations * options.accumulate;

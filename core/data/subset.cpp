@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/base/arithmetic.h"
+
 namespace wring {
 namespace {
 
@@ -38,8 +40,7 @@ class SpreadSubset final : public Dataset {
 
 std::unique_ptr<Dataset> spread_subset(const Dataset& data, int64_t samples) {
   const int64_t wanted = std::min(samples, data.sample_count()) * data.batch_count();
-  return std::make_unique<SpreadSubset>(data,
-                                        (wanted + data.sample_count() - 1) / data.sample_count());
+  return std::make_unique<SpreadSubset>(data, divide_up(wanted, data.sample_count()));
 }
 
 }  // namespace wring

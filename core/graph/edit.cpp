@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "core/base/error.h"
+#include "core/tensor/layout.h"
 
 namespace wring {
 namespace {
@@ -107,6 +108,17 @@ void redirect_inputs(Graph& graph, const Replacements& replacements) {
   for_each_node(graph, [&](Node& node) {
     for (std::string& input : node.inputs) {
       if (chains.contains(input)) input = end_of_chain(chains, input);
+    }
+  });
+}
+
+void replace_constants(Model& model, const NamedTensors& replacements) {
+  for_each_graph(model.graph, [&](Graph& graph) {
+    for (auto& [name, value] : graph.constants) {
+      const auto replacement = replacements.find(name);
+      if (replacement == replacements.end()) continue;
+      value = row_major(replacement->second);
+      value.freeze();
     }
   });
 }

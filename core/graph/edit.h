@@ -12,6 +12,9 @@ namespace wring {
 void redirect_inputs(Graph& graph,
                      const std::unordered_map<std::string, std::string>& replacements);
 
+// Gives the named constants, at any depth, new values, which are frozen and row-major.
+void replace_constants(Model& model, const NamedTensors& replacements);
+
 // Removes, at any depth, the nodes, constants and types that no output depends on. Inputs stay.
 void remove_unused(Model& model);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/base/error.h"
+#include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/layout.h"
@@ -57,17 +58,6 @@ bool still_fits(const Mask& mask, const Tensor& values) {
   if (mask.keep.shape() != values.shape()) return false;
   const Tensor agrees = row_major(map(MapOp::kOr, mask.keep, is_zero(values)));
   return std::ranges::all_of(agrees.values<bool>(), std::identity());
-}
-
-void replace_constants(Model& model, const NamedTensors& replacements) {
-  for_each_graph(model.graph, [&](Graph& graph) {
-    for (auto& [name, value] : graph.constants) {
-      const auto replacement = replacements.find(name);
-      if (replacement == replacements.end()) continue;
-      value = row_major(replacement->second);
-      value.freeze();
-    }
-  });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "core/base/arithmetic.h"
 #include "core/stats/metrics/metrics.h"
 #include "core/tensor/layout.h"
 
@@ -102,7 +103,7 @@ void Pair::merge(Pair other) {
 
 void PairedBlocks::add(const Metric& metric, const MetricInput* baseline,
                        const MetricInput& compressed) {
-  const int64_t length = (samples_ + kMostBlocks - 1) / kMostBlocks;
+  const int64_t length = divide_up(samples_, kMostBlocks);
   const bool splits = has_row_for_each_sample(compressed);
   for (int64_t row = 0; row < compressed.samples;) {
     const int64_t sample = compressed.first_sample + row;

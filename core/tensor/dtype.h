@@ -28,6 +28,8 @@ enum class DType : uint8_t {
 size_t size_of(DType type);
 const char* name_of(DType type);  // NumPy's spelling: "float32"
 bool is_floating(DType type);
+// Tensors hold such values one to a byte, and files two.
+inline bool is_four_bits(DType type) { return type == DType::kInt4 || type == DType::kUInt4; }
 
 // The least and greatest value of an integer type of at most 32 bits.
 struct IntegerRange {

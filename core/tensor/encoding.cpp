@@ -23,7 +23,7 @@ Extent extent_of(const Shape& shape, const Shape& strides) {
 }
 
 auto bytes_of(const Tensor& run) {
-  return cereal::binary_data(static_cast<char*>(run.address()), run.size() * size_of(run.dtype()));
+  return cereal::binary_data(static_cast<char*>(run.address()), run.byte_count());
 }
 
 }  // namespace

@@ -212,7 +212,7 @@ Tensor to_device(const Tensor& x, Device& device) {
   if (&x.device() == &device) return x;
   if (is_tracked(x)) return tracked_copy(to_device(detach(x), device), x);
   const Tensor dense = is_dense(x) ? x : filled_from(empty_like(x, x.shape(), x.dtype()), x);
-  auto storage = std::make_shared<Storage>(device, x.size() * size_of(x.dtype()));
+  auto storage = std::make_shared<Storage>(device, x.byte_count());
   Device& carrier = &device == &host() ? x.device() : device;
   if (x.size() > 0) carrier.transfer(storage->data(), dense.address(), storage->bytes());
   return {std::move(storage), x.dtype(), x.shape(), dense.strides(), 0};

@@ -22,7 +22,7 @@ Shape row_major_strides(const Shape& shape) {
   return strides;
 }
 
-size_t byte_count(const Shape& shape, DType dtype) {
+size_t checked_bytes(const Shape& shape, DType dtype) {
   if (std::ranges::any_of(shape, [](int64_t size) { return size < 0; })) {
     throw InputError("a tensor cannot have a negative size, got {}", to_string(shape));
   }
@@ -102,7 +102,7 @@ Tensor::Tensor(std::shared_ptr<Storage> storage, DType dtype, Shape shape, Shape
       offset_(offset) {}
 
 Tensor Tensor::empty(Shape shape, DType dtype, Device& device) {
-  auto storage = std::make_shared<Storage>(device, byte_count(shape, dtype));
+  auto storage = std::make_shared<Storage>(device, checked_bytes(shape, dtype));
   Shape strides = row_major_strides(shape);
   return {std::move(storage), dtype, std::move(shape), std::move(strides), 0};
 }
@@ -114,7 +114,7 @@ Tensor Tensor::borrow(std::shared_ptr<const void> owner, const void* data, Shape
     aligned.freeze();
     return aligned;
   }
-  auto storage = std::make_shared<Storage>(std::move(owner), data, byte_count(shape, dtype));
+  auto storage = std::make_shared<Storage>(std::move(owner), data, checked_bytes(shape, dtype));
   Shape strides = row_major_strides(shape);
   return {std::move(storage), dtype, std::move(shape), std::move(strides), 0};
 }
@@ -126,6 +126,8 @@ Tensor Tensor::copy_of(const void* data, Shape shape, DType dtype) {
 }
 
 int64_t Tensor::dim(int64_t axis) const { return shape_[normalize_axis(axis, rank())]; }
+
+int64_t Tensor::byte_count() const { return size() * static_cast<int64_t>(size_of(dtype_)); }
 
 bool Tensor::is_row_major() const {
   if (size() == 0) return true;
@@ -171,7 +173,7 @@ void* Tensor::host_address(DType expected) const {
 void Tensor::copy_to_host(void* destination, DType dtype) const {
   if (size() == 0) return;
   const Tensor packed = row_major(cast(readable_at_once(detach(*this)), dtype));
-  packed.device().transfer(destination, packed.address(), byte_count(shape_, dtype));
+  packed.device().transfer(destination, packed.address(), checked_bytes(shape_, dtype));
 }
 
 }  // namespace wring

@@ -66,6 +66,7 @@ class Tensor {
   int64_t rank() const { return std::ssize(shape_); }
   int64_t dim(int64_t axis) const;  // a negative axis counts from the end
   int64_t size() const { return element_count(shape_); }
+  int64_t byte_count() const;  // of its elements, were they packed in row-major order
   bool is_row_major() const;
   Device& device() const;
   const std::shared_ptr<Storage>& storage() const { return storage_; }

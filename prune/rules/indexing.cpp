@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "core/base/arithmetic.h"
+#include "core/runtime/operators/shapes.h"
 #include "prune/rules/rules.h"
 
 namespace wring {
@@ -83,7 +85,7 @@ Sizes split_sizes(Flow& flow, const Size& whole) {
   const int64_t count = std::ssize(flow.node().outputs);
   Sizes sizes;
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t each = (whole.factor + count - 1) / count;
+    const int64_t each = divide_up(whole.factor, count);
     const bool is_known = whole.is_fixed() && flow.node().input(1).empty();
     sizes.push_back(is_known ? Size{std::clamp<int64_t>(whole.factor - i * each, 0, each)}
                              : flow.symbols().unknown());
@@ -301,17 +303,6 @@ bool move_depth(Flow& flow) {
 }
 
 }  // namespace
-
-SliceRange slice_range(int64_t start, int64_t end, int64_t step, int64_t size) {
-  if (step == 0 || size == 0) return {0, 0};
-  const auto position = [&](int64_t index, int64_t lowest) {
-    return std::clamp(index < 0 ? index + size : index, lowest, step > 0 ? size : size - 1);
-  };
-  const int64_t first = position(start, 0);
-  const int64_t distance = position(end, step > 0 ? 0 : -1) - first;
-  if (step > 0 ? distance <= 0 : distance >= 0) return {first, 0};
-  return {first, 1 + (distance - (step > 0 ? 1 : -1)) / step};
-}
 
 Rules indexing_rules() {
   return {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <span>
 
+#include "core/runtime/operators/shapes.h"
 #include "prune/rules/rules.h"
 
 namespace wring {

@@ -21,11 +21,4 @@ Rules reshaping_rules();
 // The elements of the node's result, if it is integer arithmetic on short vectors.
 std::optional<Sizes> evaluate_shape_arithmetic(Flow& flow);
 
-// The indices that Slice takes from an axis of `size`.
-struct SliceRange {
-  int64_t first;
-  int64_t count;
-};
-SliceRange slice_range(int64_t start, int64_t end, int64_t step, int64_t size);
-
 }  // namespace wring

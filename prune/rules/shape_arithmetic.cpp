@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/graph/onnx.h"
+#include "core/runtime/operators/shapes.h"
 #include "prune/rules/rules.h"
 
 namespace wring {

@@ -39,8 +39,6 @@ ncclDataType_t nccl_type(DType type) {
   throw Error("cannot all-reduce {} values", name_of(type));
 }
 
-size_t byte_count(const Tensor& x) { return x.size() * size_of(x.dtype()); }
-
 std::string describe_failure(const std::string& what) {
   return fmt::format(
       "NCCL on {} {}; run with NCCL_DEBUG=INFO to see why, or set `communication.library: mpi`",
@@ -88,7 +86,7 @@ class NcclCommunicator final : public Communicator {
 
   void broadcast(Tensor& values, int root) override {
     run(values, [&] {
-      return api().ncclBroadcast(values.address(), values.address(), byte_count(values), ncclUint8,
+      return api().ncclBroadcast(values.address(), values.address(), values.byte_count(), ncclUint8,
                                  root, handle_, stream_);
     });
   }
@@ -98,7 +96,7 @@ class NcclCommunicator final : public Communicator {
     shape.insert(shape.begin(), size());
     Tensor whole = Tensor::empty(shape, part.dtype(), gpu_);
     run(part, [&] {
-      return api().ncclAllGather(part.address(), whole.address(), byte_count(part), ncclUint8,
+      return api().ncclAllGather(part.address(), whole.address(), part.byte_count(), ncclUint8,
                                  handle_, stream_);
     });
     return whole;

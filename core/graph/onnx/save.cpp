@@ -5,6 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
@@ -176,7 +177,7 @@ void restore_descriptions(const onnx::GraphProto& header, onnx::GraphProto& grap
   }
 }
 
-int64_t next_page(int64_t offset) { return (offset + kPageSize - 1) / kPageSize * kPageSize; }
+int64_t next_page(int64_t offset) { return round_up(offset, kPageSize); }
 
 int64_t constant_size(const Model& model, const std::string& name) {
   const Tensor& value = model.graph.constants.at(name);

@@ -54,8 +54,6 @@ constexpr std::array<std::pair<TensorProto::DataType, DType>, 15> kTypes{{
     {TensorProto::BOOL, DType::kBool},
 }};
 
-bool is_packed(DType dtype) { return dtype == DType::kInt4 || dtype == DType::kUInt4; }
-
 const char* why_not_onnx(std::string_view bytes) {
   const auto has = [&](size_t offset, std::string_view magic) {
     return bytes.size() >= offset && bytes.substr(offset).starts_with(magic);
@@ -133,7 +131,7 @@ void check_size(const Shape& shape, DType dtype, uint64_t bytes) {
 Tensor from_stored_bytes(std::string_view bytes, const Shape& shape, DType dtype,
                          const std::shared_ptr<const void>& owner = nullptr) {
   check_size(shape, dtype, bytes.size());
-  if (!is_packed(dtype)) {
+  if (!is_four_bits(dtype)) {
     return owner ? Tensor::borrow(owner, bytes.data(), shape, dtype)
                  : Tensor::copy_of(bytes.data(), shape, dtype);
   }
@@ -389,14 +387,13 @@ void add_entry(TensorProto& proto, const std::string& key, const std::string& va
 
 int64_t stored_size(const Shape& shape, DType dtype) {
   const int64_t count = element_count(shape);
-  return is_packed(dtype) ? (count + 1) / 2 : count * static_cast<int64_t>(size_of(dtype));
+  return is_four_bits(dtype) ? (count + 1) / 2 : count * static_cast<int64_t>(size_of(dtype));
 }
 
 void with_stored_bytes(const Tensor& tensor, const std::function<void(std::string_view)>& use) {
   const Tensor dense = row_major(to_device(tensor, host()));
-  const std::string_view elements(static_cast<const char*>(dense.address()),
-                                  dense.size() * size_of(dense.dtype()));
-  if (!is_packed(dense.dtype())) {
+  const std::string_view elements(static_cast<const char*>(dense.address()), dense.byte_count());
+  if (!is_four_bits(dense.dtype())) {
     use(elements);
     return;
   }

@@ -391,8 +391,7 @@ void write_parameters(std::ostream& out, const NamedTensors& parameters) {
     write_number(out, static_cast<uint32_t>(header.size()));
     out << header;
     const Tensor elements = row_major(value);
-    out.write(static_cast<const char*>(elements.address()),
-              static_cast<std::streamsize>(elements.size() * size_of(elements.dtype())));
+    out.write(static_cast<const char*>(elements.address()), elements.byte_count());
   }
 }
 

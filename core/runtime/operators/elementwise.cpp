@@ -174,8 +174,6 @@ Kernel build_cast_like(NodeReader& node) {
   return [](Tensors& inputs) { return single(cast(std::move(inputs[0]), inputs[1].dtype())); };
 }
 
-bool is_four_bits(DType dtype) { return dtype == DType::kInt4 || dtype == DType::kUInt4; }
-
 Kernel build_bit_cast(NodeReader& node) {
   const DType dtype = dtype_from_onnx(node.require<int64_t>("to"));
   return [=](Tensors& inputs) {

@@ -1,4 +1,5 @@
 // Operators that round onto a grid of integer codes, and back.
+#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
@@ -26,7 +27,7 @@ struct Granularity {
     }
     if (block_size > 0) {
       Shape blocks = x.shape();
-      blocks[normalize_axis(axis, x.rank())] = (x.dim(axis) + block_size - 1) / block_size;
+      blocks[normalize_axis(axis, x.rank())] = divide_up(x.dim(axis), block_size);
       if (values.shape() == blocks) {
         return take(values, iota(x.dim(axis)) / Tensor::scalar(block_size), axis);
       }

@@ -4,17 +4,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/layout.h"
 
 namespace wring {
 namespace {
-
-// A position in [0, size], where a negative one counts from the end.
-int64_t clamp_position(int64_t position, int64_t size) {
-  return std::clamp<int64_t>(position < 0 ? position + size : position, 0, size);
-}
 
 std::vector<int64_t> sorted_axes(const Tensor& given, int64_t rank) {
   std::vector<int64_t> axes = given.to_vector<int64_t>();
@@ -34,9 +30,8 @@ Kernel build_shape(NodeReader& node) {
   return [=](Tensors& inputs) {
     const Shape& shape = inputs[0].shape();
     const int64_t rank = inputs[0].rank();
-    const int64_t first = clamp_position(start, rank);
-    const int64_t last = std::max(first, clamp_position(end.value_or(rank), rank));
-    return single(Tensor::of(Shape(shape.begin() + first, shape.begin() + last)));
+    const auto [first, count] = slice_range(start, end.value_or(rank), 1, rank);
+    return single(Tensor::of(Shape(shape.begin() + first, shape.begin() + first + count)));
   };
 }
 
@@ -105,21 +100,12 @@ Kernel build_expand(NodeReader& /*node*/) {
   };
 }
 
-Tensor slice_range(const Tensor& x, int64_t axis, int64_t start, int64_t end, int64_t step) {
+Tensor slice_axis(const Tensor& x, int64_t axis, int64_t start, int64_t end, int64_t step) {
   if (step == 0) throw InputError("a step is 0");
-  const int64_t size = x.dim(axis);
-  if (size == 0) return x;
-  step = std::clamp(step, -size, size);
-  int64_t span = 0;
-  if (step > 0) {
-    start = clamp_position(start, size);
-    span = clamp_position(end, size) - start;
-  } else {
-    start = std::min(clamp_position(start, size), size - 1);
-    span = start - std::clamp<int64_t>(end < 0 ? end + size : end, -1, size - 1);
-  }
-  if (span <= 0) return slice(x, axis, 0, 0);
-  return slice(x, axis, start, (span - 1) / std::abs(step) + 1, step);
+  const auto [first, count] = slice_range(start, end, step, x.dim(axis));
+  if (count == 0) return slice(x, axis, 0, 0);
+  return slice(x, axis, first, count,
+               count == 1 ? 1 : step);  // a huge step would overflow a stride
 }
 
 Kernel build_slice(NodeReader& /*node*/) {
@@ -137,7 +123,7 @@ Kernel build_slice(NodeReader& /*node*/) {
     }
     Tensor x = std::move(inputs[0]);
     for (size_t i = 0; i < starts.size(); ++i) {
-      x = slice_range(x, axes[i], starts[i], ends[i], steps[i]);
+      x = slice_axis(x, axes[i], starts[i], ends[i], steps[i]);
     }
     return single(std::move(x));
   };
@@ -156,13 +142,24 @@ Kernel build_split(NodeReader& node) {
       return split(inputs[0], axis, given.to_vector<int64_t>());
     }
     const int64_t size = inputs[0].dim(axis);
-    std::vector<int64_t> sizes(count, (size + count - 1) / count);
+    std::vector<int64_t> sizes(count, divide_up(size, count));
     sizes.back() = size - sizes.front() * (count - 1);
     return split(inputs[0], axis, sizes);
   };
 }
 
 }  // namespace
+
+SliceRange slice_range(int64_t start, int64_t end, int64_t step, int64_t size) {
+  if (step == 0 || size == 0) return {0, 0};
+  const auto position = [&](int64_t index, int64_t lowest) {
+    return std::clamp(index < 0 ? index + size : index, lowest, step > 0 ? size : size - 1);
+  };
+  const int64_t first = position(start, 0);
+  const int64_t distance = position(end, step > 0 ? 0 : -1) - first;
+  if (step > 0 ? distance <= 0 : distance >= 0) return {first, 0};
+  return {first, 1 + (distance - (step > 0 ? 1 : -1)) / step};
+}
 
 Tensors split(const Tensor& x, int64_t axis, const std::vector<int64_t>& sizes) {
   Tensors parts;

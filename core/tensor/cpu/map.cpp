@@ -3,6 +3,7 @@
 // per-channel operand looks the same in every tile, and is buffered once.
 #include <cstdlib>
 
+#include "core/base/arithmetic.h"
 #include "core/tensor/cpu/cursor.h"
 #include "core/tensor/cpu/loops.h"
 #include "core/tensor/cpu/primitives.h"
@@ -59,7 +60,7 @@ std::vector<TileCursor::Axis> tile_grid(const Tiling& tiling, const Tensors& inp
   for (int64_t axis = 0; axis < output.rank(); ++axis) {
     int64_t step = axis == tiling.row_axis ? tiling.tile.rows : 1;
     if (axis == output.rank() - 1) step = tiling.tile.columns;
-    grid[axis].size = (output.shape()[axis] + step - 1) / step;
+    grid[axis].size = divide_up(output.shape()[axis], step);
     for (size_t operand = 0; operand <= inputs.size(); ++operand) {
       const Tensor& view = operand == 0 ? output : inputs[operand - 1];
       grid[axis].strides[operand] =

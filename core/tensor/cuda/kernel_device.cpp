@@ -3,13 +3,12 @@
 
 #include <algorithm>
 
+#include "core/base/arithmetic.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/strides.h"
 
 namespace wring::cuda {
 namespace {
-
-int64_t divide_up(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 
 int element_bytes(const Tensor& x) { return static_cast<int>(size_of(x.dtype())); }
 

@@ -52,16 +52,6 @@ Tensor reshaped_constant(const Node& node, const GraphIndex& index) {
   return result;
 }
 
-void replace_constants(Model& model, const NamedTensors& values) {
-  for_each_graph(model.graph, [&](Graph& graph) {
-    for (auto& [name, value] : graph.constants) {
-      if (!values.contains(name)) continue;
-      value = row_major(values.at(name));
-      value.freeze();
-    }
-  });
-}
-
 // Biases, and the filters of one-dimensional convolutions, reach their layers through such nodes.
 void absorb_reshapes(Model& model) {
   const GraphIndex index(model.graph);

@@ -34,7 +34,6 @@ Rules window_rules();
 
 // By Operator::type. Null if there is none.
 const Rule* find_rule(const std::string& type);
-std::vector<std::string> importable_types();
 
 std::vector<std::string> words_of(std::string_view text);
 

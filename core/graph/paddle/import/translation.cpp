@@ -78,12 +78,6 @@ const Rule* find_rule(const std::string& type) {
   return found == rules_by_type().end() ? nullptr : found->second;
 }
 
-std::vector<std::string> importable_types() {
-  std::vector<std::string> types;
-  for (const auto& [type, rule] : rules_by_type()) types.push_back(type);
-  return types;
-}
-
 std::vector<std::string> words_of(std::string_view text) {
   std::vector<std::string> words;
   for (size_t start = 0; start < text.size(); start += words.back().size() + 1) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/graph/paddle/write/builder.h"
 #include "core/tensor/layout.h"
@@ -130,7 +131,7 @@ Values write_split(Builder& builder) {
   const bool is_computed = builder.has_input(1) && builder.constant(1) == nullptr;
   Shape sections = is_computed ? Shape(parts, -1) : builder.integers(1, "sizes");
   if (const int64_t size = size_along(builder, 0, axis); sections.empty() && size > 0) {
-    sections.assign(parts, (size + parts - 1) / parts);
+    sections.assign(parts, divide_up(size, parts));
     sections.back() = size - sections.front() * (parts - 1);
   }
   Call call{"split",

@@ -68,7 +68,7 @@ Value linear(Builder& builder, const std::string& type, const Value& x, const Gr
 // Those that a DequantizeLinear reads, as int8 if they fit; undefined unless they are constant.
 Tensor constant_codes(const Node& dequantize, const GraphIndex& index) {
   if (const Tensor* codes = index.constant(dequantize.input(0))) {
-    const bool is_packed = codes->dtype() == DType::kInt4 || codes->dtype() == DType::kUInt4;
+    const bool is_packed = is_four_bits(codes->dtype());
     return is_packed ? cast(*codes, DType::kInt8) : *codes;
   }
   const Node* quantize = index.producer(dequantize.input(0));
