@@ -1,34 +1,42 @@
-"""Time and memory to calibrate on 256 samples and write the model, against the peers.
+"""Every target for speed and memory. Each figure is the median of five runs, taken in turns.
 
 wring's time is its whole process, mpirun included. A peer's time leaves out Python's start and
 imports, but its memory includes them.
 """
 
+import statistics
 import sys
-import tempfile
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
+from harness import torch_qat
+from harness.data import read_batches
 from harness.results import Results, run_benchmark
 from harness.usage import Usage, measure_command
-from harness.wring import Recipe, Wring, WringError, quantize_recipe
+from harness.wring import Recipe, Wring, WringError, quantize_recipe, split_recipe
+from PIL import Image
 
-IMAGE_PEERS = [
-    "ORT forward pass",
-    "ORT min-max",
-    "NNCF",
-    "ORT percentile",
-    "ORT percentile, strided",
-]
-TEXT_QUANTIZERS = ["ORT min-max", "ORT min-max, products only"]
-TEXT_PEERS = ["ORT forward pass", "ORT min-max, ranges only", *TEXT_QUANTIZERS]
-SPEEDUP_OVER_PERCENTILE = {"resnet18": 3, "mobilenet_v1": 8}
+RUNS = 5
+FULL_SIZE = 375  # the short side of the commonest ImageNet image
+QAT_BATCH, QAT_STEPS = 16, 4
+PYTORCHS_TRAINING: Recipe = {
+    "weight_ranges": "channel_wise_abs_max",
+    "activation_ranges": "moving_average_abs_max",
+    "optimizer": "sgd",
+    "learning_rate": torch_qat.LEARNING_RATE,
+    "momentum": torch_qat.MOMENTUM,
+}
+
+type Run = Callable[[], Usage]
 
 
-def time_wring(wring: Wring, name: str, recipe: Recipe) -> Usage:
-    log = wring.scratch / f"{name}.log"
-    usage = measure_command(wring.command(name, recipe), log)
+def time_wring(wring: Wring, recipe: Recipe) -> Usage:
+    log = wring.scratch / "wring.log"
+    usage = measure_command(wring.command("wring", recipe), log)
     if usage.status != 0:
         raise WringError(f"exit status {usage.status}; see {log}")
     return usage
@@ -42,39 +50,176 @@ def time_peer(peer: str, folder: Path, scratch: Path) -> Usage:
     return replace(usage, seconds=float((scratch / "seconds.txt").read_text()))
 
 
-def time_tenfold(folder: Path, wring: Wring) -> Usage:
-    recipe = quantize_recipe(folder, calibrator="hist")
-    with tempfile.NamedTemporaryFile(suffix=".npy", dir=wring.scratch) as file:
-        np.save(file.name, np.concatenate([np.load(folder / "calibration.npy")] * 10))
-        recipe["data"]["calibration"]["path"] = file.name
-        return time_wring(wring, "tenfold", recipe)
+def peer_runs(names: list[str], folder: Path, wring: Wring) -> dict[str, Run]:
+    return {name: partial(time_peer, name, folder, wring.scratch) for name in names}
 
 
-def measure(folder: Path, wring: Wring, results: Results) -> None:
-    for path in (folder / "model.onnx", *folder.glob("calibration.np?")):
+def medians(runs: dict[str, Run], results: Results) -> dict[str, Usage]:
+    rounds = [{name: run() for name, run in runs.items()} for _ in range(RUNS)]
+    usages = {}
+    for name in runs:
+        seconds = [each[name].seconds for each in rounds]
+        memory = statistics.median(each[name].peak_private_mb for each in rounds)
+        usages[name] = Usage(0, statistics.median(seconds), memory)
+        row = {"run": name, "seconds": usages[name].seconds, "least": min(seconds)}
+        results.rows.append(row | {"most": max(seconds), "peak_private_mb": round(memory) or ""})
+    return usages
+
+
+def quantize(most_of_forward: float, folder: Path, wring: Wring, results: Results) -> None:
+    quantizers = ["ORT min-max"] + ["ORT min-max, products only"] * (folder.name == "distilbert")
+    runs: dict[str, Run] = {"wring": partial(time_wring, wring, quantize_recipe(folder))}
+    runs |= peer_runs([*quantizers, "NNCF", "ORT forward pass"], folder, wring)
+    seconds = {name: usage.seconds for name, usage in medians(runs, results).items()}
+    for peer, least in (dict.fromkeys(quantizers, 1) | {"NNCF": 2}).items():
+        results.at_least(f"speed over {peer}", seconds[peer] / seconds["wring"], least)
+    over_forward = seconds["wring"] / seconds["ORT forward pass"]
+    results.at_most("time over the forward pass", over_forward, most_of_forward)
+
+
+def jpeg(folder: Path, wring: Wring, results: Results) -> None:
+    """The sample's images are stored small, so they are enlarged to ImageNet's usual size."""
+    images = wring.scratch / "images"
+    images.mkdir(exist_ok=True)
+    lines = (folder / "jpeg/val_list.txt").read_text().splitlines()
+    for number, line in enumerate(lines[: len(np.load(folder / "calibration.npy", "r"))]):
+        image = Image.open(folder / "jpeg" / line.split()[0])
+        size = [round(side * FULL_SIZE / min(image.size)) for side in image.size]
+        image.resize(size).save(images / f"{number}.jpg", quality=96, subsampling=0)
+    recipe = quantize_recipe(folder)
+    preprocess = {"resize": 256, "crop": 224, "mean": 0.45, "std": 0.225}
+    split = recipe["data"]["calibration"] | {"path": str(images), "preprocess": preprocess}
+    recipes = {".npy": recipe, "JPEG": recipe | {"data": {"calibration": split}}}
+    usages = medians({key: partial(time_wring, wring, recipes[key]) for key in recipes}, results)
+    results.at_most("time over .npy", usages["JPEG"].seconds / usages[".npy"].seconds, 1.2)
+
+
+def percentile(least: float, folder: Path, wring: Wring, results: Results) -> None:
+    runs: dict[str, Run] = {
+        name: partial(time_wring, wring, quantize_recipe(folder, calibrator=name))
+        for name in ("kl", "hist")
+    }
+    usages = medians(runs | peer_runs(["ORT percentile"], folder, wring), results)
+    peer = usages["ORT percentile"]
+    for name in runs:
+        results.at_least(f"{name}: speed", peer.seconds / usages[name].seconds, least)
+        results.at_most(f"{name}: memory", usages[name].peak_private_mb / peer.peak_private_mb, 0.1)
+        results.at_most(f"{name}: memory, MB", usages[name].peak_private_mb, 700)
+
+
+def write_batch(folder: Path, wring: Wring) -> Recipe:
+    batch = read_batches(folder, "calibration", QAT_BATCH)[0]
+    np.savez(
+        wring.scratch / "batch.npz", allow_pickle=False, **batch, labels=np.arange(QAT_BATCH) % 2
+    )
+    return split_recipe(wring.scratch, "batch") | {"batch_size": QAT_BATCH}
+
+
+def time_qat_step(folder: Path, wring: Wring, split: Recipe, **keys: object) -> Usage:
+    """The difference between a longer run and a run of one step, so it includes reading data."""
+
+    def train(steps: int) -> float:
+        recipe: Recipe = {"model": str(folder / "model.onnx"), "checkpoint": False, **keys}
+        recipe["data"] = {"calibration": split | {"limit": 2, "batch_size": 1}, "train": split}
+        recipe["steps"] = [{"quantize": {}}, {"train": PYTORCHS_TRAINING | {"iterations": steps}}]
+        return float(wring.run("qat", recipe).report["steps"][-1]["seconds"])
+
+    return Usage(0, (train(1 + QAT_STEPS) - train(1)) / QAT_STEPS, 0)
+
+
+def qat(least: float, folder: Path, wring: Wring, results: Results) -> None:
+    def time_pytorch(step: torch_qat.Step) -> Usage:
+        return Usage(0, torch_qat.seconds_a_step(step, QAT_STEPS), 0)
+
+    split = write_batch(folder, wring)
+    steps = torch_qat.pytorch_steps(folder.name, dict(np.load(split["path"])))
+    runs: dict[str, Run] = {name: partial(time_pytorch, step) for name, step in steps.items()}
+    usages = medians({"wring": partial(time_qat_step, folder, wring, split)} | runs, results)
+    best = min(usages[name].seconds for name in steps)
+    results.at_least("speed over PyTorch's best", best / usages["wring"].seconds, least)
+
+
+def ranks(folder: Path, wring: Wring, results: Results) -> None:
+    recipe, split = quantize_recipe(folder) | {"threads": 1}, write_batch(folder, wring)
+    works: dict[str, tuple[Callable[[Wring], Usage], float]] = {
+        "calibrating": (lambda team: time_wring(team, recipe), 1.85),
+        "training": (lambda team: time_qat_step(folder, team, split, threads=1), 1.7),
+    }
+    for name, (work, least) in works.items():
+        runs: dict[str, Run] = {
+            f"{name} on {count}": partial(work, Wring(wring.scratch, count)) for count in (1, 2)
+        }
+        one, two = medians(runs, results).values()
+        results.at_least(f"speed-up of {name}", one.seconds / two.seconds, least)
+
+
+def tenfold(recipes: list[Recipe], wring: Wring, results: Results) -> float:
+    """Checks the time, and returns the growth in memory."""
+    names = ("once", "ten times")
+    runs = dict(zip(names, (partial(time_wring, wring, each) for each in recipes), strict=True))
+    once, more = medians(dict(runs), results).values()
+    results.at_most("growth in time", more.seconds / once.seconds, 10.5)
+    return more.peak_private_mb / once.peak_private_mb
+
+
+def samples(folder: Path, wring: Wring, results: Results) -> None:
+    recipes = [quantize_recipe(folder), quantize_recipe(folder)]
+    path = wring.scratch / "tenfold.npy"
+    np.save(path, np.concatenate([np.load(folder / "calibration.npy")] * 10))
+    recipes[1]["data"]["calibration"]["path"] = str(path)
+    results.at_most("growth in memory", tenfold(recipes, wring, results), 1.1)
+    path.unlink()
+
+
+def write_chain(folder: Path, blocks: int) -> Path:
+    """Small residual blocks, so that the work on the graph is not hidden by the arithmetic."""
+    lines = [
+        f"c{at} = Conv<pads = [1, 1, 1, 1]>(x{at}, w{at}) r{at} = Relu(c{at}) "
+        f"x{at + 1} = Add(r{at}, x{at})"
+        for at in range(blocks)
+    ]
+    model = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> g (float[N, 16, 8, 8] x0) => '
+        f"(float[N, 16, 8, 8] x{blocks}) {{ {' '.join(lines)} }}"
+    )
+    random = np.random.default_rng(0)
+    for at in range(blocks):
+        weight = random.standard_normal((16, 16, 3, 3), np.float32) / (12 * blocks)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, f"w{at}"))
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx")
+    np.save(folder / "calibration.npy", random.standard_normal((256, 16, 8, 8), np.float32))
+    return folder
+
+
+def layers(_: Path, wring: Wring, results: Results) -> None:
+    chains = [write_chain(wring.scratch / str(blocks), blocks) for blocks in (300, 3000)]
+    tenfold([quantize_recipe(chain) for chain in chains], wring, results)
+
+
+CASES: dict[str, Callable[[Path, Wring, Results], None]] = {
+    "quantize-resnet18": partial(quantize, 1.3),
+    "quantize-resnet50": partial(quantize, 1.3),
+    "quantize-mobilenet_v1": partial(quantize, 1.6),
+    "quantize-distilbert": partial(quantize, 1.3),
+    "jpeg-resnet50": jpeg,
+    "percentile-resnet18": partial(percentile, 4),
+    "percentile-mobilenet_v1": partial(percentile, 12),
+    "qat-resnet18": partial(qat, 1),
+    "qat-distilbert": partial(qat, 1),
+    "qat-mobilenet_v1": partial(qat, 2),
+    "ranks-resnet18": ranks,
+    "samples-mobilenet_v1": samples,
+    "layers": layers,
+}
+
+
+def measure(case: Path, wring: Wring, results: Results) -> None:
+    folder = case.with_name(case.name.split("-")[-1])
+    for path in (*folder.glob("model.onnx"), *folder.glob("calibration.np?")):
         path.read_bytes()  # or the first to run would pay for the disk
-    is_image_model = folder.name in SPEEDUP_OVER_PERCENTILE
-    options: Recipe = {"calibrator": "hist"} if is_image_model else {}
-    ours = time_wring(wring, "once", quantize_recipe(folder, **options))
-    usages = {"wring hist" if is_image_model else "wring": ours}
-    for peer in IMAGE_PEERS if is_image_model else TEXT_PEERS:
-        usages[peer] = time_peer(peer, folder, wring.scratch)
-    for name, usage in usages.items():
-        figures = {"seconds": usage.seconds, "times_ours": usage.seconds / ours.seconds}
-        results.rows.append(
-            {"run": name, **figures, "peak_private_mb": round(usage.peak_private_mb)}
-        )
-
-    for peer in ["ORT percentile"] if is_image_model else TEXT_QUANTIZERS:
-        speedup = usages[peer].seconds / ours.seconds
-        results.at_least(
-            f"speed-up over {peer}", speedup, SPEEDUP_OVER_PERCENTILE.get(folder.name, 1)
-        )
-    if is_image_model:
-        results.at_most("peak private memory, all ranks, MB", ours.peak_private_mb, 700)
-        growth = time_tenfold(folder, wring).peak_private_mb / ours.peak_private_mb - 1
-        results.at_most("memory growth with ten times the samples, %", 100 * growth, 10)
+    CASES[case.name](folder, wring, results)
 
 
 if __name__ == "__main__":
-    run_benchmark(__doc__, [*SPEEDUP_OVER_PERCENTILE, "distilbert"], measure)
+    run_benchmark(__doc__, CASES, measure, prepared=False)

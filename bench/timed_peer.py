@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from harness.data import BATCH_SIZE, read_batches
-from harness.quantizers import PRODUCTS, calibrate_with_ort, quantize_with_nncf, quantize_with_ort
-from harness.runtime import run_model
+from harness.quantizers import PRODUCTS, quantize_with_nncf, quantize_with_ort
+from harness.runtime import open_session
 
 
 def forward_pass(folder: Path, _: Path) -> None:
-    run_model(folder / "model.onnx", read_batches(folder, "calibration"))
+    session = open_session(folder / "model.onnx")
+    for batch in read_batches(folder, "calibration"):
+        session.run(None, batch)
 
 
 with_ort = partial(quantize_with_ort, matched=True)
@@ -20,7 +22,6 @@ PEERS: dict[str, Callable[[Path, Path], None]] = {
     "ORT forward pass": forward_pass,
     "ORT min-max": partial(with_ort, calibrator="min-max"),
     "ORT min-max, products only": partial(with_ort, calibrator="min-max", operators=PRODUCTS),
-    "ORT min-max, ranges only": calibrate_with_ort,
     "ORT percentile": partial(with_ort, calibrator="percentile"),
     "ORT percentile, strided": partial(with_ort, calibrator="percentile", strided=True),
     "NNCF": partial(quantize_with_nncf, matched=True, batch_size=BATCH_SIZE),

@@ -88,13 +88,6 @@ def quantize_with_ort(
         )
 
 
-def calibrate_with_ort(folder: Path, augmented: Path) -> None:
-    """Only finds the min-max ranges around the products: no pre-processing, no quantized model."""
-    calibrator = quantization.create_calibrator(folder / "model.onnx", PRODUCTS, str(augmented))
-    calibrator.collect_data(BatchReader(read_batches(folder, "calibration")))
-    calibrator.compute_data()
-
-
 def quantize_with_nncf(
     folder: Path,
     output: Path,

@@ -1,5 +1,6 @@
 """Measures a command's time and memory from outside."""
 
+import itertools
 import subprocess
 import time
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 import psutil
 
 SAMPLING_SECONDS = 0.02
+SAMPLES_A_LISTING = 16  # listing processes takes CPU time from the command
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,10 @@ def measure_command(command: list[str], log: Path) -> Usage:
     with log.open("w") as file:
         start = time.perf_counter()
         root = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
-        while root.poll() is None:
-            for process in (root, *root.children(recursive=True)):
+        for sample in itertools.takewhile(lambda _: root.poll() is None, itertools.count()):
+            if sample % SAMPLES_A_LISTING == 0:
+                family = [root, *root.children(recursive=True)]
+            for process in family:
                 peaks[process.pid] = max(peaks.get(process.pid, 0), private_bytes(process))
             time.sleep(SAMPLING_SECONDS)
         return Usage(root.returncode, time.perf_counter() - start, sum(peaks.values()) / 1e6)
