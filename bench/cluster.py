@@ -104,10 +104,12 @@ def sharing_its_core(rank: psutil.Process) -> Iterator[None]:
     ]
     for spinner in spinners:
         spinner.cpu_affinity(rank.cpu_affinity())
-    yield
-    for spinner in spinners:
-        spinner.kill()
-        spinner.wait()
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 @contextmanager
