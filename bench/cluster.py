@@ -160,14 +160,19 @@ def slow_rank(folder: Path, wring: Wring, results: Results) -> None:
     recipe: Recipe = {"model": str(model / "model.onnx"), "threads": 1}
     recipe["data"] = {"eval": split_recipe(model, "calibration")}
     one, two = Wring(wring.scratch, 1), Wring(wring.scratch, 2)
-    alone = statistics.median(time_pass(one, recipe) for _ in range(TIMINGS))
-    ideal = alone / (1 + 1 / SLOWDOWN)
-    for brake in (sharing_its_core, stopped_in_turns):
-        for rank in (0, 1):
-            seconds = statistics.median(time_pass(two, recipe, brake, rank) for _ in range(TIMINGS))
-            name = f"rank {rank} {brake.__name__.replace('_', ' ')}"
-            results.rows.append({"slowed": name, "one rank": alone, "seconds": seconds})
-            results.at_most(f"{name}, over the ideal time", seconds / ideal, 1.25)
+    cases = {
+        f"rank {rank} {brake.__name__.replace('_', ' ')}": (brake, rank)
+        for brake in (sharing_its_core, stopped_in_turns)
+        for rank in (0, 1)
+    }
+    ratios: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(TIMINGS):  # in turns, since a shared machine's speed drifts
+        ideal = time_pass(one, recipe) / (1 + 1 / SLOWDOWN)
+        for name, case in cases.items():
+            ratios[name].append(time_pass(two, recipe, *case) / ideal)
+    for name, each in ratios.items():
+        results.rows.append({"slowed": name, "least": min(each), "most": max(each)})
+        results.at_most(f"{name}, over the ideal time", statistics.median(each), 1.25)
 
 
 CASES = {case.__name__: case for case in (killed_calibration, killed_chain, slow_rank, many_ranks)}
