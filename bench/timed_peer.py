@@ -23,7 +23,6 @@ PEERS: dict[str, Callable[[Path, Path], None]] = {
     "ORT min-max": partial(with_ort, calibrator="min-max"),
     "ORT min-max, products only": partial(with_ort, calibrator="min-max", operators=PRODUCTS),
     "ORT percentile": partial(with_ort, calibrator="percentile"),
-    "ORT percentile, strided": partial(with_ort, calibrator="percentile", strided=True),
     "NNCF": partial(quantize_with_nncf, matched=True, batch_size=BATCH_SIZE),
 }
 
