@@ -33,8 +33,9 @@ size_t checked_bytes(const Shape& shape, DType dtype) {
 // from its device once, since each fetch waits for all the work before it.
 Tensor readable_at_once(const Tensor& x) {
   constexpr size_t kLargestMirrored = 4096;
+  if (&x.device() == &host()) return x;
   Storage& storage = *x.storage();
-  if (&x.device() == &host() || !storage.frozen() || storage.bytes() > kLargestMirrored) return x;
+  if (!storage.frozen() || storage.bytes() > kLargestMirrored) return x;
   auto mirror = std::static_pointer_cast<Storage>(storage.derived("host copy", [&] {
     auto copy = std::make_shared<Storage>(host(), storage.bytes());
     x.device().transfer(copy->data(), storage.data(), storage.bytes());
