@@ -4,6 +4,7 @@ project(wring VERSION 0.1.0 LANGUAGES CXX)
 option(WRING_CUDA "Build the CUDA device, if the toolkit is found" ON)
 option(WRING_TESTS "Build the C++ tests" ON)
 option(WRING_WERROR "Treat warnings in the source as errors" OFF)
+set(WRING_SANITIZER "" CACHE STRING "address, which includes undefined behaviour, or thread")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -37,6 +38,7 @@ find_package(ZLIB REQUIRED)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+include(cmake/sanitizer.cmake)
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 

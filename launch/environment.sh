@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-# Sourced by the other launchers. Sets $root, the checkout, and $toolchain, its conda environment.
+# Sourced by the other launchers. Sets $root, the checkout; $toolchain, its conda environment; and
+# $build, the folder that is built in.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-# shellcheck disable=SC2034 # the launchers read it
-toolchain=${WRING_ENV:-$root/.env}
+# shellcheck disable=SC2034 # the launchers read these
+toolchain=${WRING_ENV:-$root/.env} build=$root/build${WRING_SANITIZER:+/$WRING_SANITIZER}
 
 # install_environment FOLDER FILE [REQUIREMENTS]
 # Makes FOLDER hold the conda environment of FILE, and the pip REQUIREMENTS, unless it already does.

@@ -11,7 +11,7 @@ launchers=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 if [[ -f $launchers/environment.sh ]]; then
   # shellcheck source=launch/environment.sh
   source "$launchers/environment.sh"
-  wring=$root/build/wring
+  wring=$build/wring
   mpirun=$toolchain/bin/mpirun
 else
   prefix=${launchers%/share/wring/launch}

@@ -2,11 +2,11 @@
 
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
+from checkout import BUILD
 
-PROGRAM = Path(__file__).resolve().parents[2] / "build" / "tests" / "dump_batches"
+PROGRAM = BUILD / "tests/dump_batches"
 
 
 @dataclass

@@ -13,12 +13,10 @@ import onnx
 import onnxruntime
 import pytest
 import yaml
+from checkout import PROGRAM, ROOT
 from onnx import helper, numpy_helper
 from quantized import Quantized, normal
 from training import Trained
-
-ROOT = Path(__file__).resolve().parents[2]
-PROGRAM = ROOT / "build" / "wring"
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from page import HOSTILE, Page, rows
 from quantized import normal
 

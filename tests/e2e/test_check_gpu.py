@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from checkout import BUILD, ROOT
 
 # Runs on few samples. On the GPU, $FAULT overrides a key.
 WRING = f"""#!/usr/bin/env bash
@@ -18,7 +18,7 @@ if [[ $1 == run ]]; then
   [[ $2 != *recipe.yaml ]] || more+=(--set evaluate.max_drop=1)
   [[ -z $FAULT || $* != *device=cuda* ]] || more+=(--set "$FAULT")
 fi
-CUDA_VISIBLE_DEVICES=0,1 exec "{ROOT}/build/tests/emulated_wring" "$@" "${{more[@]}}"
+CUDA_VISIBLE_DEVICES=0,1 exec "{BUILD}/tests/emulated_wring" "$@" "${{more[@]}}"
 """
 
 TRTEXEC = f"""#!{sys.executable}
@@ -43,7 +43,7 @@ def check_gpu(tmp_path):
     shutil.copytree(ROOT / "configs/quickstart", tmp_path / "share/quickstart")
     shutil.copy(ROOT / "launch/packed/training.yaml", tmp_path / "share/quickstart")
     shutil.copy(ROOT / "bench/tensorrt_agreement.py", tmp_path / "share")
-    (tmp_path / "libexec").symlink_to(ROOT / "build/tests")
+    (tmp_path / "libexec").symlink_to(BUILD / "tests")
     programs = tmp_path / "bin"
     programs.mkdir()
     shutil.copy(ROOT / "launch/packed/check-gpu", programs)

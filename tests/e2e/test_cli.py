@@ -14,7 +14,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import yaml
-from conftest import PROGRAM, ROOT
+from checkout import PROGRAM, ROOT, SANITIZER
 from quantized import normal
 
 RESULT_FILES = ["model.onnx", "recipe.yaml", "report.html", "report.json", "wring.log"]
@@ -158,6 +158,7 @@ def test_settings_that_can_have_no_effect_are_warned_of(wring, write_recipe, cla
     assert "for 1%, write 0.01" in messages
 
 
+@pytest.mark.skipif(bool(SANITIZER), reason="sanitizers hold freed memory back")
 def test_memory_does_not_grow_with_the_samples(wring, write_recipe, write_model, tmp_path):
     layers = " ".join(f"x{i + 1} = Conv<pads = [1, 1, 1, 1]>(x{i}, w{i})" for i in range(8))
     write_model(

@@ -4,7 +4,7 @@ import os
 import subprocess
 
 import pytest
-from conftest import PROGRAM
+from checkout import PROGRAM
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from conftest import PROGRAM
+from checkout import PROGRAM
 from onnx import numpy_helper
 from quantized import normal, run_model, sqnr
 from training import PLAIN_SGD

@@ -5,11 +5,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from conftest import PROGRAM, ROOT
+from checkout import BUILD, PROGRAM, ROOT
 from quantized import normal, run_model, sqnr
 from training import PLAIN_SGD
 
-EMULATED = ROOT / "build/tests/emulated_wring"
+EMULATED = BUILD / "tests/emulated_wring"
 SGD = PLAIN_SGD | {"iterations": 4, "momentum": 0.9, "learning_rate": 0.02}
 QUANTIZE = [{"quantize": {}}]
 RANGE_METHODS = [

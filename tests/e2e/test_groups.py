@@ -4,15 +4,15 @@ import json
 import os
 import random
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from checkout import BUILD
 from prunable_graphs import STRUCTURES, PrunableGraph
 
-PROGRAM = Path(__file__).resolve().parents[2] / "build" / "tests" / "cut_groups"
+PROGRAM = BUILD / "tests/cut_groups"
 SEEDS = int(os.environ.get("WRING_GROUP_SEEDS", 4 * len(STRUCTURES)))
 
 

@@ -5,7 +5,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from conftest import ROOT
+import pytest
+from checkout import BUILD, ROOT, SANITIZER
+
+pytestmark = pytest.mark.skipif(bool(SANITIZER), reason="a sanitized build is not installed")
 
 TOOLCHAIN = Path(os.environ.get("WRING_ENV", ROOT / ".env"))
 
@@ -25,7 +28,7 @@ def on_two_ranks(top):
 
 def test_cmake_installs_only_what_is_ours(tmp_path):
     top = tmp_path / "a prefix"
-    command = [TOOLCHAIN / "bin/cmake", "--install", ROOT / "build", "--prefix", top]
+    command = [TOOLCHAIN / "bin/cmake", "--install", BUILD, "--prefix", top]
     subprocess.run(command, check=True)
     installed = {str(path.relative_to(top)) for path in top.glob("*/*")}
     assert installed == {

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from held_job import wait_until
 
 AWKWARD = ["run", "my recipe.yaml", "--set", """a='b' "$c" `d` *\n\\""", ""]

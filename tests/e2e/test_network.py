@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from held_job import LIMIT, errors_of, held_recipe, processes_in, ranks_in, wait_until_held
 
 IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
@@ -18,7 +19,7 @@ SSH = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 host=host${{1##*.}}
 shift
-exec {ip} netns exec {prefix}$host unshare --uts env -i PATH=/usr/bin:/bin HOME=/ \\
+exec {ip} netns exec {prefix}$host unshare --uts env -i PATH=/usr/bin:/bin HOME=/ {kept} \\
   sh -c "echo $host >/proc/sys/kernel/hostname; mount -t tmpfs shm /dev/shm; $*"
 """
 
@@ -48,7 +49,9 @@ class Network:
         (self.folder / "hosts").write_text("\n".join(ADDRESSES))
         ssh = self.folder / "bin/ssh"
         ssh.parent.mkdir()
-        ssh.write_text(SSH.format(ip=IP, prefix=self.prefix))
+        names = [name for name in os.environ if name.endswith(("SAN_OPTIONS", "MCA_memory"))]
+        kept = shlex.join(f"{name}={os.environ[name]}" for name in names)  # for launch/sanitize
+        ssh.write_text(SSH.format(ip=IP, prefix=self.prefix, kept=kept))
         ssh.chmod(0o755)
         tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
         launcher = [ROOT / "launch/hosts", "hosts", *tcp, "--"]

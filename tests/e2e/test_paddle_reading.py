@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from conftest import PROGRAM, ROOT
+from checkout import PROGRAM, ROOT
 from PIL import Image
 
 FIXTURES = Path(__file__).parent / "paddle"

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from onnx import numpy_helper
 from quantized import graphs, normal, run_model, sqnr
 from writable_graphs import CASES, IMAGE, Case

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import yaml
-from conftest import PROGRAM, ROOT
+from checkout import PROGRAM, ROOT
 from jsonschema import Draft7Validator
 
 RECIPES = [*ROOT.glob("configs/*.yaml"), ROOT / "configs/quickstart/recipe.yaml"]

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from conftest import PROGRAM
+from checkout import PROGRAM
 from held_job import (
     LIMIT,
     errors_of,

@@ -9,6 +9,14 @@
 #include "core/base/error.h"
 #include "core/tensor/counters.h"
 
+// AddressSanitizer knows nothing of pooled blocks unless it is told.
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
+#endif
+
 namespace wring::cpu {
 namespace {
 
@@ -48,6 +56,8 @@ void* BlockPool::allocate(size_t bytes) {
   used_bytes_ += block.bytes;
   peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
   shrink_idle_to(2 * peak_used_bytes_ + kAllowanceBytes - used_bytes_);
+  ASAN_POISON_MEMORY_REGION(block.address, block.bytes);
+  ASAN_UNPOISON_MEMORY_REGION(block.address, bytes);
   return block.address;
 }
 
@@ -58,6 +68,7 @@ void BlockPool::release(void* address, size_t bytes) {
   }
   const std::scoped_lock lock(mutex_);
   const size_t true_bytes = in_use_.extract(address).mapped();
+  ASAN_POISON_MEMORY_REGION(address, true_bytes);
   idle_.push_back({address, true_bytes});
   used_bytes_ -= true_bytes;
   idle_bytes_ += true_bytes;
@@ -85,6 +96,7 @@ BlockPool::Block BlockPool::take_block(size_t bytes) {
 void BlockPool::shrink_idle_to(size_t bytes) {
   auto block = idle_.begin();
   for (; idle_bytes_ > bytes; ++block) {
+    ASAN_UNPOISON_MEMORY_REGION(block->address, block->bytes);
     munmap(block->address, block->bytes);
     idle_bytes_ -= block->bytes;
   }

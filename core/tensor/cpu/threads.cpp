@@ -6,6 +6,16 @@
 
 #include "core/tensor/device.h"
 
+// ThreadSanitizer cannot see OpenMP's forks and joins, so it is told of them.
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#define WRING_HAPPENS_BEFORE(event) __tsan_release(&(event))
+#define WRING_HAPPENS_AFTER(event) __tsan_acquire(&(event))
+#else
+#define WRING_HAPPENS_BEFORE(event)
+#define WRING_HAPPENS_AFTER(event)
+#endif
+
 namespace wring {
 namespace {
 
@@ -23,8 +33,8 @@ int cpu::threads() {
   return thread_count;
 }
 
-void cpu::parallel_for(int64_t count, int64_t item_size,
-                       const std::function<void(int64_t, int64_t)>& body) {
+[[gnu::no_sanitize_thread]] void cpu::parallel_for(
+    int64_t count, int64_t item_size, const std::function<void(int64_t, int64_t)>& body) {
   constexpr int64_t kLeastElementsPerThread = 1 << 15;
   const int64_t parts =
       std::min({int64_t{threads()}, count, count * item_size / kLeastElementsPerThread});
@@ -32,11 +42,17 @@ void cpu::parallel_for(int64_t count, int64_t item_size,
     body(0, count);
     return;
   }
+  [[maybe_unused]] char forked = 0;
+  [[maybe_unused]] char joined = 0;
+  WRING_HAPPENS_BEFORE(forked);
   // The whole team starts, because OpenMP would end the threads that a smaller team left out.
 #pragma omp parallel for schedule(static)
   for (int64_t part = 0; part < parts; ++part) {
+    WRING_HAPPENS_AFTER(forked);
     body(count * part / parts, count * (part + 1) / parts);
+    WRING_HAPPENS_BEFORE(joined);
   }
+  WRING_HAPPENS_AFTER(joined);
 }
 
 }  // namespace wring
