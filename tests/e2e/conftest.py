@@ -14,7 +14,9 @@ import onnxruntime
 import pytest
 import yaml
 from checkout import PROGRAM, ROOT
+from linear_models import linear  # noqa: F401
 from onnx import helper, numpy_helper
+from pruning import cnn, mlp, prune  # noqa: F401
 from quantized import Quantized, normal
 from training import Trained
 
