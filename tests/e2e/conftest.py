@@ -14,6 +14,7 @@ import onnxruntime
 import pytest
 import yaml
 from checkout import PROGRAM, ROOT
+from job import Job
 from linear_models import linear  # noqa: F401
 from onnx import helper, numpy_helper
 from pruning import cnn, mlp, prune  # noqa: F401
@@ -33,7 +34,7 @@ def start_wring(tmp_path):
         program = os.environ.get("WRING_PROGRAM", PROGRAM)
         launcher = [program] if ranks is None else [ROOT / "launch" / "local", "-n", ranks]
         defaults = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = subprocess.Popen(
+        process = Job(
             [str(word) for word in [*launcher, *arguments]],
             stdin=subprocess.DEVNULL,
             errors="replace",

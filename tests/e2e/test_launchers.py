@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from checkout import ROOT
 from held_job import wait_until
+from job import Job
 
 AWKWARD = ["run", "my recipe.yaml", "--set", """a='b' "$c" `d` *\n\\""", ""]
 RECORD = """#!/bin/bash
@@ -43,7 +44,7 @@ class Cluster:
             "SLURM_JOB_ID": 7,
             "STATUS": 0,
         }
-        return subprocess.Popen(
+        return Job(
             [ROOT / "launch" / launcher, *arguments],
             cwd=self.folder,
             env={name: str(value) for name, value in (environment | variables).items()},

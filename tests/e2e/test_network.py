@@ -10,6 +10,7 @@ import subprocess
 import pytest
 from checkout import ROOT
 from held_job import LIMIT, errors_of, held_recipe, processes_in, ranks_in, wait_until_held
+from job import Job
 
 IP = shutil.which("ip", path=os.environ["PATH"] + ":/usr/sbin:/sbin")
 ADDRESSES = [f"10.77.0.{number}" for number in range(1, 5)]
@@ -55,7 +56,7 @@ class Network:
         ssh.chmod(0o755)
         tcp = ["--mca", "pml", "ob1", "--mca", "btl", "self,tcp"]
         launcher = [ROOT / "launch/hosts", "hosts", *tcp, "--"]
-        return subprocess.Popen(
+        return Job(
             [IP, "netns", "exec", self.prefix + "login", *launcher, *arguments],
             cwd=self.folder,
             env=os.environ | {"PATH": f"{ssh.parent}:{os.environ['PATH']}"},
