@@ -124,9 +124,11 @@ def stopped_in_turns(rank: psutil.Process) -> Iterator[None]:
     is_over = threading.Event()
     thread = threading.Thread(target=throttle)
     thread.start()
-    yield
-    is_over.set()
-    thread.join()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
 
 
 type Brake = Callable[[psutil.Process], AbstractContextManager[None]]
