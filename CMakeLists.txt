@@ -15,6 +15,9 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+# Most of a file's time goes on the headers and templates that it shares with its neighbours.
+option(CMAKE_UNITY_BUILD "Compile a layer's files in batches" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10 CACHE STRING "Files in a batch, or 0 for a whole layer")
 
 find_package(cereal REQUIRED)
 find_package(CLI11 REQUIRED)
@@ -46,6 +49,7 @@ add_library(paddle_proto STATIC)
 protobuf_generate(TARGET paddle_proto PROTOS core/graph/paddle/program.proto APPEND_PATH)
 target_include_directories(paddle_proto SYSTEM PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(paddle_proto PUBLIC protobuf::libprotobuf)
+set_target_properties(paddle_proto PROPERTIES UNITY_BUILD OFF)
 
 # Lowest first. A folder may include only the folders that it USES, and theirs.
 wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog)
@@ -69,6 +73,15 @@ wring_layer(coordinator USES compression
 # These let the compiler vectorize selects, square roots and rounding; no result changes.
 set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES
   COMPILE_OPTIONS "-O3;-fno-trapping-math;-fno-math-errno")
+
+# These layers only direct the work, so a quicker build costs them nothing.
+foreach(layer compression coordinator)
+  target_compile_options(${layer} PRIVATE $<$<AND:$<CONFIG:Release>,$<STREQUAL:${WRING_SANITIZER},>>:-O1>)
+endforeach()
+
+# These configure Highway or Eigen by macros, which must not meet another file's.
+set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/linear_algebra.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_compile_definitions(coordinator PRIVATE WRING_VERSION="${PROJECT_VERSION}")
 target_compile_definitions(worker PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

@@ -1,7 +1,9 @@
 add_library(wring_warnings INTERFACE)
-# Leaving members of an aggregate at their defaults is how options are passed here.
+# Leaving members of an aggregate at their defaults is how options are passed here. GCC takes the
+# files of a batch for headers, where it would be wrong to hold a member of a file-local type.
 target_compile_options(wring_warnings INTERFACE
-  -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${WRING_WERROR}>:-Werror>)
+  -Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
+  $<$<BOOL:${WRING_WERROR}>:-Werror>)
 
 # wring_layer(<folder> [USES <folder>...] [PUBLIC <library>...] [PRIVATE <library>...])
 # Builds a folder's sources into a library named after it: core/graph becomes core_graph.

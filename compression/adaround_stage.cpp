@@ -12,7 +12,7 @@ namespace wring {
 namespace {
 
 // Enough for the products to run at full speed.
-constexpr int64_t kOutputsPerTask = 256;
+constexpr int64_t kAdaRoundOutputsPerTask = 256;
 
 // The layers to solve, and beside each its grid.
 struct Chosen {
@@ -76,8 +76,9 @@ void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
     return Tensors{adaround(problem, scale, grid.codes, options.adaround_iterations) * scale};
   };
   const Model* reference = aim == Aim::kFloatModel ? &result.float_model : nullptr;
-  const std::vector<LayerSolution> solutions = solve_layers(
-      result.model, reference, chosen.layers, {kOutputsPerTask, solve}, options.solver, context);
+  const std::vector<LayerSolution> solutions =
+      solve_layers(result.model, reference, chosen.layers, {kAdaRoundOutputsPerTask, solve},
+                   options.solver, context);
   for (size_t i = 0; i < solutions.size(); ++i) {
     set_constant_input(result.model, chosen.quantizer_nodes[i], 0, solutions[i].weight);
     note_rounding(result, chosen.layers[i].node.name, solutions[i].failure);

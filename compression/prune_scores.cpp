@@ -63,7 +63,7 @@ class TaylorPass {
              Device& device)
       : gates_(gates), problem_(gates.problem()), seed_(seed), device_(device) {
     if (with_labels) {
-      add_label_loss(problem_, {}, 1);
+      add_label_loss(problem_, LabelLossOptions{}, 1);
     } else {
       outputs_ = pair_tensors(problem_, model, {});
       for (const Comparison& output : outputs_) problem_.tensors.push_back(output.student.front());

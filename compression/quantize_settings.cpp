@@ -12,7 +12,7 @@
 namespace wring {
 namespace {
 
-constexpr double kLargestValue = 1e30;
+constexpr double kLargestBound = 1e30;
 constexpr int64_t kMostIterations = 100'000;
 constexpr int64_t kMostLayersPerRound = 1'000'000;
 constexpr double kLeastDamping = 1e-6;
@@ -98,12 +98,12 @@ std::vector<std::string> read_ops(const Settings& list, bool dynamic, const Targ
 GivenScale read_given_scale(const std::string& tensor, const Settings& value) {
   GivenScale given{.tensor = {tensor, value.where()}};
   if (value.is_mapping() && (value["min"].present() || value["max"].present())) {
-    const double low = value["min"].real(-kLargestValue, kLargestValue);
-    given.range = {low, value["max"].real(low, kLargestValue)};
+    const double low = value["min"].real(-kLargestBound, kLargestBound);
+    given.range = {low, value["max"].real(low, kLargestBound)};
     return given;
   }
   for (const Settings& item : (value.is_mapping() ? value["scale"] : value).items()) {
-    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestValue)));
+    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestBound)));
   }
   if (given.scales.empty()) value.fail("give a scale, {scale, zero_point} or {min, max}");
   if (value.is_mapping() && value["zero_point"].present()) {

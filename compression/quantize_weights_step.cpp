@@ -24,7 +24,7 @@ constexpr int64_t kLongestBlock = 256;
 constexpr int64_t kUsualBlock = 32;
 
 // Each task factors the Gram matrix anew, so only a layer as wide as a vocabulary is split.
-constexpr int64_t kOutputsPerTask = 4096;
+constexpr int64_t kGptqOutputsPerTask = 4096;
 
 BlockFormat usual_format(int bits, const Target& target) {
   const bool is_coarse = bits == 4;
@@ -191,8 +191,8 @@ class QuantizeWeightsStep : public Step {
           gptq(problem, matrix_of(layers[layer]).taps(), layers[layer].format);
       return Tensors{weights, grids.scale, grids.zero_point};
     };
-    const std::vector<LayerSolution> solutions =
-        solve_layers(model, nullptr, solvable, {kOutputsPerTask, solve}, options_.solver, context);
+    const std::vector<LayerSolution> solutions = solve_layers(
+        model, nullptr, solvable, {kGptqOutputsPerTask, solve}, options_.solver, context);
 
     Quantizers quantizers;
     for (size_t i = 0; i < layers.size(); ++i) {

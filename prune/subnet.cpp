@@ -15,7 +15,7 @@
 namespace wring {
 namespace {
 
-using enum SliceRequest::Axis;
+using Axis = SliceRequest::Axis;
 
 // One axis of one weight.
 struct Slice {
@@ -46,10 +46,10 @@ bool is_matched(const std::string& pattern, const Member& member) {
 }
 
 int64_t find_axis(SliceRequest::Axis wanted, const std::vector<Place>& places) {
-  if (wanted == kFirst || wanted == kSecond) return wanted == kFirst ? 0 : 1;
+  if (wanted == Axis::kFirst || wanted == Axis::kSecond) return wanted == Axis::kFirst ? 0 : 1;
   for (const auto& [group, member] : places) {
     const bool is_input = member->role == MemberRole::kInput;
-    if (member->role == MemberRole::kDepthwise || is_input == (wanted == kInput)) {
+    if (member->role == MemberRole::kDepthwise || is_input == (wanted == Axis::kInput)) {
       return member->axis;
     }
   }
@@ -73,7 +73,7 @@ std::vector<Slice> resolve(const Model& model, const Places& places,
                            const std::vector<SliceRequest>& requests) {
   std::map<std::pair<std::string, int64_t>, Slice> slices;
   for (const SliceRequest& request : requests) {
-    const bool is_for_matrices = request.axis == kInput || request.axis == kSecond;
+    const bool is_for_matrices = request.axis == Axis::kInput || request.axis == Axis::kSecond;
     bool has_effect = false;
     for (const auto& [constant, own] : places) {
       const auto matches = [&](const Place& at) { return is_matched(request.pattern, *at.member); };
@@ -97,8 +97,8 @@ std::vector<Slice> resolve(const Model& model, const Places& places,
       result.push_back(slice);
     } else if (slice.request->ratio < 1) {
       throw InputError("{}: the {} of '{}' cannot be cut, since no layer's channels decide it",
-                       slice.request->where, slice.request->axis == kInput ? "input" : "output",
-                       slice.constant);
+                       slice.request->where,
+                       slice.request->axis == Axis::kInput ? "input" : "output", slice.constant);
     }
   }
   return result;

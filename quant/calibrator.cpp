@@ -10,7 +10,7 @@
 namespace wring {
 namespace {
 
-using Loss = std::function<double(const Interval&)>;
+using ClippingLoss = std::function<double(const Interval&)>;
 
 // The observed range, cut to magnitudes of at most `threshold`.
 Interval clip(const CalibrationInput& input, double threshold) {
@@ -18,13 +18,13 @@ Interval clip(const CalibrationInput& input, double threshold) {
 }
 
 // The first of the candidates with the least loss.
-Interval best_of(const std::vector<Interval>& candidates, const Loss& loss) {
+Interval best_of(const std::vector<Interval>& candidates, const ClippingLoss& loss) {
   std::vector<double> losses(candidates.size());
   std::ranges::transform(candidates, losses.begin(), loss);
   return candidates[std::ranges::min_element(losses) - losses.begin()];
 }
 
-Loss squared_error(const CalibrationInput& input, double clipping_weight) {
+ClippingLoss squared_error(const CalibrationInput& input, double clipping_weight) {
   return [&input, clipping_weight](const Interval& range) {
     const auto distortion = input.values.distortion(fit_grid(range, input.format));
     return distortion.rounding_error + clipping_weight * distortion.clipping_error;
@@ -32,7 +32,7 @@ Loss squared_error(const CalibrationInput& input, double clipping_weight) {
 }
 
 // Shrinks the range by a factor: first in coarse steps down to 1/256, then finely near the best.
-Interval shrink(const std::function<Interval(double)>& shrunk, const Loss& loss) {
+Interval shrink(const std::function<Interval(double)>& shrunk, const ClippingLoss& loss) {
   constexpr int kFinePerCoarse = 8;
   constexpr int kFinePerOctave = 48;
   const auto candidate = [&](int step) { return shrunk(std::exp2(-1.0 * step / kFinePerOctave)); };
@@ -48,7 +48,7 @@ Interval shrink(const std::function<Interval(double)>& shrunk, const Loss& loss)
 }
 
 // Searches one threshold for both ends and then, if the grid allows, each end by itself.
-Interval minimize(const CalibrationInput& input, const Loss& loss) {
+Interval minimize(const CalibrationInput& input, const ClippingLoss& loss) {
   const Interval all = input.values.range();
   Interval best =
       shrink([&](double factor) { return clip(input, factor * all.magnitude()); }, loss);

@@ -47,7 +47,7 @@ ValueKernel on_values(Kernel kernel) {
 
 Tensor stack(Tensors parts, int64_t axis) {
   for (Tensor& part : parts) part = unsqueeze(part, normalize_axis(axis, part.rank() + 1));
-  return concatenate(parts, axis);
+  return parts.size() == 1 ? parts[0] : concatenate(parts, axis);
 }
 
 }  // namespace wring

@@ -174,7 +174,7 @@ void* Tensor::host_address(DType expected) const {
 void Tensor::copy_to_host(void* destination, DType dtype) const {
   if (size() == 0) return;
   const Tensor packed = row_major(cast(readable_at_once(detach(*this)), dtype));
-  packed.device().transfer(destination, packed.address(), checked_bytes(shape_, dtype));
+  packed.device().transfer(destination, packed.address(), packed.byte_count());
 }
 
 }  // namespace wring

@@ -25,7 +25,7 @@ Result cast(Flow& flow) {
   return is_exact ? same(flow) : std::nullopt;
 }
 
-Result gather(Flow& flow) {
+Result gather_sizes(Flow& flow) {
   const Sizes* sizes = flow.sizes(0);
   const auto indices = flow.numbers(1);
   if (sizes == nullptr || !indices) return std::nullopt;
@@ -38,7 +38,7 @@ Result gather(Flow& flow) {
   return result;
 }
 
-Result slice(Flow& flow) {
+Result slice_sizes(Flow& flow) {
   const Sizes* sizes = flow.sizes(0);
   const auto starts = flow.numbers(1);
   const auto ends = flow.numbers(2);
@@ -52,7 +52,7 @@ Result slice(Flow& flow) {
   return result;
 }
 
-Result concat(Flow& flow) {
+Result concat_sizes(Flow& flow) {
   Sizes result;
   for (size_t input = 0; input < flow.node().inputs.size(); ++input) {
     const Sizes* part = flow.sizes(input);
@@ -62,7 +62,7 @@ Result concat(Flow& flow) {
   return result;
 }
 
-Result constant_of_shape(Flow& flow) {
+Result constant_sizes(Flow& flow) {
   const auto shape = flow.numbers(0);
   const auto attribute = flow.node().attributes.find("value");
   if (!shape || attribute == flow.node().attributes.end()) return std::nullopt;
@@ -136,11 +136,11 @@ std::optional<Size> where(Symbols& /*symbols*/, const Sizes& x) {
 
 std::optional<Sizes> evaluate_shape_arithmetic(Flow& flow) {
   static const std::unordered_map<std::string, Result (*)(Flow&)> kOperators{
-      {"Identity", same},    {"Reshape", same},      {"Squeeze", same},
-      {"Unsqueeze", same},   {"Cast", cast},         {"Gather", gather},
-      {"Slice", slice},      {"Concat", concat},     {"ConstantOfShape", constant_of_shape},
-      {"Add", each<add<1>>}, {"Sub", each<add<-1>>}, {"Mul", each<multiply>},
-      {"Div", each<divide>}, {"Equal", each<equal>}, {"Where", each<where, 3>},
+      {"Identity", same},     {"Reshape", same},        {"Squeeze", same},
+      {"Unsqueeze", same},    {"Cast", cast},           {"Gather", gather_sizes},
+      {"Slice", slice_sizes}, {"Concat", concat_sizes}, {"ConstantOfShape", constant_sizes},
+      {"Add", each<add<1>>},  {"Sub", each<add<-1>>},   {"Mul", each<multiply>},
+      {"Div", each<divide>},  {"Equal", each<equal>},   {"Where", each<where, 3>},
   };
   const auto found = kOperators.find(flow.node().op);
   if (found == kOperators.end() || !flow.node().domain.empty()) return std::nullopt;

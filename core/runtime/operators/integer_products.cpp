@@ -8,12 +8,11 @@
 namespace wring {
 namespace {
 
-constexpr DType kFloat = DType::kFloat32;
 constexpr int64_t kLargestOperand = 255;
 
 // A scale or zero point as float32. A vector lies along `axis` of `x`.
 Tensor parameter_for(const Tensor& x, const Tensor& parameter, int64_t axis) {
-  const Tensor values = cast(parameter, kFloat);
+  const Tensor values = cast(parameter, DType::kFloat32);
   if (values.size() == 1) return reshape(values, {});
   return values.rank() == 1 ? along_axis(values, axis, x.rank()) : values;
 }
@@ -22,8 +21,8 @@ Tensor centred(const Tensor& x, const Tensor& zero_point, int64_t axis) {
   if (x.dtype() != DType::kInt8 && x.dtype() != DType::kUInt8) {
     throw InputError("the operands must be int8 or uint8, not {}", name_of(x.dtype()));
   }
-  if (!zero_point.defined()) return cast(x, kFloat);
-  return cast(x, kFloat) - broadcast_to(parameter_for(x, zero_point, axis), x.shape());
+  if (!zero_point.defined()) return cast(x, DType::kFloat32);
+  return cast(x, DType::kFloat32) - broadcast_to(parameter_for(x, zero_point, axis), x.shape());
 }
 
 // `product(x)` as int32, where each result sums `depth` terms. float32 adds whole numbers exactly
@@ -76,7 +75,7 @@ class IntegerConv {
 };
 
 // The inputs of both QLinear operators: each operand, its scale and its zero point.
-enum QLinearInput : uint8_t { kA, kAScale, kAZero, kB, kBScale, kBZero, kYScale, kYZero, kBias };
+enum QLinearInput : uint8_t { kA, kAScale, kAZero, kB, kBScale, kBZero, kYScale, kYZero, kSumBias };
 
 Tensor requantize(const Tensor& sums, const Tensors& inputs, int64_t a_axis, int64_t b_axis) {
   const DType dtype = inputs[kYZero].dtype();
@@ -87,7 +86,7 @@ Tensor requantize(const Tensor& sums, const Tensors& inputs, int64_t a_axis, int
                         parameter_for(sums, inputs[kBScale], b_axis) /
                         parameter_for(sums, inputs[kYScale], a_axis);
   const IntegerRange range = range_of(dtype);
-  return cast(map(MapOp::kQuantize, cast(sums, kFloat) * factor, Tensor::scalar(1.0F),
+  return cast(map(MapOp::kQuantize, cast(sums, DType::kFloat32) * factor, Tensor::scalar(1.0F),
                   parameter_for(sums, inputs[kYZero], a_axis),
                   {static_cast<double>(range.lowest), static_cast<double>(range.highest)}),
               dtype);
@@ -117,7 +116,7 @@ Kernel build_conv_integer(NodeReader& node) {
 Kernel build_qlinear_conv(NodeReader& node) {
   return [convolve = IntegerConv(node)](Tensors& inputs) {
     Tensor sums = convolve(inputs[kA], inputs[kAZero], inputs[kB], inputs[kBZero]);
-    if (const Tensor bias = optional_input(inputs, kBias); bias.defined()) {
+    if (const Tensor bias = optional_input(inputs, kSumBias); bias.defined()) {
       const Tensor per_channel = along_axis(reshape(bias, {sums.dim(1)}), 1, sums.rank());
       sums = std::move(sums) + per_channel;
     }

@@ -18,7 +18,7 @@ namespace wring {
 namespace {
 
 // Draws float32 values of a shape.
-using Sampler = std::function<Tensor(const Shape&, Device&)>;
+using Distribution = std::function<Tensor(const Shape&, Device&)>;
 
 uint64_t key_of(const std::string& text) {
   uint64_t key = 0;
@@ -37,7 +37,7 @@ std::optional<DType> read_dtype(NodeReader& node) {
   return code ? std::optional(dtype_from_onnx(*code)) : std::nullopt;
 }
 
-Sampler read_uniform(NodeReader& node) {
+Distribution read_uniform(NodeReader& node) {
   const uint64_t seed = read_seed(node);
   const double low = node.get<float>("low", 0);
   const double high = node.get<float>("high", 1);
@@ -47,7 +47,7 @@ Sampler read_uniform(NodeReader& node) {
 }
 
 // By the Box-Muller transform.
-Sampler read_normal(NodeReader& node) {
+Distribution read_normal(NodeReader& node) {
   const uint64_t seed = read_seed(node);
   const MapScalars spread = {node.get<float>("scale", 1), node.get<float>("mean", 0)};
   return [=](const Shape& shape, Device& device) {
@@ -58,17 +58,17 @@ Sampler read_normal(NodeReader& node) {
   };
 }
 
-template <Sampler (*read_sampler)(NodeReader&)>
+template <Distribution (*read_distribution)(NodeReader&)>
 Kernel build_shaped(NodeReader& node) {
-  const Sampler sample = read_sampler(node);
+  const Distribution sample = read_distribution(node);
   const auto shape = node.require<Shape>("shape");
   const DType dtype = read_dtype(node).value_or(DType::kFloat32);
   return [=](Tensors& /*inputs*/) { return single(cast(sample(shape, host()), dtype)); };
 }
 
-template <Sampler (*read_sampler)(NodeReader&)>
+template <Distribution (*read_distribution)(NodeReader&)>
 Kernel build_like(NodeReader& node) {
-  const Sampler sample = read_sampler(node);
+  const Distribution sample = read_distribution(node);
   const std::optional<DType> dtype = read_dtype(node);
   return [=](Tensors& inputs) {
     const Tensor& x = inputs[0];

@@ -2,6 +2,7 @@
 
 #include "core/base/error.h"
 #include "core/runtime/registry.h"
+#include "core/runtime/value.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -124,11 +125,6 @@ struct CellKind {
 // Undefined if `x` is.
 Tensor row(const Tensor& x, int64_t index) {
   return x.defined() ? squeeze(slice(x, 0, index, 1), 0) : x;
-}
-
-Tensor stack(Tensors parts, int64_t axis) {
-  for (Tensor& part : parts) part = unsqueeze(part, axis);
-  return parts.size() == 1 ? parts[0] : concatenate(parts, axis);
 }
 
 class Recurrent {

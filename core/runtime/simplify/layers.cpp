@@ -11,15 +11,15 @@
 namespace wring {
 namespace {
 
-using Values = std::vector<double>;  // one for each output channel
+using PerChannel = std::vector<double>;
 
 // Adding this or less masks a score. As a bias it would leave the layer no useful range.
 constexpr double kMask = -1e4;
 
 // y = x * scale + shift
 struct Affine {
-  Values scale;
-  Values shift;
+  PerChannel scale;
+  PerChannel shift;
 };
 
 // A layer's output, whose channels are axis 1.
@@ -28,19 +28,19 @@ struct Output {
   int64_t channels;
 };
 
-bool all_equal(const Values& values, double expected) {
+bool all_equal(const PerChannel& values, double expected) {
   return std::ranges::all_of(values, [&](double value) { return value == expected; });
 }
 
-bool all_finite(const Values& values) {
+bool all_finite(const PerChannel& values) {
   return std::ranges::all_of(
       values, [](double value) { return std::abs(value) <= std::numeric_limits<float>::max(); });
 }
 
 // Absent unless `constant` broadcasts to `output` and varies along its channels alone.
-std::optional<Values> per_channel(const Tensor* constant, const Output& output) {
+std::optional<PerChannel> per_channel(const Tensor* constant, const Output& output) {
   if (constant == nullptr || constant->rank() > output.rank) return std::nullopt;
-  if (constant->size() == 1) return Values(output.channels, constant->item<double>());
+  if (constant->size() == 1) return PerChannel(output.channels, constant->item<double>());
   const int64_t axis = 1 - (output.rank - constant->rank());
   if (axis < 0 || constant->dim(axis) != output.channels || constant->size() != output.channels) {
     return std::nullopt;
@@ -55,15 +55,15 @@ std::optional<Affine> batch_norm_affine(const Node& node, const GraphIndex& inde
                    [](const std::string& output) { return output.empty(); })) {
     return std::nullopt;
   }
-  std::vector<Values> parts;
+  std::vector<PerChannel> parts;
   for (size_t input = 1; input <= 4; ++input) {
     const Tensor* constant = index.constant(node.input(input));
     if (constant == nullptr || constant->size() != channels) return std::nullopt;
     parts.push_back(constant->to_vector<double>());
   }
   Affine affine{.scale = parts[0], .shift = parts[1]};
-  const Values& means = parts[2];
-  const Values& variances = parts[3];
+  const PerChannel& means = parts[2];
+  const PerChannel& variances = parts[3];
   const double epsilon = node.real("epsilon", 1e-5F);
   for (int64_t channel = 0; channel < channels; ++channel) {
     affine.scale[channel] /= std::sqrt(variances[channel] + epsilon);
@@ -75,11 +75,11 @@ std::optional<Affine> batch_norm_affine(const Node& node, const GraphIndex& inde
 std::optional<Affine> arithmetic_affine(const Node& node, const GraphIndex& index,
                                         const Output& output) {
   const bool constant_is_first = index.constant(node.input(0)) != nullptr;
-  std::optional<Values> values =
+  std::optional<PerChannel> values =
       per_channel(index.constant(node.input(constant_is_first ? 0 : 1)), output);
   if (!values) return std::nullopt;
-  Affine affine{Values(output.channels, 1), Values(output.channels, 0)};
-  const auto negate = [](Values& list) {
+  Affine affine{PerChannel(output.channels, 1), PerChannel(output.channels, 0)};
+  const auto negate = [](PerChannel& list) {
     std::ranges::transform(list, list.begin(), std::negate{});
   };
   if (is_op(node, "Add") || is_op(node, "Sub")) {
@@ -196,7 +196,8 @@ class LayerFolder {
 
   // What the layer does to its bare product; absent if its bias is not a constant for each channel.
   std::optional<Affine> own_affine(const Node& layer, const Output& output) const {
-    Affine affine{Values(output.channels, layer.real("alpha", 1)), Values(output.channels, 0)};
+    Affine affine{PerChannel(output.channels, layer.real("alpha", 1)),
+                  PerChannel(output.channels, 0)};
     if (layer.input(2).empty()) return affine;
     const auto bias = per_channel(index_.constant(layer.input(2)), {2, output.channels});
     if (!bias) return std::nullopt;
@@ -220,7 +221,7 @@ class LayerFolder {
     return true;
   }
 
-  static Tensor scale_channels(const Node& layer, const Tensor& weight, const Values& scale) {
+  static Tensor scale_channels(const Node& layer, const Tensor& weight, const PerChannel& scale) {
     const Tensor factors = cast(Tensor::of(scale), weight.dtype());
     if (layer.op != "ConvTranspose") {
       const bool channels_first = layer.op == "Conv" || layer.integer("transB", 0) != 0;

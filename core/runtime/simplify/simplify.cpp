@@ -90,7 +90,7 @@ void remove_copies(Model& model) {
 
 bool is_half(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
-void widen(Tensor& value) {
+void widen_constant(Tensor& value) {
   if (!is_half(value.dtype())) return;
   value = cast(value, DType::kFloat32);
   value.freeze();
@@ -98,7 +98,7 @@ void widen(Tensor& value) {
 
 void widen_attributes(Node& node) {
   for (auto& [name, attribute] : node.attributes) {
-    if (Tensor* value = std::get_if<Tensor>(&attribute)) widen(*value);
+    if (Tensor* value = std::get_if<Tensor>(&attribute)) widen_constant(*value);
     const bool names_a_type = name == "to" || name == "dtype" || name == "output_dtype" ||
                               name == "output_datatype" || name == "stash_type";
     int64_t* code = std::get_if<int64_t>(&attribute);
@@ -165,7 +165,7 @@ void widen_to_float32(Model& model) {
   const auto has_half_type = [](const auto& entry) { return is_half(entry.second.dtype); };
   if (std::ranges::none_of(model.types, has_half_type)) return;
   for_each_graph(model.graph, [](Graph& graph) {
-    for (auto& [name, value] : graph.constants) widen(value);
+    for (auto& [name, value] : graph.constants) widen_constant(value);
   });
   for_each_node(model.graph, widen_attributes);
   cast_at_boundary(model);

@@ -8,7 +8,7 @@ namespace wring {
 namespace {
 
 constexpr const char* kCount = "count";
-constexpr const char* kTotal = "total";
+constexpr const char* kSum = "total";
 
 class Sqnr final : public Metric {
  public:
@@ -80,7 +80,7 @@ class Cosine final : public Metric {
         }
       }
       if (products.terms == 0) continue;
-      state.sums[kTotal].add(products.cosine());
+      state.sums[kSum].add(products.cosine());
       ++state.counts[kCount];
     }
   }
@@ -90,7 +90,7 @@ class Cosine final : public Metric {
   }
 
   double result(const MetricState& state) const override {
-    return average(state.sum(kTotal), state.count(kCount));
+    return average(state.sum(kSum), state.count(kCount));
   }
 
  private:
@@ -145,13 +145,13 @@ class RegressionError final : public Metric {
                      total += squared_ ? error * error : std::abs(error);
                      ++count;
                    });
-    state.sums[kTotal].add(total);
+    state.sums[kSum].add(total);
     state.counts[kCount] += count;
   }
 
   double result(const MetricState& state) const override {
     if (state.count(kCount) == 0) return kNotANumber;
-    const double mean = average(state.sum(kTotal), state.count(kCount));
+    const double mean = average(state.sum(kSum), state.count(kCount));
     if (std::isnan(mean)) return HUGE_VAL;  // a prediction was NaN or infinite
     return squared_ ? std::sqrt(mean) : mean;
   }

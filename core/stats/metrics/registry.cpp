@@ -15,7 +15,7 @@ struct Registration {
 };
 
 constexpr MetricTraits kScore = {.needs_labels = true, .higher_is_better = true};
-constexpr MetricTraits kLoss = {.needs_labels = true, .higher_is_better = false};
+constexpr MetricTraits kRegression = {.needs_labels = true, .higher_is_better = false};
 constexpr MetricTraits kLikeness = {
     .needs_labels = false, .higher_is_better = true, .perfect = 1.0};
 
@@ -26,8 +26,8 @@ constexpr std::array<Registration, 12> kMetrics = {{
     {"perplexity",
      {.needs_labels = true, .higher_is_better = false, .labels_may_be_input = true},
      make_perplexity},
-    {"rmse", kLoss, make_rmse},
-    {"mae", kLoss, make_mae},
+    {"rmse", kRegression, make_rmse},
+    {"mae", kRegression, make_mae},
     {"miou", kScore, make_miou},
     {"map", kScore, make_map},
     {"agreement", kLikeness, make_agreement},

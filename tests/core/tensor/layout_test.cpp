@@ -10,7 +10,7 @@
 namespace wring::test {
 namespace {
 
-constexpr int kTrials = 150;
+constexpr int kLayoutTrials = 150;
 
 class Layout : public DeviceTest {
  protected:
@@ -30,7 +30,7 @@ class Layout : public DeviceTest {
 WRING_TEST_ON_DEVICES(Layout);
 
 TEST_P(Layout, CopiesKeepElementsOfEveryWidth) {
-  for (int trial = 0; trial < kTrials / 3; ++trial) {
+  for (int trial = 0; trial < kLayoutTrials / 3; ++trial) {
     expect_copies_keep_elements<uint8_t>(random_.shape());
     expect_copies_keep_elements<int16_t>(random_.shape());
     expect_copies_keep_elements<float>(random_.shape());
@@ -49,7 +49,7 @@ TEST_P(Layout, TransposesAcrossManyTiles) {
 }
 
 TEST_P(Layout, ReshapeKeepsRowMajorOrder) {
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int trial = 0; trial < kLayoutTrials; ++trial) {
     const Tensor x = random_.view<float>(random_.shape());
     Shape shape;
     for (int64_t rest = x.size(); rest > 1;) {
@@ -70,7 +70,7 @@ TEST_P(Layout, ReshapeCopiesOnlyWhenItMust) {
 }
 
 TEST_P(Layout, PadAddsAndCrops) {
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int trial = 0; trial < kLayoutTrials; ++trial) {
     const Tensor x = random_.view<float>(random_.shape());
     Shape before;
     Shape after;
@@ -95,7 +95,7 @@ TEST_P(Layout, PadAddsAndCrops) {
 }
 
 TEST_P(Layout, ConcatenateUndoesSlicing) {
-  for (int trial = 0; trial < kTrials; ++trial) {
+  for (int trial = 0; trial < kLayoutTrials; ++trial) {
     const Tensor x = random_.view<float>(random_.shape(1));
     const int64_t axis = random_.between(-x.rank(), x.rank() - 1);
     const int64_t cut = random_.between(0, x.dim(axis));

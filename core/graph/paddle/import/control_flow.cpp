@@ -129,7 +129,7 @@ void assign_into(OperatorReader& op) {
   op.output(op.input());
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kControlFlowRules[] = {
     {"", "assign_out_ X Output", assign_into},
     {"conditional_block", "if Cond", conditional, "Results"},
     {"select_input", "", select_input},
@@ -174,7 +174,7 @@ size_t take_selections(std::span<Operator> ops, Operator& both) {
 
 }  // namespace
 
-Rules control_flow_rules() { return kRules; }
+Rules control_flow_rules() { return kControlFlowRules; }
 
 void join_branches(Block& block) {
   std::vector<Operator> kept;

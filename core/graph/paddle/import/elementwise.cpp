@@ -232,7 +232,7 @@ void where(OperatorReader& op) {
   op.output(op.node("Where", {op.input("Condition"), op.input("X"), op.input("Y")}));
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kElementwiseRules[] = {
     {"abs", "abs", unary<"Abs">},
     {"assign", "assign", identity},
     {"bitwise_and", "bitwise_and X Y", bitwise<"And">},
@@ -300,6 +300,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules elementwise_rules() { return kRules; }
+Rules elementwise_rules() { return kElementwiseRules; }
 
 }  // namespace wring::paddle

@@ -84,7 +84,7 @@ void top_k(OperatorReader& op) {
   op.output(made[1], "Indices");
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kIndexingRules[] = {
     {"flip", "flip", flip},
     {"gather", "gather X Index Axis", gather},
     {"gather_nd", "gather_nd X Index", gather_nd},
@@ -101,6 +101,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules indexing_rules() { return kRules; }
+Rules indexing_rules() { return kIndexingRules; }
 
 }  // namespace wring::paddle

@@ -192,7 +192,7 @@ void recurrent(OperatorReader& op) {
   op.outputs(joined, "State");
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kLayerRules[] = {
     {"batch_norm", "batch_norm X Mean Variance Scale Bias", batch_norm, "Y"},
     {"bmm", "bmm X Y", matmul},
     {"group_norm", "group_norm X Scale Bias", group_norm, "Y"},
@@ -212,6 +212,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules layer_rules() { return kRules; }
+Rules layer_rules() { return kLayerRules; }
 
 }  // namespace wring::paddle

@@ -183,7 +183,7 @@ void dequantize_logarithmic(OperatorReader& op) {
   op.output(op.node("Gather", {op.constant(table), op.input_as(DType::kInt32)}));
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kQuantizationRules[] = {
     {"dequantize_abs_max", "", fake_dequantize},
     {"dequantize_linear", "dequantize_linear X Scale ZeroPoint InAccum InState", dequantize_linear,
      "Y"},
@@ -301,7 +301,7 @@ class ScaledLayers {
 
 }  // namespace
 
-Rules quantization_rules() { return kRules; }
+Rules quantization_rules() { return kQuantizationRules; }
 
 void dequantize_before_layers(Block& block) { ScaledLayers(block).rewrite(); }
 

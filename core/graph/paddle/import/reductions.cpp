@@ -113,7 +113,7 @@ void softmax_with_cross_entropy(OperatorReader& op) {
   op.output(entropy_of(op, logarithms, op.rank("Logits")), "Loss");
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kReductionRules[] = {
     {"accuracy", "accuracy Out Indices Label", accuracy, "Accuracy Correct Total"},
     {"arg_max", "argmax X axis", arg_max},
     {"arg_min", "argmin X axis", arg_min},
@@ -135,6 +135,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules reduction_rules() { return kRules; }
+Rules reduction_rules() { return kReductionRules; }
 
 }  // namespace wring::paddle

@@ -179,7 +179,7 @@ void shape(OperatorReader& op) {
       op.converted({op.node("Shape", {op.input("Input")}), DType::kInt64}, op.result().dtype));
 }
 
-void element_count(OperatorReader& op) { op.output_reduced(op.node("Size", {op.input("Input")})); }
+void numel(OperatorReader& op) { op.output_reduced(op.node("Size", {op.input("Input")})); }
 
 // Text, where there is any, holds the value more exactly than the float does.
 double fill_value(OperatorReader& op) {
@@ -202,7 +202,7 @@ void fill(OperatorReader& op) {
     check_declared_shape(sizes);
     if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; }))
       op.refuse("a negative size");
-    if (wring::element_count(sizes) <= kLargestConstantFill) {
+    if (element_count(sizes) <= kLargestConstantFill) {
       const Tensor value = scalar_of(fill_value(op), op.result().dtype);
       return op.output(op.constant(row_major(broadcast_to(value, sizes))));
     }
@@ -246,7 +246,7 @@ void gaussian(OperatorReader& op) {
                     {{"mean", op.single("mean", 0)}, {"scale", op.single("std", 1)}}));
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kShapeRules[] = {
     {"assign_value", "assign_value_ Output", listed_values},
     {"", "full_int_array", listed_values},
     {"concat", "concat X AxisTensor", concat},
@@ -267,7 +267,7 @@ constexpr Rule kRules[] = {
     {"reshape2", "reshape X Shape", reshape},
     {"shape", "shape64 Input", shape},
     {"", "shape Input", shape},
-    {"size", "numel Input", element_count},
+    {"size", "numel Input", numel},
     {"split", "split X sections axis", split},
     {"", "split_with_num X axis", split},
     {"squeeze2", "squeeze X axes", squeeze},
@@ -281,6 +281,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules shape_rules() { return kRules; }
+Rules shape_rules() { return kShapeRules; }
 
 }  // namespace wring::paddle

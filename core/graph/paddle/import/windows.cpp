@@ -254,7 +254,7 @@ void pixel_shuffle(OperatorReader& op) {
   op.output(op.channels_back(y, 4));
 }
 
-constexpr Rule kRules[] = {
+constexpr Rule kWindowRules[] = {
     {"bicubic_interp_v2", "bicubic_interp X OutSize SizeTensor Scale", resize},
     {"bilinear_interp", "", resize},
     {"bilinear_interp_v2", "bilinear_interp X OutSize SizeTensor Scale", resize},
@@ -277,6 +277,6 @@ constexpr Rule kRules[] = {
 
 }  // namespace
 
-Rules window_rules() { return kRules; }
+Rules window_rules() { return kWindowRules; }
 
 }  // namespace wring::paddle
