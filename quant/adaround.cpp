@@ -184,7 +184,7 @@ Tensor descend(const Choices& choices, const Tensor& h) {
 
 Tensor adaround(const Reconstruction& problem, const Tensor& scale, IntegerRange codes,
                 int64_t iterations) {
-  const MapScalars ends{static_cast<double>(codes.lowest), static_cast<double>(codes.highest)};
+  const MapScalars ends = bounds_of(codes);
   const Tensor weights = problem.weights() / scale;
   const Tensor floor = map(MapOp::kClamp, map(MapOp::kFloor, weights), ends);
   const Choices choices{problem, weights, problem.slope() / scale, floor,

@@ -28,14 +28,10 @@ Tensor in_blocks(const Tensor& matrix, int64_t taps, const BlockFormat& format) 
   return reshape(row_major(filled), {-1, format.block, taps, matrix.dim(0), matrix.dim(1)});
 }
 
-MapScalars bounds(IntegerRange codes) {
-  return {static_cast<double>(codes.lowest), static_cast<double>(codes.highest)};
-}
-
 // Grids that span `share` of the ranges, which hold zero, about their middles.
 BlockGrids spanning(const Tensor& low, const Tensor& high, double share,
                     const BlockFormat& format) {
-  const auto [lowest, highest, seed] = bounds(format.codes());
+  const auto [lowest, highest, seed] = bounds_of(format.codes());
   Tensor scale = format.symmetric ? map(MapOp::kMax, low * (1 / lowest), high * (1 / highest))
                                   : high * (1 / highest) - low * (1 / highest);
   const double smallest = format.scale_type == DType::kFloat16 ? kSmallestHalf : kSmallestScale;
@@ -49,7 +45,7 @@ BlockGrids spanning(const Tensor& low, const Tensor& high, double share,
 Tensor squared_error(const Tensor& blocks, const BlockGrids& grids, const Tensor& importance,
                      const BlockFormat& format) {
   Tensor errors = map(MapOp::kSquare, map(MapOp::kFakeQuantize, blocks, grids.scale,
-                                          grids.zero_point, bounds(format.codes())) -
+                                          grids.zero_point, bounds_of(format.codes())) -
                                           blocks);
   if (importance.defined()) errors = std::move(errors) * importance;
   return reduce(ReduceOp::kSum, errors, {1});

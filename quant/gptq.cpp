@@ -45,7 +45,7 @@ class Sweep {
         weights_(std::move(weights)),
         grids_(std::move(grids)),
         blocks_(std::move(blocks)),
-        codes_{static_cast<double>(codes.lowest), static_cast<double>(codes.highest)},
+        codes_(bounds_of(codes)),
         owed_(full(weights_.shape(), 0, DType::kFloat32)),
         rounded_(Tensor::empty(weights_.shape(), DType::kFloat32)) {}
 

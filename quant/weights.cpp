@@ -18,8 +18,7 @@ Tensor apply(MapOp op, const Tensor& x, const Quantizer& quantizer) {
     return parameter.rank() == 0 ? parameter : along_axis(parameter, quantizer.axis, x.rank());
   };
   return map(op, x, aligned(quantizer.scale), aligned(quantizer.zero_point),
-             {.alpha = static_cast<double>(quantizer.codes.lowest),
-              .beta = static_cast<double>(quantizer.codes.highest)});
+             bounds_of(quantizer.codes));
 }
 
 std::vector<float> reduce_channels(ReduceOp op, const Tensor& x, const WeightFormat& format) {

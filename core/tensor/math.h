@@ -17,6 +17,11 @@ Tensor map(MapOp op, Tensor x, Tensor y, Tensor z, MapScalars scalars = {});
 // The same for any number of inputs, all of one type but for kSelect's condition.
 Tensor map_list(MapOp op, Tensors inputs, const MapScalars& scalars = {});
 
+// The scalars with which kClamp and the quantizing functions keep to `codes`.
+inline MapScalars bounds_of(IntegerRange codes) {
+  return {static_cast<double>(codes.lowest), static_cast<double>(codes.highest)};
+}
+
 // Returns `x` itself if it has that type. Floats become integers by truncation.
 Tensor cast(Tensor x, DType dtype);
 

@@ -85,10 +85,8 @@ Tensor requantize(const Tensor& sums, const Tensors& inputs, int64_t a_axis, int
   const Tensor factor = parameter_for(sums, inputs[kAScale], a_axis) *
                         parameter_for(sums, inputs[kBScale], b_axis) /
                         parameter_for(sums, inputs[kYScale], a_axis);
-  const IntegerRange range = range_of(dtype);
   return cast(map(MapOp::kQuantize, cast(sums, DType::kFloat32) * factor, Tensor::scalar(1.0F),
-                  parameter_for(sums, inputs[kYZero], a_axis),
-                  {static_cast<double>(range.lowest), static_cast<double>(range.highest)}),
+                  parameter_for(sums, inputs[kYZero], a_axis), bounds_of(range_of(dtype))),
               dtype);
 }
 

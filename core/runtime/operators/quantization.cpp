@@ -48,13 +48,9 @@ std::optional<DType> read_type(NodeReader& node, const std::string& attribute) {
   return code == 0 ? std::nullopt : std::optional(dtype_from_onnx(code));
 }
 
-MapScalars bounds(IntegerRange codes) {
-  return {static_cast<double>(codes.lowest), static_cast<double>(codes.highest)};
-}
-
 Tensor quantize(Tensor x, Tensor scale, Tensor zero_point, DType code_type) {
   return cast(map(MapOp::kQuantize, cast(std::move(x), DType::kFloat32), std::move(scale),
-                  std::move(zero_point), bounds(range_of(code_type))),
+                  std::move(zero_point), bounds_of(range_of(code_type))),
               code_type);
 }
 
@@ -119,9 +115,9 @@ Kernel build_quantizer(NodeReader& node) {
     auto [scale, zero] =
         is_dynamic ? dynamic_grid(x)
                    : std::pair(granularity.spread(inputs[1], x), granularity.spread(inputs[2], x));
-    return single(cast(
-        map(MapOp::kFakeQuantize, std::move(x), std::move(scale), std::move(zero), bounds(codes)),
-        dtype));
+    return single(cast(map(MapOp::kFakeQuantize, std::move(x), std::move(scale), std::move(zero),
+                           bounds_of(codes)),
+                       dtype));
   };
 }
 

@@ -39,9 +39,7 @@ Tensor round_to(Tensor y, DType dtype) {
   if (is_floating(dtype)) return cast(std::move(y), dtype);
   y = map(MapOp::kRound, std::move(y));
   if (size_of(dtype) < sizeof(int64_t)) {
-    const IntegerRange range = range_of(dtype);
-    y = map(MapOp::kClamp, std::move(y),
-            {static_cast<double>(range.lowest), static_cast<double>(range.highest)});
+    y = map(MapOp::kClamp, std::move(y), bounds_of(range_of(dtype)));
   }
   return cast(std::move(y), dtype);
 }
