@@ -25,8 +25,7 @@ class WeightAbsMax : public RangeMethod {
   }
 
   Quantizer grid(const Tensor& x, const Tensor& /*parameter*/) const final {
-    std::vector<int64_t> axes = all_axes(x);
-    if (by_channel_) std::erase(axes, calibrated_.axis);
+    const auto axes = by_channel_ ? axes_but(x, calibrated_.axis) : all_axes(x);
     Tensor scale = reduce(ReduceOp::kAbsMax, detach(x), axes, false) /
                    Tensor::scalar(static_cast<float>(calibrated_.codes.highest));
     Quantizer result = calibrated_;

@@ -22,8 +22,7 @@ Tensor apply(MapOp op, const Tensor& x, const Quantizer& quantizer) {
 }
 
 std::vector<float> reduce_channels(ReduceOp op, const Tensor& x, const WeightFormat& format) {
-  std::vector<int64_t> axes = all_axes(x);
-  if (format.axis) std::erase(axes, *format.axis);
+  const auto axes = format.axis ? axes_but(x, *format.axis) : all_axes(x);
   return reduce(op, x, axes).to_vector<float>();
 }
 

@@ -18,9 +18,7 @@ Tensor over_channels(const Tensor& vector, const Tensor& x) {
 }
 
 Tensor channel_sums(const Tensor& x) {
-  std::vector<int64_t> axes = all_axes(x);
-  axes.erase(axes.begin() + 1);
-  return wide(reduce(ReduceOp::kSum, x, axes, false));
+  return wide(reduce(ReduceOp::kSum, x, axes_but(x, 1), false));
 }
 
 // `x`, with zero wherever `unpadded` is defined and false.

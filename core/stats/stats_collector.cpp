@@ -15,12 +15,6 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Fetching from a GPU waits for all its work, so the results of this many batches go together.
 constexpr size_t kMostPending = 64;
 
-std::vector<int64_t> axes_but(const Tensor& x, int64_t kept) {
-  std::vector<int64_t> axes = all_axes(x);
-  std::erase(axes, kept);
-  return axes;
-}
-
 Tensor fill_padding(const Tensor& x, const Tensor& valid, float value) {
   return map(MapOp::kSelect, valid, x, Tensor::scalar(value));
 }

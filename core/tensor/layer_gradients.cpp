@@ -44,8 +44,7 @@ Tensor record_product(const Tensor& x, const Tensor& weight, Epilogue epilogue,
     Tensors gradients = rule(gradient);
     gradients.resize(4);
     if (wants_bias) {
-      std::vector<int64_t> others = all_axes(gradient);
-      std::erase(others, normalize_axis(channel_axis, gradient.rank()));
+      const auto others = axes_but(gradient, normalize_axis(channel_axis, gradient.rank()));
       gradients[2] = reduce(ReduceOp::kSum, gradient, others, false);
     }
     gradients[3] = std::move(gradient);

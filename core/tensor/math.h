@@ -46,6 +46,7 @@ Tensor reduce(ReduceOp op, const Tensor& x, const std::vector<int64_t>& axes,
               bool keep_axes = true);
 Tensor mean(const Tensor& x, const std::vector<int64_t>& axes, bool keep_axes = true);
 std::vector<int64_t> all_axes(const Tensor& x);
+std::vector<int64_t> axes_but(const Tensor& x, int64_t kept);  // `kept` counts from the front
 
 // A negative index counts from the end of the axis; one out of range throws InputError.
 //

@@ -93,4 +93,10 @@ std::vector<int64_t> all_axes(const Tensor& x) {
   return axes;
 }
 
+std::vector<int64_t> axes_but(const Tensor& x, int64_t kept) {
+  std::vector<int64_t> axes = all_axes(x);
+  std::erase(axes, kept);
+  return axes;
+}
+
 }  // namespace wring
