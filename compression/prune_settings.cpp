@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "compression/quantize_settings.h"
+#include "compression/mentions.h"
 #include "compression/settings_checks.h"
 #include "compression/settings_enum.h"
 #include "core/base/error.h"
@@ -36,8 +36,7 @@ GroupSelection read_selection(const Settings& keys) {
                            .exclude_after = read_mentions(keys["exclude_after"]),
                            .align = read_align(keys["align"], {})};
   for (const Settings& entry : keys["overrides"].items()) {
-    const std::vector<Mention> patterns = read_mentions(entry["match"]);
-    if (patterns.empty()) entry["match"].text();  // reports the missing key
+    const std::vector<Mention> patterns = read_match(entry);
     const std::optional<int64_t> align = read_align(entry["align"], selection.align);
     selection.overrides.push_back({patterns, read_removed_share(entry["ratio"]), align});
   }

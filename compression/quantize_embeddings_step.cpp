@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "compression/mentions.h"
 #include "compression/quantization.h"
-#include "compression/quantize_settings.h"
 #include "compression/settings_enum.h"
 #include "core/base/error.h"
 #include "core/base/log.h"

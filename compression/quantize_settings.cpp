@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "compression/mentions.h"
 #include "compression/settings_checks.h"
 #include "quant/calibrator.h"
 #include "quant/layer.h"
@@ -198,19 +199,6 @@ std::string as_mapping(const Override& entry, bool dynamic) {
 }
 
 }  // namespace
-
-std::vector<Mention> read_mentions(const Settings& list) {
-  list.texts();  // so that the filled-in recipe shows the key
-  std::vector<Mention> mentions;
-  for (const Settings& item : list.items()) mentions.push_back({item.text(), item.where()});
-  return mentions;
-}
-
-std::vector<Mention> read_match(const Settings& entry) {
-  std::vector<Mention> patterns = read_mentions(entry["match"]);
-  if (patterns.empty()) entry["match"].text();  // reports the missing key
-  return patterns;
-}
 
 SolverOptions read_solver_options(const Settings& keys) {
   const SolverOptions defaults;

@@ -16,12 +16,6 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
 // The keys that a search may change, with values in YAML that read back as `options`.
 std::map<std::string, std::string> options_as_keys(const QuantizeOptions& options);
 
-// One name or pattern, or a list of them.
-std::vector<Mention> read_mentions(const Settings& list);
-
-// The patterns of one entry of `overrides`, which must have some.
-std::vector<Mention> read_match(const Settings& entry);
-
 // Reads `layers_per_round` and `damping`.
 SolverOptions read_solver_options(const Settings& keys);
 

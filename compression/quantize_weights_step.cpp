@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "compression/layer_solving.h"
+#include "compression/mentions.h"
 #include "compression/quantization.h"
 #include "compression/quantize_settings.h"
 #include "core/base/error.h"

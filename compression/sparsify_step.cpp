@@ -4,7 +4,7 @@
 #include <charconv>
 #include <set>
 
-#include "compression/quantize_settings.h"
+#include "compression/mentions.h"
 #include "compression/settings_checks.h"
 #include "compression/training.h"
 #include "core/base/error.h"
@@ -124,8 +124,7 @@ class SparsifyStep : public Step {
                     .exclude_after = read_mentions(keys["exclude_after"])},
         where_(keys.where()) {
     for (const Settings& entry : keys["overrides"].items()) {
-      const std::vector<Mention> patterns = read_mentions(entry["match"]);
-      if (patterns.empty()) entry["match"].text();  // reports the missing key
+      const std::vector<Mention> patterns = read_match(entry);
       overrides_.emplace_back(patterns, read_rule(entry, true));
     }
     read_schedule(keys);
