@@ -44,8 +44,8 @@ LayerSettings widened(LayerSettings settings) {
 }
 
 std::string count_raised(int layers, const char* level, double share, const char* whole) {
-  return fmt::format("{} layer{} raised to {} ({:.1f}% of the {})", layers, layers == 1 ? "" : "s",
-                     level, 100 * share, whole);
+  return fmt::format("{} raised to {} ({:.1f}% of the {})", count_of(layers, "layer"), level,
+                     100 * share, whole);
 }
 
 }  // namespace

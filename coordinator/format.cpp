@@ -7,11 +7,6 @@
 
 namespace wring {
 
-std::string count_of(int64_t count, const std::string& singular, const std::string& plural) {
-  if (count == 1) return "1 " + singular;
-  return fmt::format("{} {}", count, plural.empty() ? singular + "s" : plural);
-}
-
 std::string abbreviate(int64_t amount, const std::string& unit) {
   auto scaled = static_cast<double>(amount);
   std::string prefix;

@@ -7,9 +7,6 @@
 // Numbers and tables for people to read.
 namespace wring {
 
-// "1 rank", "2 ranks". The plural defaults to the singular with an s.
-std::string count_of(int64_t count, const std::string& singular, const std::string& plural = "");
-
 // With a decimal prefix: "46.8 MB" for the unit "B", "1.81 G" for none.
 std::string abbreviate(int64_t amount, const std::string& unit = "");
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "coordinator/format.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"

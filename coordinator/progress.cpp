@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <indicators/progress_bar.hpp>
 
-#include "coordinator/format.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/stopwatch.h"
+#include "core/base/text.h"
 
 namespace wring {
 namespace {

@@ -9,6 +9,7 @@
 
 #include "compression/layer_sensitivity.h"
 #include "coordinator/output_folder.h"
+#include "core/base/text.h"
 
 namespace wring {
 namespace {

@@ -7,6 +7,7 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/stopwatch.h"
+#include "core/base/text.h"
 #include "core/graph/encoding.h"
 #include "core/stats/metric.h"
 #include "core/tensor/layout.h"
@@ -57,8 +58,8 @@ class TrainingRun {
         trainer_(problem, data, options.optimizer, pass.team, pass.device, pass.threads) {}
 
   TrainedModel run() && {
-    log_info(fmt::format("training: {} step{}, over {} samples in batches of up to {}", iterations_,
-                         iterations_ == 1 ? "" : "s", data_.sample_count(), data_.batch_size()));
+    log_info(fmt::format("training: {}, over {} samples in batches of up to {}",
+                         count_of(iterations_, "step"), data_.sample_count(), data_.batch_size()));
     Journal::Scope scope(pass_.journal, fmt::format("training, {} steps", iterations_),
                          [this] { return state(); });
     if (const std::optional<JournalEntry> earlier = scope.take_earlier()) restore(earlier->state);

@@ -90,4 +90,9 @@ std::string join(const std::vector<std::string>& items, size_t limit) {
   return joined;
 }
 
+std::string count_of(int64_t count, const std::string& singular, const std::string& plural) {
+  if (count == 1) return "1 " + singular;
+  return fmt::format("{} {}", count, plural.empty() ? singular + "s" : plural);
+}
+
 }  // namespace wring

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,5 +19,8 @@ std::string suggest(std::string_view word, const std::vector<std::string>& candi
 
 // "a, b, c", or "a, b and 7 more" past `limit` items.
 std::string join(const std::vector<std::string>& items, size_t limit = 24);
+
+// "1 rank", "2 ranks". The plural defaults to the singular with an s.
+std::string count_of(int64_t count, const std::string& singular, const std::string& plural = "");
 
 }  // namespace wring

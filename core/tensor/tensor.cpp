@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/base/error.h"
+#include "core/base/text.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
@@ -157,7 +158,7 @@ void Tensor::freeze() const {
 
 void Tensor::check_count(const Shape& shape, size_t count) {
   if (element_count(shape) != static_cast<int64_t>(count)) {
-    throw InputError("expected {} element{}, got shape {}", count, count == 1 ? "" : "s",
+    throw InputError("expected {}, got shape {}", count_of(static_cast<int64_t>(count), "element"),
                      to_string(shape));
   }
 }

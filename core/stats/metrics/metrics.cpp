@@ -1,6 +1,7 @@
 #include "core/stats/metrics/metrics.h"
 
 #include "core/base/log.h"
+#include "core/base/text.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -37,8 +38,8 @@ void warn_of_incomparable(const std::string& metric, const MetricState& state) {
   for (const auto& [name, batches] : state.counts) {
     if (!name.starts_with(kIncomparable)) continue;
     log_warning(fmt::format(
-        "{} leaves out output '{}' in {} batch{}, where the two models gave it different shapes",
-        metric, name.substr(kIncomparable.size()), batches, batches == 1 ? "" : "es"));
+        "{} leaves out output '{}' in {}, where the two models gave it different shapes", metric,
+        name.substr(kIncomparable.size()), count_of(batches, "batch", "batches")));
   }
 }
 
