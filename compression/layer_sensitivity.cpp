@@ -81,6 +81,4 @@ OutcomeTable sensitivity_table(const std::vector<LayerSensitivity>& layers) {
   return table;
 }
 
-double decibels(double noise) { return -10 * std::log10(noise); }
-
 }  // namespace wring

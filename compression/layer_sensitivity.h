@@ -39,7 +39,4 @@ class SensitivityAnalysis {
 
 OutcomeTable sensitivity_table(const std::vector<LayerSensitivity>& layers);
 
-// The SQNR that goes with a noise.
-double decibels(double noise);
-
 }  // namespace wring

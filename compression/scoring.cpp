@@ -38,4 +38,6 @@ Verdict Scoring::judge(const Model& candidate, Worker& worker, Margins margins) 
           chosen.margin};
 }
 
+double decibels(double noise) { return -10 * std::log10(noise); }
+
 }  // namespace wring

@@ -18,6 +18,9 @@ struct Verdict {
   std::optional<double> margin;  // of the drop, as in Scores, if it was asked for
 };
 
+// The SQNR that goes with a noise.
+double decibels(double noise);
+
 // Compares candidates with a reference model, for steps that choose among them. It reads
 // StepContext::scoring, and so never the evaluation data.
 class Scoring {

@@ -1,7 +1,6 @@
 #include "compression/search_step.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "compression/pipeline.h"
 #include "compression/prune_scores.h"
@@ -114,8 +113,6 @@ class CandidateMaker {
   std::optional<Calibration> calibration_;
 };
 
-double sqnr_db(const Verdict& verdict) { return -10 * std::log10(verdict.noise); }
-
 struct History {
   std::vector<SearchTrial> trials;
   std::vector<Verdict> verdicts;  // of each trial
@@ -127,13 +124,13 @@ struct History {
   double reward(const Verdict& verdict) const {
     constexpr double kTieBreak = 1e-9;
     if (!has_sqnr) return -verdict.drop;
-    if (!by_metric) return sqnr_db(verdict);
-    return kTieBreak * std::clamp(sqnr_db(verdict), -200.0, 200.0) - verdict.drop;
+    if (!by_metric) return decibels(verdict.noise);
+    return kTieBreak * std::clamp(decibels(verdict.noise), -200.0, 200.0) - verdict.drop;
   }
 
   std::string describe(const Verdict& verdict) const {
     std::string score = fmt::format("{} {:.4g}", metric, verdict.score);
-    const std::string sqnr = fmt::format("SQNR {:.2f} dB", sqnr_db(verdict));
+    const std::string sqnr = fmt::format("SQNR {:.2f} dB", decibels(verdict.noise));
     if (!has_sqnr) return score;
     return metric == "sqnr" ? sqnr : sqnr + " and " + score;
   }
@@ -250,7 +247,7 @@ class SearchStep : public Step {
       const Verdict& verdict = history.verdicts[at];
       trials.rows.push_back(
           {static_cast<int64_t>(at) + 1, trial.round + 1,
-           history.has_sqnr ? OutcomeTable::Cell(sqnr_db(verdict)) : std::monostate(),
+           history.has_sqnr ? OutcomeTable::Cell(decibels(verdict.noise)) : std::monostate(),
            history.metric, verdict.score, verdict.drop, choices.values(trial.tokens)});
       points.push_back({-trial.reward});
       for (const Limit& limit : settings_.limits) {
