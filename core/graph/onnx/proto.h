@@ -68,6 +68,12 @@ void with_stored_bytes(const Tensor& tensor, const std::function<void(std::strin
 std::optional<TensorType> import_type(const onnx::TypeProto& proto);
 onnx::TypeProto export_type(const TensorType& type);
 
+// Of ONNX's own domain; 0 if it is not imported.
+int64_t find_opset(const google::protobuf::RepeatedPtrField<onnx::OperatorSetIdProto>& imports);
+
+// Puts the bodies of the model's local functions in place of their calls. Throws InputError.
+void inline_functions(onnx::ModelProto& proto);
+
 // The graph and the declared types of its inputs and outputs, at the message's own opset. Checks
 // every node, sorts them, and makes names unique. Consumes the message.
 Model import_model(onnx::ModelProto& proto, TensorFiles& files);
