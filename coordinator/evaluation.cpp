@@ -157,8 +157,9 @@ MetricResult judge(const MetricEntry& entry, const Scores& scores) {
   MetricResult result{entry, scores, drop};
   if (scores.margin) {
     // Nothing is more like the original than the original.
-    const double least = traits.perfect ? 0 : -HUGE_VAL;
-    result.interval = {std::max(drop - *scores.margin, least), drop + *scores.margin};
+    const double least = traits.perfect ? 0 : -traits.span;
+    result.interval = {std::max(drop - *scores.margin, least),
+                       std::min(drop + *scores.margin, traits.span)};
   }
   if (!entry.has_gate()) return result;
 

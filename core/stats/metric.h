@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -37,6 +38,7 @@ struct MetricTraits {
   std::optional<double> perfect;
   bool reads_all_outputs = false;    // all the floating ones, unless MetricOptions names one
   bool labels_may_be_input = false;  // with no labels, the model's first integer input serves
+  double span = HUGE_VAL;            // of the scores that are possible, and so the largest drop
 
   // Positive is worse.
   double drop(double baseline, double score) const {

@@ -86,3 +86,9 @@ def test_summary_warns_of_too_few_samples(
     assert ("with 20 samples, is too small for the gate on agreement" in summary) == is_too_small
     assert metric["conclusive"] != is_too_small
     assert metric["drop_interval"][0] == 0
+
+
+def test_two_samples_give_no_interval_past_what_is_possible(quantize, write_model):
+    model = write_model("m (float[N, 8] x) => (float[N, 3] y) { y = MatMul(x, w) }", {"w": (8, 3)})
+    result = quantize(model, {"x": normal(2, 8), "labels": np.arange(2)}, {}, evaluate="top1")
+    assert result.report["metric"]["drop_interval"] == [-1, 1]

@@ -14,10 +14,11 @@ struct Registration {
   std::unique_ptr<Metric> (*make)(const MetricOptions&);
 };
 
-constexpr MetricTraits kScore = {.needs_labels = true, .higher_is_better = true};
+constexpr MetricTraits kScore = {.needs_labels = true, .higher_is_better = true, .span = 1};
 constexpr MetricTraits kRegression = {.needs_labels = true, .higher_is_better = false};
-constexpr MetricTraits kLikeness = {
-    .needs_labels = false, .higher_is_better = true, .perfect = 1.0};
+constexpr MetricTraits likeness(double least) {
+  return {.needs_labels = false, .higher_is_better = true, .perfect = 1.0, .span = 1 - least};
+}
 
 constexpr std::array<Registration, 12> kMetrics = {{
     {"top1", kScore, make_top1},
@@ -30,8 +31,8 @@ constexpr std::array<Registration, 12> kMetrics = {{
     {"mae", kRegression, make_mae},
     {"miou", kScore, make_miou},
     {"map", kScore, make_map},
-    {"agreement", kLikeness, make_agreement},
-    {"cosine", kLikeness, make_cosine},
+    {"agreement", likeness(0), make_agreement},
+    {"cosine", likeness(-1), make_cosine},
     {"sqnr",
      {.needs_labels = false,
       .higher_is_better = true,
