@@ -172,6 +172,9 @@ std::string remedy_for(const SettingsValue& unread) {
   if (unread.key.find_first_of(":=") != std::string::npos) {
     return "write `key: value`, with a space after the colon";
   }
+  if (!unread.key.empty() && unread.key.find_first_not_of("0123456789") == std::string::npos) {
+    return "a number picks an item of a list, and there is no list here";
+  }
   const std::vector<std::string> known = asked_keys(*unread.parent, false);
   for (const SettingsValue* top = unread.parent; top != nullptr; top = top->parent) {
     if (const SettingsValue* home = find_home_below(*top, unread.key)) {

@@ -132,6 +132,7 @@ TEST(Settings, NamesTheLineTheCauseAndTheRemedy) {
       {"model: m\nlimit: 3",
        "r.yaml:2: unknown key 'limit' at the top level; it belongs under data.eval"},
       {"model: m\ndata:\n  scale: 1", "it belongs at the top level"},
+      {"model: m\ndata:\n  0: 1", "a number picks an item of a list"},
       {"model: m\ndata: {eval: {limit:3}}", "with a space after the colon"},
       {"model: m\nscale: 1\nmodel: n", "r.yaml:3: the key 'model' is given twice, first on line 1"},
       {"model: m\ndata:\n\teval: v", "r.yaml:3: this line is indented with a tab"},
