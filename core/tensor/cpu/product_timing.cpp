@@ -1,12 +1,12 @@
 #include "core/tensor/cpu/product_timing.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstring>
 #include <unordered_map>
 
 #include "core/base/error.h"
+#include "core/base/stopwatch.h"
 #include "core/tensor/cpu/plan.h"
 #include "core/tensor/cpu/threads.h"
 
@@ -16,10 +16,9 @@ namespace {
 using Layout = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 using Type = dnnl::memory::data_type;
-using Clock = std::chrono::steady_clock;
 
 constexpr int kFewestRounds = 5;
-constexpr std::chrono::milliseconds kLeastTime(200);
+constexpr double kLeastSeconds = 0.2;
 
 // Every byte alike, which as a float32 is about 0.01: never a slow denormal.
 dnnl::memory filled(const Layout& layout) {
@@ -120,10 +119,10 @@ class Sequence {
   }
 
   double run() {
-    const Clock::time_point start = Clock::now();
+    const Stopwatch stopwatch;
     for (const auto& [primitive, arguments] : calls_) primitive.execute(stream_, arguments);
     stream_.wait();
-    return std::chrono::duration<double>(Clock::now() - start).count();
+    return stopwatch.seconds();
   }
 
  private:
@@ -146,8 +145,8 @@ ProductTiming time_products(const std::vector<Product>& products) {
   }
   Sequence sequence(descriptions);
   timing.seconds = HUGE_VAL;
-  const Clock::time_point end = Clock::now() + kLeastTime;
-  for (int round = 0; round < kFewestRounds || Clock::now() < end; ++round) {
+  const Stopwatch stopwatch;
+  for (int round = 0; round < kFewestRounds || stopwatch.seconds() < kLeastSeconds; ++round) {
     timing.seconds = std::min(timing.seconds, sequence.run());
   }
   return timing;

@@ -20,7 +20,9 @@ void reduce_parts(ReduceOp op, const Tensor& input, int64_t parts, const Tensor&
   ReduceLoop loop = vector_reduce_loop(op, input.dtype());
   if (loop == nullptr) loop = plain_reduce_loop(op, input.dtype());
   const int64_t count = input.dim(1);
-  const int64_t inner = input.dim(2);
+  // Reductions of one element each lie side by side, and so can be the columns of a single row.
+  const int64_t outer = count == 1 ? 1 : input.dim(0);
+  const int64_t inner = count == 1 ? input.size() : input.dim(2);
   const int64_t strips = (inner + Columns::kMost - 1) / Columns::kMost;
   const auto* from = static_cast<const std::byte*>(input.address());
   auto* to = static_cast<std::byte*>(output.address());
@@ -38,7 +40,7 @@ void reduce_parts(ReduceOp op, const Tensor& input, int64_t parts, const Tensor&
             .columns = std::min(Columns::kMost, inner - column)});
     }
   };
-  parallel_for(input.dim(0) * parts * strips, count * inner / (parts * strips), reduce_items);
+  parallel_for(outer * parts * strips, count * inner / (parts * strips), reduce_items);
 }
 
 }  // namespace
