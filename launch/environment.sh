@@ -2,7 +2,7 @@
 # Sourced by the other launchers. Sets $root, the checkout; $toolchain, its conda environment; and
 # $build, the folder that is built in.
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(cd -P "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # shellcheck disable=SC2034 # the launchers read these
 toolchain=${WRING_ENV:-$root/.env} build=$root/build${WRING_SANITIZER:+/$WRING_SANITIZER}
 
