@@ -18,8 +18,8 @@ from harness import REPOSITORY
 from harness.data import Arrays, inputs_of, labels_of, read_batches
 from harness.results import Results, Row, run_benchmark
 from harness.runtime import first_outputs, open_session
-from harness.usage import Usage, measure_command
-from harness.wring import Output, Recipe, Wring, WringError
+from harness.usage import measure_command
+from harness.wring import Output, Recipe, Wring
 from onnx import numpy_helper
 from scipy.special import log_softmax
 from sklearn.metrics import roc_auc_score
@@ -166,13 +166,6 @@ def random_lookups(rows: int, samples: int) -> Arrays:
     }
 
 
-def succeed(command: list[Any], log: Path) -> Usage:
-    usage = measure_command([str(word) for word in command], log)
-    if usage.status != 0:
-        raise WringError(f"exit status {usage.status}; see {log}")
-    return usage
-
-
 def large_table(_: Path, wring: Wring, results: Results) -> None:
     """Needs 10 GB of disk. The table is in the page cache, for cp as for wring."""
     with tempfile.TemporaryDirectory(dir=wring.scratch) as temporary:
@@ -184,15 +177,17 @@ def large_table(_: Path, wring: Wring, results: Results) -> None:
         recipe |= {"data": {"eval": str(folder / "eval.npz")}, "evaluate": "sqnr"}
 
         usages = {
-            "cp": succeed(["cp", "--reflink=never", folder / "table.bin", folder / "copy"], log)
+            "cp": measure_command(
+                ["cp", "--reflink=never", folder / "table.bin", folder / "copy"], log
+            )
         }
         (folder / "copy").unlink()
         for name, ranks in (("shared", wring.ranks), ("alone", 1)):
-            usages[f"run, ranks: {ranks}"] = succeed(
+            usages[f"run, ranks: {ranks}"] = measure_command(
                 Wring(folder, ranks).command(name, recipe), log
             )
         for command, file in (("check", folder / "alone.yaml"), ("inspect", model)):
-            usages[command] = succeed([REPOSITORY / "build/wring", command, file], log)
+            usages[command] = measure_command([REPOSITORY / "build/wring", command, file], log)
         for name, usage in usages.items():
             row = {"command": name, "seconds": usage.seconds}
             results.rows.append(row | {"private MB, all ranks": usage.peak_private_mb})

@@ -17,7 +17,7 @@ from harness import torch_qat
 from harness.data import read_batches
 from harness.results import Results, run_benchmark
 from harness.usage import Usage, measure_command
-from harness.wring import Recipe, Wring, WringError, quantize_recipe, split_recipe
+from harness.wring import Recipe, Wring, quantize_recipe, split_recipe
 from PIL import Image
 
 RUNS = 5
@@ -35,18 +35,12 @@ type Run = Callable[[], Usage]
 
 
 def time_wring(wring: Wring, recipe: Recipe) -> Usage:
-    log = wring.scratch / "wring.log"
-    usage = measure_command(wring.command("wring", recipe), log)
-    if usage.status != 0:
-        raise WringError(f"exit status {usage.status}; see {log}")
-    return usage
+    return measure_command(wring.command("wring", recipe), wring.scratch / "wring.log")
 
 
 def time_peer(peer: str, folder: Path, scratch: Path) -> Usage:
     script, log = Path(__file__).with_name("timed_peer.py"), scratch / "peer.log"
     usage = measure_command([sys.executable, str(script), peer, str(folder), str(scratch)], log)
-    if usage.status != 0:
-        raise SystemExit(f"{peer} failed with status {usage.status}; see {log}")
     return replace(usage, seconds=float((scratch / "seconds.txt").read_text()))
 
 
@@ -60,7 +54,7 @@ def medians(runs: dict[str, Run], results: Results) -> dict[str, Usage]:
     for name in runs:
         seconds = [each[name].seconds for each in rounds]
         memory = statistics.median(each[name].peak_private_mb for each in rounds)
-        usages[name] = Usage(0, statistics.median(seconds), memory)
+        usages[name] = Usage(statistics.median(seconds), memory)
         row = {"run": name, "seconds": usages[name].seconds, "least": min(seconds)}
         results.rows.append(row | {"most": max(seconds), "peak_private_mb": round(memory) or ""})
     return usages
@@ -124,12 +118,12 @@ def time_qat_step(folder: Path, wring: Wring, split: Recipe, **keys: object) -> 
         recipe["steps"] = [{"quantize": {}}, {"train": PYTORCHS_TRAINING | {"iterations": steps}}]
         return float(wring.run("qat", recipe).report["steps"][-1]["seconds"])
 
-    return Usage(0, (train(1 + QAT_STEPS) - train(1)) / QAT_STEPS, 0)
+    return Usage((train(1 + QAT_STEPS) - train(1)) / QAT_STEPS, 0)
 
 
 def qat(least: float, folder: Path, wring: Wring, results: Results) -> None:
     def time_pytorch(step: torch_qat.Step) -> Usage:
-        return Usage(0, torch_qat.seconds_a_step(step, QAT_STEPS), 0)
+        return Usage(torch_qat.seconds_a_step(step, QAT_STEPS), 0)
 
     split = write_batch(folder, wring)
     steps = torch_qat.pytorch_steps(folder.name, dict(np.load(split["path"])))

@@ -73,7 +73,7 @@ def run_benchmark(
             with redirect_stdout(sys.stderr):  # the peers print their progress
                 measure(folder, Wring(output, arguments.ranks), results)
         except WringError as error:
-            results.check("wring runs", str(error), "exit status 0", passed=False)
+            results.check("every command runs", str(error), "exit status 0", passed=False)
         tables = [markdown(rows) for rows in (results.rows, results.checks) if rows]
         print(f"## {folder.name}", *tables, "", sep="\n\n", end="", flush=True)
         (output / "results.json").write_text(json.dumps(vars(results), indent=2) + "\n")

@@ -6,8 +6,11 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from harness.wring import WringError
 
 SAMPLING_SECONDS = 0.02
 SAMPLES_A_LISTING = 16  # listing processes takes CPU time from the command
@@ -15,7 +18,6 @@ SAMPLES_A_LISTING = 16  # listing processes takes CPU time from the command
 
 @dataclass(frozen=True)
 class Usage:
-    status: int
     seconds: float
     peak_private_mb: float
 
@@ -28,16 +30,19 @@ def private_bytes(process: psutil.Process) -> int:
     return 0
 
 
-def measure_command(command: list[str], log: Path) -> Usage:
+def measure_command(command: list[Any], log: Path) -> Usage:
     """The memory is the sum of each process's own peak, over the command and its descendants."""
     peaks: dict[int, int] = {}
     with log.open("w") as file:
         start = time.perf_counter()
-        root = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
+        root = psutil.Popen([str(word) for word in command], stdout=file, stderr=subprocess.STDOUT)
         for sample in itertools.takewhile(lambda _: root.poll() is None, itertools.count()):
             if sample % SAMPLES_A_LISTING == 0:
                 family = [root, *root.children(recursive=True)]
             for process in family:
                 peaks[process.pid] = max(peaks.get(process.pid, 0), private_bytes(process))
             time.sleep(SAMPLING_SECONDS)
-        return Usage(root.returncode, time.perf_counter() - start, sum(peaks.values()) / 1e6)
+        seconds = time.perf_counter() - start
+    if root.returncode != 0:
+        raise WringError(f"exit status {root.returncode}; see {log}")
+    return Usage(seconds, sum(peaks.values()) / 1e6)
