@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -135,8 +136,11 @@ void maximum(const Patch& patch, float* result) {
   patch.for_each_pixel([=](int64_t, const float* pixel) {
 #pragma omp simd
     for (int64_t c = 0; c < channels; ++c) {
-      const float larger = pixel[c] > result[c] ? pixel[c] : result[c];
-      result[c] = std::isnan(pixel[c]) ? pixel[c] : larger;
+      // Masks, since GCC makes a branch of any choice here, and then does not vectorize.
+      const int32_t wins = -static_cast<int32_t>(pixel[c] > result[c]) |
+                           -static_cast<int32_t>(std::isnan(pixel[c]));
+      result[c] = std::bit_cast<float>((std::bit_cast<int32_t>(pixel[c]) & wins) |
+                                       (std::bit_cast<int32_t>(result[c]) & ~wins));
     }
   });
 }
