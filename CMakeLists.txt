@@ -80,8 +80,8 @@ foreach(layer compression coordinator)
 endforeach()
 
 # These configure Highway or Eigen by macros, which must not meet another file's.
-set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/linear_algebra.cpp PROPERTIES
-  SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/cpu/winograd_tiles.cpp
+  core/tensor/linear_algebra.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_compile_definitions(coordinator PRIVATE WRING_VERSION="${PROJECT_VERSION}")
 target_compile_definitions(worker PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

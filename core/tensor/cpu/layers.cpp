@@ -1,6 +1,7 @@
 #include "core/tensor/cpu/layers.h"
 
 #include "core/tensor/cpu/plan.h"
+#include "core/tensor/cpu/winograd.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "core/tensor/storage.h"
@@ -193,6 +194,10 @@ void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue, const Te
 
 void conv(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
           const Epilogue& epilogue, const Tensor& output) {
+  if (suits_winograd(weight, window, groups, output)) {
+    winograd_conv(input, weight, window, epilogue, output);
+    return;
+  }
   const Fusion fusion(epilogue);
   PlanKey key = conv_key("conv", input, weight, window, groups);
   fusion.add_to(key);

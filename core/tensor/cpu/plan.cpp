@@ -136,10 +136,11 @@ Plan::Plan(const Describe& describe) {
                         description_.weights_desc().get_dims(), description_.impl_info_str()));
 }
 
-Tensor Plan::pack(const Tensor& weight) const {
+Tensor Plan::pack(const Tensor& weight, Tensor (*transform)(const Tensor&)) const {
   const PlanKey view("packed", weight.offset(), weight.shape(), weight.strides());
   return *std::static_pointer_cast<Tensor>(weight.storage()->derived(view.bytes() + packing_, [&] {
-    return std::make_shared<Tensor>(reorder(weight, description_.weights_desc()));
+    return std::make_shared<Tensor>(
+        reorder(transform != nullptr ? transform(weight) : weight, description_.weights_desc()));
   }));
 }
 

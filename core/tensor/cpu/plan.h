@@ -50,8 +50,9 @@ class Plan {
 
   explicit Plan(const Describe& describe);
 
-  // `weight` in the layout that this plan wants; made once if it is frozen.
-  Tensor pack(const Tensor& weight) const;
+  // `weight` in the layout that this plan wants; made once if it is frozen. A `transform`
+  // is applied first, and must change the shape, which is what tells its result from the weight's.
+  Tensor pack(const Tensor& weight, Tensor (*transform)(const Tensor&) = nullptr) const;
 
   void run(const Arguments& arguments) const;
   // Adds the argument DNNL_ARG_DIFF_WEIGHTS, and unpacks it into the row-major `gradient`.

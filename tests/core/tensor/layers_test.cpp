@@ -210,6 +210,32 @@ TEST_P(Layers, ConvAndItsGradientAgreeWithLoops) {
   }
 }
 
+// On the CPU, frozen weights of these sizes take Winograd's algorithm, and others the direct one.
+TEST_P(Layers, FreezingAWideKernelChangesOnlyRounding) {
+  for (int trial = 0; trial < 16; ++trial) {
+    const Shape input = {random_.between(1, 3), 8 * random_.between(4, 6), random_.between(9, 30),
+                         random_.between(9, 30)};
+    const Window window{{1, 1}, {1, 1}, each_between(2, 0, 3), each_between(2, 0, 3)};
+    const Tensor x = any(input);
+    const Tensor weight = any({8 * random_.between(4, 6), input[1], 3, 3});
+    SCOPED_TRACE(to_string(input) + " by " + to_string(weight.shape()));
+    Epilogue epilogue;
+    if (trial % 2 == 1) epilogue.bias = any({weight.dim(0)});
+    if (trial / 2 % 2 == 1) epilogue.residual = any(conv(x, weight, window, 1).shape());
+    if (trial / 4 % 2 == 1) epilogue.activation = {MapOp::kLeakyRelu, {0.5}};
+    const Values exact = values_of(conv(x, weight, window, 1, epilogue));
+
+    weight.freeze();
+    set_cpu_threads(1 + trial / 8);
+    const Values rounded = values_of(conv(x, weight, window, 1, epilogue));
+    set_cpu_threads(1);
+    EXPECT_THAT(rounded, Pointwise(FloatNear(1e-5F * std::ranges::max(exact)), exact));
+    if (GetParam() == "cpu") {
+      EXPECT_NE(rounded, exact) << "the direct algorithm was used";
+    }
+  }
+}
+
 TEST_P(Layers, WindowsCountTheirPlaces) {
   const Window window{{2}, {2}, {1}, {0}};
   EXPECT_EQ(windowed_shape({1, 1, 9}, {3}, window), (Shape{1, 1, 3}));
