@@ -90,12 +90,13 @@ def test_a_read_that_never_returns_is_named(tmp_path, start_wring, write_recipe,
 
 def test_a_rank_that_never_starts_ends_the_job(tmp_path, start_wring, monkeypatch):
     program = tmp_path / "wring"
-    program.write_text(f'#!/bin/sh\n[ $PMIX_RANK = 0 ] || kill -STOP $$\nexec "{PROGRAM}" "$@"\n')
+    program.write_text(f'#!/bin/sh\n[ $PMIX_RANK = 0 ] || exec sleep 99\nexec "{PROGRAM}" "$@"\n')
     program.chmod(0o755)
     monkeypatch.setenv("WRING_PROGRAM", str(program))
-    monkeypatch.setenv("WRING_START_TIMEOUT", "1")
+    monkeypatch.setenv("WRING_START_TIMEOUT", str(LIMIT))
     assert errors_of(start_wring("--version", ranks=2), tmp_path) == [
-        f"rank 0 on {HOST} has waited for the other ranks to start for 1 s (WRING_START_TIMEOUT)"
+        f"rank 0 on {HOST} has waited for the other ranks to start for {LIMIT} s "
+        "(WRING_START_TIMEOUT)"
     ]
 
 
