@@ -111,6 +111,8 @@ def integer_products(nodes):
     nodes.add("ConvInteger", x, weight, zero, np.uint8(250), **window)
     operands = x, np.float32(0.1), zero, weight, scales, np.full(4, zero), np.float32(500), zero
     nodes.add("QLinearConv", *operands, nodes.integers(4, np.int16).astype(np.int32), **window)
+    x, weight = nodes.integers((1, 32, 9, 9), np.uint8), nodes.integers((32, 32, 3, 3), np.uint8)
+    nodes.add("ConvInteger", x, weight)  # of a size that, in floats, suits Winograd's algorithm
 
 
 def pools(nodes):

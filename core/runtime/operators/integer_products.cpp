@@ -62,8 +62,8 @@ class IntegerConv {
                     const Tensor& weight_zero) const {
     const Shape kernel = attributes_.kernel_of(weight);
     const Window window = attributes_.window_over(x.shape(), kernel);
+    // Not frozen, which would allow an algorithm that rounds.
     const Tensor filters = centred(weight, weight_zero, 0);
-    filters.freeze();
     return exact_product(
         channels_last(centred(x, x_zero, 1)), weight.dim(1) * element_count(kernel),
         [&](const Tensor& image) { return conv(image, filters, window, groups_); });
