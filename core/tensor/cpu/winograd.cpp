@@ -7,7 +7,6 @@
 #include "core/tensor/cpu/winograd_tiles.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
-#include "core/tensor/math.h"
 #include "core/tensor/storage.h"
 
 namespace wring::cpu {
@@ -27,19 +26,26 @@ std::array<std::array<double, 3>, kInputSide> kernel_transform() {
   return rows;
 }
 
-// [kPlaces, output channels, input channels]
+// [kPlaces, output channels, input channels]. All threads share the result, so it is not made by
+// a matrix product, whose rounding may depend on the thread count of whoever asked first.
 Tensor transform_weight(const Tensor& weight) {
-  std::vector<float> factors;
-  for (const auto& vertical : kernel_transform()) {
-    for (const auto& horizontal : kernel_transform()) {
-      for (const double y : vertical) {
-        for (const double x : horizontal) factors.push_back(static_cast<float>(y * x));
+  const auto points = kernel_transform();
+  const Tensor kernels = row_major(weight);
+  const std::span<const float> taps = kernels.values<float>();
+  Tensor places = Tensor::empty({weight.dim(0), weight.dim(1), kPlaces}, DType::kFloat32);
+  float* next = places.mutable_values<float>().data();
+  for (size_t first = 0; first < taps.size(); first += 9) {
+    for (const auto& y : points) {
+      const auto column = [&](size_t at) {
+        return y[0] * taps[at] + y[1] * taps[at + 3] + y[2] * taps[at + 6];
+      };
+      const std::array<double, 3> row = {column(first), column(first + 1), column(first + 2)};
+      for (const auto& x : points) {
+        *next++ = static_cast<float>(x[0] * row[0] + x[1] * row[1] + x[2] * row[2]);
       }
     }
   }
-  const Tensor places =
-      wring::matmul(reshape(weight, {-1, 9}), swap_axes(Tensor::of({kPlaces, 9}, factors), 0, 1));
-  return permute(reshape(places, {weight.dim(0), weight.dim(1), kPlaces}), {2, 0, 1});
+  return permute(places, {2, 0, 1});
 }
 
 int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
