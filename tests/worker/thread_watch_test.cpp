@@ -35,6 +35,9 @@ std::jthread keep_busy() {
 }
 
 TEST(ThreadWatch, AProcessThatDoesNothingIsStuckUnlessItMayWaitForAGpu) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer has a thread of its own, which never rests";
+#endif
   EXPECT_EQ(verdict(), "doing nothing");
   EXPECT_EQ(verdict(/*may_idle=*/true), "healthy");
 }
