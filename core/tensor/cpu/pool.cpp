@@ -137,8 +137,8 @@ void maximum(const Patch& patch, float* result) {
 #pragma omp simd
     for (int64_t c = 0; c < channels; ++c) {
       // Masks, since GCC makes a branch of any choice here, and then does not vectorize.
-      const int32_t wins = -static_cast<int32_t>(pixel[c] > result[c]) |
-                           -static_cast<int32_t>(std::isnan(pixel[c]));
+      const int32_t wins =
+          -static_cast<int32_t>(pixel[c] > result[c]) | -static_cast<int32_t>(std::isnan(pixel[c]));
       result[c] = std::bit_cast<float>((std::bit_cast<int32_t>(pixel[c]) & wins) |
                                        (std::bit_cast<int32_t>(result[c]) & ~wins));
     }
