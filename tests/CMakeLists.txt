@@ -3,6 +3,9 @@ find_package(GTest CONFIG REQUIRED)
 # Tests spend their time in the libraries, so they are built for a quick compile.
 add_compile_options(-O0)
 
+# clang-tidy looks for its settings from the folder of a batch's file, which is in the build.
+configure_file(.clang-tidy .clang-tidy COPYONLY)
+
 # The devices that tests run on. The emulated GPU does real arithmetic, so it is optimized.
 add_library(test_devices STATIC support/devices.cpp)
 target_link_libraries(test_devices PUBLIC core_tensor GTest::gtest)
