@@ -44,8 +44,7 @@ class Device {
   virtual void scatter(ScatterOp op, const Tensor& updates, const Tensor& indices, int64_t axis,
                        const Tensor& output) = 0;
 
-  // The rest take float32. Spatial tensors are channels-last. A residual has the shape and strides
-  // of `output`, and may be `output` itself.
+  // The rest take float32. Spatial tensors are channels-last. A residual is `output` itself.
   //
   // Operands have one rank, with batch axes of equal size or 1; either may be transposed.
   virtual void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,

@@ -74,9 +74,6 @@ class Fusion {
 
   void run(const Plan& plan, const Tensor& input, const Tensor& weight,
            const Tensor& output) const {
-    if (epilogue_.residual.defined() && epilogue_.residual.address() != output.address()) {
-      assign(output, epilogue_.residual);
-    }
     plan.run({{DNNL_ARG_SRC, input.address()},
               {DNNL_ARG_WEIGHTS, weight.address()},
               {DNNL_ARG_BIAS, address_or_null(epilogue_.bias)},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/arithmetic.h"
 #include "core/tensor/cpu/plan.h"
 #include "core/tensor/cpu/threads.h"
 #include "core/tensor/cpu/winograd_tiles.h"
@@ -47,8 +48,6 @@ Tensor transform_weight(const Tensor& weight) {
   }
   return permute(places, {2, 0, 1});
 }
-
-int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Tiles are numbered in row-major order, through the whole batch.
 class Tiling {
@@ -105,7 +104,7 @@ std::shared_ptr<const Plan> plan_products(int64_t tiles, int64_t inputs, int64_t
   return Plan::find(PlanKey("winograd", tiles, inputs, outputs), describe);
 }
 
-// A residual is in `output` already, if there is one.
+// All but the activation.
 void convolve(const Tensor& input, const Tensor& weight, const Shape& pads_before,
               const Epilogue& epilogue, const Tensor& output) {
   constexpr int64_t kMostTilesPerThread = 96;  // fewer stay in cache; more share a read of a weight
@@ -167,9 +166,6 @@ bool suits_winograd(const Tensor& weight, const Window& window, int64_t groups,
 
 void winograd_conv(const Tensor& input, const Tensor& weight, const Window& window,
                    const Epilogue& epilogue, const Tensor& output) {
-  if (epilogue.residual.defined() && epilogue.residual.address() != output.address()) {
-    assign(output, epilogue.residual);
-  }
   winograd::convolve(input, weight, window.pads_before, epilogue, output);
   if (epilogue.activation) {
     const Tensor values = reshape(permute(output, {0, 2, 3, 1}), {-1});
