@@ -52,7 +52,7 @@ target_link_libraries(paddle_proto PUBLIC protobuf::libprotobuf)
 set_target_properties(paddle_proto PROPERTIES UNITY_BUILD OFF)
 
 # Lowest first. A folder may include only the folders that it USES, and theirs.
-wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog)
+wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog PkgConfig::xxhash)
 wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
 wring_layer(core/graph USES core/tensor
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
@@ -67,8 +67,7 @@ wring_layer(search USES core/base)
 wring_layer(worker USES core/runtime core/data core/stats PRIVATE MPI::MPI_CXX Threads::Threads)
 wring_layer(compression USES distill prune quant search worker PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
 wring_layer(coordinator USES compression
-  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog
-  PkgConfig::xxhash)
+  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
 
 # These let the compiler vectorize selects, square roots and rounding; no result changes.
 set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES

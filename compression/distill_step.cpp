@@ -265,8 +265,10 @@ class DistillStep : public Step {
   StepPlan plan(Model& model, const Target& /*target*/) const override {
     const TrainingProblem student = student_problem(model, 0);
     StepPlan plan = plan_training(student, settings_);
-    plan.reads_original = !std::ranges::all_of(
-        teachers_, [](const Teacher& teacher) { return teacher.model.has_value(); });
+    plan.learns_anew = label_weight_ > 0 || std::ranges::any_of(teachers_, [](const Teacher& each) {
+                         return each.model.has_value();
+                       });
+    if (label_weight_ == 0) plan.label_metrics.clear();
     plan.needs_labels = false;
     for (const Teacher& teacher : teachers_) {
       for (const auto& [input, feed] : teacher.inputs) {

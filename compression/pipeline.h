@@ -22,7 +22,8 @@ struct StepRecord {
   std::string name;
   double seconds = 0;
   StepOutcome outcome;
-  bool is_reused = false;  // from an earlier run's checkpoint
+  bool is_reused = false;             // from an earlier run's checkpoint
+  std::vector<std::string> warnings;  // that it logged
 };
 
 // Checks every step against the model that it will meet, with no data, and leaves `model` with the

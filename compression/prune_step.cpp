@@ -15,6 +15,8 @@
 namespace wring {
 namespace {
 
+constexpr const char* kSensitivityFile = "sensitivity.json";
+
 constexpr int64_t kAssumedSize = 64;  // of a dynamic axis, where no data gives it one
 
 // The settings that depend on whether there is data.
@@ -108,6 +110,7 @@ class Pruning {
     StepPlan plan{.summary = describe_plan(method, counts),
                   .calibration_passes = repairs + (method.criterion == Criterion::kTaylor ? 1 : 0),
                   .scores = analysis_ && analysis_->trial_count() > 0};
+    if (analysis_) plan.files = {kSensitivityFile};
     if (settings_.criterion != Criterion::kTaylor && !settings_.repair.value_or(false)) {
       plan.summary_without_data = describe_plan(
           choose_method(settings_, false, choose_criterion(settings_, false)), counts);
@@ -148,7 +151,7 @@ class Pruning {
     StepOutcome outcome = describe_result(method, counts);
     if (sensitivity) {
       outcome.tables.push_back(to_table(*sensitivity, groups_));
-      outcome.files["sensitivity.json"] = to_json(*sensitivity);
+      outcome.files[kSensitivityFile] = to_json(*sensitivity);
     }
     if (method.repairs) {
       RepairOptions options = settings_.repair_options;

@@ -82,7 +82,7 @@ class QuantizeStep : public Step {
 
   StepPlan plan(Model& model, const Target& target) const override {
     StepPlan plan = plan_quantization(model, options_, target, where_);
-    plan.has_budget = analysis_.budget.has_value();
+    plan.settles = plan.has_budget = analysis_.budget.has_value();
     plan.scores = plan.has_budget || analysis_.sensitivity_samples;
     if (analysis_.budget) {
       plan.summary += fmt::format("; then as many more passes as it takes to meet max_drop {}",

@@ -19,6 +19,8 @@
 namespace wring {
 namespace {
 
+constexpr const char* kStepsFile = "steps.yaml";
+
 // The candidates and the winner are made from the very text that the user is given.
 void read_plain_steps(const std::string& text,
                       const std::function<void(const std::string& kind, const Settings&)>& read) {
@@ -152,7 +154,9 @@ class SearchStep : public Step {
                                          "each with passes of its own on one rank",
                                          start.size(), controller(), settings_.search.trials,
                                          settings_.search.round),
-                  .scores = true};
+                  .scores = true,
+                  .files = {kStepsFile},
+                  .settles = true};
     for (const NamedStep& plain : make_plain_steps(choices.plain_steps(start), target)) {
       StepPlan own;
       in_context(settings_.where, [&] { own = plain.step->plan(model, target); });
@@ -177,7 +181,7 @@ class SearchStep : public Step {
     const std::string steps = choices.plain_steps(winner);
     StepOutcome outcome{.summary = summarize(history, choices),
                         .tables = tabulate(history, choices),
-                        .files = {{"steps.yaml", steps}},
+                        .files = {{kStepsFile, steps}},
                         .settled = {{"", steps}}};
     for (const NamedStep& plain : make_plain_steps(steps, context.target)) {
       StepOutcome own = plain.step->run(model, context);

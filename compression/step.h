@@ -51,12 +51,16 @@ struct StepPlan {
   std::vector<LayerOutcome> layers;  // as far as they can be known without data
   bool trains = false;               // it needs the `train` split, and reads `tune` if there is one
   std::vector<std::string> label_arrays;  // that it reads from `train`, beside "labels"
-  bool reads_original = false;
+  // Its result is not meant to be like the original, but like labels or another model.
+  bool learns_anew = false;
+  std::vector<MetricOptions> label_metrics;  // that may fit the labels it learns from, best first
   bool needs_labels = true;  // to train; if not, `calibration` can stand in for `train`
   bool scores = false;       // it compares candidates, on `tune` or else on `calibration`
   bool has_budget = false;   // in the unit of the recipe's metric, which those must then give
   // Not empty if the step can do without `calibration`, and then makes no pass.
   std::string summary_without_data;
+  std::vector<std::string> files;  // the names in StepOutcome::files that it may give
+  bool settles = false;            // it gives StepOutcome::settled
 };
 
 struct StepContext {
@@ -67,7 +71,7 @@ struct StepContext {
   const TrainingData* train = nullptr;  // not null if the step's plan trains
   const Dataset* tune = nullptr;        // null if the recipe has none
   std::vector<MetricOptions> metrics;   // the recipe's that can be computed on `tune`, in order
-  const Model* original = nullptr;      // before any step; not null if the step's plan reads it
+  const Model* original = nullptr;      // before any step
   const Dataset* scoring = nullptr;     // not null if the step's plan scores; see scoring.h
   // The recipe's first metric that `scoring` can give, or else one that needs no labels.
   MetricOptions scoring_metric;
@@ -91,6 +95,9 @@ class Step {
 };
 
 std::vector<std::string> step_kinds();
+
+// What to try when a step of that kind has lost too much.
+std::string remedy_for(const std::string& kind);
 
 // Reads the step's own keys, `name` aside, from `settings`. `kind` is one of step_kinds().
 std::unique_ptr<Step> make_step(const std::string& kind, const Settings& settings,

@@ -71,7 +71,9 @@ class SubnetStep : public Step {
                               join(missing, 8)));
     }
     StepOutcome outcome = narrow(model);
-    return {.summary = outcome.summary, .layers = std::move(outcome.layers)};
+    return {.summary = outcome.summary,
+            .layers = std::move(outcome.layers),
+            .learns_anew = supernet_.has_value()};
   }
 
   StepOutcome run(Model& model, const StepContext& /*context*/) const override {

@@ -136,6 +136,21 @@ const MetricOptions* choose_metric(const std::vector<MetricOptions>& metrics) {
   return metrics.empty() ? nullptr : &metrics.front();
 }
 
+std::vector<MetricOptions> metrics_for(const LabelLossOptions& loss, const Model& model) {
+  std::vector<std::string> names{"top1", "perplexity"};
+  if (loss.next_token.value_or(std::ranges::count(model.graph.inputs, loss.labels) > 0)) {
+    names = {"perplexity"};
+  }
+  if (loss.kind == LossKind::kMse) names = {"rmse"};
+  if (loss.kind == LossKind::kL1) names = {"mae"};
+  std::vector<MetricOptions> metrics;
+  metrics.reserve(names.size());
+  for (const std::string& name : names) {
+    metrics.push_back({name, loss.output, loss.labels, loss.ignore_label});
+  }
+  return metrics;
+}
+
 std::optional<Judge> make_judge(const TrainingProblem& problem, const StepContext& context,
                                 const Strip& strip) {
   if (context.tune == nullptr) return std::nullopt;
@@ -213,7 +228,9 @@ StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& s
           loop.iterations ? fmt::format("iterations: {}", *loop.iterations)
                           : fmt::format("epochs: {:g}", loop.epochs),
           describe_batch_norms(problem)),
-      .trains = true};
+      .trains = true,
+      .learns_anew = true,
+      .label_metrics = metrics_for(settings.loss, problem.model)};
   const std::string& labels = settings.loss.labels;
   if (labels != LabelLossOptions().labels &&
       std::ranges::count(problem.model.graph.inputs, labels) == 0) {

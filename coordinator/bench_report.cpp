@@ -1,10 +1,11 @@
 #include "coordinator/bench_report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "coordinator/charts.h"
 #include "coordinator/output_folder.h"
@@ -51,6 +52,7 @@ void add_accuracy(CaseRow& row, const std::vector<MetricResult>& metrics) {
   if (result.interval) {
     row.update({{"drop_low", result.interval->front()}, {"drop_high", result.interval->back()}});
   }
+  if (result.passed) row["gate"] = describe_gate(result.entry);
   if (result.allowed_drop) row["max_drop"] = *result.allowed_drop;
   if (result.allowed_drop && result.interval) row["conclusive"] = !result.gate_is_in_interval;
   for (const MetricResult& each : metrics) {
@@ -68,7 +70,7 @@ std::string verdict_of(const CaseRow& row) {
   if (status_of(row) == ExitStatus::kBadInput) return "BAD INPUT";
   if (status_of(row) == ExitStatus::kFailed) return "FAILED";
   if (status_of(row) == ExitStatus::kGateMissed) return "MISSED";
-  return row.at("max_drop").is_null() ? "done" : "passed";
+  return row.at("gate").is_null() ? "done" : "passed";
 }
 
 std::string headline(const CaseRow& rows) {
@@ -220,6 +222,17 @@ Markup trade_charts(const CaseRow& rows) {
   return charts.empty() ? all : styled("div", "charts", all);
 }
 
+std::vector<std::string> warnings_of(const CaseRow& rows) {
+  std::vector<std::string> warnings;
+  for (const CaseRow& row : rows) {
+    std::istringstream lines(text(row, "warnings"));
+    for (std::string line; std::getline(lines, line);) {
+      warnings.push_back(text(row, "case") + ": " + line);
+    }
+  }
+  return warnings;
+}
+
 std::string bench_html(const std::string& matrix, const CaseRow& rows) {
   constexpr size_t kFaultsShown = 10;
   const Table cells = case_table(rows);
@@ -245,6 +258,7 @@ std::string bench_html(const std::string& matrix, const CaseRow& rows) {
                    styled("header", faults.rows.empty() ? "good" : "bad",
                           element("h1", headline(rows)) + styled("p", "note", matrix)) +
                        (faults.rows.empty() ? Markup() : faults.shortened(kFaultsShown)) +
+                       warning_list(warnings_of(rows)) +
                        section("Cases", notes, styled("div", "dense", table.whole())) +
                        section("Accuracy against size", {}, trade_charts(rows)));
 }
@@ -279,7 +293,7 @@ CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& mess
                           "folder"}) {
     row[key] = nullptr;
   }
-  row.update({{"seconds", 0}, {"reused", false}});
+  row.update({{"seconds", 0}, {"reused", false}, {"gate", nullptr}, {"warnings", ""}});
   return row;
 }
 
@@ -295,8 +309,9 @@ CaseRow finished_row(const Case& entry, const Report& report, const CaseExtras& 
               {"compressed_macs", report.multiply_adds.compressed},
               {"calibration_passes", extras.calibration_passes},
               {"calibration_seconds", extras.calibration_seconds},
-              {"folder", entry.folder},
-              {"seconds", report.timings.total}});
+              {"folder", exit_status(report) == ExitStatus::kFailed ? Json() : Json(entry.folder)},
+              {"seconds", report.timings.total},
+              {"warnings", fmt::to_string(fmt::join(report.warnings, "\n"))}});
   add_speed(row, "baseline", extras.baseline_speed);
   add_speed(row, "compressed", extras.compressed_speed);
   if (const std::optional<KernelSpeed>& speed = extras.compressed_speed) {
@@ -325,17 +340,24 @@ std::string bench_summary(const CaseRow& rows) {
   return summary + headline(rows) + "\n";
 }
 
-std::map<std::string, std::string> bench_files(const std::string& matrix, const CaseRow& rows) {
+std::vector<std::string> bench_file_names() {
+  return {kJunitFile, kCsvFile, kReportPage, kReportFile};
+}
+
+void stage_bench_files(const OutputFolder& folder, const std::string& matrix, const CaseRow& rows) {
+  folder.stage(kCsvFile, bench_csv(rows));
+  folder.stage(kJunitFile, bench_junit(matrix, rows));
+  folder.stage(kReportPage, bench_html(matrix, rows));
+  const FileDigests files = folder.staged_files();
   const Json report{{"format", kBenchFormat},
                     {"version", WRING_VERSION},
                     {"matrix", matrix},
-                    {"files", {kJunitFile, kCsvFile, kReportPage, kReportFile}},
+                    {"files", listed_names(files)},
+                    {"digests", files},
                     {"exit_status", worst_status(rows)},
+                    {"warnings", warnings_of(rows)},
                     {"cases", rows}};
-  return {{kReportFile, report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"},
-          {kCsvFile, bench_csv(rows)},
-          {kJunitFile, bench_junit(matrix, rows)},
-          {kReportPage, bench_html(matrix, rows)}};
+  folder.stage(kReportFile, report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
 }
 
 }  // namespace wring

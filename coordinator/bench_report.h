@@ -5,6 +5,7 @@
 
 #include "coordinator/kernel_speed.h"
 #include "coordinator/matrix.h"
+#include "coordinator/output_folder.h"
 #include "coordinator/report.h"
 
 // The account of a matrix. A case's row is a flat JSON object, and every row has the same keys.
@@ -28,7 +29,8 @@ CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& mess
 // The worst of them: bad input, then a failure, then a missed gate.
 ExitStatus worst_status(const CaseRow& rows);
 std::string bench_summary(const CaseRow& rows);
-// The content of each file for the output folder, by name. One is report.json.
-std::map<std::string, std::string> bench_files(const std::string& matrix, const CaseRow& rows);
+// The names of the files for the output folder, and their writing.
+std::vector<std::string> bench_file_names();
+void stage_bench_files(const OutputFolder& folder, const std::string& matrix, const CaseRow& rows);
 
 }  // namespace wring

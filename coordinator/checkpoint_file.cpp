@@ -1,11 +1,10 @@
 #include "coordinator/checkpoint_file.h"
 
-#include <xxhash.h>
-
 #include <cstring>
 #include <fstream>
 
 #include "coordinator/output_folder.h"
+#include "core/base/digest.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
@@ -16,10 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "wringckp";
-constexpr uint32_t kFormat = 1;
+constexpr uint32_t kFormat = 2;
 constexpr size_t kHeaderBytes = kMagic.size() + sizeof kFormat;
-
-uint64_t checksum_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
 
 uint64_t write_whole(const fs::path& path, const std::function<void(Encoder&)>& write_content) {
   std::ofstream file;
@@ -30,7 +27,7 @@ uint64_t write_whole(const fs::path& path, const std::function<void(Encoder&)>& 
   encoder(kFormat);
   write_content(encoder);
   file.flush();
-  const uint64_t checksum = checksum_of(MappedFile(path).bytes());
+  const uint64_t checksum = digest_of(MappedFile(path).bytes());
   encoder(checksum);
   file.close();
   sync_to_disk(path);
@@ -66,16 +63,22 @@ std::optional<CheckpointContent> read_checkpoint(const fs::path& path) {
     decode(bytes.substr(bytes.size() - sizeof checksum), checksum);
     bytes.remove_suffix(sizeof checksum);
   }
-  if (!bytes.starts_with(kMagic) || checksum != checksum_of(bytes)) {
+  if (!bytes.starts_with(kMagic) || checksum != digest_of(bytes)) {
     log_warning(path.string() + ": this checkpoint is damaged, so its work is done again");
     return std::nullopt;
   }
-  if (const auto format = decoded<uint32_t>(bytes.substr(kMagic.size())); format != kFormat) {
+  const auto format = decoded<uint32_t>(bytes.substr(kMagic.size()));
+  if (format > kFormat) {
     throw InputError(
-        "{}: this wring reads checkpoints of format {}, not {}; upgrade wring, or add --fresh",
+        "{}: this wring reads checkpoints up to format {}, not {}; upgrade wring, or add --fresh",
         path.string(), kFormat, format);
   }
-  return CheckpointContent{std::string(bytes.substr(kHeaderBytes)), checksum};
+  return CheckpointContent{std::string(bytes.substr(kHeaderBytes)), checksum, format};
+}
+
+bool looks_like_checkpoint(const fs::path& path) {
+  if (!fs::is_regular_file(path)) return false;
+  return kMagic.starts_with(MappedFile(path).bytes().substr(0, kMagic.size()));
 }
 
 }  // namespace wring

@@ -23,10 +23,14 @@ uint64_t write_checkpoint(const std::filesystem::path& path,
 struct CheckpointContent {
   std::string bytes;
   uint64_t checksum = 0;
+  uint32_t format = 0;
 };
 
 // Absent if there is no such file, or, with a warning, if it is damaged. Throws InputError for a
 // later format.
 std::optional<CheckpointContent> read_checkpoint(const std::filesystem::path& path);
+
+// Whether the file begins as a checkpoint does, or is empty.
+bool looks_like_checkpoint(const std::filesystem::path& path);
 
 }  // namespace wring

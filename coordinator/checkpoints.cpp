@@ -22,17 +22,6 @@ void serialize(Archive& archive, ModelCost& cost) {
   archive(weight_bytes, multiply_adds);
 }
 
-// What both kinds of file begin with.
-struct Checkpoints::Header {
-  std::vector<Dependencies> stages;  // up to the file's own
-  std::string log;
-
-  template <typename Archive>
-  void serialize(Archive& archive) {
-    archive(stages, log);
-  }
-};
-
 namespace {
 
 namespace fs = std::filesystem;
@@ -52,13 +41,60 @@ void warn_on_failure(const std::function<void()>& write) {
   }
 }
 
+fs::path path_of(const fs::path& folder, const std::string& kind, int64_t number) {
+  return folder / fmt::format("{}-{}.checkpoint", kind, number);
+}
+
+// The numbers in the names of the files of one kind, from the greatest down.
+std::vector<int64_t> numbers_of(const fs::path& folder, const std::string& kind) {
+  std::vector<int64_t> numbers;
+  std::error_code absent;
+  for (const fs::path& path : fs::directory_iterator(folder, absent)) {
+    const std::string name = path.filename();
+    int64_t number = 0;
+    std::from_chars(&name[name.find('-') + 1], name.data() + name.size(), number);
+    if (path == path_of(folder, kind, number)) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, std::greater());
+  return numbers;
+}
+
+void remove_kind(const fs::path& folder, const std::string& kind, size_t spared = 0) {
+  const std::vector<int64_t> numbers = numbers_of(folder, kind);
+  std::error_code ignored;
+  for (size_t at = spared; at < numbers.size(); ++at) {
+    const fs::path path = path_of(folder, kind, numbers[at]);
+    if (looks_like_checkpoint(path)) fs::remove(path, ignored);
+  }
+}
+
 }  // namespace
+
+void require_only_own_checkpoints(const fs::path& output) {
+  const fs::path folder = output / kCheckpointFolder;
+  Paths paths{folder / kUnfinishedCheckpoint};
+  for (const char* kind : {kStep, kProgress}) {
+    for (const int64_t number : numbers_of(folder, kind))
+      paths.push_back(path_of(folder, kind, number));
+  }
+  for (const fs::path& path : paths) {
+    if (std::error_code absent; !fs::exists(path, absent) || looks_like_checkpoint(path)) continue;
+    throw InputError(
+        "{}: wring did not write this file, and a checkpoint would overwrite it; move it, or "
+        "choose another folder with `output:` or --output",
+        path.string());
+  }
+}
+
+void discard_checkpoints(const fs::path& output) {
+  for (const char* kind : {kStep, kProgress}) remove_kind(output / kCheckpointFolder, kind);
+}
 
 Checkpoints::Checkpoints(Job& job)
     : job_(job), folder_(job.recipe.output / kCheckpointFolder), original_(job.model) {
   let_interrupts_end_programs(job.recipe.checkpoint.is_enabled);
   if (job.is_fresh) tidy(/*keeps_steps=*/false);
-  if (is_writer()) stages_ = job.dependencies();
+  if (job.recipe.checkpoint.is_enabled) stages_ = job.dependencies();
 }
 
 Checkpoints::~Checkpoints() { job_.worker.journal().restart(nullptr); }
@@ -67,44 +103,37 @@ bool Checkpoints::is_writer() const {
   return job_.recipe.checkpoint.is_enabled && job_.team.is_coordinator();
 }
 
-fs::path Checkpoints::path_of(const std::string& kind, int64_t number) const {
-  return folder_ / fmt::format("{}-{}.checkpoint", kind, number);
-}
-
-std::vector<int64_t> Checkpoints::numbers_of(const std::string& kind) const {
-  std::vector<int64_t> numbers;
-  std::error_code absent;
-  for (const fs::path& path : fs::directory_iterator(folder_, absent)) {
-    const std::string name = path.filename();
-    int64_t number = 0;
-    std::from_chars(&name[name.find('-') + 1], name.data() + name.size(), number);
-    if (path == path_of(kind, number)) numbers.push_back(number);
-  }
-  std::ranges::sort(numbers, std::greater());
-  return numbers;
-}
-
-void Checkpoints::remove_all(const std::string& kind, size_t spared) const {
-  const std::vector<int64_t> numbers = numbers_of(kind);
-  std::error_code ignored;
-  for (size_t at = spared; at < numbers.size(); ++at)
-    fs::remove(path_of(kind, numbers[at]), ignored);
-}
-
 void Checkpoints::tidy(bool keeps_steps) const {
   if (!job_.team.is_coordinator()) return;
-  remove_all(kProgress);
-  if (!keeps_steps) remove_all(kStep);
+  remove_kind(folder_, kProgress);
+  if (!keeps_steps) remove_kind(folder_, kStep);
   std::error_code ignored;
   fs::remove(folder_ / kUnfinishedCheckpoint, ignored);
   rmdir(folder_.c_str());  // if it is empty
 }
 
-Checkpoints::Header Checkpoints::header(size_t stages) const {
-  return {{stages_.begin(), stages_.begin() + static_cast<ptrdiff_t>(stages)}, log_transcript()};
+// Work on an input that has since changed must not pass for work on its first content.
+void Checkpoints::require_unchanged_inputs() {
+  job_.inputs.require_unchanged();
+  job_.team.barrier();
 }
 
-bool Checkpoints::fits(const Header& found, size_t stages) {
+CheckpointHeader Checkpoints::header(size_t stages) const {
+  return {{stages_.begin(), stages_.begin() + static_cast<ptrdiff_t>(stages)},
+          log_transcript(),
+          "",
+          warnings_};
+}
+
+std::optional<CheckpointContent> Checkpoints::read(const fs::path& path) const {
+  std::optional<CheckpointContent> file = read_checkpoint(path);
+  if (file) migrate(*file, job_, stages_);
+  return file;
+}
+
+void Checkpoints::adopt(const CheckpointHeader& found) { set_earlier_log(found.log); }
+
+bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
   const auto [old, now] = std::ranges::mismatch(found.stages, stages_);
   if (old == found.stages.end()) return found.stages.size() == stages;
   if (stages_.end() - now > 1) {
@@ -117,11 +146,11 @@ bool Checkpoints::fits(const Header& found, size_t stages) {
 
 std::string Checkpoints::find_steps() {
   for (int64_t steps = std::ssize(job_.recipe.steps); steps > 0; --steps) {
-    std::optional<CheckpointContent> file = read_checkpoint(path_of(kStep, steps));
+    std::optional<CheckpointContent> file = read(path_of(folder_, kStep, steps));
     if (!file) continue;
-    const auto found = decoded<Header>(file->bytes);
+    const auto found = decoded<CheckpointHeader>(file->bytes);
     if (!fits(found, steps)) continue;
-    set_earlier_log(found.log);
+    adopt(found);
     basis_ = file->checksum;
     return std::move(file->bytes);
   }
@@ -131,16 +160,20 @@ std::string Checkpoints::find_steps() {
 std::optional<Model> Checkpoints::resume(Report& report) {
   const std::string bytes = job_.team.broadcast(is_writer() ? find_steps() : "");
   if (bytes.empty()) return std::nullopt;
-  Header found;
+  CheckpointHeader found;
   StepResults results;
   Model model;
   decode(bytes, found, results, report.costs, model);
   original_.put_back(model);
+  warnings_ = std::move(found.warnings);
+  warnings_.resize(results.size());
   for (auto& [outcome, seconds] : results) {
     const NamedStep& step = job_.recipe.steps[report.steps.size()];
-    report.steps.push_back({step.kind, step.name, seconds, std::move(outcome), /*is_reused=*/true});
+    report.steps.push_back({step.kind, step.name, seconds, std::move(outcome), /*is_reused=*/true,
+                            warnings_[report.steps.size()]});
     log_info(fmt::format("step {}, {}: an earlier run finished it; --fresh would start again",
                          report.steps.size(), step.name));
+    for (const std::string& warning : report.steps.back().warnings) log_warning(warning);
   }
   return model;
 }
@@ -148,13 +181,13 @@ std::optional<Model> Checkpoints::resume(Report& report) {
 // Training rounds differently at another rank count, so equal dependencies do not show that the
 // stage started from the same model. The checksum does.
 std::string Checkpoints::find_progress(size_t stage) {
-  for (const int64_t number : numbers_of(kProgress)) {
-    const fs::path path = path_of(kProgress, number);
-    std::optional<CheckpointContent> file = read_checkpoint(path);
+  for (const int64_t number : numbers_of(folder_, kProgress)) {
+    const fs::path path = path_of(folder_, kProgress, number);
+    std::optional<CheckpointContent> file = read(path);
     if (!file) continue;
-    const auto [found, basis] = decoded<std::pair<Header, uint64_t>>(file->bytes);
+    const auto [found, basis] = decoded<std::pair<CheckpointHeader, uint64_t>>(file->bytes);
     if (!fits(found, stage + 1) || basis != basis_) continue;
-    set_earlier_log(found.log);
+    adopt(found);
     log_info("resuming from " + path.string());
     return std::move(file->bytes);
   }
@@ -172,7 +205,7 @@ void Checkpoints::run_stage(const Report& report, const std::function<void()>& w
   std::vector<JournalEntry> earlier;
   if (std::exchange(is_first_stage_, false)) {
     const std::string bytes = job_.team.broadcast(is_writer() ? find_progress(stage_) : "");
-    std::pair<Header, uint64_t> beginning;
+    std::pair<CheckpointHeader, uint64_t> beginning;
     if (!bytes.empty()) decode(bytes, beginning, earlier);
   } else {
     stop_if_interrupted();
@@ -192,12 +225,14 @@ void Checkpoints::stop_if_interrupted() {
 }
 
 void Checkpoints::save_step(const Model& model, const Report& report) {
+  if (job_.recipe.checkpoint.is_enabled) require_unchanged_inputs();
   if (!is_writer()) return;
+  warnings_.push_back(report.steps.back().warnings);
   StepResults results;
   for (const StepRecord& step : report.steps) results.emplace_back(step.outcome, step.seconds);
   unwritten_step_ = [this, results = std::move(results), costs = report.costs,
                      stored = original_.left_out_of(model)] {
-    return write_checkpoint(path_of(kStep, std::ssize(results)), [&](Encoder& encoder) {
+    return write_checkpoint(path_of(folder_, kStep, std::ssize(results)), [&](Encoder& encoder) {
       encoder(header(results.size()), results, costs, stored);
     });
   };
@@ -212,10 +247,10 @@ void Checkpoints::write_step() {
 
 void Checkpoints::write_progress(const std::vector<JournalEntry>& entries) {
   write_step();
-  const std::vector<int64_t> numbers = numbers_of(kProgress);
-  const fs::path path = path_of(kProgress, numbers.empty() ? 1 : numbers.front() + 1);
+  const std::vector<int64_t> numbers = numbers_of(folder_, kProgress);
+  const fs::path path = path_of(folder_, kProgress, numbers.empty() ? 1 : numbers.front() + 1);
   write_checkpoint(path, [&](Encoder& encoder) { encoder(header(stage_ + 1), basis_, entries); });
-  remove_all(kProgress, job_.recipe.checkpoint.keep);
+  remove_kind(folder_, kProgress, job_.recipe.checkpoint.keep);
 }
 
 CheckpointNeed Checkpoints::need() const {
@@ -227,6 +262,7 @@ CheckpointNeed Checkpoints::need() const {
 
 void Checkpoints::save(CheckpointNeed need,
                        const std::function<std::vector<JournalEntry>()>& entries) {
+  require_unchanged_inputs();
   if (need == CheckpointNeed::kInterrupted) {
     if (is_writer()) write_progress(entries());
     stop();

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "coordinator/dependencies.h"
+#include "coordinator/checkpoint_migration.h"
 #include "coordinator/report.h"
 #include "core/base/stopwatch.h"
 #include "core/graph/encoding.h"
@@ -39,18 +39,15 @@ class Checkpoints final : public CheckpointStore {
             const std::function<std::vector<JournalEntry>()>& entries) override;
 
  private:
-  struct Header;
-
   bool is_writer() const;
-  // The numbers in the names of the files of one kind, from the greatest down.
-  std::vector<int64_t> numbers_of(const std::string& kind) const;
-  std::filesystem::path path_of(const std::string& kind, int64_t number) const;
-  void remove_all(const std::string& kind, size_t spared = 0) const;
+  void require_unchanged_inputs();
 
-  Header header(size_t stages) const;
+  CheckpointHeader header(size_t stages) const;
+  std::optional<CheckpointContent> read(const std::filesystem::path& path) const;
+  void adopt(const CheckpointHeader& found);
   std::string find_steps();
   std::string find_progress(size_t stage);
-  bool fits(const Header& found, size_t stages);
+  bool fits(const CheckpointHeader& found, size_t stages);
   void write_step();
   void write_progress(const std::vector<JournalEntry>& entries);
   void stop_if_interrupted();
@@ -65,11 +62,16 @@ class Checkpoints final : public CheckpointStore {
   // These are of rank 0.
   std::vector<Dependencies> stages_;
   std::string change_;  // why the first step that runs could not be reused, if it had run before
+  std::vector<std::vector<std::string>> warnings_;  // of the finished steps
   size_t stage_ = 0;
   uint64_t basis_ = 0;  // the checksum of the file of the step before the stage
   // That step, while it could not be written.
   std::function<uint64_t()> unwritten_step_;
   std::future<void> writing_;  // of that step; last, so that it ends first
 };
+
+// Throws InputError if a file that is no checkpoint has the name of one, in that output folder.
+void require_only_own_checkpoints(const std::filesystem::path& output);
+void discard_checkpoints(const std::filesystem::path& output);
 
 }  // namespace wring

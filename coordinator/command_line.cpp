@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "coordinator/commands.h"
+#include "coordinator/inputs.h"
 #include "coordinator/interrupt.h"
 #include "coordinator/logging.h"
 #include "coordinator/recipe.h"
@@ -150,6 +151,7 @@ ExitStatus run_command_line(int argc, const char* const* argv) {
   std::unique_ptr<Team> team;
   try {
     team = Team::join();
+    explain_lost_mappings();
     start_logging(team->is_coordinator());
     ExitStatus status = ExitStatus::kDone;
     team->guard([&] {

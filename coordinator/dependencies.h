@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/inputs.h"
+
 namespace wring {
 
 struct Job;
@@ -12,7 +14,15 @@ struct Job;
 // messages: "the model", "data.train". No value holds a path, so files may move.
 using Dependencies = std::map<std::string, std::string>;
 
-// Of each step, and then of the evaluation. It reads the input files, so call it on one rank.
+// How files are known: a few that a recipe names, and the many of a data set.
+struct FileDigester {
+  std::function<std::string(const Paths&)> of_named;
+  std::function<std::string(const ForEachFile&)> of_samples;
+};
+
+// Of each step, and then of the evaluation.
+std::vector<Dependencies> find_dependencies(const Job& job, const FileDigester& digester);
+// A collective, in which the ranks share the reading.
 std::vector<Dependencies> find_dependencies(const Job& job);
 
 // Names what differs, as in "data.train, the model"; empty if nothing does.

@@ -5,42 +5,13 @@
 #include <algorithm>
 #include <cmath>
 
+#include "coordinator/default_gate.h"
+#include "coordinator/output_kind.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 
 namespace wring {
 namespace {
-
-bool is_image(const std::pair<const std::string, Tensor>& input) {
-  return input.second.rank() == 4;
-}
-
-bool suppresses_boxes(const Model& model) {
-  bool found = false;
-  for_each_node(model.graph, [&](const Node& node) { found |= node.op == "NonMaxSuppression"; });
-  return found;
-}
-
-// The number of classes that the first output may score for each sample, or 0. A detector's rows
-// do not, nor does a signal whose length varies or is its input's.
-int64_t count_classes(const Model& model, const Trial& trial) {
-  const Tensor& output = trial.outputs.front();
-  if (!is_floating(output.dtype()) || output.rank() == 0 || suppresses_boxes(model)) return 0;
-  // A model made for one sample may have dropped the batch axis.
-  const int64_t first = output.rank() == 1 && trial.rows == 1 ? 0 : 1;
-  if (first == 1 && output.dim(0) != trial.rows) return 0;
-
-  const int64_t classes = output.size() / trial.rows;
-  const auto axis = std::find(output.shape().begin() + first, output.shape().end(), classes);
-  if (classes < 2 || axis == output.shape().end()) return 0;
-  const std::optional<Shape> declared = known_shape(model, model.graph.outputs.front());
-  const bool varies = declared && std::ssize(*declared) == output.rank() &&
-                      declared->at(axis - output.shape().begin()) < 0;
-  const bool mirrors_input = std::ranges::any_of(trial.inputs, [&](const auto& input) {
-    return is_floating(input.second.dtype()) && input.second.shape() == output.shape();
-  });
-  return varies || mirrors_input ? 0 : classes;
-}
 
 // Whether the first batch's labels give each sample one class, as a number or as a one-hot row.
 bool labels_are_classes(const Dataset& data, int64_t classes) {
@@ -59,41 +30,53 @@ bool is_accuracy(const std::vector<MetricEntry>& named) {
   return !named.empty() && named.front().options.name.starts_with("top");
 }
 
-// Regressed values and embeddings have the shape of class scores, so agreement comes before sqnr
-// only where an image suggests a classifier.
+// The first heads the report. A projection may be taken for a classifier's head, so that gets a
+// cosine too.
 std::vector<std::string> label_free_metrics(const Model& model, const Trial& trial) {
-  const int64_t classes = count_classes(model, trial);
-  const Tensor& output = trial.outputs.front();
-  if (!is_floating(output.dtype())) return {"agreement", "sqnr"};
-  if (classes > 0 && std::ranges::any_of(trial.inputs, is_image)) return {"agreement", "sqnr"};
-  if (classes > 0) return {"sqnr", "cosine", "agreement"};
-  if (output.size() > trial.rows && !suppresses_boxes(model)) return {"sqnr", "cosine"};
-  return {"sqnr"};
+  const OutputKind kind = output_kind(model, trial);
+  if (kind == OutputKind::kDecisions) return {"agreement", "sqnr"};
+  if (kind == OutputKind::kClassScores) return {"agreement", "sqnr", "cosine"};
+  if (kind == OutputKind::kScoresOrValues) return {"sqnr", "cosine", "agreement"};
+  if (kind == OutputKind::kEmbedding) return {"cosine", "sqnr"};
+  if (kind == OutputKind::kChosenBoxes || trial.outputs.front().size() <= trial.rows)
+    return {"sqnr"};
+  return {"sqnr", "cosine"};
 }
 
-// The first heads the report.
-std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
-                                         const Dataset& data, bool none_named) {
+// SqueezeNet pools its scores as a backbone pools its features, so labels settle it: they name
+// classes of the output if they reach into its upper half.
+int64_t count_labelled_classes(const Model& model, const Trial& trial, const Dataset& data) {
   const int64_t classes = count_classes(model, trial);
-  if (!none_named) {
-    if (classes == 0) return {"sqnr"};
-    return {"agreement", "sqnr"};
+  if (!labels_are_classes(data, classes)) return 0;
+  if (output_kind(model, trial) != OutputKind::kEmbedding) return classes;
+  double greatest = 0;
+  for (int64_t batch = 0; batch < data.batch_count(); ++batch) {
+    const Tensor labels = data.read_labels(batch).at("labels");
+    if (labels.size() > labels.dim(0)) return classes;
+    greatest = std::max(greatest, std::ranges::max(labels.to_vector<double>()));
   }
-  if (labels_are_classes(data, classes)) {
-    if (classes <= 5) return {"top1", "agreement", "sqnr"};
-    return {"top1", "top5", "agreement", "sqnr"};
-  }
-  log_info(data.has_labels("labels")
-               ? "data.eval: no default metric fits the labels, so the two models are only "
-                 "compared; to score them, name a metric, as in `evaluate: rmse`"
-               : "data.eval has no `labels`, so the two models are only compared");
-  return label_free_metrics(model, trial);
+  const auto width = static_cast<double>(classes);
+  return 2 * greatest >= width && greatest < width ? classes : 0;
 }
+
+std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
+                                         const Dataset* data, bool none_named) {
+  if (!none_named) {
+    if (count_classes(model, trial) == 0) return {"sqnr"};
+    return {output_kind(model, trial) == OutputKind::kEmbedding ? "cosine" : "agreement", "sqnr"};
+  }
+  const int64_t classes = data != nullptr ? count_labelled_classes(model, trial, *data) : 0;
+  if (classes == 0) return label_free_metrics(model, trial);
+  if (classes <= 5) return {"top1", "agreement", "sqnr"};
+  return {"top1", "top5", "agreement", "sqnr"};
+}
+
+bool is_no_number(double score) { return std::isnan(score) || score == -HUGE_VAL; }
 
 }  // namespace
 
 std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, const Model& model,
-                                             const Trial& trial, const Dataset& data) {
+                                             const Trial& trial, const Dataset* data) {
   const bool has_floats = std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype);
   for (const std::string& name : default_metrics(model, trial, data, named.empty())) {
     const bool is_there = std::ranges::any_of(named, [&](const MetricEntry& entry) {
@@ -102,6 +85,17 @@ std::vector<MetricEntry> add_default_metrics(std::vector<MetricEntry> named, con
     if (!is_there && (name != "sqnr" || has_floats)) named.push_back({.options = {.name = name}});
   }
   return named;
+}
+
+void explain_lack_of_labels(const std::vector<MetricEntry>& metrics, const Dataset& eval) {
+  const auto is_chosen = [](const MetricEntry& entry) {
+    return !entry.where.empty() || metric_traits(entry.options).needs_labels;
+  };
+  if (std::ranges::any_of(metrics, is_chosen)) return;
+  log_info(eval.has_labels("labels")
+               ? "data.eval: no default metric fits the labels, so the two models are only "
+                 "compared; to score them, name a metric, as in `evaluate: rmse`"
+               : "data.eval has no `labels`, so the two models are only compared");
 }
 
 std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named, const Model& model,
@@ -161,15 +155,32 @@ MetricResult judge(const MetricEntry& entry, const Scores& scores) {
     result.interval = {std::max(drop - *scores.margin, least),
                        std::min(drop + *scores.margin, traits.span)};
   }
+  if (entry.has_default_gate && is_no_number(scores.compressed)) {
+    result.passed = false;
+    return result;
+  }
   if (!entry.has_gate()) return result;
 
-  const double gate = std::min(
+  const double score = scores.compressed;
+  const bool is_in_bounds =
+      score >= entry.at_least.value_or(-HUGE_VAL) && score <= entry.at_most.value_or(HUGE_VAL);
+  double gate = std::min(
       entry.max_drop.value_or(HUGE_VAL),
       entry.max_relative_drop ? *entry.max_relative_drop * std::abs(scores.baseline) : HUGE_VAL);
+  const bool limits_drop = entry.max_drop || entry.max_relative_drop;
+  result.passed = is_in_bounds && (!limits_drop || is_within(drop, gate, scores.baseline));
+  // On a handful of samples, one changed answer is a large drop.
+  result.is_excused = entry.has_default_gate && !*result.passed && result.interval &&
+                      result.interval->front() <= 0 && !is_at_chance(entry, score);
+  if (result.is_excused) result.passed = true;
+
+  const std::optional<double>& worst = traits.higher_is_better ? entry.at_least : entry.at_most;
+  if (worst) gate = std::min(gate, traits.drop(scores.baseline, *worst));
+  if (!std::isfinite(gate)) return result;
   result.allowed_drop = gate;
-  result.passed = is_within(drop, gate, scores.baseline);
-  result.gate_is_in_interval =
-      result.interval && result.interval->front() <= gate && gate < result.interval->back();
+  result.gate_is_in_interval = result.interval && result.interval->front() <= gate &&
+                               gate < result.interval->back() &&
+                               (!entry.has_default_gate || result.is_excused);
   return result;
 }
 
@@ -184,7 +195,10 @@ std::string describe_gate(const MetricEntry& entry) {
   if (entry.max_relative_drop) {
     gates.push_back(fmt::format("max_relative_drop {}", *entry.max_relative_drop));
   }
-  return join(gates);
+  if (entry.at_least) gates.push_back(fmt::format("at_least {:g}", *entry.at_least));
+  if (entry.at_most) gates.push_back(fmt::format("at_most {:g}", *entry.at_most));
+  if (!entry.has_default_gate) return join(gates);
+  return fmt::format("the default gate ({})", gates.empty() ? "a number" : join(gates));
 }
 
 }  // namespace wring

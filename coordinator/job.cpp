@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "coordinator/data_checks.h"
 #include "coordinator/evaluation.h"
 #include "coordinator/model_writing.h"
-#include "coordinator/output_folder.h"
 #include "coordinator/progress.h"
+#include "coordinator/result_files.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/runtime/executor.h"
@@ -16,29 +17,23 @@
 namespace wring {
 namespace {
 
-// Those to report when there is no `eval`. The first may be there only for a step to score by.
-std::vector<MetricEntry> metrics_without_data(const Job& job) {
-  std::vector<MetricEntry> metrics = job.recipe.metrics;
-  if (std::ranges::any_of(job.plans, &StepPlan::scores) && !metrics.empty() &&
-      metrics.front().needs_data() && !metrics.front().has_gate()) {
-    metrics.erase(metrics.begin());
+void watch_models(Job& job) {
+  const ModelFile& model = job.recipe.model;
+  job.inputs.watch(model_files(model));
+  for (const NamedStep& step : job.recipe.steps) {
+    for (const auto& path : paths_in(*step.settings)) job.inputs.watch(files_behind(path));
   }
-  if (const auto entry = std::ranges::find_if(metrics, &MetricEntry::needs_data);
-      entry != metrics.end()) {
-    throw InputError("{}: {} cannot be computed without data; add `eval: PATH` under `data`",
-                     entry->where, entry->options.name);
-  }
-  return metrics;
 }
 
-std::vector<StepPlan> plan_writable_steps(const Job& job) {
+void plan_writable_steps(Job& job) {
   const Recipe& recipe = job.recipe;
   Model planned = job.model;
-  std::vector<StepPlan> plans = plan_steps(planned, recipe.steps, *recipe.target);
-  if (!plans.empty() && job.team.is_coordinator()) {
-    in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
-  }
-  return plans;
+  job.plans = plan_steps(planned, recipe.steps, *recipe.target);
+  if (!job.team.is_coordinator()) return;
+  check_result_files(recipe, plan_result_files(recipe, job.plans, planned),
+                     job.inputs.named_files());
+  if (job.plans.empty()) return;
+  in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
 }
 
 void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
@@ -77,12 +72,24 @@ Model load_for_data(const Recipe& recipe) {
   return declared;
 }
 
+void watch_named_files(Job& job, const Split& split) {
+  for (const Settings& part : split.settings) job.inputs.watch(paths_in(part));
+}
+
+void try_samples(Job& job, const std::shared_ptr<const Dataset>& data) {
+  job.inputs.watch_share(job.team,
+                         [data](const FileVisitor& visit) { data->for_each_file(visit); });
+  job.trial = run_trial(job.model, job.worker.device(), *data);
+  require_usable_samples(job.model, job.worker.device(), *data, *job.trial);
+}
+
 // Opens a split and tries the model on it.
-std::unique_ptr<Dataset> open_split(Job& job, const Split& split) {
-  std::unique_ptr<Dataset> data;
+std::shared_ptr<Dataset> open_split(Job& job, const Split& split) {
+  watch_named_files(job, split);
+  std::shared_ptr<Dataset> data;
   in_context(split.where, [&] {
     data = open_dataset(split.options, input_specs(job.model));
-    job.trial = run_trial(job.model, job.hardware.choice.device(), *data);
+    try_samples(job, data);
   });
   warn_of_unused_preprocessing(split, *data);
   return data;
@@ -104,21 +111,6 @@ Split with_labels_of_steps(Split split, const std::vector<StepPlan>& plans) {
     for (const std::string& name : plan.label_arrays) add_label_array(split.options, name);
   }
   return split;
-}
-
-void prepare_evaluation(Job& job) {
-  const auto found = job.recipe.splits.find("eval");
-  if (found == job.recipe.splits.end()) {
-    job.metrics = metrics_without_data(job);
-    job.worker.check_commands(options_of(job.metrics));
-    return;
-  }
-
-  const Split split = with_labels_of_metrics(found->second, job.recipe.metrics);
-  job.eval = open_split(job, split);
-  job.metrics = add_default_metrics(job.recipe.metrics, job.model, *job.trial, *job.eval);
-  in_context(split.where,
-             [&] { job.worker.check_metrics(job.model, *job.eval, options_of(job.metrics)); });
 }
 
 void prepare_calibration(Job& job) {
@@ -178,9 +170,11 @@ void prepare_training(Job& job) {
   const Split* source = job.training_split();
   if (source == nullptr) return;
   const Split split = with_labels_of_steps(*source, job.plans);
+  watch_named_files(job, split);
   in_context(split.where, [&] {
     job.train =
         open_training_data({split.options, split.shuffle, split.augment}, input_specs(job.model));
+    try_samples(job, job.train->in_file_order());
   });
   prepare_tuning(job);
 }
@@ -194,18 +188,16 @@ Job::Job(Team& job_team, Recipe job_recipe)
       hardware(set_up_hardware(team, recipe.hardware)),
       worker(team, hardware.choice.device(), threads,
              team.is_coordinator() ? announce_pass : AnnouncePass()) {
-  if (team.is_coordinator()) {
-    check_output_folder(recipe.output, recipe.model,
-                        recipe.steps.empty() ? nullptr : &recipe.output_files);
-  }
-
+  watch_models(*this);
   model = load_for_data(recipe);
   in_context(recipe.model.path.string(), [&] { require_supported(model); });
-  plans = plan_writable_steps(*this);
-  prepare_evaluation(*this);
+  plan_writable_steps(*this);
   prepare_training(*this);
   prepare_scoring(*this);
   prepare_calibration(*this);
+  const std::optional<Trial> on_calibration = calibration ? trial : std::nullopt;
+  assessment = plan_assessment(*this);
+  if (on_calibration) trial = on_calibration;
   if (train) rehearse_steps(model, recipe.steps, step_context());
   team.barrier();
   hardware.choice.explain();
@@ -214,6 +206,13 @@ Job::Job(Team& job_team, Recipe job_recipe)
 StepContext Job::step_context() {
   return {worker,       *recipe.target, calibration.get(), recipe.seed,    train.get(), tune.get(),
           tune_metrics, &model,         scoring.get(),     scoring_metric, statistics};
+}
+
+std::shared_ptr<const Dataset> Job::samples_to_measure(const std::string& name) {
+  if (name == "calibration" && calibration && !train) return calibration;
+  return open_split(
+      *this,
+      with_labels_of_steps(with_labels_of_metrics(recipe.splits.at(name), recipe.metrics), plans));
 }
 
 const Split* Job::training_split() const {

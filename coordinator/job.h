@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/assessment.h"
 #include "coordinator/dependencies.h"
+#include "coordinator/inputs.h"
 #include "coordinator/recipe.h"
 #include "coordinator/trial.h"
 #include "core/data/training_data.h"
@@ -27,7 +29,9 @@ struct Job {
   StepContext step_context();
   // Null if no step trains. Distillation needs no labels, so the calibration samples can serve it.
   const Split* training_split() const;
-  // As find_dependencies(), which it calls only once.
+  // A split with the labels that metrics and steps read. Leaves `trial` on it.
+  std::shared_ptr<const Dataset> samples_to_measure(const std::string& name);
+  // A collective, as find_dependencies(), which it calls only once.
   const std::vector<Dependencies>& dependencies();
 
   Team& team;
@@ -36,17 +40,17 @@ struct Job {
   Hardware hardware;
   Worker worker;
 
+  InputWatch inputs;
   Model model;
   std::vector<StepPlan> plans;           // one for each step
-  std::unique_ptr<Dataset> calibration;  // null if no step reads it
+  std::shared_ptr<Dataset> calibration;  // null if no step reads it
   std::unique_ptr<TrainingData> train;   // null if no step trains
-  std::unique_ptr<Dataset> tune;         // null then too, or if the recipe has none
+  std::shared_ptr<Dataset> tune;         // null then too, or if the recipe has none
   std::vector<MetricOptions> tune_metrics;
-  std::unique_ptr<Dataset> scoring;  // null if no step compares candidates
+  std::shared_ptr<Dataset> scoring;  // null if no step compares candidates
   MetricOptions scoring_metric;
-  std::unique_ptr<Dataset> eval;     // null if the recipe has none
-  std::vector<MetricEntry> metrics;  // with the defaults; empty if there is no evaluation
-  std::optional<Trial> trial;        // on `calibration`, or else on `tune` or `eval`
+  Assessment assessment;
+  std::optional<Trial> trial;  // on `calibration`, or else on the last split that was opened
 
   // What other jobs on the same model and data compute too; null for a job by itself.
   SharedStatistics* statistics = nullptr;

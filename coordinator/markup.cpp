@@ -123,6 +123,12 @@ Markup section(const char* title, const Markup& introduction, const Markup& cont
   return element("section", element("h2", title) + introduction + content) + "\n";
 }
 
+Markup warning_list(const std::vector<std::string>& warnings) {
+  Markup lines;
+  for (const std::string& warning : warnings) lines += element("p", "Warning: " + warning);
+  return warnings.empty() ? lines : styled("header", "doubt", lines);
+}
+
 Markup folded(const Markup& label, const Markup& content) {
   return element("details", element("summary", label) + content);
 }

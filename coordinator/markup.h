@@ -36,6 +36,9 @@ Markup styled(const char* tag, const char* style, const Markup& content);
 // Nothing, if there is no content.
 Markup section(const char* title, const Markup& introduction, const Markup& content);
 
+// Nothing, if there are none.
+Markup warning_list(const std::vector<std::string>& warnings);
+
 // `content`, hidden until the reader asks for it.
 Markup folded(const Markup& label, const Markup& content);
 

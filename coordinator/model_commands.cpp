@@ -2,7 +2,10 @@
 
 #include "coordinator/commands.h"
 #include "coordinator/hardware.h"
+#include "coordinator/inputs.h"
 #include "coordinator/model_writing.h"
+#include "coordinator/own_files.h"
+#include "coordinator/trial.h"
 #include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -59,26 +62,18 @@ NamedTensors read_inputs(const Model& model, const fs::path& path) {
   return inputs;
 }
 
-// In a folder with one file a variable, only the usual extensions tell an earlier output from one.
-bool may_be_variable(const fs::path& file, const fs::path& folder) {
-  const fs::path extension = file.extension();
+// Only wring's own earlier output may be replaced, and not while it is being read.
+void require_replaceable(const fs::path& output, const InputWatch& inputs) {
   std::error_code absent;
-  return extension != ".onnx" && extension != ".npz" && extension != ".pdmodel" &&
-         extension != ".pdiparams" && fs::is_regular_file(file, absent) &&
-         fs::equivalent(fs::absolute(file).parent_path(), folder, absent);
-}
-
-void require_apart(const std::vector<fs::path>& inputs, const fs::path& output) {
-  for (const fs::path& input : inputs) {
-    if (may_be_variable(output, input)) {
-      throw InputError("{}: the outputs would overwrite a file among the parameters; name another",
-                       output.string());
-    }
-    if (std::error_code absent; fs::equivalent(input, output, absent)) {
-      throw InputError("{}: the outputs would overwrite this input; name another file",
-                       input.string());
-    }
+  if (!output.has_filename() || fs::is_directory(output, absent)) {
+    throw InputError("{}: this is a folder; name a file", output.string());
   }
+  for (const fs::path& input : inputs.named_files()) {
+    if (!fs::equivalent(input, output, absent)) continue;
+    throw InputError("{}: the outputs would overwrite this input; name another file",
+                     input.string());
+  }
+  require_absent_or_own(output);
 }
 
 fs::path resolved(const fs::path& path) {
@@ -109,18 +104,6 @@ ModelFile name_output(fs::path path, const fs::path& params) {
   return {ModelFormat::kPaddle, path, params.empty() ? usual_params_path(path) : params};
 }
 
-void require_replaceable(const fs::path& file) {
-  std::error_code absent;
-  if (!file.has_filename() || fs::is_directory(file, absent)) {
-    throw InputError("{}: this is a folder; name a file", file.string());
-  }
-  const fs::path program = fs::path(file).replace_extension(".json");
-  if (file.extension() == ".pdiparams" && fs::exists(file, absent) && fs::exists(program, absent)) {
-    throw InputError("{}: the outputs would overwrite the parameters of {}; choose another name",
-                     file.string(), program.filename().string());
-  }
-}
-
 void make_folder_of(const fs::path& file) {
   std::error_code failure;
   fs::create_directories(fs::absolute(file).parent_path(), failure);
@@ -132,7 +115,10 @@ void make_folder_of(const fs::path& file) {
 
 void predict(const ModelFile& file, const fs::path& input_path, const fs::path& output_path,
              const std::string& device, int threads) {
-  require_apart({file.path, file.params, input_path}, output_path);
+  InputWatch files;
+  files.watch(model_files(file));
+  files.watch({input_path});
+  require_replaceable(output_path, files);
   set_cpu_threads(threads);
   Model model = load_model(file);
   const NamedTensors inputs = read_inputs(model, input_path);
@@ -153,28 +139,34 @@ void predict(const ModelFile& file, const fs::path& input_path, const fs::path& 
 
   NamedTensors arrays;
   for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];
+  files.require_unchanged();
   write_npz(output_path, arrays);
+  mark_as_own(output_path);
 }
 
 void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
   const ModelFile file = name_output(output, output_params);
-  for (const fs::path& path : {file.path, file.params}) {
-    if (path.empty()) continue;
-    require_apart({input.path, input.params}, path);
-    require_replaceable(path);
-  }
+  InputWatch files;
+  files.watch(model_files(input));
+  Paths written{file.path};
+  if (!file.params.empty()) written.push_back(file.params);
+  for (const fs::path& path : written) require_replaceable(path, files);
   Model model = load_model(input, InputSizes::kFreeIfSure);
   if (file.format == ModelFormat::kOnnx) {
+    if (weight_bytes_of(model) > kMostInlineModelBytes) {
+      require_replaceable(external_data_path(file.path), files);
+    }
     make_folder_of(file.path);
-    for (const fs::path& path : save_onnx(model, file.path)) fmt::print("{}\n", path.string());
-    return;
+    written = save_onnx(model, file.path);
+  } else {
+    prepare_for_paddle(model);
+    in_context(input.path.string(), [&] { require_paddle_form(model); });
+    for (const fs::path& path : written) make_folder_of(path);
+    save_paddle(model, file);
   }
-  prepare_for_paddle(model);
-  in_context(input.path.string(), [&] { require_paddle_form(model); });
-  make_folder_of(file.path);
-  make_folder_of(file.params);
-  save_paddle(model, file);
-  fmt::print("{}\n{}\n", file.path.string(), file.params.string());
+  for (const fs::path& path : written) mark_as_own(path);
+  files.require_unchanged();
+  for (const fs::path& path : written) fmt::print("{}\n", path.string());
 }
 
 }  // namespace wring

@@ -10,9 +10,7 @@
 #include <cstring>
 #include <fstream>
 
-#include "coordinator/report.h"
 #include "core/base/error.h"
-#include "core/base/mapped_file.h"
 
 namespace wring {
 namespace {
@@ -23,9 +21,10 @@ namespace fs = std::filesystem;
 constexpr const char* kReadyFolder = ".wring-ready";
 constexpr const char* kReplacedReport = ".replaced-report.json";
 
-[[noreturn]] void refuse(const fs::path& path, const std::string& problem) {
-  throw InputError("{}: {}; choose another folder with `output:` or --output", path.string(),
-                   problem);
+[[noreturn]] void refuse(const fs::path& path, const std::string& problem,
+                         const char* other_remedy = "") {
+  throw InputError("{}: {}; {}choose another folder with `output:` or --output", path.string(),
+                   problem, other_remedy);
 }
 
 void check_writable(const fs::path& folder) {
@@ -50,17 +49,62 @@ std::vector<std::string> names_in(const fs::path& folder) {
   return names;
 }
 
+bool is_taken(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(fs::symlink_status(path, absent));
+}
+
+// A run that was killed while it published has left files of two results.
+std::vector<EarlierResult> results_in(const fs::path& folder) {
+  return {{folder, folder / kReportFile},
+          {folder, folder / kReadyFolder / kReplacedReport},
+          {folder, folder / kReadyFolder / kReportFile}};
+}
+
+// Why `name` may not be written; empty if it may.
+std::string obstacle_at(const fs::path& folder, const std::string& name,
+                        const std::vector<EarlierResult>& earlier) {
+  const auto any = [&](auto test) {
+    return std::ranges::any_of(earlier,
+                               [&](const EarlierResult& each) { return (each.*test)(name); });
+  };
+  if (!is_taken(folder / name) || any(&EarlierResult::is_replaceable)) return "";
+  if (std::error_code absent; fs::is_directory(folder / name, absent)) {
+    return "this is a folder, and the result has a file of that name";
+  }
+  return fmt::format("{}, and the result would overwrite it",
+                     any(&EarlierResult::lists) ? "this file has changed since wring wrote it"
+                                                : "wring did not write this file");
+}
+
+void require_apart_from_inputs(const fs::path& file, const std::vector<fs::path>& inputs) {
+  for (const fs::path& input : inputs) {
+    if (std::error_code absent; fs::equivalent(file, input, absent)) {
+      refuse(file, fmt::format("this is the input {}, and the result would replace it",
+                               input.filename().string()));
+    }
+  }
+}
+
 // May be repeated after being stopped anywhere. Every old file is gone before a new one arrives.
 void move_ready_result(const fs::path& folder) {
   const fs::path ready = folder / kReadyFolder;
   if (fs::exists(ready / kReportFile)) {
-    if (fs::exists(folder / kReportFile)) fs::rename(folder / kReportFile, ready / kReplacedReport);
-    for (const std::string& name : files_in_report(ready / kReplacedReport))
-      fs::remove(folder / name);
+    if (!EarlierResult(folder, folder / kReportFile).names().empty()) {
+      fs::rename(folder / kReportFile, ready / kReplacedReport);
+    }
+    const EarlierResult replaced(folder, ready / kReplacedReport);
+    for (const std::string& name : replaced.names()) {
+      if (replaced.is_replaceable(name)) fs::remove(folder / name);
+    }
     fs::remove(ready / kReplacedReport);
 
     const std::vector<std::string> names = names_in(ready);
-    for (const std::string& name : names) fs::remove(folder / name);
+    for (const std::string& name : names) {
+      if (!is_taken(folder / name)) continue;
+      throw InputError("{}: this stands in the way of the result that waits in {}; move it",
+                       (folder / name).string(), kReadyFolder);
+    }
     for (const std::string& name : names) {
       if (name != kReportFile) fs::rename(ready / name, folder / name);
     }
@@ -71,20 +115,9 @@ void move_ready_result(const fs::path& folder) {
   fs::remove_all(ready);
 }
 
-// Nearly every Paddle model has the same file names, so they do not show whose the files are.
-void check_paddle_files_are_ours(const fs::path& folder, const ModelFile& written) {
-  if (fs::exists(folder / kReadyFolder)) return;  // a stopped run, whose report is not here yet
-  const std::vector<std::string> ours = files_in_report(folder / kReportFile);
-  for (const fs::path& name : {written.path, written.params}) {
-    if (fs::exists(folder / name) && std::ranges::count(ours, name.string()) == 0) {
-      refuse(folder / name, "no report here lists this file, and the result would overwrite it");
-    }
-  }
-}
-
 bool is_file_at(const fs::path& path, int descriptor) {
-  struct stat named{};
-  struct stat opened{};
+  struct stat named {};
+  struct stat opened {};
   return stat(path.c_str(), &named) == 0 && fstat(descriptor, &opened) == 0 &&
          named.st_ino == opened.st_ino;
 }
@@ -124,33 +157,30 @@ bool may_hold_model(const fs::path& name) {
          extension != ".log";
 }
 
-void check_output_folder(const fs::path& folder, const ModelFile& input, const ModelFile* written) {
+void check_output_folder(const fs::path& folder, const PlannedFiles& planned,
+                         const std::vector<fs::path>& inputs) {
   check_writable(folder);
-
-  std::vector<std::string> replaced = files_in_report(folder / kReportFile);
-  if (written == nullptr && std::ranges::any_of(replaced, may_hold_model)) {
-    refuse(folder, "it holds a compressed model, which a run with no steps would not replace");
+  const std::vector<EarlierResult> earlier = results_in(folder);
+  std::vector<std::string> replaced = planned.names;
+  for (const EarlierResult& result : earlier) {
+    if (result.has_model() && !planned.has_model) {
+      refuse(folder, "it holds a compressed model, which a run with no steps would not replace");
+    }
+    replaced.insert(replaced.end(), result.names().begin(), result.names().end());
   }
-  replaced.insert(replaced.end(), {kRecipeFile, kLogFile, kReportFile, kReportPage});
-  if (written != nullptr) replaced.push_back(written->path);
-  if (written != nullptr && !written->params.empty()) replaced.push_back(written->params);
   for (const std::string& name : replaced) {
+    if (std::ranges::count(planned.renewed, name) > 0) continue;
+    require_apart_from_inputs(folder / name, inputs);
+  }
+  for (const fs::path& passing : {staging_folder(folder), folder / kReadyFolder}) {
     std::error_code absent;
-    if (fs::equivalent(folder / name, input.path, absent) ||
-        fs::equivalent(folder / name, input.params, absent)) {
-      refuse(folder / name, "this is the input model, and the result would overwrite it");
-    }
-    if (fs::is_directory(folder / name, absent)) {
-      refuse(folder / name, "this is a folder, and the result has a file of that name");
+    for (const fs::path& file : fs::directory_iterator(passing, absent)) {
+      require_apart_from_inputs(file, inputs);
     }
   }
-  if (written != nullptr && written->format == ModelFormat::kPaddle) {
-    check_paddle_files_are_ours(folder, *written);
-  }
-
-  const fs::path recipe = folder / kRecipeFile;
-  if (fs::exists(recipe) && !MappedFile(recipe).bytes().starts_with(kFilledInHeader)) {
-    refuse(recipe, "wring did not write this recipe, and the filled-in one would overwrite it");
+  for (const std::string& name : planned.names) {
+    const std::string obstacle = obstacle_at(folder, name, earlier);
+    if (!obstacle.empty()) refuse(folder / name, obstacle, "move it, or ");
   }
 }
 
@@ -183,13 +213,28 @@ void OutputFolder::stage(const std::string& name, const std::string& content) co
   if (!file) throw Error("{}: cannot write the file ({})", path.string(), std::strerror(errno));
 }
 
-std::vector<std::string> OutputFolder::staged_names() const {
-  return names_in(staging_folder(folder_));
+FileDigests OutputFolder::staged_files() const {
+  const fs::path staging = staging_folder(folder_);
+  FileDigests files;
+  for (const std::string& name : names_in(staging)) files[name] = recorded_digest(staging / name);
+  return files;
+}
+
+bool OutputFolder::holds_result() const { return is_taken(folder_ / kReportFile); }
+
+void OutputFolder::hand_over(const OutputFolder& other) const {
+  fs::rename(staging_folder(folder_), staging_folder(other.folder_));
 }
 
 void OutputFolder::publish() const {
   const fs::path staging = staging_folder(folder_);
-  for (const std::string& name : staged_names()) sync_to_disk(staging / name);
+  const std::vector<EarlierResult> earlier = results_in(folder_);
+  for (const std::string& name : names_in(staging)) {
+    if (const std::string obstacle = obstacle_at(folder_, name, earlier); !obstacle.empty()) {
+      throw Error("{}: {}; move it, and run again", (folder_ / name).string(), obstacle);
+    }
+    sync_to_disk(staging / name);
+  }
   sync_to_disk(staging);
   fs::rename(staging, folder_ / kReadyFolder);
   move_ready_result(folder_);

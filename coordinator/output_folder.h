@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/graph/model_file.h"
+#include "coordinator/own_files.h"
 
 namespace wring {
 
@@ -26,11 +26,18 @@ void sync_to_disk(const std::filesystem::path& path);
 // False for the extensions that a run's other files have.
 bool may_hold_model(const std::filesystem::path& name);
 
-// Throws InputError if `folder` cannot be written, or if a result there would cost the user
-// `input`, a recipe that wring did not write, or an earlier model. `written` names the model's
-// files within it, or is null if the run writes none. Changes nothing.
-void check_output_folder(const std::filesystem::path& folder, const ModelFile& input,
-                         const ModelFile* written);
+// What a run will put in its output folder.
+struct PlannedFiles {
+  std::vector<std::string> names;
+  bool has_model = false;
+  // Those that it writes again from what it reads of them, as with a step's saved analysis.
+  std::vector<std::string> renewed;
+};
+
+// Throws InputError if `folder` cannot be written, or if a result there would cost the user one of
+// `inputs`, a file that wring did not write, or an earlier model. Changes nothing.
+void check_output_folder(const std::filesystem::path& folder, const PlannedFiles& planned,
+                         const std::vector<std::filesystem::path>& inputs);
 
 // Where a result is put together, inside `folder`.
 std::filesystem::path staging_folder(const std::filesystem::path& folder);
@@ -46,12 +53,17 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
 
   void stage(const std::string& name, const std::string& content) const;
-  std::vector<std::string> staged_names() const;  // sorted
+  FileDigests staged_files() const;
 
   // Replaces the earlier result by the staged files. The report, whose `files` must list them, goes
   // first and comes last, so a folder with a report is whole. If the process dies meanwhile, the
-  // next run into the folder completes the move.
+  // next run into the folder completes the move. Throws Error, and changes nothing, if a file that
+  // wring did not write has come to stand in the way.
   void publish() const;
+
+  bool holds_result() const;
+  // Moves what is staged here to be staged in `other`, on the same file system.
+  void hand_over(const OutputFolder& other) const;
 
  private:
   std::filesystem::path folder_;

@@ -28,18 +28,22 @@ std::string describe_split(const Job& job, const std::string& name) {
   if (name == "calibration" && data == nullptr && !job.recipe.splits.contains("tune")) {
     data = job.scoring.get();
   }
-  if (name == "eval") data = job.eval.get();
+  if (name == job.assessment.source) data = job.assessment.data.get();
   if (data == nullptr) return "not read by any step";
   return describe_batches(data->sample_count(), data->batch_count(), data->batch_size());
 }
 
-std::string describe_metrics(const std::vector<MetricEntry>& metrics) {
+std::string describe_metrics(const Assessment& assessment) {
   std::vector<std::string> names;
-  for (const MetricEntry& entry : metrics) {
+  for (const MetricEntry& entry : assessment.metrics) {
     const std::string gate = entry.has_gate() ? " (" + describe_gate(entry) + ")" : "";
     names.push_back(describe_metric(entry) + gate);
   }
-  return names.empty() ? "none, since the recipe has no data.eval" : join(names);
+  if (names.empty()) return "none, since the recipe has no data.eval";
+  const std::string& source = assessment.source;
+  if (source.empty() || source == "eval") return join(names);
+  return join(names) +
+         (source == kMadeUpSource ? "; on made-up inputs" : "; on some of data." + source);
 }
 
 std::string describe_step(size_t index, const NamedStep& step, const StepPlan& plan) {
@@ -80,9 +84,9 @@ std::string describe_plan(const Job& job) {
     passes += job.plans[i].calibration_passes;
     steps += describe_step(i, recipe.steps[i], job.plans[i]);
   }
-  facts.push_back(
-      {"passes", fmt::format("{} to calibrate, {} to evaluate", passes, job.eval ? 1 : 0)});
-  facts.push_back({"metrics", describe_metrics(job.metrics)});
+  facts.push_back({"passes", fmt::format("{} to calibrate, {} to evaluate", passes,
+                                         job.assessment.data ? 1 : 0)});
+  facts.push_back({"metrics", describe_metrics(job.assessment)});
   facts.push_back({"output", recipe.output.string()});
   return format_table(facts) +
          (steps.empty() ? "\nno steps: the model is only evaluated\n" : steps);

@@ -71,6 +71,7 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.splits = read_splits(settings["data"], recipe.seed);
   recipe.steps = read_steps(settings["steps"], *recipe.target);
   recipe.metrics = read_metrics(settings);
+  recipe.has_default_gate = settings["default_gate"].flag(recipe.has_default_gate);
   return recipe;
 }
 

@@ -42,9 +42,14 @@ struct MetricEntry {
   MetricOptions options;
   std::optional<double> max_drop;
   std::optional<double> max_relative_drop;
-  std::string where;
+  std::optional<double> at_least;  // of the compressed model's own score
+  std::optional<double> at_most;
+  std::string where;  // empty if the recipe does not name the metric
+  // Its limits, if it has any, are wring's own, and it also misses by not being a number.
+  bool has_default_gate = false;
+  std::optional<double> chance;  // the best score that counts as guessing
 
-  bool has_gate() const { return max_drop || max_relative_drop; }
+  bool has_gate() const { return max_drop || max_relative_drop || at_least || at_most; }
   bool needs_data() const { return options.name != "command"; }
 };
 
@@ -67,7 +72,8 @@ struct Recipe {
   std::map<std::string, Split> splits;  // those that the recipe gives, by their keys under `data`
   std::vector<NamedStep> steps;
   std::vector<MetricEntry> metrics;  // those that the recipe names
-  std::string filled_in;             // YAML, with every default and absolute paths
+  bool has_default_gate = true;
+  std::string filled_in;  // YAML, with every default and absolute paths
 
   // `output_files`, as they lie in `folder`.
   ModelFile model_in(const std::filesystem::path& folder) const;

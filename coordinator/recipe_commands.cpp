@@ -5,12 +5,11 @@
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
 #include "coordinator/job.h"
-#include "coordinator/logging.h"
 #include "coordinator/model_writing.h"
 #include "coordinator/output_folder.h"
 #include "coordinator/plan_text.h"
+#include "coordinator/result_files.h"
 #include "coordinator/run.h"
-#include "coordinator/shared_baseline.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
@@ -42,7 +41,7 @@ std::string read_recipe_file(const fs::path& path) {
 // Every rank will read back the model that rank 0 writes. Call it once the recipe is staged.
 void require_shared_folder(const Job& job) {
   job.team.barrier();
-  if (job.recipe.steps.empty() || job.metrics.empty()) return;
+  if (job.recipe.steps.empty() || job.assessment.source != "eval") return;
   if (!fs::exists(staging_folder(job.recipe.output) / kRecipeFile)) {
     throw InputError(
         "{}: this rank cannot see what rank 0 writes there, and every rank reads the written model "
@@ -57,7 +56,6 @@ Report begin_report(const Job& job) {
   Report report{.model = job.recipe.model.path,
                 .output = job.recipe.output,
                 .model_file = job.recipe.output_files.path,
-                .eval_samples = job.eval ? job.eval->sample_count() : 0,
                 .target = job.recipe.target->name,
                 .device = job.hardware.choice.device().name(),
                 .ranks = job.team.size(),
@@ -92,16 +90,14 @@ void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report&
   const Stopwatch steps;
   Model model = checkpoints.resume(report).value_or(job.model);
   if (!report.steps.empty()) add_cost_between_steps(job, model, report);
-  // If nothing reads the original again, its weights can be freed as the steps replace them.
-  if (job.metrics.empty() && job.tune_metrics.empty() &&
-      std::ranges::none_of(job.plans, &StepPlan::reads_original)) {
-    job.model = {};
-  }
   while (report.steps.size() < recipe.steps.size()) {
     const NamedStep& step = recipe.steps[report.steps.size()];
     const Teamwork before = job.team.work();
-    checkpoints.run_stage(
-        report, [&] { report.steps.push_back(run_step(model, step, job.step_context())); });
+    checkpoints.run_stage(report, [&] {
+      const WarningRecord warnings;
+      report.steps.push_back(run_step(model, step, job.step_context()));
+      report.steps.back().warnings = warnings.lines();
+    });
     log_teamwork(report.steps.back(), before, job.team.work());
     checkpoints.save_step(model, report);
     add_cost_between_steps(job, model, report);
@@ -119,57 +115,27 @@ void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report&
   report.timings.writing = writing.seconds();
 }
 
-// Measures `file` as it was written, or, with no steps, the original alone.
-std::vector<MetricResult> evaluate(Job& job, const ModelFile& file) {
-  if (job.metrics.empty()) return {};
-  const Candidate baseline{&job.model, job.recipe.model.path};
-  const std::optional<Model> written =
-      job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
-  const Candidate compressed = written ? Candidate{&*written, file.path} : baseline;
-  const std::vector<MetricOptions> metrics = options_of(job.metrics);
-  const std::vector<Scores> scores =
-      job.baseline != nullptr
-          ? job.baseline->compare(job.worker, baseline, compressed, job.eval.get(), metrics)
-          : job.worker.evaluate(baseline, compressed, job.eval.get(), metrics, Margins::kFind);
-  std::vector<MetricResult> results(scores.size());
-  std::ranges::transform(job.metrics, scores, results.begin(), judge);
-  return results;
-}
-
-void warn_of_missed_gates(const std::vector<MetricResult>& results) {
-  for (const MetricResult& result : results) {
+void warn_of_missed_gates(const Report& report) {
+  for (const MetricResult& result : report.metrics) {
     if (result.passed.value_or(true)) continue;
-    log_warning(fmt::format("{}: gate missed: {} dropped by {:.6g}, against {}", result.entry.where,
-                            describe_metric(result.entry), result.drop,
-                            describe_gate(result.entry)));
+    const std::string& where = result.entry.where;
+    log_warning(result.entry.has_default_gate
+                    ? "the model is ruined. " + describe_verdict(result)
+                    : fmt::format("{}: gate missed. {}", where, describe_verdict(result)));
   }
 }
 
-// A step's name is the user's text, which may hold a slash or begin with a dot. Where it repeats,
-// the step's number follows it.
-std::string file_prefix(const std::vector<StepRecord>& steps, size_t step) {
-  std::string name = steps[step].name;
-  if (std::ranges::count(steps, name, &StepRecord::name) > 1) name += fmt::format("-{}", step + 1);
-  std::ranges::replace_if(name, [](char letter) { return letter == '/' || letter == '.'; }, '_');
-  return name + ".";
-}
-
-void publish(const OutputFolder& folder, const Recipe& recipe, Report& report) {
-  for (size_t step = 0; step < report.steps.size(); ++step) {
-    for (const auto& [name, content] : report.steps[step].outcome.files) {
-      folder.stage(file_prefix(report.steps, step) + name, content);
-    }
+// An input that changes may fail in any way, and is then the cause to name.
+void with_steady_inputs(Job& job, const std::function<void()>& work) {
+  try {
+    job.team.guard(work);
+  } catch (const Error&) {
+    job.inputs.require_unchanged();
+    job.team.barrier();
+    throw;
   }
-  if (const std::string plain = plain_recipe(recipe, report.steps); !plain.empty()) {
-    folder.stage(kPlainRecipeFile, kFilledInHeader + plain);
-  }
-  log_debug("result:\n" + report_summary(report));
-  folder.stage(kLogFile, log_transcript());
-  folder.stage(kReportPage, report_html(report));
-  report.files = folder.staged_names();
-  report.files.emplace_back(kReportFile);
-  folder.stage(kReportFile, report_json(report));
-  folder.publish();
+  job.inputs.require_unchanged();
+  job.team.barrier();  // no rank has failed, and none still reads the staged model
 }
 
 }  // namespace
@@ -191,7 +157,7 @@ void check_recipe(Team& team, const RecipeArguments& arguments) {
   if (team.is_coordinator()) fmt::print("{}", describe_plan(job));
 }
 
-Report run_job(Job& job, const Stopwatch& whole) {
+Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) {
   Team& team = job.team;
   log_debug("plan:\n" + describe_plan(job));
   Report report = begin_report(job);
@@ -206,24 +172,30 @@ Report run_job(Job& job, const Stopwatch& whole) {
   report.timings.checks = whole.seconds();
 
   const ModelFile model_file = job.recipe.model_in(staging_folder(job.recipe.output));
-  if (!job.recipe.steps.empty()) compress(job, checkpoints, model_file, report);
-  const Stopwatch evaluation;
-  checkpoints.run_stage(report, [&] { report.metrics = evaluate(job, model_file); });
-  team.barrier();  // no rank has failed, and none still reads the staged model
-  report.timings.evaluation = evaluation.seconds();
+  with_steady_inputs(job, [&] {
+    if (!job.recipe.steps.empty()) compress(job, checkpoints, model_file, report);
+    const Stopwatch evaluation;
+    checkpoints.run_stage(report, [&] { assess(job, model_file, report); });
+    report.timings.evaluation = evaluation.seconds();
+  });
   report.timings.total = whole.seconds();
 
-  warn_of_missed_gates(report.metrics);
-  if (folder) publish(*folder, job.recipe, report);
+  warn_of_missed_gates(report);
+  report.warnings = warnings.lines();
+  for (const MetricResult& result : report.metrics) {
+    if (result.gate_is_in_interval) report.warnings.push_back(describe_doubt(report, result));
+  }
+  if (folder) publish_result(*folder, job.recipe, report);
   checkpoints.tidy(job.keeps_steps);
   return report;
 }
 
 ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   const Stopwatch whole;
+  const WarningRecord warnings;
   Job job(team, read_recipe(share_source(team, arguments)));
   job.is_fresh = arguments.is_fresh;
-  const Report report = run_job(job, whole);
+  const Report report = run_job(job, whole, warnings);
   if (team.is_coordinator()) fmt::print("{}", report_summary(report));
   return exit_status(report);
 }

@@ -82,8 +82,8 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
   if (!gate.present()) return std::nullopt;
   if (!std::isfinite(metric_traits(options).perfect.value_or(0))) {
     gate.fail(
-        fmt::format("{} is infinite for the original model, so it has no drop; put the gate "
-                    "on another metric, such as cosine or agreement",
+        fmt::format("{} is infinite for the original model, so it has no drop; give the "
+                    "least that it may be, as in `at_least: 20`",
                     options.name));
   }
   constexpr double kLargest = std::numeric_limits<double>::max();
@@ -93,6 +93,16 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
     log_warning(
         fmt::format("{}: {} is at most 1, so this allows it to fall to 0; for {}%, write {}",
                     gate.where(), options.name, limit, limit / 100));
+  }
+  return limit;
+}
+
+std::optional<double> read_bound(const Settings& bound, const MetricOptions& options) {
+  if (!bound.present()) return std::nullopt;
+  constexpr double kLargest = std::numeric_limits<double>::max();
+  const double limit = bound.real(-kLargest, kLargest);
+  if (limit > 1 && std::isfinite(metric_traits(options).span)) {
+    bound.fail(fmt::format("{} is at most 1; for {}%, write {}", options.name, limit, limit / 100));
   }
   return limit;
 }
@@ -111,7 +121,9 @@ std::vector<MetricEntry> read_metrics(const Settings& recipe) {
     const Settings entry = item.expand_as_value_of("metric");
     const MetricOptions options = read_options(entry);
     entries.push_back({options, read_gate(entry["max_drop"], options),
-                       read_gate(entry["max_relative_drop"], options), entry.where()});
+                       read_gate(entry["max_relative_drop"], options),
+                       read_bound(entry["at_least"], options),
+                       read_bound(entry["at_most"], options), entry.where()});
   }
   return entries;
 }

@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "compression/layer_sensitivity.h"
+#include "coordinator/assessment.h"
 #include "coordinator/output_folder.h"
 #include "core/base/text.h"
 
@@ -35,9 +35,12 @@ Json metric_json(const MetricResult& result) {
           {"higher_is_better", metric_traits(options).higher_is_better},
           {"max_drop", or_null(result.entry.max_drop)},
           {"max_relative_drop", or_null(result.entry.max_relative_drop)},
+          {"at_least", or_null(result.entry.at_least)},
+          {"at_most", or_null(result.entry.at_most)},
+          {"default_gate", result.passed && result.entry.has_default_gate},
           {"passed", or_null(result.passed)},
           {"conclusive",
-           result.passed && result.interval ? Json(!result.gate_is_in_interval) : Json()}};
+           result.allowed_drop && result.interval ? Json(!result.gate_is_in_interval) : Json()}};
 }
 
 Json training_json(const TrainingLog& log) {
@@ -119,6 +122,14 @@ Json step_json(const StepRecord& step, const ModelCost& cost) {
           {"training", step.outcome.training ? training_json(*step.outcome.training) : Json()}};
 }
 
+Json diagnosis_json(const Diagnosis& diagnosis) {
+  Json layers = Json::array();
+  for (const auto& [name, harm] : diagnosis.worst_layers) {
+    layers.push_back({{"name", name}, {"harm", harm}});
+  }
+  return {{"worst_layers", layers}, {"remedies", diagnosis.remedies}};
+}
+
 Json pair_json(const BeforeAndAfter& pair) {
   return {{"baseline", pair.baseline}, {"compressed", pair.compressed}};
 }
@@ -138,12 +149,12 @@ std::string describe_interval(const MetricResult& result) {
 
 std::vector<std::string> metric_row(const MetricResult& result) {
   const std::string name = describe_metric(result.entry);
-  if (result.entry.options.name == "sqnr") {
-    return {name, "-", fmt::format("{:.1f} dB", result.scores.compressed), ""};
-  }
   std::vector<std::string> row{name, format_score(result.scores.baseline),
                                format_score(result.scores.compressed), format_score(result.drop),
                                describe_interval(result)};
+  if (result.entry.options.name == "sqnr") {
+    row = {name, "-", fmt::format("{:.1f} dB", result.scores.compressed), "", ""};
+  }
   if (result.passed) {
     row.push_back((*result.passed ? "passed " : "MISSED ") + describe_gate(result.entry));
   }
@@ -152,12 +163,15 @@ std::vector<std::string> metric_row(const MetricResult& result) {
 
 }  // namespace
 
+bool misses_a_gate(const Report& report) {
+  return std::ranges::any_of(report.metrics,
+                             [](const MetricResult& result) { return result.passed == false; });
+}
+
 ExitStatus exit_status(const Report& report) {
   if (std::ranges::any_of(report.steps, has_failed)) return ExitStatus::kFailed;
   const auto missed_budget = [](const StepRecord& step) { return !step.outcome.missed.empty(); };
-  const auto missed_gate = [](const MetricResult& result) { return result.passed == false; };
-  return std::ranges::any_of(report.steps, missed_budget) ||
-                 std::ranges::any_of(report.metrics, missed_gate)
+  return std::ranges::any_of(report.steps, missed_budget) || misses_a_gate(report)
              ? ExitStatus::kGateMissed
              : ExitStatus::kDone;
 }
@@ -180,9 +194,18 @@ std::string describe_outcome(const StepOutcome& outcome) {
 }
 
 std::string describe_verdict(const MetricResult& result) {
-  return fmt::format("The drop in {} is {}, {} {}.", describe_metric(result.entry),
-                     format_score(result.drop), *result.passed ? "within" : "beyond",
-                     describe_gate(result.entry));
+  const MetricEntry& entry = result.entry;
+  const char* side = *result.passed ? "within" : "beyond";
+  if (result.is_excused) side = "too uncertain to miss";
+  if (entry.max_drop || entry.max_relative_drop) {
+    const bool has_bound = entry.at_least || entry.at_most;
+    return fmt::format("The drop in {} is {}{}, {} {}.", describe_metric(entry),
+                       format_score(result.drop),
+                       has_bound ? ", to " + format_score(result.scores.compressed) : "", side,
+                       describe_gate(entry));
+  }
+  return fmt::format("The {} is {:.4g}, {} {}.", describe_metric(entry), result.scores.compressed,
+                     side, describe_gate(entry));
 }
 
 std::vector<std::string> describe_faults(const Report& report) {
@@ -200,10 +223,43 @@ std::vector<std::string> describe_faults(const Report& report) {
 
 std::string describe_doubt(const Report& report, const MetricResult& result) {
   return fmt::format(
-      "data.eval, with {}, is too small for the gate on {}: {} lies inside the drop's 95% "
+      "data.{}, with {}, is too small for the gate on {}: {} lies inside the drop's 95% "
       "interval, so other samples might give the other verdict",
-      count_of(report.eval_samples, "sample"), describe_metric(result.entry),
+      report.measured_on, count_of(report.eval_samples, "sample"), describe_metric(result.entry),
       describe_gate(result.entry));
+}
+
+std::string describe_samples(const Report& report) {
+  if (report.measured_on == "eval" || (report.measured_on.empty() && !report.metrics.empty()))
+    return "";
+  if (report.measured_on.empty()) return "not evaluated: the recipe has no data.eval";
+  if (report.measured_on == kMadeUpSource) {
+    return "the recipe has no data, so these figures are of made-up inputs, and show only that the "
+           "model still works";
+  }
+  return fmt::format("the recipe has no data.eval, so these figures are of {} of data.{}",
+                     count_of(report.eval_samples, "sample"), report.measured_on);
+}
+
+std::vector<std::string> describe_diagnosis(const Report& report) {
+  if (!report.diagnosis) return {};
+  std::vector<std::string> layers;
+  for (const auto& [name, harm] : report.diagnosis->worst_layers) {
+    layers.push_back(fmt::format("{} ({})", name, harm));
+  }
+  std::vector<std::string> lines;
+  if (!layers.empty()) lines.push_back(fmt::format("The worst layers: {}.", join(layers)));
+  for (const std::string& remedy : report.diagnosis->remedies) {
+    lines.push_back(fmt::format("To try in {}.", remedy));
+  }
+  return lines;
+}
+
+std::vector<std::string> listed_names(const FileDigests& files) {
+  std::vector<std::string> names;
+  for (const auto& [name, digest] : files) names.push_back(name);
+  names.emplace_back(kReportFile);
+  return names;
 }
 
 std::string report_json(const Report& report) {
@@ -223,11 +279,15 @@ std::string report_json(const Report& report) {
                   {"version", WRING_VERSION},
                   {"model", report.model.string()},
                   {"target", report.target},
-                  {"files", report.files},
+                  {"files", listed_names(report.files)},
+                  {"digests", report.files},
                   {"exit_status", static_cast<int>(exit_status(report))},
+                  {"warnings", report.warnings},
+                  {"diagnosis", report.diagnosis ? diagnosis_json(*report.diagnosis) : Json()},
                   {"metric", metrics.empty() ? Json() : metrics.front()},
                   {"metrics", metrics},
                   {"sqnr_db", sqnr_db},
+                  {"measured_on", report.measured_on.empty() ? Json() : Json(report.measured_on)},
                   {"eval_samples", report.eval_samples},
                   {"size_bytes", pair_json(report.size_bytes)},
                   {"macs", pair_json(report.multiply_adds)},
@@ -262,7 +322,9 @@ std::string report_summary(const Report& report) {
   for (const MetricResult& result : report.metrics) {
     if (result.gate_is_in_interval) text += "warning: " + describe_doubt(report, result) + "\n";
   }
-  if (report.metrics.empty()) text += "not evaluated: the recipe has no data.eval\n";
+  if (const std::string samples = describe_samples(report); !samples.empty())
+    text += samples + "\n";
+  for (const std::string& line : describe_diagnosis(report)) text += line + "\n";
   if (report.steps.empty()) {
     text += "no steps, so no model was written\n";
   } else {
@@ -270,20 +332,6 @@ std::string report_summary(const Report& report) {
   }
   return text + fmt::format("report: {}\n", (report.output / kReportFile).string()) +
          fmt::format("        {}\n", (report.output / kReportPage).string());
-}
-
-std::vector<std::string> files_in_report(const std::filesystem::path& path) {
-  if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return {};
-  const Json report = Json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
-  if (!report.contains("format") || !report.contains("macs") || !report.contains("files"))
-    return {};
-  std::vector<std::string> names;
-  for (const Json& file : report["files"]) {
-    const std::string name = file.is_string() ? file.get<std::string>() : "";
-    if (!name.empty() && name[0] != '.' && name.find('/') == std::string::npos)
-      names.push_back(name);
-  }
-  return names;
 }
 
 }  // namespace wring

@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "coordinator/commands.h"
+#include "coordinator/diagnosis.h"
 #include "coordinator/evaluation.h"
 #include "coordinator/format.h"
+#include "coordinator/own_files.h"
 
 namespace wring {
 
@@ -28,9 +30,12 @@ struct Timings {  // in seconds
 struct Report {
   std::filesystem::path model;
   std::filesystem::path output;
-  std::string model_file;          // within `output`
-  std::vector<std::string> files;  // that the run wrote in `output`
+  std::string model_file;  // within `output`
+  FileDigests files;       // that the run wrote in `output`, but for report.json
+  std::vector<std::string> warnings;
   std::vector<MetricResult> metrics;
+  std::optional<Diagnosis> diagnosis;  // if a gate was missed
+  std::string measured_on;             // as Assessment::source
   int64_t eval_samples = 0;
   BeforeAndAfter size_bytes;
   BeforeAndAfter multiply_adds;  // of one sample
@@ -44,6 +49,7 @@ struct Report {
   Timings timings;
 };
 
+bool misses_a_gate(const Report& report);
 ExitStatus exit_status(const Report& report);
 
 // The content of report.json and of report.html.
@@ -64,7 +70,11 @@ std::vector<std::string> describe_faults(const Report& report);
 std::string describe_verdict(const MetricResult& result);
 std::string describe_doubt(const Report& report, const MetricResult& result);
 
-// The `files` of a report.json; none if it is missing or not one of wring's.
-std::vector<std::string> files_in_report(const std::filesystem::path& path);
+// Which samples the figures are of, if those are not `eval`; otherwise empty.
+std::string describe_samples(const Report& report);
+// A sentence for the worst layers, and one for each remedy.
+std::vector<std::string> describe_diagnosis(const Report& report);
+// The names for a report's `files`, which has its own last.
+std::vector<std::string> listed_names(const FileDigests& files);
 
 }  // namespace wring

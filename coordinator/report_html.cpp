@@ -43,6 +43,11 @@ std::string format_noise(const std::optional<double>& noise) {
 std::pair<const char*, const char*> style_and_headline(const Report& report) {
   const ExitStatus status = exit_status(report);
   if (status == ExitStatus::kFailed) return {"bad", "Failed"};
+  const auto is_ruined = [](const MetricResult& result) {
+    return result.passed == false && result.entry.has_default_gate;
+  };
+  if (std::ranges::any_of(report.metrics, is_ruined))
+    return {"bad", "Ruined: missed the default gate"};
   if (status == ExitStatus::kGateMissed) return {"bad", "Missed a gate"};
   if (report.metrics.empty()) return {"doubt", "Not evaluated"};
   if (std::ranges::any_of(report.metrics, &MetricResult::gate_is_in_interval)) {
@@ -56,11 +61,14 @@ std::pair<const char*, const char*> style_and_headline(const Report& report) {
 Markup verdict(const Report& report) {
   Markup reasons;
   for (const std::string& fault : describe_faults(report)) reasons += element("p", fault);
+  for (const std::string& line : describe_diagnosis(report)) reasons += element("p", line);
   for (const MetricResult& result : report.metrics) {
     if (result.passed == true) reasons += element("p", describe_verdict(result));
-    if (result.gate_is_in_interval) reasons += element("p", describe_doubt(report, result) + ".");
   }
-  if (report.metrics.empty()) reasons += element("p", "The recipe has no data.eval.");
+  if (std::string samples = describe_samples(report); !samples.empty()) {
+    samples.front() = static_cast<char>(std::toupper(samples.front()));
+    reasons += element("p", samples + ".");
+  }
   if (report.steps.empty()) reasons += element("p", "With no steps, no model was written.");
 
   const Table results = result_table(report);
@@ -71,7 +79,7 @@ Markup verdict(const Report& report) {
   }
   const auto [style, headline] = style_and_headline(report);
   return styled("header", style, element("h1", headline) + reasons + note(report.model.string())) +
-         table.whole();
+         warning_list(report.warnings) + table.whole();
 }
 
 std::string describe_change(int64_t before, int64_t after, const std::string& unit) {

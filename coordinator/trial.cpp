@@ -68,14 +68,18 @@ int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>&
   return total(count_multiply_adds(model, trial->inputs)) / trial->rows;
 }
 
-ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
-  ModelCost cost{.multiply_adds = multiply_adds_per_sample(model, trial)};
+int64_t weight_bytes_of(const Model& model) {
+  int64_t bytes = 0;
   for_each_graph(model.graph, [&](const Graph& graph) {
     for (const auto& [name, constant] : graph.constants) {
-      cost.weight_bytes += divide_up(constant.byte_count(), is_four_bits(constant.dtype()) ? 2 : 1);
+      bytes += divide_up(constant.byte_count(), is_four_bits(constant.dtype()) ? 2 : 1);
     }
   });
-  return cost;
+  return bytes;
+}
+
+ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
+  return {weight_bytes_of(model), multiply_adds_per_sample(model, trial)};
 }
 
 }  // namespace wring

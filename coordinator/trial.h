@@ -32,6 +32,7 @@ struct ModelCost {
   int64_t multiply_adds = 0;  // of one sample
 };
 
+int64_t weight_bytes_of(const Model& model);
 ModelCost cost_of(const Model& model, const std::optional<Trial>& trial);
 
 }  // namespace wring

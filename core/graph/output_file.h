@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
+#include <random>
 #include <system_error>
 
 #include "core/base/error.h"
@@ -13,7 +14,9 @@ namespace wring {
 class OutputFile {
  public:
   explicit OutputFile(const std::filesystem::path& path)
-      : path_(path), partial_(path.string() + ".partial"), stream_(partial_, std::ios::binary) {
+      : path_(path),
+        partial_(path.parent_path() / fmt::format(".wring-{:08x}", std::random_device()())),
+        stream_(partial_, std::ios::binary) {
     check();
   }
   ~OutputFile() {

@@ -39,6 +39,11 @@ struct MetricTraits {
   bool reads_all_outputs = false;    // all the floating ones, unless MetricOptions names one
   bool labels_may_be_input = false;  // with no labels, the model's first integer input serves
   double span = HUGE_VAL;            // of the scores that are possible, and so the largest drop
+  // Of a metric that reads labels: the share of the original's score whose loss ruins a model.
+  double ruinous_drop = 0;
+  bool may_be_near_zero = false;  // for a good model, so that a share of it means little
+  // The best score that still counts as guessing among so many classes, if there is one.
+  std::optional<double> (*chance)(int64_t classes) = nullptr;
 
   // Positive is worse.
   double drop(double baseline, double score) const {

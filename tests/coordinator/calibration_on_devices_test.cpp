@@ -24,7 +24,7 @@ class Calibration : public test::DeviceTest {
     Model model = job.model;
     run_step(model, job.recipe.steps.at(0), {worker, *job.recipe.target, job.calibration.get(), 0});
     model = deployable(std::move(model), *job.recipe.target);
-    return worker.evaluate({&job.model}, {&model}, job.eval.get(), {{"sqnr"}}).front().compressed;
+    return worker.evaluate({&job.model}, {&model}, job.assessment.data.get(), {{"sqnr"}}).front().compressed;
   }
 };
 INSTANTIATE_TEST_SUITE_P(Devices, Calibration, testing::Values("emulated", "cuda"),

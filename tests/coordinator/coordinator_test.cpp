@@ -88,7 +88,7 @@ class OutputFolderTest : public testing::Test {
   static void stage(const OutputFolder& output, const std::vector<std::string>& names,
                     const std::string& content) {
     for (const std::string& name : names) output.stage(name, content);
-    output.stage(kReportFile, report_json({.files = names}));
+    output.stage(kReportFile, report_json({.files = output.staged_files()}));
   }
 
   void publish(const std::vector<std::string>& names, const std::string& content) const {
@@ -120,16 +120,18 @@ TEST_F(OutputFolderTest, CompletesAMoveThatWasCutShort) {
   {
     const OutputFolder output(folder_);
     stage(output, {"b", "c"}, "new");
-    fs::create_directories(folder_ / "c/obstacle");
-    EXPECT_THROW(output.publish(), fs::filesystem_error);
+    fs::rename(staging_folder(folder_), folder_ / ".wring-ready");
   }
+  fs::create_directories(folder_ / "c/obstacle");
+  EXPECT_THROW(OutputFolder{folder_}, InputError);
   EXPECT_FALSE(fs::exists(folder_ / kReportFile));
 
   fs::remove_all(folder_ / "c");
   const OutputFolder next_run(folder_);
   EXPECT_FALSE(fs::exists(folder_ / "a"));
   EXPECT_EQ(read("b") + read("c"), "newnew");
-  EXPECT_THAT(files_in_report(folder_ / kReportFile), ElementsAre("b", "c"));
+  EXPECT_THAT(EarlierResult(folder_, folder_ / kReportFile).names(),
+              ElementsAre("b", "c", kReportFile));
 }
 
 }  // namespace

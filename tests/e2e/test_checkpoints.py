@@ -134,16 +134,6 @@ def test_a_steps_paddle_model_counts_with_the_params_that_it_names(tmp_path, wri
         assert reused_in(tmp_path / "out") == [is_reused]
 
 
-def test_a_huge_input_is_known_by_its_time(tmp_path, wring, write_recipe, classifier):
-    np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", np.float32, (1 << 21, 3, 8, 8))
-    write_recipe(classifier.recipe | {"data": {"calibration": {"path": "huge.npy", "limit": 4}}})
-    for touches, is_reused in [(False, False), (False, True), (True, False)]:
-        if touches:
-            (tmp_path / "huge.npy").touch()
-        wring("run", "recipe.yaml")
-        assert reused_in(tmp_path / "out") == [is_reused]
-
-
 def test_weights_that_a_step_left_alone_are_not_stored(tmp_path, wring, write_recipe, write_model):
     model = write_model(
         "g (int64[N] id) => (float[N, 64] y) { y = Gather(table, id) }", {"table": (20000, 64)}

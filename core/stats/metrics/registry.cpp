@@ -14,23 +14,50 @@ struct Registration {
   std::unique_ptr<Metric> (*make)(const MetricOptions&);
 };
 
-constexpr MetricTraits kScore = {.needs_labels = true, .higher_is_better = true, .span = 1};
-constexpr MetricTraits kRegression = {.needs_labels = true, .higher_is_better = false};
+// A model that is fed rubbish still does a little better than a die: up to 20% among ten classes.
+std::optional<double> near_guessing(double odds) {
+  if (odds >= 1) return std::nullopt;
+  return odds + std::min(0.15 * (1 - odds), 0.45 * std::sqrt(odds * (1 - odds)));
+}
+
+template <int Places>
+std::optional<double> chance_among(int64_t classes) {
+  return near_guessing(Places / static_cast<double>(classes));
+}
+std::optional<double> chance_of_auc(int64_t /*classes*/) { return 0.52; }
+std::optional<double> chance_of_map(int64_t /*classes*/) { return 0.005; }
+std::optional<double> chance_of_perplexity(int64_t classes) {
+  return 0.9 * static_cast<double>(classes);
+}
+
+constexpr MetricTraits share(double ruinous_drop, decltype(MetricTraits::chance) chance = nullptr) {
+  return {.needs_labels = true,
+          .higher_is_better = true,
+          .span = 1,
+          .ruinous_drop = ruinous_drop,
+          .chance = chance};
+}
+constexpr MetricTraits kRegression = {
+    .needs_labels = true, .higher_is_better = false, .ruinous_drop = 0.5, .may_be_near_zero = true};
 constexpr MetricTraits likeness(double least) {
   return {.needs_labels = false, .higher_is_better = true, .perfect = 1.0, .span = 1 - least};
 }
 
 constexpr std::array<Registration, 12> kMetrics = {{
-    {"top1", kScore, make_top1},
-    {"top5", kScore, make_top5},
-    {"auc", kScore, make_auc},
+    {"top1", share(0.15, chance_among<1>), make_top1},
+    {"top5", share(0.15, chance_among<5>), make_top5},
+    {"auc", share(0.1, chance_of_auc), make_auc},
     {"perplexity",
-     {.needs_labels = true, .higher_is_better = false, .labels_may_be_input = true},
+     {.needs_labels = true,
+      .higher_is_better = false,
+      .labels_may_be_input = true,
+      .ruinous_drop = 0.25,
+      .chance = chance_of_perplexity},
      make_perplexity},
     {"rmse", kRegression, make_rmse},
     {"mae", kRegression, make_mae},
-    {"miou", kScore, make_miou},
-    {"map", kScore, make_map},
+    {"miou", share(0.15), make_miou},
+    {"map", share(0.25, chance_of_map), make_map},
     {"agreement", likeness(0), make_agreement},
     {"cosine", likeness(-1), make_cosine},
     {"sqnr",
