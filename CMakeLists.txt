@@ -36,8 +36,12 @@ find_package(Protobuf CONFIG REQUIRED)
 find_package(ONNX REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
+find_package(TIFF 4.5 REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(ZLIB REQUIRED)
+pkg_check_modules(leptonica REQUIRED IMPORTED_TARGET lept)
+pkg_check_modules(libexif REQUIRED IMPORTED_TARGET libexif)
+pkg_check_modules(libwebp REQUIRED IMPORTED_TARGET libwebpdemux libwebp)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
@@ -57,7 +61,8 @@ wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy
 wring_layer(core/graph USES core/tensor
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
 wring_layer(core/data USES core/tensor
-  PRIVATE JPEG::JPEG PNG::PNG ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
+  PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF PkgConfig::leptonica PkgConfig::libexif PkgConfig::libwebp
+  ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
 wring_layer(core/stats USES core/tensor)
 wring_layer(core/runtime USES core/graph)
 wring_layer(quant USES core/runtime core/stats)
@@ -81,6 +86,9 @@ endforeach()
 # These configure Highway or Eigen by macros, which must not meet another file's.
 set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/cpu/winograd_tiles.cpp
   core/tensor/linear_algebra.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+# Leptonica declares many short names of its own.
+set_source_files_properties(core/data/codecs/bmp.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_compile_definitions(coordinator PRIVATE WRING_VERSION="${PROJECT_VERSION}")
 target_compile_definitions(worker PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)

@@ -21,6 +21,10 @@ dependencies:
   - nlohmann_json
   - libjpeg-turbo
   - libpng
+  - libwebp-base
+  - libtiff
+  - leptonica
+  - libexif
   - zlib
   - libzip
   - eigen

@@ -61,6 +61,8 @@ struct StepPlan {
   std::string summary_without_data;
   std::vector<std::string> files;  // the names in StepOutcome::files that it may give
   bool settles = false;            // it gives StepOutcome::settled
+
+  bool learns_from_labels() const { return !label_metrics.empty(); }
 };
 
 struct StepContext {

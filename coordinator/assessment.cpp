@@ -12,6 +12,7 @@
 #include "core/data/subset.h"
 #include "worker/communicator.h"
 #include "worker/team.h"
+#include "coordinator/classes.h"
 
 namespace wring {
 namespace {
@@ -264,6 +265,7 @@ Assessment plan_assessment(Job& job) {
   plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.trial,
                                      may_use_labels ? plan.data.get() : nullptr);
   add_metric_of_training(job, plan);
+  require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {
     explain_lack_of_labels(plan.metrics, *plan.data);
     in_context(job.recipe.splits.at("eval").where,

@@ -13,6 +13,7 @@
 #include "core/tensor/device.h"
 #include "quant/target.h"
 #include "worker/team.h"
+#include "coordinator/classes.h"
 
 namespace wring {
 namespace {
@@ -192,6 +193,7 @@ Job::Job(Team& job_team, Recipe job_recipe)
   model = load_for_data(recipe);
   in_context(recipe.model.path.string(), [&] { require_supported(model); });
   plan_writable_steps(*this);
+  number_classes(*this);
   prepare_training(*this);
   prepare_scoring(*this);
   prepare_calibration(*this);

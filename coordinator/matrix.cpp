@@ -4,6 +4,7 @@
 #include <set>
 
 #include "compression/settings_document.h"
+#include "coordinator/classes.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
 
@@ -142,8 +143,9 @@ void remove_skipped(std::vector<Case>& cases, const Settings& skip) {
 std::string key_of_split(const Settings& recipe, const char* split) {
   const Settings data = recipe["data"];
   std::string key = data[split]["limit"].present() ? recipe["seed"].text("0") : "";
-  for (const Settings& part : {recipe["model"], recipe["device"], recipe["tf32"],
-                               data["preprocess"], data["inputs"], data["mask"], data[split]}) {
+  for (const Settings& part :
+       {recipe["model"], recipe["device"], recipe["tf32"], data["preprocess"], data["inputs"],
+        data["mask"], data["classes"], data[split]}) {
     key += SettingsDocument::filled_in(part) + "---\n";
   }
   return key;
@@ -187,6 +189,10 @@ CaseRecipe read_case(const Matrix& matrix, const Case& entry) {
     result.calibration_key = key_of_split(keys, "calibration");
     result.evaluation_key = key_of_split(keys, "eval");
   });
+  // The case's other splits may renumber the labels.
+  for (const std::string& name : class_folders_around(result.recipe, "eval")) {
+    result.evaluation_key += name + "/";
+  }
   return result;
 }
 

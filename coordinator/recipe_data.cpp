@@ -47,6 +47,7 @@ Preprocess read_preprocess(const Settings& settings, Preprocess result) {
   });
   update("scale", result.scale,
          [](const Settings& value) { return value.real(-kLargestReal, kLargestReal); });
+  update("exif", result.exif, [](const Settings& value) { return value.flag(); });
   update("mean", result.mean, read_per_channel);
   update("std", result.std, read_per_channel);
   if (std::ranges::find(result.std, 0.0) != result.std.end()) {
@@ -88,6 +89,21 @@ Tensor read_constant(const Settings& value) {
   return Tensor::of(shape, numbers);
 }
 
+// A list of names, one of the two orders, or a file of names.
+ClassOptions read_classes(const Settings& value) {
+  ClassOptions classes;
+  if (value.is_list()) {
+    classes.names = value.texts();
+    if (classes.names.empty()) value.fail("name the model's classes in order, or remove this");
+  } else if (value.present()) {
+    const std::string text = value.text();
+    if (text == "bytewise") classes.order = NameOrder::kBytewise;
+    if (text == "numeric") classes.order = NameOrder::kNumeric;
+    if (!classes.order) classes.file = value.path();
+  }
+  return classes;
+}
+
 // The keys that may stand under `data`, for every split, or under one split.
 DatasetOptions read_shared_keys(const Settings& settings, DatasetOptions options) {
   options.preprocess = read_preprocess(settings["preprocess"], options.preprocess);
@@ -107,6 +123,12 @@ DatasetOptions read_split(const Settings& split, DatasetOptions options) {
   if (split.is_list()) split.fail("a split has one path; put the files in a folder, and name that");
   options.path = split.expand_as_value_of("path")["path"].path();
   if (split["labels"].present()) options.labels = split["labels"].path();
+  if (const Settings order = split["label_order"]; order.present()) {
+    options.label_order = read_enum(order, {"bytewise", "numeric"}, NameOrder::kBytewise);
+    if (options.labels.empty()) {
+      order.fail("this is the order of a `labels` file; for class folders, give `data.classes`");
+    }
+  }
   if (split["batch_size"].present()) {
     options.batch_size = split["batch_size"].integer(1, kLargestInteger);
   }
@@ -128,7 +150,8 @@ std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed) {
   if (data.present() && !data.is_mapping()) {
     data.fail("say what the data is for, as in `data: {calibration: PATH, eval: PATH}`");
   }
-  const DatasetOptions shared = read_shared_keys(data, {.seed = seed});
+  const DatasetOptions shared =
+      read_shared_keys(data, {.classes = read_classes(data["classes"]), .seed = seed});
   std::map<std::string, Split> splits;
   for (const char* name : {"calibration", "train", "tune", "eval"}) {
     const Settings split = data[name];
@@ -136,6 +159,7 @@ std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed) {
     splits[name] = {read_split(split, shared),
                     split.where(),
                     {data["preprocess"], data["inputs"], data["mask"], split}};
+    if (data["classes"].present()) splits[name].settings.push_back(data["classes"]);
   }
   if (splits.contains("train")) read_training_keys(data["train"], splits.at("train"));
   return splits;

@@ -32,7 +32,7 @@ class ArraySource final : public SampleSource {
     }
     if (!options.mask.empty()) mask_ = open(options.mask);
     for (const std::string& name : roles.labels) labels_[name] = array_labels(open(name));
-    if (!options.labels.empty()) labels_[kLabels] = open_label_file(options.labels, count_);
+    if (!options.labels.empty()) labels_[kLabels] = open_label_file(options, count_);
   }
 
   int64_t count() const override { return count_; }
@@ -94,7 +94,7 @@ class BatchFiles final : public BatchFolder {
       files_.push_back({path, survey(ArrayFile(path)), total});
       total += files_.back().samples;
     }
-    if (!options_.labels.empty()) label_file_ = open_label_file(options_.labels, total);
+    if (!options_.labels.empty()) label_file_ = open_label_file(options_, total);
     if (options_.limit) keep_sample(*options_.limit);
     for (File& file : files_) {
       file.first_sample = count_;

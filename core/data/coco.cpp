@@ -17,6 +17,7 @@ struct Record {
   std::string file_name;
   std::vector<double> bbox;
   std::optional<double> area;
+  double width = 0, height = 0;
   bool is_crowd = false;
 };
 
@@ -80,6 +81,8 @@ class RecordCollector final : public nlohmann::json::json_sax_t {
     if (field_ == "bbox") record_->bbox.push_back(value);
     if (depth_ != kRecordDepth) return true;
     if (field_ == "area") record_->area = value;
+    if (field_ == "width") record_->width = value;
+    if (field_ == "height") record_->height = value;
     if (field_ == "iscrowd") record_->is_crowd = value != 0;
     set_id({value, ""});
     return true;
@@ -97,6 +100,13 @@ class RecordCollector final : public nlohmann::json::json_sax_t {
   Record* record_ = nullptr;
   std::string field_;
 };
+
+// Exporters that do not know a size write 0 or -1.
+std::optional<ImageSize> stated_size(const Record& image) {
+  const auto is_side = [](double side) { return side >= 1 && side <= kMaxPixels; };
+  if (!is_side(image.width) || !is_side(image.height)) return std::nullopt;
+  return ImageSize{static_cast<int64_t>(image.width), static_cast<int64_t>(image.height)};
+}
 
 std::map<std::string, std::vector<Record>> read_sections(const std::string& path) {
   RecordCollector collector(path);
@@ -134,7 +144,8 @@ CocoAnnotations::CocoAnnotations(const std::filesystem::path& path) : path_(path
     require(!image.file_name.empty(), "images", image, "a file_name");
     std::ranges::replace(image.file_name, '\\', '/');
     const std::string name = std::filesystem::path(image.file_name).filename();
-    by_id[image.id] = &images_.emplace(name, AnnotatedImage{image.file_name, {}})->second;
+    by_id[image.id] =
+        &images_.emplace(name, AnnotatedImage{image.file_name, stated_size(image), {}})->second;
   }
 
   for (const Record& box : sections["annotations"]) {
@@ -148,14 +159,14 @@ CocoAnnotations::CocoAnnotations(const std::filesystem::path& path) : path_(path
   }
 }
 
-const std::vector<CocoBox>& CocoAnnotations::boxes(const std::filesystem::path& image) const {
+const AnnotatedImage& CocoAnnotations::find(const std::filesystem::path& image) const {
   const auto [first, end] = images_.equal_range(image.filename());
   if (first == end) {
     throw InputError(
         "{}: no entry of \"images\" has the file_name of {}; add one, or leave the image out",
         path_, image.string());
   }
-  if (std::next(first) == end) return first->second.boxes;
+  if (std::next(first) == end) return first->second;
 
   const std::string whole = "/" + image.string();
   const auto has_same_folders = [&](const auto& entry) {
@@ -165,7 +176,7 @@ const std::vector<CocoBox>& CocoAnnotations::boxes(const std::filesystem::path& 
     throw InputError("{}: several entries of \"images\" could be {}; give each its own file_name",
                      path_, image.string());
   }
-  return std::find_if(first, end, has_same_folders)->second.boxes;
+  return std::find_if(first, end, has_same_folders)->second;
 }
 
 }  // namespace wring

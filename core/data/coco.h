@@ -3,8 +3,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "core/data/image.h"
 
 namespace wring {
 
@@ -15,20 +18,21 @@ struct CocoBox {
   double area;
 };
 
+struct AnnotatedImage {
+  std::string file_name;
+  std::optional<ImageSize> size;  // if the annotations state one
+  std::vector<CocoBox> boxes;
+};
+
 // The boxes of a COCO annotation file. Threads may share it. Throws InputError.
 class CocoAnnotations {
  public:
   explicit CocoAnnotations(const std::filesystem::path& path);
 
   // Matches by file name, and by folder too where that name repeats.
-  const std::vector<CocoBox>& boxes(const std::filesystem::path& image) const;
+  const AnnotatedImage& find(const std::filesystem::path& image) const;
 
  private:
-  struct AnnotatedImage {
-    std::string file_name;
-    std::vector<CocoBox> boxes;
-  };
-
   std::string path_;
   std::multimap<std::string, AnnotatedImage> images_;  // by the last part of the name
 };

@@ -5,6 +5,7 @@
 #include "core/data/array_sources.h"
 #include "core/data/image.h"
 #include "core/data/image_sources.h"
+#include "core/data/name_order.h"
 #include "core/data/sample_set.h"
 
 namespace wring {
@@ -38,6 +39,19 @@ std::vector<fs::path> find_batch_files(const DatasetOptions& options) {
   return files;
 }
 
+// The same files, in the order that the rows of a separate label file follow.
+std::vector<fs::path> in_order_of_labels(std::vector<fs::path> files,
+                                         const DatasetOptions& options) {
+  if (options.labels.empty()) return files;
+  const auto name_of = [&](int64_t index) { return files[index].filename().string(); };
+  const std::vector<int64_t> places =
+      places_of_labels(find_numeric_places(std::ssize(files), name_of), name_of, options);
+  if (places.empty()) return files;
+  std::vector<fs::path> ordered(files.size());
+  for (size_t index = 0; index < files.size(); ++index) ordered[places[index]] = files[index];
+  return ordered;
+}
+
 void warn_of_missing_labels(const InputBinding& binding, const DatasetOptions& options,
                             bool has_labels) {
   if (!binding.label() || has_labels) return;
@@ -53,15 +67,15 @@ OpenedData as_samples(std::unique_ptr<SampleSource> source, const InputBinding& 
 
 OpenedData open_file(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   FileBytes bytes = load_file(options.path);
-  if (is_jpeg_or_png(bytes.view)) {
+  if (is_readable_image(bytes.view)) {
     throw InputError("{}: this is a single image; give its folder, or a file that lists images",
                      options.path.string());
   }
   if (!is_array_file(options.path, bytes.view)) {
     const InputBinding binding(options, inputs);
     return as_samples(
-        open_image_source(open_image_list(options.path, std::move(bytes)), binding, options),
-        binding, options);
+        open_image_source(open_image_list(options, std::move(bytes)), binding, options), binding,
+        options);
   }
   const ArrayFile file(options.path, bytes);
   const InputBinding binding(options, inputs, file.names());
@@ -75,10 +89,10 @@ OpenedData open_file(const DatasetOptions& options, const std::vector<InputSpec>
 }
 
 OpenedData open_folder(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
-  const std::vector<fs::path> files = find_batch_files(options);
+  const std::vector<fs::path> files = in_order_of_labels(find_batch_files(options), options);
   if (files.empty()) {
     const InputBinding binding(options, inputs);
-    return as_samples(open_image_source(open_image_folder(options.path), binding, options), binding,
+    return as_samples(open_image_source(open_image_folder(options), binding, options), binding,
                       options);
   }
   const InputBinding binding(options, inputs, ArrayFile(files[0]).names());

@@ -33,11 +33,33 @@ struct Preprocess {
   std::optional<double> scale;  // 1/255, or 1 for a model that takes integers
   std::vector<double> mean;     // none, one value, or one a channel in the order of `channels`
   std::vector<double> std;
+  // Whether to stand images upright by their EXIF orientation. Absent: yes, but refuse masks and
+  // boxes that may have been drawn on the pixels as stored.
+  std::optional<bool> exif;
+};
+
+// Of names: "2" goes after "10" bytewise, and before it numerically.
+enum class NameOrder : uint8_t { kBytewise, kNumeric };
+
+// How classes that the data know by name get their numbers. By default, a folder's own sub-folders
+// are counted in bytewise order, and a name in a text file is an error.
+struct ClassOptions {
+  // At most one of these is the user's word.
+  std::vector<std::string> names;  // in the order of the model's outputs
+  std::filesystem::path file;      // of those
+  std::optional<NameOrder> order;  // of class folders; if numeric, each is named by its number
+
+  // The class folders of this split and its companions, in bytewise order, if it lacks some.
+  std::vector<std::string> folders;
+  bool are_unused = false;  // nothing reads the labels, so a list may have any, or any columns
 };
 
 struct DatasetOptions {
   std::filesystem::path path;
   std::filesystem::path labels;  // a separate label file, if any
+  // The order of a folder's files that its rows follow. Absent: the two must agree.
+  std::optional<NameOrder> label_order;
+  ClassOptions classes;
   // Absent: the model's fixed batch size, or a size that depends only on the size of a sample.
   std::optional<int64_t> batch_size;
   std::optional<int64_t> limit;  // a sample of this many, chosen by `seed`, kept in file order

@@ -31,18 +31,41 @@ struct ClassMap {
   std::vector<uint16_t> classes;
 };
 
-bool is_jpeg_or_png(std::string_view bytes);
+// EXIF's account of how to stand a stored picture upright: reverse some axes, then perhaps swap
+// them.
+struct Orientation {
+  int64_t tag = 1;  // any value but 2 to 8 changes nothing
 
-// These take a whole JPEG or PNG file, and tell which from its content. They throw InputError with
-// the cause and the remedy; the caller adds the file's name.
-//
-// Reads only the header.
-ImageSize measure_image(std::string_view bytes);
-// Colours are as in Pillow's convert("RGB"), but that grey stays one channel, and 16-bit grey
+  bool is_upright() const { return tag < 2 || tag > 8; }
+  bool reverses_x() const { return tag == 2 || tag == 3 || tag == 7 || tag == 8; }
+  bool reverses_y() const { return tag == 3 || tag == 4 || tag == 6 || tag == 7; }
+  bool swaps_axes() const { return tag >= 5 && tag <= 8; }
+  ImageSize turn(ImageSize size) const {
+    return swaps_axes() ? ImageSize{size.height, size.width} : size;
+  }
+};
+
+struct ImageHeader {
+  ImageSize size;  // as stored
+  Orientation orientation;
+};
+
+inline constexpr std::string_view kImageFormats = "JPEG, PNG, WebP, BMP or TIFF";
+
+// Whether a file starts as one of those formats does.
+bool is_readable_image(std::string_view bytes);
+
+// These take a whole file, tell its format from its content, and give its pixels as stored. They
+// throw InputError with the cause and the remedy; the caller adds the file's name.
+ImageHeader read_image_header(std::string_view bytes);
+// Colours are as in Pillow's convert("RGB"), but that grey may stay one channel, and 16-bit grey
 // keeps its high byte.
 Image decode_image(std::string_view bytes);
 // The palette indices or grey values of a PNG.
 ClassMap decode_class_map(std::string_view bytes);
+
+Image turn(Image image, Orientation orientation);
+ClassMap turn(ClassMap map, Orientation orientation);
 
 // ITU-R 601 luma, rounded as in Pillow's convert("L").
 Image to_gray(Image image);

@@ -1,23 +1,35 @@
 #include <algorithm>
-#include <map>
+#include <array>
+#include <span>
 
+#include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
 #include "core/base/text.h"
+#include "core/data/class_numbers.h"
 #include "core/data/image.h"
 #include "core/data/image_files.h"
-#include "core/data/text_lines.h"
+#include "core/data/name_order.h"
 
 namespace wring {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kSupportedExtensions[] = {".jpg", ".jpeg", ".jpe", ".jfif", ".png"};
-constexpr std::string_view kUnsupportedExtensions[] = {".webp", ".bmp",  ".gif",  ".tif", ".tiff",
-                                                       ".ppm",  ".pgm",  ".pbm",  ".jp2", ".jxl",
-                                                       ".heic", ".heif", ".avif", ".dcm"};
+constexpr std::string_view kSupportedExtensions[] = {".jpg",  ".jpeg", ".jpe", ".jfif", ".png",
+                                                     ".webp", ".bmp",  ".dib", ".tif",  ".tiff"};
+constexpr std::string_view kUnsupportedExtensions[] = {
+    ".gif",  ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".j2k", ".jxl", ".heic", ".heif",
+    ".avif", ".dcm", ".tga", ".exr", ".psd", ".dng", ".cr2", ".cr3", ".nef",  ".arw"};
+
+// GIF, JPEG 2000, HEIF and AVIF, which are what an image without an extension may well be.
+bool is_unsupported_image(std::string_view bytes) {
+  if (bytes.starts_with("GIF87a") || bytes.starts_with("GIF89a")) return true;
+  bytes.remove_prefix(std::min<size_t>(bytes.size(), 4));
+  return std::ranges::any_of(std::array{"jP  ", "ftyphei", "ftypmif1", "ftypavi"},
+                             [&](const char* brand) { return bytes.starts_with(brand); });
+}
 
 bool is_folder(const fs::directory_entry& entry) {
   std::error_code ignored;
@@ -29,8 +41,9 @@ ImageName classify_file(const fs::directory_entry& entry) {
   if (entry.path().has_extension() || !entry.is_regular_file(ignored)) {
     return classify_name(entry.path());
   }
-  return is_jpeg_or_png(MappedFile(entry.path()).bytes()) ? ImageName::kSupported
-                                                          : ImageName::kNotImage;
+  const MappedFile file(entry.path());
+  if (is_readable_image(file.bytes())) return ImageName::kSupported;
+  return is_unsupported_image(file.bytes()) ? ImageName::kUnsupported : ImageName::kNotImage;
 }
 
 // `folder` and all below it, following links. `ancestors` are real paths.
@@ -50,7 +63,8 @@ void find_folders(const fs::path& folder, std::vector<fs::path> ancestors,
 // Classes and files are in the order of torchvision's ImageFolder.
 class ImageFolder final : public ImageFiles {
  public:
-  explicit ImageFolder(const fs::path& root) {
+  explicit ImageFolder(const DatasetOptions& options) {
+    const fs::path& root = options.path;
     std::vector<std::string> classes;
     std::vector<std::string> empty_classes;
     for (const fs::directory_entry& entry : list_folder(root)) {
@@ -69,8 +83,23 @@ class ImageFolder final : public ImageFiles {
           root.string(), entry(in_classes).image.filename().string(),
           entry(0).image.lexically_relative(root).string());
     }
-    report_skipped(root.string());
-    if (in_classes > 0) warn_of_classes(root.string(), classes, empty_classes);
+    require_readable_images(root.string());
+    if (in_classes == 0 || !options.labels.empty() || options.classes.are_unused) return;
+    const ClassNumbers numbers(options.classes);
+    for (Group& group : groups_) {
+      in_context(root.string(), [&] {
+        group.label = numbers.of_folder(classes[group.class_folder]).value_or(group.class_folder);
+      });
+    }
+    if (numbers.are_listed() || options.classes.order) return;
+    if (!empty_classes.empty()) {
+      log_warning(fmt::format("{}: these sub-folders hold no images, but count as classes: {}",
+                              root.string(), join(empty_classes, 5)));
+    }
+    if (classes.size() == 1 && options.classes.folders.empty()) {
+      log_warning(fmt::format("{}: '{}' is the only sub-folder, so every image is of class 0",
+                              root.string(), classes[0]));
+    }
   }
 
   int64_t count() const override { return std::ssize(name_starts_); }
@@ -80,11 +109,21 @@ class ImageFolder final : public ImageFiles {
   }
 
   ImageEntry entry(int64_t index) const override {
-    const Group& group = *std::prev(std::ranges::upper_bound(groups_, index, {}, &Group::first));
+    const Group& group = group_of(index);
     return {group.folder / &names_[name_starts_.at(index)], group.label, {}};
   }
 
   std::string locate(int64_t /*index*/) const override { return ""; }
+
+  // Zero bytes make the names sort as the images are: by class, by folder, and then by file.
+  std::vector<int64_t> numeric_places() const override {
+    return find_numeric_places(count(), [&](int64_t index) {
+      const Group& group = group_of(index);
+      std::string name = group.folder;
+      if (group.end_of_class < name.size()) name[group.end_of_class] = '\0';
+      return name.append(2, '\0').append(&names_[name_starts_[index]]);
+    });
+  }
 
  private:
   // The images of one folder.
@@ -92,13 +131,24 @@ class ImageFolder final : public ImageFiles {
     fs::path folder;
     std::optional<double> label;
     int64_t first;
+    int64_t class_folder = 0;                 // its place among the root's
+    size_t end_of_class = std::string::npos;  // the length of that folder's path
   };
+
+  const Group& group_of(int64_t index) const {
+    return *std::prev(std::ranges::upper_bound(groups_, index, {}, &Group::first));
+  }
 
   void add_class(const fs::path& root, const fs::path& folder, int64_t label) {
     std::vector<std::string> folders;
     find_folders(folder, {fs::canonical(root)}, folders);
     std::ranges::sort(folders);
+    const size_t first_group = groups_.size();
     for (const std::string& inner : folders) add_images(inner, label);
+    for (Group& group : std::span(groups_).subspan(first_group)) {
+      group.class_folder = label;
+      group.end_of_class = folder.native().size();
+    }
   }
 
   void add_images(const fs::path& folder, std::optional<double> label) {
@@ -106,7 +156,7 @@ class ImageFolder final : public ImageFiles {
     for (const fs::directory_entry& entry : list_folder(folder)) {
       if (is_folder(entry)) continue;
       const ImageName kind = classify_file(entry);
-      if (kind == ImageName::kUnsupported) ++skipped_[lowercase_extension(entry.path())];
+      if (kind == ImageName::kUnsupported) unsupported_.push_back(entry.path());
       if (kind != ImageName::kSupported) continue;
       name_starts_.push_back(names_.size());
       names_.append(entry.path().filename()).push_back('\0');
@@ -114,49 +164,23 @@ class ImageFolder final : public ImageFiles {
     if (count() > first) groups_.push_back({folder, label, first});
   }
 
-  void report_skipped(const std::string& root) const {
-    std::vector<std::string> counts;
-    counts.reserve(skipped_.size());
-    for (const auto& [extension, files] : skipped_) {
-      counts.push_back(fmt::format("{} {}", files, extension));
+  void require_readable_images(const std::string& root) const {
+    if (!unsupported_.empty()) {
+      throw InputError(
+          "{}: {} in a format that cannot be read ({}); convert to {}, or name only the others in "
+          "a list",
+          root, count_of(std::ssize(unsupported_), "image is", "images are"), join(unsupported_, 3),
+          kImageFormats);
     }
-    const std::string skipped = fmt::format(
-        "{}: skipping images in formats that cannot be read ({}); convert them to JPEG or PNG",
-        root, join(counts));
-    if (count() == 0) {
-      if (!counts.empty()) throw InputError(skipped);
-      throw InputError("{}: the folder holds no JPEG, PNG or .npz files; check the path", root);
-    }
-    if (!counts.empty()) log_warning(skipped);
-  }
-
-  // The ways in which sub-folders give other labels than their owner expects.
-  static void warn_of_classes(const std::string& root, const std::vector<std::string>& classes,
-                              const std::vector<std::string>& empty_classes) {
-    if (!empty_classes.empty()) {
-      log_warning(fmt::format("{}: these sub-folders hold no images, but count as classes: {}",
-                              root, join(empty_classes, 5)));
-    }
-    if (classes.size() == 1) {
-      log_warning(fmt::format("{}: '{}' is the only sub-folder, so every image is of class 0", root,
-                              classes[0]));
-    }
-    const auto is_number = [](const std::string& name) { return parse_number(name).has_value(); };
-    if (!std::ranges::all_of(classes, is_number)) return;
-    for (int64_t label = 0; label < std::ssize(classes); ++label) {
-      if (parse_number(classes[label]) == static_cast<double>(label)) continue;
-      log_warning(fmt::format(
-          "{}: classes go by the sorted names of sub-folders, so '{}' is class {}; to give other "
-          "numbers, list the images in a file",
-          root, classes[label], label));
-      return;
-    }
+    if (count() > 0) return;
+    throw InputError("{}: the folder holds no {} images, and no .npz files; check the path", root,
+                     kImageFormats);
   }
 
   std::vector<Group> groups_;
   std::string names_;  // each ends in a zero byte; one block keeps a million of them small
   std::vector<size_t> name_starts_;
-  std::map<std::string, int64_t> skipped_;  // counts by extension
+  std::vector<std::string> unsupported_;
 };
 
 }  // namespace
@@ -166,6 +190,12 @@ ImageName classify_name(const fs::path& path) {
   if (std::ranges::count(kSupportedExtensions, extension) > 0) return ImageName::kSupported;
   if (std::ranges::count(kUnsupportedExtensions, extension) > 0) return ImageName::kUnsupported;
   return ImageName::kNotImage;
+}
+
+bool has_image_extension(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return dot != std::string_view::npos &&
+         classify_name("x" + std::string(name.substr(dot))) != ImageName::kNotImage;
 }
 
 std::vector<fs::directory_entry> list_folder(const fs::path& folder) {
@@ -186,8 +216,25 @@ std::vector<fs::directory_entry> list_folder(const fs::path& folder) {
   return entries;
 }
 
-std::unique_ptr<ImageFiles> open_image_folder(const fs::path& path) {
-  return std::make_unique<ImageFolder>(path);
+std::unique_ptr<ImageFiles> open_image_folder(const DatasetOptions& options) {
+  return std::make_unique<ImageFolder>(options);
+}
+
+std::vector<std::string> find_class_folders(const fs::path& path) {
+  std::vector<std::string> names;
+  try {
+    for (const fs::directory_entry& entry : list_folder(path)) {
+      if (is_folder(entry)) {
+        names.push_back(entry.path().filename());
+      } else if (classify_file(entry) != ImageName::kNotImage ||
+                 lowercase_extension(entry.path()) == ".npz") {
+        return {};
+      }
+    }
+  } catch (const InputError&) {  // it is reported if something reads the samples
+    return {};
+  }
+  return names;
 }
 
 }  // namespace wring

@@ -2,17 +2,23 @@
 
 #include <algorithm>
 
+#include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/mapped_file.h"
 #include "core/base/text.h"
 #include "core/data/coco.h"
 #include "core/data/image_transform.h"
 #include "core/data/labels.h"
+#include "core/data/upright.h"
 
 namespace wring {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kRemedyForMissingImage =
+    "a list's line is `image label`, with the path relative to the list; a first line may name "
+    "other columns, and a comment starts with `# `";
 
 const InputSpec& image_input(const InputBinding& binding, const DatasetOptions& options) {
   const std::string path = options.path.string();
@@ -143,7 +149,7 @@ class PixelSource final : public ImageSource {
  public:
   PixelSource(Array pixels, const InputBinding& binding, const DatasetOptions& options)
       : ImageSource(binding, options, channels_of(pixels) == 1), pixels_(std::move(pixels)) {
-    if (!options.labels.empty()) set_labels(open_label_file(options.labels, count()));
+    if (!options.labels.empty()) set_labels(open_label_file(options, count()));
   }
 
   int64_t count() const override { return pixels_.shape()[0]; }
@@ -183,15 +189,20 @@ void require_file(const ImageFiles& files, int64_t index, const fs::path& file,
 }
 
 // Applies one of image.h's functions to a file, and names the file in its errors.
-template <typename Result>
-Result parse_file(const ImageFiles& files, int64_t index, const fs::path& file,
-                  Result (*parse)(std::string_view)) {
+template <typename Parse>
+auto parse_file(const ImageFiles& files, int64_t index, const fs::path& file, const Parse& parse) {
   const MappedFile mapped(file);
   try {
     return parse(mapped.bytes());
   } catch (const InputError& error) {
     throw InputError("{}: {}", name_file(files, index, file), error.what());
   }
+}
+
+ImageHeader header_of(const ImageFiles& files, int64_t index) {
+  const fs::path image = files.entry(index).image;
+  require_file(files, index, image, kRemedyForMissingImage);
+  return parse_file(files, index, image, read_image_header);
 }
 
 class ListedLabels final : public Labels {
@@ -215,16 +226,16 @@ class ListedLabels final : public Labels {
 
 class BoxLabels final : public Labels {
  public:
-  BoxLabels(const ImageFiles& files, const fs::path& path)
-      : files_(files), path_(path), annotations_(path) {}
+  BoxLabels(const ImageFiles& files, const fs::path& path, Upright upright)
+      : files_(files), path_(path), annotations_(path), upright_(upright) {}
 
-  void check(int64_t sample) const override { annotations_.boxes(files_.entry(sample).image); }
+  void check(int64_t sample) const override { annotations_.find(files_.entry(sample).image); }
 
   Tensor read(SampleIndices samples) const override {
     constexpr int64_t kColumns = 8;
     std::vector<double> values;
     for (size_t row = 0; row < samples.size(); ++row) {
-      for (const CocoBox& box : annotations_.boxes(files_.entry(samples[row]).image)) {
+      for (const CocoBox& box : boxes_of(samples[row])) {
         values.insert(values.end(),
                       {static_cast<double>(row), box.x, box.y, box.width, box.height,
                        static_cast<double>(box.class_index), box.is_crowd ? 1.0 : 0.0, box.area});
@@ -238,9 +249,18 @@ class BoxLabels final : public Labels {
   }
 
  private:
+  std::vector<CocoBox> boxes_of(int64_t sample) const {
+    const AnnotatedImage& annotated = annotations_.find(files_.entry(sample).image);
+    const ImageHeader image = header_of(files_, sample);
+    std::vector<CocoBox> boxes;
+    in_context(locate(sample), [&] { boxes = upright_.boxes(annotated, image); });
+    return boxes;
+  }
+
   const ImageFiles& files_;
   std::string path_;
   CocoAnnotations annotations_;
+  Upright upright_;
 };
 
 // With no `folder`, the list names the masks, if there are any.
@@ -250,8 +270,8 @@ fs::path mask_path(const ImageEntry& entry, const fs::path& folder) {
 
 class MaskLabels final : public Labels {
  public:
-  MaskLabels(const ImageSource& source, const ImageFiles& files, fs::path folder)
-      : source_(source), files_(files), folder_(std::move(folder)) {}
+  MaskLabels(const ImageSource& source, const ImageFiles& files, fs::path folder, Upright upright)
+      : source_(source), files_(files), folder_(std::move(folder)), upright_(upright) {}
 
   void check(int64_t sample) const override {
     require_file(files_, sample, mask_of(sample),
@@ -267,10 +287,12 @@ class MaskLabels final : public Labels {
     Tensor classes = Tensor::empty({std::ssize(samples), height, width}, DType::kInt64);
     for (size_t row = 0; row < samples.size(); ++row) {
       const int64_t sample = samples[row];
-      const ClassMap mask = parse_file(files_, sample, mask_of(sample), decode_class_map);
+      const ImageHeader image = header_of(files_, sample);
+      const ClassMap mask =
+          parse_file(files_, sample, mask_of(sample),
+                     [&](std::string_view bytes) { return upright_.mask(bytes, image); });
       if (mask.size != placements[row].original) {
-        throw InputError("{}: the mask is {}, but its image is {}; save both at one size",
-                         locate(sample), to_string(mask.size), to_string(placements[row].original));
+        throw Error("{}: its image changed while it was being read", locate(sample));
       }
       paint_classes(
           mask, placements[row],
@@ -289,6 +311,7 @@ class MaskLabels final : public Labels {
   const ImageSource& source_;
   const ImageFiles& files_;
   fs::path folder_;
+  Upright upright_;
 };
 
 class FileSource final : public ImageSource {
@@ -297,8 +320,9 @@ class FileSource final : public ImageSource {
              const DatasetOptions& options)
       : ImageSource(binding, options, false),
         files_(std::move(files)),
-        mask_folder_(fs::is_directory(options.labels) ? options.labels : "") {
-    set_labels(open_labels(options.labels));
+        mask_folder_(fs::is_directory(options.labels) ? options.labels : ""),
+        upright_(options.preprocess.exif) {
+    set_labels(open_labels(options));
   }
 
   int64_t count() const override { return files_->count(); }
@@ -306,24 +330,31 @@ class FileSource final : public ImageSource {
   // COCO's boxes go by an image's name.
   void for_each_file(int64_t sample, const FileVisitor& visit) const override {
     const ImageEntry entry = files_->entry(sample);
-    visit(entry.image,
-          fmt::format("{} {}", entry.image.filename().string(), entry.label.value_or(0)));
+    std::string role =
+        fmt::format("{} {}", entry.image.filename().string(), entry.label.value_or(0));
+    if (!label_rows_.empty()) role += fmt::format(" row {}", label_rows_[sample]);
+    visit(entry.image, role);
     if (const fs::path mask = mask_path(entry, mask_folder_); !mask.empty()) visit(mask, "mask");
   }
 
  private:
   // A separate file takes the place of the list's or the folder's labels.
-  std::unique_ptr<Labels> open_labels(const fs::path& path) const {
+  std::unique_ptr<Labels> open_labels(const DatasetOptions& options) {
+    const fs::path& path = options.labels;
     if (path.empty()) {
       if (files_->label_kind() == ListedLabel::kNone) return nullptr;
       if (files_->label_kind() != ListedLabel::kMask)
         return std::make_unique<ListedLabels>(*files_);
     }
     if (path.empty() || fs::is_directory(path)) {
-      return std::make_unique<MaskLabels>(*this, *files_, path);
+      return std::make_unique<MaskLabels>(*this, *files_, path, upright_);
     }
-    if (lowercase_extension(path) == ".json") return std::make_unique<BoxLabels>(*files_, path);
-    return open_label_file(path, count());
+    if (lowercase_extension(path) == ".json") {
+      return std::make_unique<BoxLabels>(*files_, path, upright_);
+    }
+    PairedLabels paired = open_label_file(options, *files_);
+    label_rows_ = std::move(paired.rows);
+    return std::move(paired.labels);
   }
 
   bool has_one_size() const override { return false; }
@@ -331,19 +362,20 @@ class FileSource final : public ImageSource {
     return name_file(*files_, sample, files_->entry(sample).image);
   }
   void check_present(int64_t sample) const override {
-    require_file(*files_, sample, files_->entry(sample).image,
-                 "a list's line is `image label`, with the path relative to the list");
+    require_file(*files_, sample, files_->entry(sample).image, kRemedyForMissingImage);
   }
   ImageSize measure(int64_t sample) const override {
-    check_present(sample);
-    return parse_file(*files_, sample, files_->entry(sample).image, measure_image);
+    return upright_.size(header_of(*files_, sample));
   }
   Image decode(int64_t sample) const override {
-    return parse_file(*files_, sample, files_->entry(sample).image, decode_image);
+    return parse_file(*files_, sample, files_->entry(sample).image,
+                      [&](std::string_view bytes) { return upright_.image(bytes); });
   }
 
   std::unique_ptr<const ImageFiles> files_;
   fs::path mask_folder_;
+  Upright upright_;
+  std::vector<int64_t> label_rows_;  // as PairedLabels::rows
 };
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace wring {
 // The key in Batch::labels of each image's placement; see dataset.h.
 inline constexpr const char* kImageGeometry = "image_geometry";
 
-// JPEG and PNG files, preprocessed for the model's one fed input.
+// Image files, preprocessed for the model's one fed input.
 std::unique_ptr<SampleSource> open_image_source(std::unique_ptr<const ImageFiles> files,
                                                 const InputBinding& binding,
                                                 const DatasetOptions& options);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/data/array.h"
+#include "core/data/dataset.h"
 #include "core/data/jitter.h"
 
 namespace wring {
@@ -36,7 +37,18 @@ Tensor written_labels(const std::vector<double>& values, bool all_whole);
 
 std::unique_ptr<Labels> array_labels(Array array);
 
-// Opens an .npy, .npz, IDX or text file, which must hold `count` labels.
-std::unique_ptr<Labels> open_label_file(const std::filesystem::path& path, int64_t count);
+// Opens `options.labels`: an .npy, .npz, IDX or text file, which must hold `count` labels, in the
+// order of the samples.
+std::unique_ptr<Labels> open_label_file(const DatasetOptions& options, int64_t count);
+
+class ImageFiles;
+
+struct PairedLabels {
+  std::unique_ptr<Labels> labels;  // by sample
+  std::vector<int64_t> rows;       // of the file, for each sample; empty if they are in step
+};
+
+// The same for image files, whose labels a text file may give by name, in any order.
+PairedLabels open_label_file(const DatasetOptions& options, const ImageFiles& images);
 
 }  // namespace wring

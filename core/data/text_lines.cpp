@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "core/base/error.h"
-#include "core/base/log.h"
 
 namespace wring {
 namespace {
@@ -26,8 +25,27 @@ int64_t line_number(std::string_view text, size_t offset) {
 
 // A spreadsheet writes an empty row as separators, and perhaps quotes.
 bool has_content(std::string_view line) {
-  const size_t first = line.find_first_not_of(" \t,;\"");
-  return first != std::string_view::npos && !trim_separators(line).starts_with('#');
+  return line.find_first_not_of(" \t,;\"") != std::string_view::npos ||
+         std::ranges::count(line, '"') % 2 == 1;
+}
+
+size_t skip_blanks(std::string_view text, size_t at, char separator) {
+  return std::min(text.find_first_not_of(separator == '\t' ? " " : " \t", at), text.size());
+}
+
+// Where the cell that starts at `start` ends. Quotes count only if they enclose all of it.
+size_t end_of_cell(std::string_view text, size_t start, char separator) {
+  const std::string enders = separator == ' ' ? " \t\r\n" : std::string{separator, '\r', '\n'};
+  const auto next_ender = [&](size_t at) {
+    return std::min(text.find_first_of(enders, at), text.size());
+  };
+  if (text.substr(start).starts_with('"')) {
+    const size_t closed = start + end_of_quoted(text.substr(start));
+    if (text[closed - 1] == '"' && next_ender(closed) <= skip_blanks(text, closed, separator)) {
+      return next_ender(closed);
+    }
+  }
+  return next_ender(start);
 }
 
 }  // namespace
@@ -50,6 +68,28 @@ std::string unquote(std::string_view field) {
     if (field.substr(at, 2) == "\"\"") ++at;
   }
   return text;
+}
+
+size_t end_of_quoted(std::string_view text) {
+  size_t quote = text.find('"', 1);
+  while (quote < text.size() && text.substr(quote, 2) == "\"\"") quote = text.find('"', quote + 2);
+  return quote < text.size() ? quote + 1 : text.size();
+}
+
+Cells split_cells(std::string_view text, char separator) {
+  Cells row;
+  for (size_t start = 0;; start = row.length + 1) {
+    start = skip_blanks(text, start, separator);
+    row.length = end_of_cell(text, start, separator);
+    std::string_view cell = text.substr(start, row.length - start);
+    cell = cell.substr(0, cell.find_last_not_of(" \t") + 1);
+    if (separator == ' ' && cell == "#") break;
+    row.values.push_back(cell.starts_with('"') ? unquote(cell) : std::string(cell));
+    if (row.length == text.size() || text[row.length] == '\r' || text[row.length] == '\n') break;
+  }
+  row.count = row.values.size();
+  while (!row.values.empty() && row.values.back().empty()) row.values.pop_back();
+  return row;
 }
 
 std::optional<double> parse_number(std::string_view text) {
@@ -85,9 +125,12 @@ std::string TextLines::locate(int64_t index) const {
   return fmt::format("{}:{}", path_, line_number(bytes_.view, starts_.at(index)));
 }
 
-void TextLines::drop_header() {
-  log_info(fmt::format("{}: skipping the header {:?}", locate(0), (*this)[0].substr(0, 80)));
-  starts_.erase(starts_.begin());
+void TextLines::keep_if(const std::function<bool(int64_t)>& is_kept) {
+  std::vector<size_t> kept;
+  for (int64_t index = 0; index < count(); ++index) {
+    if (is_kept(index)) kept.push_back(starts_[index]);
+  }
+  starts_ = std::move(kept);
 }
 
 }  // namespace wring

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,10 +21,24 @@ std::string_view trim_separators(std::string_view text);
 // One field: without its quotes, if it has them, and without a `# comment` after it.
 std::string unquote(std::string_view field);
 
+// The length of the quoted field that starts `text`; all of it, if the quote is never closed.
+size_t end_of_quoted(std::string_view text);
+
+// A row of a table, whose cells may be in quotes, and then hold separators and line breaks.
+struct Cells {
+  std::vector<std::string> values;  // trimmed, and without the empty ones at the end
+  size_t count = 0;                 // with those
+  size_t length = 0;                // of the text that they took
+};
+
+// The row at the start of `text`. The separator ' ' stands for any run of spaces and tabs, and such
+// a row ends at a lone `#`.
+Cells split_cells(std::string_view text, char separator);
+
 // The finite number that is all of `text`, if any.
 std::optional<double> parse_number(std::string_view text);
 
-// The lines of a UTF-8 file that are neither blank nor `#` comments. The text stays in the mapped
+// The lines of a UTF-8 file that are not blank. The text stays in the mapped
 // file, so a line costs eight bytes of memory. Threads may share it.
 class TextLines {
  public:
@@ -33,11 +48,13 @@ class TextLines {
   int64_t count() const { return std::ssize(starts_); }
   // Without separators at either end.
   std::string_view operator[](int64_t index) const;
+  // The rest of the file, from the very start of a line.
+  std::string_view from(int64_t index) const { return bytes_.view.substr(starts_.at(index)); }
   // "val.txt:17". Takes time in proportion to the file, so call it only for a message.
   std::string locate(int64_t index) const;
 
-  // Drops the first line as a header row, and says so in the log.
-  void drop_header();
+  // Asks about each line in order, by its present index, and then drops those that are not kept.
+  void keep_if(const std::function<bool(int64_t index)>& is_kept);
 
  private:
   std::string path_;

@@ -8,25 +8,10 @@ import numpy as np
 import pytest
 from batches import assert_mentions, read, refusal
 from numpy.testing import assert_allclose, assert_array_equal
+from pictures import ANY_SIZE, SMALL, noise, save, save_flat
 from PIL import Image, ImageOps
 
-ANY_SIZE = "x:uint8:-1,-1,-1,3"
-SMALL = "x:uint8:-1,4,4,3"
 FILTERS = ["bilinear", "bicubic", "lanczos", "nearest"]
-
-
-def noise(width, height, mode="RGB"):
-    pixels = np.random.default_rng(width * 1000 + height).bytes(width * height * 4)
-    return Image.frombytes(mode, (width, height), pixels)
-
-
-def save(image, path, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, **options)
-
-
-def save_flat(path, level):
-    save(Image.new("L", (4, 4), level), path, format="PNG")
 
 
 @pytest.fixture
@@ -66,14 +51,11 @@ def interlaced_16_bit_png():
 
 def test_every_kind_of_image_decodes_as_in_pillow(folder):
     image = noise(37, 29)
-    rotated = Image.Exif()
-    rotated[0x0112] = 6
     for mode in ["L", "RGB", "CMYK"]:
         save(noise(37, 29, mode), folder / f"{mode}.JPG")
     for mode in ["1", "L", "LA", "RGB", "RGBA"]:
         save(noise(37, 29, mode), folder / f"{mode}.png")
     save(image, folder / "progressive.jpeg", progressive=True, subsampling=0)
-    save(image, folder / "exif.jpg", exif=rotated)
     save(image, folder / "really-png.jpg", format="PNG")
     save(image, folder / "no-extension", format="JPEG")
     save(image.quantize(200), folder / "palette.png", transparency=3)
@@ -224,7 +206,7 @@ def test_lists_without_labels_or_with_real_ones(listing):
         ("gone.jpg 1\nsub/a.jpg 1", ["list.txt:1", "gone.jpg", "relative to the list"]),
         ("7 sub/a.jpg", ["list.txt:1", "`image label`"]),
         ("# nothing\n", ["no images"]),
-        ("list.txt 1", ["list.txt:1", "neither JPEG nor PNG"]),
+        ("list.txt 1", ["list.txt:1", "not JPEG, PNG"]),
     ],
 )
 def test_bad_lists(listing, text, parts):
@@ -247,23 +229,21 @@ def test_class_folders(folder):
     names = ["Zebra/b.JPG", "ant/10.png", "ant/9.png", "ant/0/deep.png", "ant b/a.png"]
     for level, name in enumerate(names):
         save_flat(folder / name, level)
-    for name in ["ant/._9.png", ".cache/a.png", "__MACOSX/ant/a.png", "ant/a.webp", "ant/b.BMP"]:
+    for name in ["ant/._9.png", ".cache/a.png", "__MACOSX/ant/a.png"]:
         save_flat(folder / name, 99)
     for name in ["ant/Thumbs.db", "README", "ant/notes.txt"]:
         (folder / name).write_text("text")
     batches = read(folder, SMALL)
     assert batches.x[:, 0, 0, 0].tolist() == [0, 1, 2, 3, 4]
     assert batches.labels.tolist() == [0, 1, 1, 1, 2]
-    assert "1 .bmp, 1 .webp" in batches.output
 
 
 def test_folders_that_may_mislead(folder):
     assert "no JPEG" in refusal(folder, SMALL)
-    save_flat(folder / "0" / "a.webp", 0)
-    assert "1 .webp" in refusal(folder, SMALL)
+    (folder / "0").mkdir()
     for name in ["1", "2", "10"]:
         save_flat(folder / name / "a.png", 0)
-    assert_mentions(read(folder, SMALL).output, "'10' is class 2", "count as classes: 0")
+    assert "count as classes: 0" in read(folder, SMALL).output
     save_flat(folder / "stray.png", 0)
     assert "stray.png" in refusal(folder, SMALL)
     (folder / "1" / "loop").symlink_to(folder)

@@ -12,7 +12,7 @@
 namespace {
 
 void read_images(std::string_view bytes) {
-  const auto list = wring::open_image_list("no-such-folder/list.txt", {nullptr, bytes});
+  const auto list = wring::open_image_list({.path = "no-such-folder/list.txt"}, {nullptr, bytes});
   for (int64_t index = 0; index < list->count(); ++index) list->entry(index);
   list->locate(list->count() - 1);
 }
@@ -23,7 +23,8 @@ void read_labels(std::string_view bytes, int64_t count) {
   if (ftruncate(file, 0) != 0 || pwrite(file, bytes.data(), bytes.size(), 0) != std::ssize(bytes)) {
     std::abort();
   }
-  const auto labels = wring::open_label_file(fmt::format("/proc/self/fd/{}", file), count);
+  const auto labels =
+      wring::open_label_file({.labels = fmt::format("/proc/self/fd/{}", file)}, count);
   const int64_t samples[] = {count - 1, 0};
   labels->read(samples);
   labels->locate(count - 1);

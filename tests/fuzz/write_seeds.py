@@ -35,6 +35,8 @@ def lists():
     yield b"0a.jpg 1\nb c.png\t2 # note\n"
     yield b'0\xef\xbb\xbfimage,label\r\n"a ""b"".jpeg",0.5\r\n,,\r\nc\\d.jpg;"+3"\r\n'
     yield b"0# masks\na.jpg a.png\nb.jpg b.png"
+    yield b'0,label,path,note\n0,7,#a.jpg,"two\nlines"\n#1,8,b.png,\n'
+    yield b'3"id";"label"\n"1";"a";3\n"2";"b";TRUE\n'
     yield b"21\n2.5\n-3e2 # note\n"
     yield b'3label\r"1"\r2\r'
 

@@ -4,7 +4,7 @@
 //
 // Keys are a split's and its preprocessing's, with lists as 1,2,3, and also
 //   input=NAME:DTYPE:SHAPE   a model input; -1 is a dynamic axis
-//   array=INPUT:ARRAY  constant=INPUT:VALUES  label_array=ARRAY
+//   array=INPUT:ARRAY  constant=INPUT:VALUES  label_array=ARRAY  class_file=PATH
 //   epochs=N                 read as training data, with shuffle=0|1 and augment=crop,flip
 //   at_once=N                and take at most so many samples in one read
 // Arrays are named "BATCH/inputs/NAME", "BATCH/labels/NAME", "BATCH/mask" and "BATCH/counts".
@@ -82,6 +82,11 @@ void set(const std::string& key, const std::string& value, Request& request) {
   const std::map<std::string, std::function<void()>> setters = {
       {"path", [&] { options.path = value; }},
       {"labels", [&] { options.labels = value; }},
+      {"label_order",
+       [&] { options.label_order = choose<NameOrder>(value, {"bytewise", "numeric"}); }},
+      {"classes", [&] { options.classes.names = split(value, ','); }},
+      {"class_file", [&] { options.classes.file = value; }},
+      {"exif", [&] { preprocess.exif = value == "True"; }},
       {"batch_size", [&] { options.batch_size = std::stoll(value); }},
       {"limit", [&] { options.limit = std::stoll(value); }},
       {"seed", [&] { options.seed = std::stoull(value); }},

@@ -10,6 +10,7 @@
 #include "core/base/mapped_file.h"
 #include "core/base/random.h"
 #include "core/data/array_file.h"
+#include "core/data/image_files.h"
 #include "core/data/npz.h"
 #include "core/data/source.h"
 #include "core/tensor/layout.h"
@@ -44,6 +45,17 @@ constexpr std::string_view kJpeg =
 constexpr std::string_view kPng =
     "89504e470d0a1a0a0000000d4948445200000006000000040800000000886f119f0000001849444154789c6364e0"
     "e4e4e4e46434e3e4e4e4e46441a100125901614bcc37f70000000049454e44ae426082";
+constexpr std::string_view kWebp =
+    "524946466200000057454250565038580a000000080000000300000100005650384c210000002f034000003f2016"
+    "4c76e78f1cc4288cc2fc27b6432040c616b468d122a2ff810d00455849461a0000004d4d002a0000000800010112"
+    "0003000000010006000000000000";
+constexpr std::string_view kBmp =
+    "424d4a0000000000000042000000280000000400000002000000010008000000000008000000c40e0000c40e0000"
+    "03000000030000003c3c3c00232323000a0a0a000100000002020201";
+constexpr std::string_view kTiff =
+    "49492a00080000000900000104000100000004000000010104000100000002000000020103000100000008000000"
+    "03010300010000000100000006010300010000000100000011010400010000007a00000016010400010000000200"
+    "00001701040001000000080000001c010300010000000100000000000000000a141e28323c46";
 constexpr std::string_view kGzippedIdx =
     "1f8b08000000000002036360e06066606060046226104e4c4a4e01006bde780e14000000";
 constexpr std::string_view kCompressedNpz =
@@ -95,12 +107,15 @@ class DatasetTest : public testing::Test {
             {"a-idx3-ubyte", idx},
             {"a-idx3-ubyte.gz", from_hex(kGzippedIdx)},
             {"a.jpg", from_hex(kJpeg)},
-            {"a.png", from_hex(kPng)}};
+            {"a.png", from_hex(kPng)},
+            {"a.webp", from_hex(kWebp)},
+            {"a.bmp", from_hex(kBmp)},
+            {"a.tif", from_hex(kTiff)}};
   }
 
   void read_all(const std::string& name, std::string_view bytes) const {
     fs::path path = write(name, bytes);
-    if (name.ends_with(".jpg") || name.ends_with(".png")) path = write("list.txt", name);
+    if (has_image_extension(name)) path = write("list.txt", name);
     const auto dataset = open_dataset({.path = path}, {{"x", DType::kFloat32, std::nullopt}});
     for (int64_t batch = 0; batch < dataset->batch_count(); ++batch) dataset->read(batch);
   }
