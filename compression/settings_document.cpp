@@ -279,10 +279,18 @@ void SettingsDocument::read(const std::function<void(const Settings&)>& reader) 
   if (!unread.empty()) reject(*unread.front(), remedy_for(*unread.front()));
 }
 
-std::string SettingsDocument::filled_in() const { return emit_yaml(*root_); }
+std::string SettingsDocument::filled_in() const { return emit_yaml(*root_, {}, false); }
 
 std::string SettingsDocument::filled_in(const Settings& part, const NamePath& name_path) {
-  return emit_yaml(*part.value_, name_path);
+  return as_yaml(part, name_path, false);
+}
+
+std::string SettingsDocument::as_yaml(const Settings& part, const NamePath& name_path, bool only_written) {
+  return emit_yaml(*part.value_, name_path, only_written);
+}
+
+std::string SettingsDocument::as_lines(const Settings& part, const NamePath& name_path, bool only_written) {
+  return emit_lines(*part.value_, name_path, only_written);
 }
 
 }  // namespace wring

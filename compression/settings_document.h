@@ -47,6 +47,9 @@ class SettingsDocument {
   // The same of one value, as far as it has been read. `name_path` may give the text of paths.
   using NamePath = std::function<std::string(const std::filesystem::path&)>;
   static std::string filled_in(const Settings& part, const NamePath& name_path = {});
+  // The same, or as lines of `dotted.key: value`, and if `only_written` without the defaults.
+  static std::string as_yaml(const Settings& part, const NamePath& name_path, bool only_written);
+  static std::string as_lines(const Settings& part, const NamePath& name_path, bool only_written);
 
   // A JSON Schema that allows the keys and values which `reader` asks for. It explores outwards
   // from `starts`, which must hold any key that the reader finds by keys() and does not treat as

@@ -89,12 +89,14 @@ struct SettingsValue {
   std::optional<std::vector<std::string>> filled_list;
 };
 
+using NamePath = std::function<std::string(const std::filesystem::path&)>;
+
 // Replaces the content of `value`, which must have its source. Throws InputError.
 void parse_yaml(const std::string& text, SettingsValue& value);
 
-// What was read, with the defaults that were taken.
-std::string emit_yaml(
-    const SettingsValue& root,
-    const std::function<std::string(const std::filesystem::path&)>& name_path = {});
+// What was read, with the defaults that were taken unless `only_written`.
+std::string emit_yaml(const SettingsValue& root, const NamePath& name_path, bool only_written);
+// The same as lines of `dotted.key: value`.
+std::string emit_lines(const SettingsValue& root, const NamePath& name_path, bool only_written);
 
 }  // namespace wring

@@ -203,39 +203,6 @@ class TreeBuilder {
   size_t bytes_ = 0;
 };
 
-bool is_shown(const SettingsValue& value) {
-  return value.asked && (value.written || value.filled_scalar || value.filled_list ||
-                         std::ranges::any_of(value.children, is_shown));
-}
-
-using NamePath = std::function<std::string(const std::filesystem::path&)>;
-
-void emit(YAML::Emitter& out, const SettingsValue& value, const NamePath& name_path) {
-  if (name_path && value.questions.has(Questions::kPath) && value.filled_scalar) {
-    out << name_path(*value.filled_scalar);
-  } else if (value.filled_list) {
-    out << YAML::Flow << *value.filled_list;
-  } else if (value.filled_scalar) {
-    out << *value.filled_scalar;
-  } else if (value.kind == Kind::kScalar) {
-    out << (value.quoted ? YAML::DoubleQuoted : YAML::Auto) << value.scalar;
-  } else if (value.kind == Kind::kList) {
-    const bool is_flat = std::ranges::all_of(
-        value.children, [](const SettingsValue& item) { return item.children.empty(); });
-    out << (is_flat ? YAML::Flow : YAML::Block) << YAML::BeginSeq;
-    for (const SettingsValue& item : value.children) emit(out, item, name_path);
-    out << YAML::EndSeq;
-  } else if (value.kind == Kind::kMapping || std::ranges::any_of(value.children, is_shown)) {
-    out << YAML::BeginMap;
-    for (const SettingsValue& child : value.children) {
-      if (is_shown(child)) emit(out << YAML::Key << child.key << YAML::Value, child, name_path);
-    }
-    out << YAML::EndMap;
-  } else {
-    out << YAML::Null;
-  }
-}
-
 }  // namespace
 
 void parse_yaml(const std::string& text, SettingsValue& value) {
@@ -259,12 +226,6 @@ void parse_yaml(const std::string& text, SettingsValue& value) {
     }
     TreeBuilder().build(document, value, 0);
   }
-}
-
-std::string emit_yaml(const SettingsValue& root, const NamePath& name_path) {
-  YAML::Emitter out;
-  emit(out, root, name_path);
-  return std::string(out.c_str()) + "\n";
 }
 
 }  // namespace wring

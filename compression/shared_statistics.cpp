@@ -6,6 +6,7 @@
 #include "core/tensor/layout.h"
 #include "worker/resumable.h"
 #include "worker/worker.h"
+#include "core/base/digest.h"
 
 namespace wring {
 namespace {
@@ -15,7 +16,7 @@ struct ValueText {
     const Tensor dense = row_major(to_device(tensor, host()));
     const std::string_view bytes(static_cast<const char*>(dense.address()), dense.byte_count());
     return fmt::format("{}{}{}", name_of(dense.dtype()), dense.shape(),
-                       std::hash<std::string_view>()(bytes));
+                       digest_of(bytes));
   }
   std::string operator()(const auto& value) const { return fmt::format("{}", value); }
 };
@@ -39,7 +40,7 @@ size_t fingerprint(const Model& model, const std::vector<StatsRequest>& requests
     text += fmt::format("\n{:?}{}{}{}", request.tensor, request.histogram, request.channel_spread,
                         request.channel_axis.value_or(INT64_MAX));
   }
-  return std::hash<std::string>()(text);
+  return digest_of(text);
 }
 
 }  // namespace

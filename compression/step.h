@@ -61,6 +61,9 @@ struct StepPlan {
   std::string summary_without_data;
   std::vector<std::string> files;  // the names in StepOutcome::files that it may give
   bool settles = false;            // it gives StepOutcome::settled
+  // Raise it, for the cases concerned, only if what earlier releases gave was wrong: their
+  // checkpoints of the step then no longer serve. A better default is no such reason.
+  int revision = 1;
 
   bool learns_from_labels() const { return !label_metrics.empty(); }
 };

@@ -34,8 +34,10 @@ class CaseRecords {
 
   // A collective.
   static std::string fingerprint(const Matrix& matrix, const Case& entry, Job& job) {
-    const std::string all = fmt::format("{:?} {} {} {}", entry.name(), matrix.times_kernels,
-                                        job.recipe.filled_in, job.dependencies());
+    std::string all = fmt::format("{:?} {} {}", entry.name(), matrix.times_kernels, job.recipe.filled_in);
+    for (const Dependencies& stage : job.dependencies()) {
+      for (const auto& [subject, dependency] : stage) all += subject + dependency.all;
+    }
     return digest_text(digest_of(all));
   }
 
@@ -88,7 +90,7 @@ class CaseRecords {
 // What the stages of a job know of one input, wherever they read it.
 std::string content_of(Job& job, const std::string& subject) {
   for (const Dependencies& stage : job.dependencies()) {
-    if (stage.contains(subject)) return stage.at(subject);
+    if (stage.contains(subject)) return stage.at(subject).all;
   }
   return "";
 }

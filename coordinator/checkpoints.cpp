@@ -121,7 +121,7 @@ void Checkpoints::require_unchanged_inputs() {
 CheckpointHeader Checkpoints::header(size_t stages) const {
   return {{stages_.begin(), stages_.begin() + static_cast<ptrdiff_t>(stages)},
           log_transcript(),
-          "",
+          other_hardware_.empty() ? job_.hardware.description : other_hardware_,
           warnings_};
 }
 
@@ -131,10 +131,21 @@ std::optional<CheckpointContent> Checkpoints::read(const fs::path& path) const {
   return file;
 }
 
-void Checkpoints::adopt(const CheckpointHeader& found) { set_earlier_log(found.log); }
+void Checkpoints::adopt(const CheckpointHeader& found) {
+  set_earlier_log(found.log);
+  const std::string& now = job_.hardware.description;
+  if (found.hardware.empty() || found.hardware == now || !other_hardware_.empty()) return;
+  other_hardware_ = found.hardware;
+  log_warning(fmt::format(
+      "the checkpoint was made on other hardware, so the result may differ in its last bits from "
+      "one made on either alone; --fresh would start again. Then: {}. Now: {}",
+      found.hardware, now));
+}
 
 bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
-  const auto [old, now] = std::ranges::mismatch(found.stages, stages_);
+  const auto [old, now] = std::ranges::mismatch(found.stages, stages_, [](const auto& before, const auto& after) {
+    return describe_differences(before, after).empty();
+  });
   if (old == found.stages.end()) return found.stages.size() == stages;
   if (stages_.end() - now > 1) {
     const auto step = now - stages_.begin();

@@ -63,6 +63,7 @@ class Checkpoints final : public CheckpointStore {
   std::vector<Dependencies> stages_;
   std::string change_;  // why the first step that runs could not be reused, if it had run before
   std::vector<std::vector<std::string>> warnings_;  // of the finished steps
+  std::string other_hardware_;  // that did some of the work
   size_t stage_ = 0;
   uint64_t basis_ = 0;  // the checksum of the file of the step before the stage
   // That step, while it could not be written.
