@@ -162,11 +162,9 @@ Tensors look_up(const NamedTensors& tensors, const std::vector<std::string>& nam
   return values;
 }
 
-FindValid find_valid(const Tensor& mask, const AxisHints& hints) {
-  return [=](const Shape& shape) {
-    if (!mask.defined()) return Tensor();
-    return Padding({.samples = mask.dim(0), .rows = mask.dim(0), .mask = mask}).valid(shape, hints);
-  };
+FindValid find_valid(const LossInputs& inputs, const std::string& tensor) {
+  return [output = CountedTensor{inputs.tensors.at(tensor), inputs.valid.at(tensor)}](
+             const Shape& shape) { return valid_positions(output, {}, shape); };
 }
 
 // `merged` has the names that the teacher's tensors were given.
@@ -180,10 +178,10 @@ void add_term(TrainingProblem& problem, const std::string& name, const Compariso
       if (std::ranges::count(problem.tensors, tensor) == 0) problem.tensors.push_back(tensor);
     }
   }
-  const AxisHints hints = axis_hints(problem.model, comparison.student.front());
   problem.losses.emplace_back([=](const LossInputs& inputs) {
     const Operands operands{look_up(inputs.tensors, comparison.student),
-                            look_up(inputs.tensors, teacher), find_valid(inputs.mask, hints)};
+                            look_up(inputs.tensors, teacher),
+                            find_valid(inputs, comparison.student.front())};
     const auto [total, count] = compare(comparison, operands);
     return std::vector<LossTerm>{{name, total, count, weight}};
   });

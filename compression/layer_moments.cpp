@@ -45,7 +45,6 @@ class LayerSums {
   LayerSums(const Model& model, const MomentsRequest& request, bool has_reference, int64_t samples,
             uint64_t seed, std::vector<Shape>& shapes)
       : matrix_(*LayerMatrix::of(node_named(model, request.layer), request.weight_shape)),
-        hints_(axis_hints(model, node_named(model, request.layer).outputs[0])),
         seed_(seed),
         samples_(samples),
         has_reference_(has_reference),
@@ -61,11 +60,12 @@ class LayerSums {
     }
   }
 
-  void add(const Batch& batch, const Tensor& input, const Tensor& output,
+  void add(const Batch& batch, const MarkedTensor& marked, const Tensor& output,
            const Worker::AddTerm& add_term) const {
+    const Tensor& input = marked.value;
     // After a data-dependent selection, the two models' rows may not correspond.
     if (has_reference_ && output.shape() != matrix_.output_shape(input.shape())) return;
-    const std::vector<int64_t> rows = choose_rows(batch, input.shape());
+    const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
     if (rows.empty()) return;
     const auto chosen = [&](const Tensor& all) {
       return cast(std::ssize(rows) == all.dim(1) ? all : take(all, Tensor::of(rows), 1),
@@ -118,11 +118,12 @@ class LayerSums {
  private:
   enum Part : uint8_t { kRows, kInputs, kOutputs, kCross, kStrips };
 
-  std::vector<int64_t> choose_rows(const Batch& batch, const Shape& input) const {
+  std::vector<int64_t> choose_rows(const Batch& batch, const Shape& input,
+                                   const Tensor& marks) const {
     const Shape output = matrix_.output_shape(input);
     std::vector<int64_t> rows(element_count(output) / (matrix_.groups() * matrix_.outputs()));
     std::iota(rows.begin(), rows.end(), 0);
-    if (const Tensor valid = Padding(batch).valid(output, hints_); valid.defined()) {
+    if (const Tensor valid = valid_elements(matrix_.output_marks(marks, input)); valid.defined()) {
       const std::vector<float> counts = matrix_.valid_rows(valid, input).to_vector<float>();
       std::erase_if(rows, [&](int64_t row) { return counts[row] == 0; });
     }
@@ -133,7 +134,6 @@ class LayerSums {
   }
 
   LayerMatrix matrix_;
-  AxisHints hints_;
   uint64_t seed_;
   int64_t samples_;
   bool has_reference_;
@@ -156,11 +156,13 @@ std::vector<LayerMoments> gather_moments(const Model& model, const Model* refere
   }
   Device& device = worker.device();
   const Executor executor(with_outputs(model, inputs), device);
+  const PaddingFinder padding(model);
   std::optional<Executor> reference_executor;
   if (reference != nullptr) reference_executor.emplace(with_outputs(*reference, outputs), device);
 
   const auto process = [&](const Batch& batch, const Worker::AddTerm& add_term) {
-    const Tensors x = executor.run(batch.inputs);
+    PaddingTrace trace = padding.trace(batch);
+    const std::vector<MarkedTensor> x = executor.run(batch.inputs, trace);
     const Tensors y =
         reference_executor ? reference_executor->run(batch.inputs) : Tensors(x.size());
     for (size_t i = 0; i < layers.size(); ++i) layers[i].add(batch, x[i], y[i], add_term);

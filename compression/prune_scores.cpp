@@ -32,9 +32,8 @@ class NoOtherRanks : public StepReducer {
   Tensor sum(Tensor values) override { return values; }
   Tensor max(Tensor values) override { return values; }
   int64_t local_samples() const override { return 1; }
-  Tensor unpadded(const std::string& /*tensor*/, const Shape& /*shape*/) const override {
-    return {};
-  }
+  void begin_node(const Tensor& /*marks*/) override {}
+  Tensor unpadded(const Shape& /*shape*/) const override { return {}; }
 };
 
 // A model agrees with itself, so a loss against its own outputs has no slope. This one weighs the
@@ -61,7 +60,7 @@ class TaylorPass {
  public:
   TaylorPass(const Model& model, const TaylorGates& gates, bool with_labels, uint64_t seed,
              Device& device)
-      : gates_(gates), problem_(gates.problem()), seed_(seed), device_(device) {
+      : gates_(gates), problem_(gates.problem()), padding_(model), seed_(seed), device_(device) {
     if (with_labels) {
       add_label_loss(problem_, LabelLossOptions{}, 1);
     } else {
@@ -77,7 +76,7 @@ class TaylorPass {
     Tensors leaves;
     for (const Parameter& gate : gates) leaves.push_back(gates_.leaf(gate, batch.rows, device_));
     NamedTensors gradients;
-    const Tensor whole = loss(executor_->run(batch.inputs, leaves), batch);
+    const Tensor whole = loss(executor_->run(batch.inputs, padding_.trace(batch), leaves), batch);
     backward(whole, leaves, [&](size_t leaf, Tensor gradient) {
       if (gradient.defined()) gradients[gates[leaf].name] = std::move(gradient);
     });
@@ -85,24 +84,21 @@ class TaylorPass {
   }
 
  private:
-  Tensor loss(const NamedTensors& tensors, const Batch& batch) const {
-    if (outputs_.empty())
-      return loss_terms(problem_, loss_inputs(problem_, tensors, batch)).front().total;
-    const Padding padding(batch);
+  Tensor loss(const MarkedTensors& tensors, const Batch& batch) const {
+    if (outputs_.empty()) return loss_terms(problem_, loss_inputs(tensors, batch)).front().total;
     Tensor whole = Tensor::scalar(0.0F);
     uint64_t seed = random_bits(seed_, batch.index);
     for (const Comparison& output : outputs_) {
-      const std::string& name = output.student.front();
-      const Tensor& values = tensors.at(name);
+      const auto& [values, marks] = tensors.at(output.student.front());
       seed = random_bits(seed, 0);
-      whole = whole + probe(output, values,
-                            padding.valid(values.shape(), axis_hints(problem_.model, name)), seed);
+      whole = whole + probe(output, values, valid_elements(marks), seed);
     }
     return whole;
   }
 
   const TaylorGates& gates_;
   TrainingProblem problem_;
+  PaddingFinder padding_;
   std::vector<Comparison> outputs_;  // empty with labels
   uint64_t seed_;
   Device& device_;

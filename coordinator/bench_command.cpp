@@ -15,6 +15,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
+#include "core/base/printable.h"
 #include "worker/team.h"
 
 namespace wring {
@@ -221,7 +222,7 @@ ExitStatus check_matrix(Team& team, const RecipeArguments& arguments) {
     verdicts.push_back({entry.name(), row.is_null() ? "ready" : row["message"].get<std::string>()});
     if (!row.is_null()) failures.push_back(row);
   }
-  if (team.is_coordinator()) fmt::print("{}", format_table(verdicts));
+  if (team.is_coordinator()) print_output(format_table(verdicts));
   return worst_status(failures);
 }
 
@@ -249,7 +250,7 @@ ExitStatus run_matrix(Team& team, const RecipeArguments& arguments) {
   if (folder) {
     stage_bench_files(*folder, matrix.source.file, rows);
     folder->publish();
-    fmt::print("{}report: {}\n", bench_summary(rows), (matrix.output / kReportPage).string());
+    print_output(bench_summary(rows) + "report: " + (matrix.output / kReportPage).string() + "\n");
     status = worst_status(rows);
   }
   return static_cast<ExitStatus>(team.broadcast({static_cast<char>(status)}).front());

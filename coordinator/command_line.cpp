@@ -7,6 +7,7 @@
 #include "coordinator/logging.h"
 #include "coordinator/recipe.h"
 #include "core/base/error.h"
+#include "core/base/printable.h"
 #include "core/base/text.h"
 #include "core/graph/model_file.h"
 #include "core/graph/onnx.h"
@@ -136,9 +137,9 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
   } else if (arguments.command == "convert") {
     if (team.is_coordinator()) convert(model(), arguments.output_model, arguments.output_params);
   } else if (arguments.command == "schema") {
-    if (team.is_coordinator()) fmt::print("{}", recipe_schema());
+    if (team.is_coordinator()) print_output(recipe_schema());
   } else if (team.is_coordinator()) {
-    fmt::print("{}", arguments.command == "inspect" ? describe_model(model()) : arguments.text);
+    print_output(arguments.command == "inspect" ? describe_model(model()) : arguments.text);
   }
   return ExitStatus::kDone;
 }
@@ -160,7 +161,9 @@ ExitStatus run_command_line(int argc, const char* const* argv) {
     });
     return status;
   } catch (const std::exception& error) {
-    if (!team || team->is_coordinator()) std::fprintf(stderr, "error: %s\n", error.what());
+    if (!team || team->is_coordinator()) {
+      std::fprintf(stderr, "error: %s\n", printable(error.what()).c_str());
+    }
     const bool is_bad_input = dynamic_cast<const InputError*>(&error) != nullptr;
     return is_bad_input ? ExitStatus::kBadInput : ExitStatus::kFailed;
   }

@@ -80,7 +80,7 @@ class Finder {
 
   std::string describe(const MetricOptions& metric) const {
     const auto& [name, output, labels, ignore_label, label_offset, command, higher_is_better,
-                 box_format] = metric;
+                 box_format, timeout] = metric;
     Paths programs(command.begin(), command.end());
     std::erase_if(programs, [](const fs::path& word) { return !word.is_absolute(); });
     return fmt::format("{} {:?} {:?} {} {} {} {} {} {}\n", name, output, labels, ignore_label,

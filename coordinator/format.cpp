@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/printable.h"
+
 namespace wring {
 
 std::string abbreviate(int64_t amount, const std::string& unit) {
@@ -27,7 +29,11 @@ std::string format_score(double score) {
                                               : fmt::format("{:.4f}", score);
 }
 
-std::string format_table(const Table& rows, const std::string& indent) {
+std::string format_table(Table rows, const std::string& indent) {
+  // Before measuring, so that the columns still line up.
+  for (std::vector<std::string>& row : rows) {
+    for (std::string& cell : row) cell = printable(cell, &cell == &row.back() ? "\n" : "");
+  }
   std::vector<size_t> widths;
   for (const std::vector<std::string>& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));

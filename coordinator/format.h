@@ -18,6 +18,6 @@ std::string format_score(double score);
 // Left-aligned columns, a line for each row. Rows may differ in length; a row's last cell is free
 // to overrun its column.
 using Table = std::vector<std::vector<std::string>>;
-std::string format_table(const Table& rows, const std::string& indent = "");
+std::string format_table(Table rows, const std::string& indent = "");
 
 }  // namespace wring

@@ -15,6 +15,7 @@
 #include "core/base/encoding.h"
 #include "core/graph/model_file.h"
 #include "worker/team.h"
+#include "core/base/printable.h"
 
 namespace wring {
 namespace {
@@ -63,10 +64,10 @@ void on_bus_error(int signal, siginfo_t* fault, void* /*context*/) {
     std::istringstream(line) >> std::hex >> start >> dash >> end;
     if (address < start || address >= end || line.find('/') == std::string::npos) continue;
     fmt::print(
-        stderr, "error: {}\n",
-        line.substr(line.find('/')) +
-            ": the file was cut short, or became unreadable, while wring was reading it; run "
-            "again once it is whole");
+stderr,
+               "error: {}: the file was cut short, or became unreadable, while wring was reading "
+               "it; run again once it is whole\n",
+               printable(line.substr(line.find('/'))));
     _exit(static_cast<int>(ExitStatus::kFailed));
   }
   std::signal(signal, SIG_DFL);

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <mutex>
 
+#include "core/base/printable.h"
+
 namespace wring {
 namespace {
 
@@ -27,12 +29,12 @@ void transcribe(const spdlog::details::log_msg& message) {
   const std::scoped_lock lock(transcript().mutex);
   spdlog::memory_buf_t line;
   formatter.format(message, line);
-  transcript().text.append(line.data(), line.size());
+  transcript().text.append(printable({line.data(), line.size()}));
 }
 
 void show(const spdlog::details::log_msg& message) {
   fmt::print(stderr, "{}{}\n", message.level >= spdlog::level::warn ? "warning: " : "",
-             message.payload);
+             printable({message.payload.data(), message.payload.size()}));
 }
 
 }  // namespace
@@ -47,7 +49,7 @@ void start_logging(bool is_coordinator) {
   spdlog::set_level(is_coordinator ? spdlog::level::debug : spdlog::level::off);
 }
 
-void set_earlier_log(std::string log) { transcript().earlier = std::move(log); }
+void set_earlier_log(const std::string& log) { transcript().earlier = printable(log); }
 
 std::string log_transcript() {
   const std::scoped_lock lock(transcript().mutex);

@@ -9,6 +9,7 @@
 #include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/base/printable.h"
 #include "core/base/text.h"
 #include "core/data/input_binding.h"
 #include "core/data/npz.h"
@@ -166,7 +167,7 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
   }
   for (const fs::path& path : written) mark_as_own(path);
   files.require_unchanged();
-  for (const fs::path& path : written) fmt::print("{}\n", path.string());
+  for (const fs::path& path : written) print_output(path.string() + "\n");
 }
 
 }  // namespace wring

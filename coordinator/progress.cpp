@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/base/printable.h"
 #include "core/base/stopwatch.h"
 #include "core/base/text.h"
 
@@ -32,10 +33,10 @@ class Progress {
         unit_(std::move(unit)) {
     if (isatty(STDERR_FILENO) == 0) return;
     namespace option = indicators::option;
-    bar_.emplace(option::BarWidth{bar_width(activity_)}, option::PrefixText{activity_ + " "},
-                 option::MaxProgress{static_cast<size_t>(samples)}, option::ShowPercentage{true},
-                 option::ShowElapsedTime{true}, option::ShowRemainingTime{true},
-                 option::Stream{std::cerr});
+    bar_.emplace(
+        option::BarWidth{bar_width(activity_)}, option::PrefixText{printable(activity_, "") + " "},
+        option::MaxProgress{static_cast<size_t>(samples)}, option::ShowPercentage{true},
+        option::ShowElapsedTime{true}, option::ShowRemainingTime{true}, option::Stream{std::cerr});
     bar_->set_progress(0);
   }
 

@@ -13,6 +13,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
+#include "core/base/printable.h"
 #include "core/tensor/device.h"
 #include "quant/embedding_lowering.h"
 #include "quant/target.h"
@@ -154,7 +155,7 @@ RecipeSource share_source(Team& team, const RecipeArguments& arguments) {
 
 void check_recipe(Team& team, const RecipeArguments& arguments) {
   const Job job(team, read_recipe(share_source(team, arguments)));
-  if (team.is_coordinator()) fmt::print("{}", describe_plan(job));
+  if (team.is_coordinator()) print_output(describe_plan(job));
 }
 
 Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) {
@@ -196,7 +197,7 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   Job job(team, read_recipe(share_source(team, arguments)));
   job.is_fresh = arguments.is_fresh;
   const Report report = run_job(job, whole, warnings);
-  if (team.is_coordinator()) fmt::print("{}", report_summary(report));
+  if (team.is_coordinator()) print_output(report_summary(report));
   return exit_status(report);
 }
 

@@ -115,7 +115,10 @@ DatasetOptions read_shared_keys(const Settings& settings, DatasetOptions options
       options.inputs[input] = value.text();
     }
   }
-  if (settings["mask"].present()) options.mask = settings["mask"].text();
+  if (const Settings mask = settings["mask"]; mask.present()) {
+    options.finds_masks = !mask.is_flag() || mask.flag();
+    options.mask = mask.is_flag() ? "" : mask.text();
+  }
   return options;
 }
 

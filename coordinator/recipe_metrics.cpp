@@ -60,6 +60,7 @@ MetricOptions read_options(const Settings& entry) {
   if (options.name == "command") {
     options.command = read_command(entry["command"]);
     options.higher_is_better = entry["higher_is_better"].flag(options.higher_is_better);
+    options.timeout = entry["timeout"].real(0.1, 1e9, options.timeout);
     return options;
   }
   if (entry["command"].present()) entry["command"].fail("only `metric: command` runs a command");

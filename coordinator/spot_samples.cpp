@@ -52,6 +52,9 @@ Batch shortened(const Model& model, Batch batch, int64_t rows) {
   batch.inputs = *std::move(inputs);
   batch.rows = batch.samples = rows;
   if (batch.mask.defined()) batch.mask = slice(batch.mask, 0, 0, rows);
+  for (auto& [input, mask] : batch.input_masks) {
+    if (mask.defined()) mask = slice(mask, 0, 0, rows);
+  }
   return batch;
 }
 

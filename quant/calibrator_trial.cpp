@@ -68,9 +68,6 @@ Model with_probes(const PlacementInput& input, TrialsByTensor& trials,
       for (Trial& trial : found != trials.end() && axis ? found->second : std::span<Trial>()) {
         const std::string& error =
             trial.errors.emplace_back(add_probe(node, trial.grid, graph, names));
-        // Padding is found by a tensor's type.
-        if (model.types.contains(node.outputs[0]))
-          model.types[error] = model.types[node.outputs[0]];
         requests.push_back(
             {.tensor = error, .histogram = false, .channel_axis = axis, .channel_spread = true});
       }

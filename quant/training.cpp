@@ -150,7 +150,7 @@ class MovingQuantizer final : public TrainingNode {
  private:
   // Zero takes its place, since every range holds that anyway.
   Tensor without_padding(const Tensor& x, const StepReducer& ranks) const {
-    const Tensor unpadded = ranks.unpadded(role_.input, x.shape());
+    const Tensor unpadded = ranks.unpadded(x.shape());
     if (!unpadded.defined()) return detach(x);
     return map(MapOp::kSelect, unpadded, detach(x), Tensor::scalar(0.0F));
   }

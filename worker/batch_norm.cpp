@@ -74,8 +74,7 @@ struct Normalization {
 class SynchronizedBatchNorm final : public TrainingNode {
  public:
   SynchronizedBatchNorm(const Node& node, const GraphIndex& index)
-      : input_name_(node.input(0)),
-        mean_name_(node.input(3)),
+      : mean_name_(node.input(3)),
         variance_name_(node.input(4)),
         epsilon_(node.real("epsilon", 1e-5F)),
         momentum_(node.real("momentum", 0.9F)),
@@ -116,8 +115,7 @@ class SynchronizedBatchNorm final : public TrainingNode {
   Normalization measure(const Tensor& x, StepReducer& ranks) {
     Shape positions = x.shape();
     positions[1] = 1;
-    Normalization batch{&ranks, ranks.local_samples() > 0 ? 1.0 : 0.0,
-                        ranks.unpadded(input_name_, positions)};
+    Normalization batch{&ranks, ranks.local_samples() > 0 ? 1.0 : 0.0, ranks.unpadded(positions)};
     const auto sums = [&](Tensor y) {
       return channel_sums(without_padding(batch.unpadded, std::move(y)));
     };
@@ -147,7 +145,6 @@ class SynchronizedBatchNorm final : public TrainingNode {
     return batch;
   }
 
-  std::string input_name_;
   std::string mean_name_;
   std::string variance_name_;
   double epsilon_;

@@ -12,6 +12,7 @@
 #include <fstream>
 #include <mutex>
 
+#include "core/base/printable.h"
 #include "worker/communicator.h"
 
 namespace wring {
@@ -50,7 +51,7 @@ void end_job(const std::string& message) {
     std::_Exit(EXIT_FAILURE);
   }).detach();
   // Another thread may hold the lock of `stderr`.
-  const std::string line = "error: " + message + "\n";
+  const std::string line = "error: " + printable(message) + "\n";
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
   // A launcher leaves the programs of a rank that ends by itself. Without a launcher, a child may
   // be the shell's `2> >(tee log)`.

@@ -39,16 +39,19 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
 class Predictor {
  public:
   Predictor(const Candidate& candidate, Device& device)
-      : known_(candidate.predictions), names_(candidate.model->graph.outputs) {
+      : known_(candidate.predictions),
+        names_(candidate.model->graph.outputs),
+        padding_(*candidate.model) {
     if (known_ == nullptr) executor_.emplace(*candidate.model, device);
   }
 
-  NamedTensors operator()(const Batch& batch) const {
+  MarkedTensors operator()(const Batch& batch) const {
     if (!executor_) return known_->at(batch.index);
-    const Tensors values = executor_->run(batch.inputs);
-    NamedTensors outputs;
+    PaddingTrace trace = padding_.trace(batch);
+    const std::vector<MarkedTensor> values = executor_->run(batch.inputs, trace);
+    MarkedTensors outputs;
     for (size_t index = 0; index < names_.size(); ++index) {
-      outputs.emplace(names_[index], to_device(values[index], host()));
+      outputs[names_[index]] = {to_device(values[index].value, host()), values[index].marks};
     }
     return outputs;
   }
@@ -57,6 +60,7 @@ class Predictor {
   const Predictions* known_;
   std::optional<Executor> executor_;
   std::vector<std::string> names_;
+  PaddingFinder padding_;
 };
 
 // What one scorer has gathered of each model.
@@ -103,8 +107,9 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
     }
   });
   pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
-    const NamedTensors reference = predict_baseline(batch);
-    const NamedTensors outputs = predict_compressed ? (*predict_compressed)(batch) : NamedTensors();
+    const MarkedTensors reference = predict_baseline(batch);
+    const MarkedTensors outputs =
+        predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
     for (size_t index = 0; index < scorers.size(); ++index) {
       const Scorer& scorer = scorers[index];
       States& states = by_thread[thread][index];
@@ -196,7 +201,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
     const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
     if (scorers.empty()) return;
     const Batch batch = data.read(0);
-    const NamedTensors outputs = Predictor({&model}, device_)(batch);
+    const MarkedTensors outputs = Predictor({&model}, device_)(batch);
     std::vector<MetricInput> examples;
     for (const Scorer& scorer : scorers) {
       MetricState discarded;

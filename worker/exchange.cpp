@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "core/runtime/padding/marks.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
@@ -140,6 +141,13 @@ Tensor Exchange::sum(Tensor values) {
 }
 
 Tensor Exchange::max(Tensor values) { return reduce(values, Reduction::kMax); }
+
+Tensor Exchange::unpadded(const Shape& shape) const {
+  Tensor marks = marks_;
+  while (marks.defined() && marks.rank() < std::ssize(shape))
+    marks = unsqueeze(marks, marks.rank());
+  return valid_elements(fitted_marks(marks, shape));
+}
 
 void Exchange::start_sum(Tensor& values) {
   if (team_.size() > 1) post(started_, {&values, Reduction::kSum});

@@ -32,15 +32,10 @@ class Exchange final : public StepReducer {
   Tensor sum(Tensor values) override;
   Tensor max(Tensor values) override;
   int64_t local_samples() const override { return local_samples_; }
-  Tensor unpadded(const std::string& tensor, const Shape& shape) const override {
-    return find_unpadded_(tensor, shape);
-  }
+  void begin_node(const Tensor& marks) override { marks_ = marks; }
+  Tensor unpadded(const Shape& shape) const override;
 
-  using FindUnpadded = std::function<Tensor(const std::string&, const Shape&)>;
-  void begin_pass(int64_t local_samples, FindUnpadded find_unpadded) {
-    local_samples_ = local_samples;
-    find_unpadded_ = std::move(find_unpadded);
-  }
+  void begin_pass(int64_t local_samples) { local_samples_ = local_samples; }
 
   // In place. The row-major `values` must be left alone until finish_sums() has returned.
   void start_sum(Tensor& values);
@@ -63,7 +58,7 @@ class Exchange final : public StepReducer {
 
   Team& team_;
   int64_t local_samples_ = 0;
-  FindUnpadded find_unpadded_;
+  Tensor marks_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

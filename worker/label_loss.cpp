@@ -92,11 +92,10 @@ std::string find_label_input(const Model& model, const LabelLossOptions& options
       options.labels == LabelLossOptions().labels && options.next_token.value_or(true) &&
       (options.kind == LossKind::kAuto || options.kind == LossKind::kCrossEntropy) &&
       known_shape(model, output).value_or(Shape(3)).size() == 3;
-  const auto tokens = std::ranges::find_if(inputs, [&](const std::string& input) {
-    const DType type = model.types.at(input).dtype;
-    return type == DType::kInt64 || type == DType::kInt32;
-  });
-  return may_be_language_model && tokens != inputs.end() ? *tokens : "";
+  const std::string tokens = token_input(model);
+  const bool holds_ids =
+      !tokens.empty() && size_of(model.types.at(tokens).dtype) >= sizeof(int32_t);
+  return may_be_language_model && holds_ids ? tokens : "";
 }
 
 // Whether labels of one shape belong, in order, to positions of the other.
@@ -110,6 +109,7 @@ bool fits(const Shape& labels, const Shape& positions) {
 // One rank's part of one batch. Tensors but `scores` are on the host.
 struct Examples {
   Tensor scores;
+  Tensor valid;  // of the scores, as in LossInputs
   std::optional<int64_t> class_axis;
   Tensor labels;
   Tensor mask;
@@ -118,10 +118,9 @@ struct Examples {
   int64_t samples() const { return labels.rank() == 0 ? 1 : labels.dim(0); }
 
   // Bool, of `shape`: false at padding.
-  Tensor unpadded(const Shape& shape, const AxisHints& hints = {}) const {
-    const Tensor valid =
-        Padding({.samples = samples(), .rows = samples(), .mask = mask}).valid(shape, hints);
-    return broadcast_to(valid.defined() ? valid : Tensor::scalar(true), shape);
+  Tensor unpadded(const Shape& shape) const {
+    const Tensor found = valid_positions({scores, valid}, mask, shape);
+    return broadcast_to(found.defined() ? found : Tensor::scalar(true), shape);
   }
 };
 
@@ -184,7 +183,6 @@ class LabelLoss {
     }
     scores_ =
         is_distance(options_.kind) ? Scores{options_.output} : find_logits(model, options_.output);
-    hints_ = axis_hints(model, options_.output);
     label_input_ = find_label_input(model, options_, options_.output);
   }
 
@@ -259,11 +257,13 @@ class LabelLoss {
   Examples gather_examples(const LossInputs& inputs) const {
     Examples examples{
         .scores = cast(inputs.tensors.at(scores_.tensor), DType::kFloat32),
+        .valid = inputs.valid.at(scores_.tensor),
         .class_axis = scores_.softmax_axis ? scores_.softmax_axis : options_.class_axis,
         .mask = inputs.mask};
     if (const Shape& order = scores_.order;
         std::ssize(order) == examples.scores.rank() && !order.empty()) {
       examples.scores = permute(examples.scores, order);
+      if (examples.valid.defined()) examples.valid = permute(examples.valid, order);
       if (scores_.softmax_axis) {
         const int64_t axis = normalize_axis(*scores_.softmax_axis, std::ssize(order));
         examples.class_axis = std::ranges::find(order, axis) - order.begin();
@@ -396,8 +396,8 @@ class LabelLoss {
   LossTerm element_wise(LossKind kind, const Examples& examples) const {
     const Tensor& scores = examples.scores;
     if (!fits(examples.labels.shape(), scores.shape())) refuse_shapes(examples, scores.shape());
-    const Tensor counts = map(MapOp::kAnd, examples.unpadded(scores.shape(), hints_),
-                              not_ignored(examples, scores.shape()));
+    const Tensor counts =
+        map(MapOp::kAnd, examples.unpadded(scores.shape()), not_ignored(examples, scores.shape()));
     const Tensor labels = counted_labels(examples, counts, kind);
     if (kind == LossKind::kBce) {
       return sum_counted(map(MapOp::kSoftplus, scores) - scores * labels, counts);
@@ -409,7 +409,6 @@ class LabelLoss {
   LabelLossOptions options_;
   double weight_;
   Scores scores_;
-  AxisHints hints_;  // of the output
   std::string label_input_;
 };
 

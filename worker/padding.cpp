@@ -1,168 +1,238 @@
 #include "worker/padding.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/data/padding_masks.h"
+#include "core/runtime/executor.h"
+#include "core/runtime/padding/marks.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
 namespace {
 
-bool is_fixed(const AxisHints& hints, const Shape& shape, size_t axis) {
-  return hints.axes.size() == shape.size() && hints.axes[axis].size >= 0;
+// [rows]
+Tensor marks_of_rows(const Batch& batch) {
+  std::vector<float> levels(batch.samples, kRealMark);
+  levels.resize(batch.rows, kRepeatMark);
+  return Tensor::of(levels);
 }
 
-bool share_symbol(const AxisHints& hints, const Shape& shape, size_t first, size_t second) {
-  return hints.axes.size() == shape.size() && !hints.axes[first].symbol.empty() &&
-         hints.axes[first].symbol == hints.axes[second].symbol;
+Tensor marks_of_flags(const Tensor& is_real) {
+  return map(MapOp::kSelect, is_real, Tensor::scalar(kRealMark), Tensor::scalar(kMaskedMark));
 }
 
-bool all_true(const Tensor& flags) {
-  const Tensor dense = row_major(flags);
-  return std::ranges::all_of(dense.values<bool>(), std::identity());
+// [rows, positions...], without axes of size 1 among those.
+Tensor marks_of_mask(const Tensor& mask, const Tensor& rows) {
+  const Tensor marks = marks_of_flags(without_unit_axes(mask));
+  return rows.defined() ? least_marks(marks, along_axis(rows, 0, marks.rank())) : marks;
 }
 
-// Bool [rows]: whether each is one of the first `samples`.
-Tensor real_rows(int64_t rows, int64_t samples) {
-  return map(MapOp::kLess, iota(rows), Tensor::scalar(samples));
+// Marks that change along the positions alone.
+Tensor marks_to_try(const Shape& mask) {
+  Shape shape = mask;
+  shape[0] = 1;
+  std::vector<float> levels(element_count(shape), kMaskedMark);
+  std::fill_n(levels.begin(), (levels.size() + 1) / 2, kRealMark);
+  return Tensor::of(shape, levels);
 }
 
-// `matrix` [rows, length] with each row `run` times over.
-Tensor repeat_rows(const Tensor& matrix, int64_t run) {
-  const int64_t rows = matrix.dim(0);
-  const int64_t length = matrix.dim(1);
-  return reshape(broadcast_to(unsqueeze(matrix, 1), {rows, run, length}), {rows * run, length});
-}
-
-// `matrix` [rows, length], with its two axes at the given places among `rank`.
-Tensor place(const Tensor& matrix, size_t rank, size_t row_axis, size_t position_axis) {
-  Shape shape(rank, 1);
-  shape[row_axis] = matrix.dim(0);
-  shape[position_axis] = matrix.dim(1);
-  return reshape(row_axis < position_axis ? matrix : swap_axes(matrix, 0, 1), shape);
-}
-
-// For a tensor whose first axis holds the rows of `mask`, and whose `candidates` are as long.
-Tensor place_after_rows(const Tensor& mask, const Shape& shape,
-                        const std::vector<size_t>& candidates, bool may_be_scores) {
-  const size_t rank = shape.size();
-  const auto is_candidate = [&](size_t axis) { return std::ranges::count(candidates, axis) > 0; };
-  if (may_be_scores && is_candidate(rank - 2) && is_candidate(rank - 1)) {
-    return map(MapOp::kAnd, place(mask, rank, 0, rank - 2), place(mask, rank, 0, rank - 1));
+// The first axis along which whole slices are repeats, and the places of the other slices.
+std::optional<std::pair<int64_t, std::vector<int64_t>>> find_samples(const Tensor& marks) {
+  for (int64_t axis = 0; marks.defined() && axis < marks.rank(); ++axis) {
+    const auto levels = pooled_marks(marks, axes_but(marks, axis)).to_vector<float>();
+    std::vector<int64_t> kept;
+    for (int64_t place = 0; place < std::ssize(levels); ++place) {
+      if (levels[place] != kRepeatMark) kept.push_back(place);
+    }
+    if (!kept.empty() && kept.size() < levels.size()) return std::pair(axis, kept);
   }
-  return place(mask, rank, 0, candidates.front());
+  return std::nullopt;
+}
+
+// A result for each sample counts if its sample does, from whichever position it was read.
+Tensor with_every_sample(const Tensor& marks, const Shape& shape, const Tensor& mask) {
+  if (!mask.defined() || !has_masked(marks) || shape.empty() || shape[0] != mask.dim(0) ||
+      marks.size() != marks.dim(0)) {
+    return marks;
+  }
+  const Tensor levels = marks_of_mask(mask, {});
+  return placed_marks(reshape(pooled_marks(levels, axes_but(levels, 0)), {-1}), 1, marks.rank());
+}
+
+Tensor valid_by_shape(const Tensor& mask, const Shape& positions) {
+  if (!mask.defined() || positions.empty()) return {};
+  const Tensor marks = marks_of_mask(mask, {});
+  const int64_t rank = std::ssize(positions);
+  if (positions[0] != marks.dim(0)) return {};
+  if (const std::vector<int64_t> axes = axes_that_fit(marks.shape(), positions); !axes.empty()) {
+    return valid_elements(placed_marks(marks, axes.front(), rank));
+  }
+  return valid_elements(
+      along_axis(reshape(pooled_marks(marks, axes_but(marks, 0)), {-1}), 0, rank));
 }
 
 }  // namespace
 
-AxisHints axis_hints(const Model& model, const std::string& tensor) {
-  AxisHints hints;
-  if (const auto type = model.types.find(tensor); type != model.types.end() && type->second.shape) {
-    hints.axes = *type->second.shape;
-  }
-  for (const std::string& input : model.graph.inputs) {
-    const Shape shape = known_shape(model, input).value_or(Shape{});
-    for (size_t axis = 0; axis < shape.size(); ++axis) {
-      (axis == 0 ? hints.batch_varies : hints.length_varies) |= shape[axis] < 0;
+PaddingFinder::Placings PaddingFinder::find_placings(const Batch& batch) const {
+  Placings placings;
+  for (const auto& [name, value] : batch.inputs) {
+    const auto entry = batch.input_masks.find(name);
+    const bool is_listed = entry != batch.input_masks.end();
+    if (value.rank() == 0 || value.dim(0) != batch.rows) continue;
+    if (!is_listed && !batch.input_masks.empty()) continue;
+    Placing& placing = placings[name];
+    const Tensor& mask = is_listed ? entry->second : batch.mask;
+    if (!mask.defined()) continue;
+    placing.mask = marks_of_mask(mask, marks_of_rows(batch));
+    placing.axes = axes_that_fit(placing.mask.shape(), value.shape());
+    if (placing.mask.rank() == 1) placing.axes = {1};
+
+    const Shape declared = known_shape(model_, name).value_or(Shape(value.rank(), -1));
+    const auto is_fixed = [&](int64_t axis) { return declared[axis] >= 0; };
+    if (placing.axes.size() > 1 && !std::ranges::all_of(placing.axes, is_fixed)) {
+      std::erase_if(placing.axes, is_fixed);
     }
   }
-  return hints;
+  return placings;
 }
 
-Padding::Padding(const Batch& batch) : rows_(batch.rows), samples_(batch.samples) {
-  if (!batch.mask.defined() || all_true(batch.mask)) return;
-  Shape shape = {rows_};
-  std::copy_if(batch.mask.shape().begin() + 1, batch.mask.shape().end(), std::back_inserter(shape),
-               [](int64_t size) { return size != 1; });
-  mask_ = map(MapOp::kAnd, reshape(batch.mask, shape),
-              along_axis(real_rows(rows_, samples_), 0, std::ssize(shape)));
-}
-
-Tensor Padding::valid(const Shape& shape, const AxisHints& hints) const {
-  if (shape.empty() || element_count(shape) == 0) return {};
-  if (mask_.defined() && mask_.rank() > 1) {
-    Tensor found = mask_.rank() == 2 ? valid_tokens(shape, hints) : valid_region(shape);
-    if (found.defined()) return found;
+PaddingTrace PaddingFinder::trace(const Batch& batch) const {
+  PaddingTrace trace;
+  if (batch.rows == batch.samples && !batch.mask.defined()) return trace;
+  const Tensor rows = marks_of_rows(batch);
+  if (batch.mask.defined()) trace.mask = marks_of_mask(batch.mask, rows);
+  const Placings placings = find_placings(batch);
+  const auto is_masked = [](const auto& entry) { return has_masked(entry.second.mask); };
+  if (batch.rows == batch.samples && !has_masked(trace.mask) &&
+      std::ranges::none_of(placings, is_masked)) {
+    return trace;
   }
-  return valid_rows(shape, hints);
+
+  const Axes axes = choose_axes(placings, batch.inputs);
+  for (const auto& [name, placing] : placings) {
+    const int64_t rank = batch.inputs.at(name).rank();
+    trace.inputs[name] = axes.contains(name) ? placed_marks(placing.mask, axes.at(name), rank)
+                                             : placed_marks(rows, 1, rank);
+  }
+  trace.is_loose = trace.mask.defined() && axes.empty();
+  return trace;
 }
 
-Tensor Padding::valid_tokens(const Shape& shape, const AxisHints& hints) const {
-  const size_t rank = shape.size();
-  const int64_t length = mask_.dim(1);
-  const auto may_vary = [&](size_t axis) {
-    return !hints.length_varies || !is_fixed(hints, shape, axis);
+PaddingFinder::Axes PaddingFinder::choose_axes(const Placings& placings,
+                                               const NamedTensors& inputs) const {
+  std::string shapes;
+  for (const auto& [name, value] : inputs) shapes += to_string(value.shape());
+  for (const auto& [name, placing] : placings) {
+    shapes += fmt::format("{}{}", placing.mask.shape(), placing.axes);
+  }
+  const std::scoped_lock lock(mutex_);
+  if (!chosen_.contains(shapes)) chosen_.emplace(shapes, try_axes(placings, inputs));
+  return chosen_.at(shapes);
+}
+
+// Takes for each input the axis that raises the fewest doubts, and among equals the first. The runs
+// are on inputs of ones, so that the choice does not depend on which batch a rank meets first.
+PaddingFinder::Axes PaddingFinder::try_axes(const Placings& placings,
+                                            const NamedTensors& inputs) const {
+  Axes chosen;
+  // A cache's many inputs differ only by the digits in their names, and are tried together.
+  std::map<std::string, std::vector<std::string>> unsure;
+  for (const auto& [name, placing] : placings) {
+    if (placing.axes.size() == 1) chosen[name] = placing.axes[0];
+    if (placing.axes.size() < 2) continue;
+    std::string kind = name;
+    if (inputs.at(name).rank() > 3)
+      std::erase_if(kind, [](char c) { return c >= '0' && c <= '9'; });
+    unsure[kind + fmt::to_string(placing.axes)].push_back(name);
+  }
+  if (unsure.empty()) return chosen;
+
+  NamedTensors ones;
+  for (const auto& [name, value] : inputs) ones[name] = full(value.shape(), 1, value.dtype());
+  const Executor executor(model_, host());
+  const auto count_doubts = [&] {
+    PaddingTrace trace;
+    for (const auto& [name, placing] : placings) {
+      const int64_t rank = ones.at(name).rank();
+      trace.inputs[name] = chosen.contains(name) ? placed_marks(marks_to_try(placing.mask.shape()),
+                                                                chosen.at(name), rank)
+                                                 : full(Shape(rank, 1), kRealMark, DType::kFloat32);
+    }
+    try {
+      executor.run(ones, trace);
+    } catch (const InputError& error) {
+      log_debug(fmt::format("the search for the padded axis stopped early: {}", error.what()));
+    }
+    return trace.doubts;
   };
-  std::vector<size_t> later_axes;
-  for (size_t axis = 1; axis < rank; ++axis) {
-    if (shape[axis] == length && may_vary(axis)) later_axes.push_back(axis);
+  for (const auto& [kind, names] : unsure) {
+    std::map<int64_t, int64_t> by_doubts;
+    for (const int64_t axis : placings.at(names[0]).axes) {
+      for (const std::string& name : names) chosen[name] = axis;
+      by_doubts.try_emplace(count_doubts(), axis);
+    }
+    for (const std::string& name : names) chosen[name] = by_doubts.begin()->second;
   }
-  const std::optional<SampleAxis> samples = find_samples(shape, hints);
-  const bool rows_first = samples && samples->axis == 0 && samples->run == 1;
-
-  if (rows_first && !later_axes.empty()) {
-    const bool may_be_scores = rank > 3 || (rank == 3 && share_symbol(hints, shape, 1, 2));
-    return place_after_rows(mask_, shape, later_axes, may_be_scores);
-  }
-  if (samples && samples->axis > 0 && shape[0] == length && may_vary(0)) {
-    return place(mask_, rank, samples->axis, 0);
-  }
-  if (shape[0] == rows_ * length && may_vary(0)) {
-    return along_axis(reshape(mask_, {-1}), 0, std::ssize(shape));
-  }
-  if (later_axes.empty()) return {};
-  if (shape[0] % rows_ == 0) {
-    return place_after_rows(repeat_rows(mask_, shape[0] / rows_), shape, later_axes, rank > 2);
-  }
-  if (shape[0] != 1) return {};
-  const Tensor used = cast(reduce(ReduceOp::kMax, cast(mask_, DType::kInt64), {0}), DType::kBool);
-  return place_after_rows(used, shape, later_axes, rank > 3);
+  return chosen;
 }
 
-Tensor Padding::valid_region(const Shape& shape) const {
-  const std::span region = std::span(mask_.shape()).subspan(1);
-  const auto found = std::search(shape.begin() + 1, shape.end(), region.begin(), region.end());
-  if (shape[0] != rows_ || found == shape.end()) return {};
-  Shape placed(shape.size(), 1);
-  placed[0] = rows_;
-  std::ranges::copy(region, placed.begin() + (found - shape.begin()));
-  return reshape(mask_, placed);
+Tensor mask_of_samples(const Batch& batch) {
+  return batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
 }
 
-Tensor Padding::valid_rows(const Shape& shape, const AxisHints& hints) const {
-  const bool masks_samples = mask_.defined() && mask_.rank() == 1;
-  if (!masks_samples && rows_ == samples_) return {};
-  const std::optional<SampleAxis> samples = find_samples(shape, hints);
-  if (!samples) return {};
-  const Tensor rows = unsqueeze(masks_samples ? mask_ : real_rows(rows_, samples_), 1);
-  return along_axis(reshape(repeat_rows(rows, samples->run), {-1}),
-                    static_cast<int64_t>(samples->axis), std::ssize(shape));
-}
-
-std::optional<Padding::SampleAxis> Padding::find_samples(const Shape& shape,
-                                                         const AxisHints& hints) const {
-  const auto may_hold_rows = [&](size_t axis) {
-    return !hints.batch_varies || !is_fixed(hints, shape, axis);
-  };
-  // The last of several axes holds features, even if there are as many of them as rows.
-  for (size_t axis = 0; axis < shape.size() && (axis == 0 || axis + 1 < shape.size()); ++axis) {
-    if (shape[axis] == rows_ && may_hold_rows(axis)) return SampleAxis{axis, 1};
+CountedTensor without_repeats(const MarkedTensor& x, const Batch& batch) {
+  auto [value, marks] = x;
+  if (const auto samples = batch.rows > batch.samples ? find_samples(marks) : std::nullopt) {
+    const auto& [axis, kept] = *samples;
+    const int64_t count = std::ssize(kept);
+    value = kept.back() + 1 == count ? slice(value, axis, 0, count)
+                                     : take(value, Tensor::of(kept), axis);
+    marks = take(marks, Tensor::of(kept), axis);
+  } else if (batch.rows > batch.samples && value.rank() > 0 && value.dim(0) == batch.rows) {
+    // The graph took the rows apart and put them together again.
+    value = slice(value, 0, 0, batch.samples);
+    if (marks.defined() && marks.dim(0) > 1) marks = slice(marks, 0, 0, batch.samples);
   }
-  if (shape.empty() || shape[0] % rows_ != 0 || !may_hold_rows(0)) return std::nullopt;
-  return SampleAxis{0, shape[0] / rows_};
+  return {value, valid_elements(with_every_sample(marks, value.shape(), mask_of_samples(batch)))};
 }
 
-Tensor Padding::without_repeats(const Tensor& x, const AxisHints& hints) const {
-  const auto samples = rows_ == samples_ ? std::nullopt : find_samples(x.shape(), hints);
-  if (!samples) return x;
-  return slice(x, static_cast<int64_t>(samples->axis), 0, samples_ * samples->run);
+Tensor valid_positions(const CountedTensor& output, const Tensor& mask, const Shape& positions) {
+  const int64_t count = element_count(positions);
+  if (count == 0) return {};
+  if (!output.value.defined()) return valid_by_shape(mask, positions);
+  const Shape& shape = output.value.shape();
+  const Tensor marks = output.valid.defined() ? marks_of_flags(output.valid) : Tensor();
+  const auto within = [](int64_t size, int64_t whole) { return size == whole || size == 1; };
+  if (std::ranges::equal(positions, shape, within)) {
+    return valid_elements(fitted_marks(marks, positions));
+  }
+  if (count == output.value.size()) return valid_elements(reshaped_marks(marks, shape, positions));
+  // Classes are on an axis that is not padded, unless they are positions, as an answer's start is.
+  for (const bool may_be_padded : {false, true}) {
+    for (int64_t axis = std::ssize(shape) - 1; axis > 0; --axis) {
+      if (count * shape[axis] != output.value.size()) continue;
+      if (!may_be_padded && marks.defined() && marks.dim(axis) > 1) continue;
+      Shape pooled = shape;
+      pooled[axis] = 1;
+      return valid_elements(reshaped_marks(pooled_marks(marks, {axis}), pooled, positions));
+    }
+  }
+  return valid_by_shape(mask, positions);
 }
 
-Padding Padding::without_repeats() const {
-  Padding rest = *this;
-  rest.rows_ = samples_;
-  if (mask_.defined()) rest.mask_ = slice(mask_, 0, 0, samples_);
-  return rest;
+std::string token_input(const Model& model) {
+  for (const std::string& name : model.graph.inputs) {
+    const InputSpec input{name, model.types.at(name).dtype, known_shape(model, name)};
+    if (!is_floating(input.dtype) && input.dtype != DType::kBool && !is_padding_mask(input)) {
+      return name;
+    }
+  }
+  return "";
 }
 
 }  // namespace wring

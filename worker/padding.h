@@ -1,62 +1,61 @@
 #pragma once
 
-#include <optional>
+#include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include "core/data/dataset.h"
 #include "core/graph/graph.h"
+#include "core/runtime/padding.h"
 
+// A batch's padding (masked positions, and rows that repeat a sample) at both ends of a run. The
+// executor follows it in between.
 namespace wring {
 
-// What a model's types say of one tensor's axes. It settles which axis is which when sizes
-// coincide.
-struct AxisHints {
-  std::vector<Dimension> axes;  // empty if unknown
-  bool batch_varies = false;    // then an axis of fixed size does not hold the samples
-  bool length_varies = false;   // then an axis of fixed size does not hold the positions
-};
-
-AxisHints axis_hints(const Model& model, const std::string& tensor);
-
-// Finds a batch's padding (masked positions, and rows that repeat a sample) in tensors computed
-// from it, by their shapes. With B rows and a mask of T positions, it knows, in this order:
-//
-//   [B, H, T, T]                    attention scores, padded on both axes
-//   [B, T, ...]  [T, ..., B, ...]   tokens
-//   [B * T, ...]                    flattened tokens
-//   [B, H, T, D]  [B, H, D, T]      heads, and [B, C, T] for speech
-//   [B * H, T, ...]                 heads merged with the batch; also with T last, or twice
-//   [1, T, ...]                     shared by the rows, so padding where all of them are
-//
-// A mask with more axes, such as an image's, is matched as a run of axes after the samples. In any
-// other tensor, such as a pooled [B, C], only the repeated rows are padding.
-class Padding {
+// Marks the padding in a model's inputs. Threads may share it.
+class PaddingFinder {
  public:
-  explicit Padding(const Batch& batch);
+  // Give it the whole model, even if only a part will run: where several axes of an input are as
+  // long as the mask, the layers tell which one holds the positions.
+  explicit PaddingFinder(Model model) : model_(std::move(model)) {}
 
-  // Bool, false at padding, which broadcasts to `shape`; undefined if there is no padding in it.
-  Tensor valid(const Shape& shape, const AxisHints& hints = {}) const;
-
-  // A view of `x` that leaves out the repeated rows.
-  Tensor without_repeats(const Tensor& x, const AxisHints& hints = {}) const;
-  // The padding that is left in such views.
-  Padding without_repeats() const;
+  PaddingTrace trace(const Batch& batch) const;
 
  private:
-  // An axis that holds the rows in order, `run` entries for each.
-  struct SampleAxis {
-    size_t axis;
-    int64_t run;
+  // An input's mask, and the axes at which its positions may start.
+  struct Placing {
+    Tensor mask;
+    std::vector<int64_t> axes;
   };
-  std::optional<SampleAxis> find_samples(const Shape& shape, const AxisHints& hints) const;
-  Tensor valid_tokens(const Shape& shape, const AxisHints& hints) const;
-  Tensor valid_region(const Shape& shape) const;
-  Tensor valid_rows(const Shape& shape, const AxisHints& hints) const;
+  using Placings = std::map<std::string, Placing>;
+  using Axes = std::map<std::string, int64_t>;
 
-  int64_t rows_;
-  int64_t samples_;
-  Tensor mask_;  // [rows, positions...], false in repeated rows; undefined if nothing is masked
+  Placings find_placings(const Batch& batch) const;
+  Axes choose_axes(const Placings& placings, const NamedTensors& inputs) const;
+  Axes try_axes(const Placings& placings, const NamedTensors& inputs) const;
+
+  Model model_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, Axes> chosen_;  // by the shapes of the inputs and their masks
 };
+
+// A tensor as metrics and losses see it.
+struct CountedTensor {
+  Tensor value;  // without the repeated rows
+  Tensor valid;  // bool, false at padding, which broadcasts to `value`; undefined if there is none
+};
+CountedTensor without_repeats(const MarkedTensor& x, const Batch& batch);
+
+// The batch's mask without the repeated rows; undefined if it has none.
+Tensor mask_of_samples(const Batch& batch);
+
+// As CountedTensor::valid, for labels or scores of shape `positions`. If those are the positions of
+// `output`, with or without an axis of classes, its padding is theirs. Otherwise, or with no
+// output, `mask` is placed on them by shape.
+Tensor valid_positions(const CountedTensor& output, const Tensor& mask, const Shape& positions);
+
+// The first input of `model` that holds integers and is not a mask, or "".
+std::string token_input(const Model& model);
 
 }  // namespace wring

@@ -30,7 +30,7 @@ void Scorer::find_outputs(const MetricOptions& options, const Model& model) {
   } else {
     names = {names.at(0)};
   }
-  for (const std::string& name : names) outputs_.push_back({name, axis_hints(model, name)});
+  outputs_ = std::move(names);
 }
 
 void Scorer::find_labels(const MetricOptions& options, const Model& model) {
@@ -39,28 +39,24 @@ void Scorer::find_labels(const MetricOptions& options, const Model& model) {
   const std::vector<std::string>& inputs = model.graph.inputs;
   if (reads_label_array() || std::ranges::count(inputs, labels_) > 0) return;
 
-  const auto tokens = std::ranges::find_if(inputs, [&](const std::string& input) {
-    const DType type = model.types.at(input).dtype;
-    return !is_floating(type) && type != DType::kBool;
-  });
-  if (!traits_.labels_may_be_input || labels_ != MetricOptions().labels || tokens == inputs.end()) {
+  const std::string tokens = token_input(model);
+  if (!traits_.labels_may_be_input || labels_ != MetricOptions().labels || tokens.empty()) {
     throw InputError(
         "metric {} needs labels, and the evaluation data has no '{}'; add them, give a `labels:` "
         "file, or use a metric that needs none: agreement, cosine or sqnr",
         name_, labels_);
   }
-  labels_ = *tokens;
+  labels_ = tokens;
 }
 
-MetricInput Scorer::select_labels(const Batch& batch) const {
+MetricInput Scorer::select_labels(const Batch& batch, const CountedTensor& output) const {
   MetricInput input = {.first_sample = batch.first_sample, .samples = batch.samples};
-  const Padding padding(batch);
-  input.valid_positions = [rest = padding.without_repeats()](const Shape& positions) {
-    return rest.valid(positions);
+  input.valid_positions = [output, mask = mask_of_samples(batch)](const Shape& positions) {
+    return valid_positions(output, mask, positions);
   };
   if (source_ == LabelSource::kArray) input.labels = batch.labels.at(labels_);
   if (source_ == LabelSource::kModelInput) {
-    input.labels = padding.without_repeats(batch.inputs.at(labels_));
+    input.labels = without_repeats({batch.inputs.at(labels_)}, batch).value;
   }
   if (const auto geometry = batch.labels.find("image_geometry"); geometry != batch.labels.end()) {
     input.image_geometry = geometry->second;
@@ -68,16 +64,17 @@ MetricInput Scorer::select_labels(const Batch& batch) const {
   return input;
 }
 
-MetricInput Scorer::select(const Batch& batch, const NamedTensors& outputs,
-                           const NamedTensors& reference) const {
-  MetricInput input = select_labels(batch);
-  const Padding padding(batch);
-  const Padding rest = padding.without_repeats();
-  for (const auto& [name, hints] : outputs_) {
-    const Tensor value = padding.without_repeats(outputs.at(name), hints);
-    input.outputs.push_back({name, value, padding.without_repeats(reference.at(name), hints),
-                             rest.valid(value.shape(), hints)});
+MetricInput Scorer::select(const Batch& batch, const MarkedTensors& outputs,
+                           const MarkedTensors& reference) const {
+  std::vector<MetricOutput> selected;
+  for (const std::string& name : outputs_) {
+    const auto [value, valid] = without_repeats(outputs.at(name), batch);
+    selected.push_back({name, value, without_repeats(reference.at(name), batch).value, valid});
   }
+  MetricInput input = selected.empty()
+                          ? select_labels(batch)
+                          : select_labels(batch, {selected[0].value, selected[0].valid});
+  input.outputs = std::move(selected);
   return input;
 }
 

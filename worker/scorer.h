@@ -18,8 +18,8 @@ class Scorer {
   Scorer(const MetricOptions& options, const Model& model, const Dataset& data);
 
   // What the metric sees of `batch`, given the host outputs of a model and of the original.
-  MetricInput select(const Batch& batch, const NamedTensors& outputs,
-                     const NamedTensors& reference) const;
+  MetricInput select(const Batch& batch, const MarkedTensors& outputs,
+                     const MarkedTensors& reference) const;
 
   void add(const MetricInput& input, MetricState& state) const;
   double result(const MetricState& state) const;
@@ -36,21 +36,17 @@ class Scorer {
 
  private:
   enum class LabelSource : uint8_t { kNone, kArray, kModelInput };
-  struct Output {
-    std::string name;
-    AxisHints hints;
-  };
 
   void find_outputs(const MetricOptions& options, const Model& model);
   void find_labels(const MetricOptions& options, const Model& model);
-  MetricInput select_labels(const Batch& batch) const;
+  MetricInput select_labels(const Batch& batch, const CountedTensor& output = {}) const;
   std::string locate(const LabelError& error, const MetricInput& input) const;
 
   std::string name_;
   MetricTraits traits_;
   std::unique_ptr<Metric> metric_;
   const Dataset* data_;
-  std::vector<Output> outputs_;
+  std::vector<std::string> outputs_;
   LabelSource source_ = LabelSource::kNone;
   std::string labels_;
 };

@@ -3,8 +3,11 @@
 
 #include "core/base/arithmetic.h"
 #include "core/runtime/executor.h"
+#include "core/runtime/operator.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/math.h"
 #include "worker/communicator.h"
+#include "worker/padding.h"
 #include "worker/resumable.h"
 #include "worker/team.h"
 #include "worker/worker.h"
@@ -57,23 +60,36 @@ std::vector<Tensors> Worker::map(const std::string& activity, int64_t count, con
 std::optional<Predictions> Worker::predict(const Model& model, const Dataset& data,
                                            int64_t most_bytes) {
   const Executor executor(model, device_);
+  const PaddingFinder padding(model);
+  const size_t count = model.graph.outputs.size();
+  // The outputs, and then for a batch with padding, the marks of each.
+  const auto run = [&](int64_t index) {
+    const Batch batch = data.read(index);
+    PaddingTrace trace = padding.trace(batch);
+    const std::vector<MarkedTensor> outputs = executor.run(batch.inputs, trace);
+    Tensors tensors;
+    for (const auto& [value, marks] : outputs) tensors.push_back(value);
+    if (trace.inputs.empty()) return tensors;
+    for (const auto& [value, marks] : outputs) {
+      tensors.push_back(marks.defined() ? marks
+                                        : full(Shape(value.rank(), 1), kRealMark, DType::kFloat32));
+    }
+    return tensors;
+  };
   // The first batch shows whether all would fit.
-  const Tensors first = map("predicting", 1, [&](int64_t, Worker&) {
-                          return executor.run(data.read(0).inputs);
-                        }).front();
+  const Tensors first = map("predicting", 1, [&](int64_t, Worker&) { return run(0); }).front();
   int64_t bytes = 0;
   for (const Tensor& output : first) bytes += output.byte_count();
   if (bytes * data.batch_count() > most_bytes) return std::nullopt;
 
-  std::vector<Tensors> batches = map("predicting", data.batch_count() - 1, [&](int64_t n, Worker&) {
-    return executor.run(data.read(n + 1).inputs);
-  });
+  std::vector<Tensors> batches =
+      map("predicting", data.batch_count() - 1, [&](int64_t n, Worker&) { return run(n + 1); });
   batches.insert(batches.begin(), first);
   Predictions predictions;
   for (const Tensors& outputs : batches) {
-    NamedTensors& named = predictions.emplace_back();
-    for (size_t index = 0; index < outputs.size(); ++index) {
-      named.emplace(model.graph.outputs[index], outputs[index]);
+    MarkedTensors& named = predictions.emplace_back();
+    for (size_t index = 0; index < count; ++index) {
+      named[model.graph.outputs[index]] = {outputs[index], optional_input(outputs, count + index)};
     }
   }
   return predictions;

@@ -8,7 +8,6 @@
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "worker/padding.h"
 
 namespace wring {
 namespace {
@@ -66,21 +65,35 @@ bool LossSums::counts_anything() const {
   return std::ranges::any_of(terms, [](const Term& term) { return term.count > 0; });
 }
 
-NamedTensors model_inputs(const TrainingProblem& problem, const Batch& batch) {
-  NamedTensors inputs = batch.inputs;
+Batch with_extra_inputs(const TrainingProblem& problem, Batch batch) {
   for (const auto& [name, input] : problem.extra_inputs) {
-    inputs[name] = cast(read_extra_input(name, input, batch), problem.model.types.at(name).dtype);
+    batch.inputs[name] =
+        cast(read_extra_input(name, input, batch), problem.model.types.at(name).dtype);
+    batch.input_masks[name] = {};
+  }
+  return batch;
+}
+
+LossInputs loss_inputs(const MarkedTensors& tensors, const Batch& batch) {
+  LossInputs inputs{.labels = batch.labels, .mask = mask_of_samples(batch)};
+  for (const auto& [name, tensor] : tensors) {
+    auto [value, valid] = without_repeats(tensor, batch);
+    inputs.tensors[name] = std::move(value);
+    inputs.valid[name] = std::move(valid);
   }
   return inputs;
 }
 
-LossInputs loss_inputs(const TrainingProblem& problem, NamedTensors tensors, const Batch& batch) {
-  const Padding padding(batch);
-  for (auto& [name, value] : tensors) {
-    value = padding.without_repeats(value, axis_hints(problem.model, name));
-  }
-  const Tensor mask = batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
-  return {std::move(tensors), batch.labels, mask};
+LossFeeder::LossFeeder(const TrainingProblem& problem, const Model& model, Device& device)
+    : problem_(problem), padding_(model), executor_(computing(model, problem.tensors), device) {}
+
+LossInputs LossFeeder::operator()(const Batch& batch) const {
+  const Batch fed = with_extra_inputs(problem_, batch);
+  PaddingTrace trace = padding_.trace(fed);
+  const std::vector<MarkedTensor> values = executor_.run(fed.inputs, trace);
+  MarkedTensors tensors;
+  for (size_t i = 0; i < values.size(); ++i) tensors[problem_.tensors[i]] = values[i];
+  return loss_inputs(tensors, batch);
 }
 
 std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInputs& inputs) {
@@ -94,6 +107,7 @@ Trainer::Trainer(const TrainingProblem& problem, const TrainingData& data,
                  const OptimizerOptions& options, Team& team, Device& device, int threads)
     : problem_(problem),
       data_(data),
+      padding_(problem.model),
       exchange_(team, threads),
       tables_(problem, options.sparse_tables, team, device),
       executor_(tables_.rest(), device, exchange_),
@@ -154,14 +168,12 @@ Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Shar
 std::vector<LossTerm> Trainer::forward(const Share& share, const Tensors& leaves) {
   std::vector<LossTerm> sums;
   for (const auto& [batch, stands_in] : share.pieces) {
-    exchange_.begin_pass(stands_in ? 0 : batch.samples,
-                         [this, padding = Padding(batch)](const auto& tensor, const Shape& shape) {
-                           return padding.valid(shape, axis_hints(problem_.model, tensor));
-                         });
+    exchange_.begin_pass(stands_in ? 0 : batch.samples);
     std::vector<LossTerm> terms;
     try {
-      NamedTensors tensors = executor_.run(model_inputs(problem_, batch), leaves);
-      terms = loss_terms(problem_, loss_inputs(problem_, std::move(tensors), batch));
+      const Batch fed = with_extra_inputs(problem_, batch);
+      const MarkedTensors tensors = executor_.run(fed.inputs, padding_.trace(fed), leaves);
+      terms = loss_terms(problem_, loss_inputs(tensors, batch));
     } catch (const LabelError& error) {
       throw InputError("{}: {}", data_.locate_label(share.epoch, batch.first_sample + error.row()),
                        error.what());

@@ -7,6 +7,7 @@
 #include "core/runtime/training_executor.h"
 #include "worker/exchange.h"
 #include "worker/optimizer.h"
+#include "worker/padding.h"
 #include "worker/shares.h"
 #include "worker/sparse_tables.h"
 
@@ -29,11 +30,25 @@ struct LossSums {
   bool counts_anything() const;
 };
 
-// The batch's inputs and the problem's extra ones. Throws InputError if the data lacks one.
-NamedTensors model_inputs(const TrainingProblem& problem, const Batch& batch);
+// `batch` with the problem's extra inputs. Throws InputError if the data lacks one.
+Batch with_extra_inputs(const TrainingProblem& problem, Batch batch);
 
 // What the losses see of `batch`, and of the problem's `tensors` for it: no repeated row.
-LossInputs loss_inputs(const TrainingProblem& problem, NamedTensors tensors, const Batch& batch);
+LossInputs loss_inputs(const MarkedTensors& tensors, const Batch& batch);
+
+// Computes the same with the model's ordinary kernels. Threads may share it.
+class LossFeeder {
+ public:
+  // `problem` must outlive it. `model` is the problem's, at any stage of training.
+  LossFeeder(const TrainingProblem& problem, const Model& model, Device& device);
+
+  LossInputs operator()(const Batch& batch) const;
+
+ private:
+  const TrainingProblem& problem_;
+  PaddingFinder padding_;
+  Executor executor_;
+};
 
 // The terms of every loss of `problem`.
 std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInputs& inputs);
@@ -75,6 +90,7 @@ class Trainer {
 
   const TrainingProblem& problem_;
   const TrainingData& data_;
+  PaddingFinder padding_;
   Exchange exchange_;
   SparseTables tables_;
   TrainingExecutor executor_;

@@ -243,14 +243,9 @@ auto locating_labels(const Dataset& data, const Batch& batch, const Work& work) 
 class LossMeter {
  public:
   LossMeter(const TrainingProblem& problem, const Model& model, Device& device)
-      : problem_(problem), executor_(computing(model, problem.tensors), device) {}
+      : problem_(problem), feeder_(problem, model, device) {}
 
-  LossInputs inputs(const Batch& batch) const {
-    const Tensors values = executor_.run(model_inputs(problem_, batch));
-    NamedTensors tensors;
-    for (size_t i = 0; i < values.size(); ++i) tensors[problem_.tensors[i]] = values[i];
-    return loss_inputs(problem_, std::move(tensors), batch);
-  }
+  LossInputs inputs(const Batch& batch) const { return feeder_(batch); }
 
   std::vector<LossTerm> terms(const Dataset& data, const Batch& batch) const {
     return locating_labels(data, batch, [&] { return loss_terms(problem_, inputs(batch)); });
@@ -258,7 +253,7 @@ class LossMeter {
 
  private:
   const TrainingProblem& problem_;
-  Executor executor_;
+  LossFeeder feeder_;
 };
 
 // The inputs are read only if a label seems bad, since the mask may yet show that it is padding.
@@ -267,7 +262,7 @@ int64_t check_batch(const LabelCheck& check, const Dataset& data, int64_t index)
     return check(data.read_labels(index), {});
   } catch (const LabelError&) {
     const Batch batch = data.read(index);
-    const Tensor mask = batch.mask.defined() ? slice(batch.mask, 0, 0, batch.samples) : Tensor();
+    const Tensor mask = mask_of_samples(batch);
     return locating_labels(data, batch, [&] { return check(batch.labels, mask); });
   }
 }
@@ -291,7 +286,8 @@ void take_trial_step(const Pass& pass, const TrainingProblem& problem, const Tra
   Team alone(make_single_process_communicator());
   Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0}, alone, pass.device,
                   pass.threads);
-  trainer.step(1, [&] { return share; }, 0);
+  trainer.step(
+      1, [&] { return share; }, 0);
 }
 
 std::string total_key(size_t term) { return fmt::format("weighted total {}", term); }

@@ -62,11 +62,9 @@ PassTotal carried_by_one(const Team& team, Value& value, const std::function<voi
 std::vector<TensorStats> collect_records(const Pass& pass, const Model& model, const Dataset& data,
                                          const std::vector<StatsRequest>& requests) {
   std::vector<std::string> tensors;
-  std::vector<AxisHints> hints;
-  for (const StatsRequest& request : requests) {
-    tensors.push_back(request.tensor);
-    hints.push_back(axis_hints(model, request.tensor));
-  }
+  tensors.reserve(requests.size());
+  for (const StatsRequest& request : requests) tensors.push_back(request.tensor);
+  const PaddingFinder padding(model);
   const Executor executor(model, pass.device, tensors);
 
   // By thread, then by request. A thread that gets no batch makes none.
@@ -84,13 +82,12 @@ std::vector<TensorStats> collect_records(const Pass& pass, const Model& model, c
   pass.run("calibrating", data, total, [&](int thread, const Batch& batch) {
     std::vector<StatsCollector>& own = collectors[thread];
     while (own.size() < requests.size()) own.emplace_back(requests[own.size()], pass.device);
-    const Padding padding(batch);
-    executor.run(batch.inputs, [&](size_t observed, const Tensor& value) {
-      const Tensor valid = padding.valid(value.shape(), hints[observed]);
-      if (valid.defined()) {
-        own[observed].add(value, batch.rows, valid);
+    PaddingTrace trace = padding.trace(batch);
+    executor.run(batch.inputs, trace, [&](size_t observed, const MarkedTensor& x) {
+      if (const Tensor valid = valid_elements(x.marks); valid.defined()) {
+        own[observed].add(x.value, batch.rows, valid);
       } else {
-        own[observed].add(value, batch.rows);
+        own[observed].add(x.value, batch.rows);
       }
     });
   });

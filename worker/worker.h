@@ -9,6 +9,7 @@
 
 #include "core/data/dataset.h"
 #include "core/graph/graph.h"
+#include "core/runtime/padding.h"
 #include "core/stats/metric.h"
 #include "core/stats/tensor_stats.h"
 #include "worker/journal.h"
@@ -20,7 +21,7 @@ class Team;
 struct Pass;
 
 // A model's outputs for each batch of a data set, on the host.
-using Predictions = std::vector<NamedTensors>;
+using Predictions = std::vector<MarkedTensors>;
 
 struct Candidate {
   const Model* model;

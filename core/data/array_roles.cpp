@@ -27,7 +27,8 @@ bool holds_numbers(const ArrayFile& file, const std::string& name) {
 std::optional<std::string> sole_array(const ArrayFile& file, const DatasetOptions& options) {
   std::vector<std::string> names = file.names();
   std::erase_if(names, [&](const std::string& name) {
-    return name == kLabels || name == options.mask || options.inputs.contains(name);
+    return name == kLabels || name == options.mask || name == kUsualMask ||
+           options.inputs.contains(name);
   });
   if (names.size() > 1) {
     std::erase_if(names, [&](const std::string& name) {
@@ -144,9 +145,10 @@ ArrayRoles assign_roles(const ArrayFile& file, ArrayUse use, const InputBinding&
     throw InputError("{}: there are no samples; save at least one, along axis 0", file.path());
   }
 
-  if (!options.mask.empty()) {
-    require_array(file, options.mask, "mask");
-    check_rows(file, options.mask, roles.samples);
+  if (const std::string& mask = binding.mask_array(); !mask.empty()) {
+    require_array(file, mask, "mask");
+    check_rows(file, mask, roles.samples,
+               options.mask.empty() ? ", or write `mask: false` if it marks no padding" : "");
   }
   for (const std::string& name : file.names()) {
     const bool wanted = name == kLabels ? options.labels.empty()

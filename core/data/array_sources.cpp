@@ -30,7 +30,7 @@ class ArraySource final : public SampleSource {
     for (const auto& [input, name] : roles.inputs) {
       inputs_.emplace_back(binding.input(input), open(name));
     }
-    if (!options.mask.empty()) mask_ = open(options.mask);
+    if (!binding.mask_array().empty()) mask_ = open(binding.mask_array());
     for (const std::string& name : roles.labels) labels_[name] = array_labels(open(name));
     if (!options.labels.empty()) labels_[kLabels] = open_label_file(options, count_);
   }
@@ -55,7 +55,7 @@ class ArraySource final : public SampleSource {
   }
 
   Tensor read_mask(SampleIndices samples) const override {
-    return mask_ ? cast(mask_->rows(samples), DType::kBool) : Tensor();
+    return mask_ ? mask_->rows(samples) : Tensor();
   }
 
   bool has_labels(const std::string& array) const override { return labels_.contains(array); }
@@ -140,9 +140,8 @@ class BatchFiles final : public BatchFolder {
       result.inputs[input] = convert_for_input(
           rows(file.open(name).whole()), binding_.input(input).dtype, file.origin(name), input);
     }
-    if (!options_.mask.empty()) {
-      result.mask = cast(rows(file.open(options_.mask).whole()), DType::kBool);
-    }
+    const std::string& mask = binding_.mask_array();
+    if (!mask.empty()) result.mask = rows(file.open(mask).whole());
     if (!jitters.empty()) jitter_arrays(result, jitters, options_.preprocess.layout, entry.path);
     binding_.complete(result);
     return result;

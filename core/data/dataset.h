@@ -68,7 +68,8 @@ struct DatasetOptions {
   // A model input's array, if it has another name, or a constant: a scalar is broadcast to the
   // input's shape, and anything else is passed as it is.
   std::map<std::string, std::variant<std::string, Tensor>> inputs;
-  std::string mask;  // the array that is zero at padding, if any
+  std::string mask;         // the array that is zero at padding, if any
+  bool finds_masks = true;  // by their names, unless `mask` is an array that feeds no input
   // Arrays to deliver in Batch::labels, beside "labels".
   std::vector<std::string> label_arrays;
 };
@@ -95,7 +96,10 @@ struct Batch {
   // masks, int64 [samples, H, W], or COCO boxes, float64 [boxes, 8]: row in the batch, x, y, width
   // and height in original pixels, class index, iscrowd and area.
   NamedTensors labels;
-  Tensor mask;  // bool, false at padding; undefined if there is none
+  Tensor mask;  // bool, false at padding; undefined if there is none. Of several, the labels' one.
+  // For each input that holds the rows along axis 0, its own mask, [rows, positions...], or an
+  // undefined one. If this is empty, `mask` serves every input that it fits.
+  NamedTensors input_masks;
 };
 
 // Is given a file, and what else its samples depend on, such as the label that its folder gives.

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/data/array.h"
+#include "core/data/padding_masks.h"
 #include "core/data/source.h"
 #include "core/tensor/layout.h"
 
@@ -62,6 +64,48 @@ InputBinding::InputBinding(const DatasetOptions& options, const std::vector<Inpu
     if (const Tensor* value = find_constant(options, input.name)) {
       constants_.push_back(make_constant(input, *value, options.path.string() + ": `inputs:`"));
     }
+  }
+  find_masks(options, arrays);
+}
+
+void InputBinding::find_masks(const DatasetOptions& options,
+                              const std::vector<std::string>& arrays) {
+  const auto is_fed_by = [&](const InputSpec& input, const std::string& array) {
+    const auto entry = options.inputs.find(input.name);
+    return array ==
+           (entry == options.inputs.end() ? input.name : std::get<std::string>(entry->second));
+  };
+  const auto feeds_input = [&](const std::string& array) {
+    return std::ranges::any_of(fed_, [&](const auto& input) { return is_fed_by(input, array); });
+  };
+  if (!options.mask.empty() && !feeds_input(options.mask)) {
+    mask_array_ = options.mask;
+    return;
+  }
+  for (const InputSpec& input : fed_) {
+    if (is_fed_by(input, options.mask) ||
+        (options.finds_masks && fed_.size() > 1 && is_padding_mask(input))) {
+      mask_inputs_.push_back(input.name);
+    }
+  }
+  if (!options.finds_masks || !options.mask.empty()) return;
+  if (mask_inputs_.empty() && std::ranges::count(arrays, kUsualMask) > 0 &&
+      !feeds_input(kUsualMask)) {
+    mask_array_ = kUsualMask;
+  }
+  if (!mask_inputs_.empty() || !mask_array_.empty()) {
+    log_info(fmt::format("{}: padding, as marked by {}, is left out; `mask: false` counts it",
+                         origin_, mask_array_.empty() ? join(mask_inputs_) : mask_array_));
+    return;
+  }
+  // Keras's is true at the tokens, and fairseq's at the padding.
+  for (const InputSpec& input : fed_) {
+    if (!input.name.ends_with("padding_mask") && !input.name.ends_with("pad_mask")) continue;
+    throw InputError(
+        "{0}: the name of the input '{1}' does not say which of its values mark padding; write "
+        "`mask: {1}` if it is zero there, or else name an array that is, or write `mask: false` to "
+        "count padding too",
+        origin_, input.name);
   }
 }
 
@@ -130,6 +174,7 @@ void InputBinding::complete(Batch& batch) const {
     }
     inputs[constant.name] = row_major(broadcast_to(constant.value, shape));
   }
+  assign_masks(batch, fed_, mask_inputs_);
 }
 
 }  // namespace wring

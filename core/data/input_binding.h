@@ -12,6 +12,9 @@ namespace wring {
 // Whether `shape` is one that `input` takes. A negative size on either side matches any.
 bool fits(const Shape& shape, const InputSpec& input);
 
+// The array that marks padding even if the model does not take it.
+inline constexpr const char* kUsualMask = "attention_mask";
+
 // Sorts a model's inputs into those that the data must feed, those that `inputs:` sets to
 // constants, and one that takes the labels. Threads may share it.
 class InputBinding {
@@ -29,7 +32,11 @@ class InputBinding {
   // the labels, or zeros if there are none.
   const std::optional<InputSpec>& label() const { return label_; }
 
-  // Adds the other inputs to a batch that holds the fed ones and its labels.
+  // The array that marks padding, if it feeds no input; otherwise "".
+  const std::string& mask_array() const { return mask_array_; }
+
+  // Adds the other inputs, and the masks, to a batch that holds the fed ones, its labels, and in
+  // `mask` the rows of mask_array().
   void complete(Batch& batch) const;
 
  private:
@@ -40,6 +47,7 @@ class InputBinding {
     bool follows_lead;  // whether dynamic axes are the lead's, or the one such axis counts rows
   };
 
+  void find_masks(const DatasetOptions& options, const std::vector<std::string>& arrays);
   Tensor label_input(const Batch& batch) const;
   // The first fed input that is not a scalar.
   const InputSpec& lead() const;
@@ -49,6 +57,8 @@ class InputBinding {
   std::vector<InputSpec> fed_;
   std::vector<Constant> constants_;
   std::optional<InputSpec> label_;
+  std::vector<std::string> mask_inputs_;
+  std::string mask_array_;
   std::string origin_;
 };
 

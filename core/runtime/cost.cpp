@@ -9,6 +9,7 @@
 #include "core/graph/index.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
+#include "core/runtime/limits.h"
 #include "core/runtime/preparation.h"
 #include "core/tensor/math.h"
 
@@ -194,6 +195,8 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model, int64_t f
   if (is_complete) return counts;
   // Inference loses the shapes that a transformer computes.
   try {
+    // These inputs are made up, so their sizes earn no memory.
+    const MemoryAllowance allowance = allowance_for_run(weight_bytes(model), {});
     return count_multiply_adds(model, inputs_of_ones(counted));
   } catch (const InputError& error) {
     log_debug(fmt::format("some multiply-adds are not counted: {}", error.what()));

@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/graph/index.h"
+#include "core/runtime/limits.h"
 #include "core/runtime/plan.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/registry.h"
@@ -102,27 +103,31 @@ std::vector<std::string> unsupported_nodes(const Model& model) {
 }
 
 Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-                  const NodeKernels& replaced) {
+                  int64_t weight_bytes, const NodeKernels& replaced) {
   const FoldingRules rules{
       .kept = {observed.begin(), observed.end()},
       .may_fold = [&](const Node& node) { return !replaced.contains(node.name); }};
   Model prepared = needed_part(model, rules.kept);
   refuse_if_any(list_problems(prepared));
-  evaluate_constants(prepared, rules);
+  {
+    const MemoryAllowance allowance = allowance_for_constants(weight_bytes);
+    evaluate_constants(prepared, rules);
+  }
   return make_plan(prepared, device, observed, replaced);
 }
 
 struct Executor::State {
   Device* device;
   std::vector<std::string> input_names;
+  int64_t weight_bytes;
   std::vector<ModelInput> inputs;
   Plan plan;
 };
 
 Executor::Executor(const Model& model, Device& device, const std::vector<std::string>& observed)
-    : state_(std::make_unique<State>(State{&device, model.graph.inputs})) {
+    : state_(std::make_unique<State>(State{&device, model.graph.inputs, weight_bytes(model)})) {
   require_defined(model, observed);
-  state_->plan = prepare_plan(model, device, observed);
+  state_->plan = prepare_plan(model, device, observed, state_->weight_bytes);
   for (const std::string& name : model.graph.inputs) {
     state_->inputs.push_back({name, model.types.at(name).dtype, known_shape(model, name)});
   }
@@ -132,6 +137,18 @@ Executor::~Executor() = default;
 Executor::Executor(Executor&&) noexcept = default;
 
 Tensors Executor::run(const NamedTensors& inputs, const Observer& observer) const {
+  PaddingTrace no_padding;
+  MarkedObserver observe;
+  if (observer) observe = [&](size_t place, const MarkedTensor& x) { observer(place, x.value); };
+  Tensors outputs;
+  for (MarkedTensor& output : run(inputs, no_padding, observe)) {
+    outputs.push_back(std::move(output.value));
+  }
+  return outputs;
+}
+
+std::vector<MarkedTensor> Executor::run(const NamedTensors& inputs, PaddingTrace& trace,
+                                        const MarkedObserver& observer) const {
   for (const auto& [name, value] : inputs) {
     if (std::ranges::find(state_->input_names, name) == state_->input_names.end()) {
       throw InputError("the model has no input '{}'; {}", name, suggest(name, state_->input_names));
@@ -146,11 +163,14 @@ Tensors Executor::run(const NamedTensors& inputs, const Observer& observer) cons
                        join(state_->input_names));
     }
     input.check(given->second);
-    arguments.push_back({place(given->second, *state_->device)});
+    arguments.push_back(argument(input.name, given->second, *state_->device, trace));
   }
-  Tensors outputs;
-  for (Value& output : state_->plan.run(arguments, observer))
-    outputs.push_back(take_tensor(output));
+  const MemoryAllowance allowance = allowance_for_run(state_->weight_bytes, inputs);
+  RunContext context(inputs, trace, observer);
+  std::vector<MarkedTensor> outputs;
+  for (Value& output : state_->plan.run(arguments, context)) {
+    outputs.push_back({take_tensor(output), output.marks});
+  }
   return outputs;
 }
 

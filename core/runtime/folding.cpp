@@ -4,6 +4,7 @@
 #include "core/base/error.h"
 #include "core/graph/edit.h"
 #include "core/graph/quantizer.h"
+#include "core/runtime/limits.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/simplify.h"
@@ -15,6 +16,9 @@ namespace {
 // A compact value has at most kGrowth times its inputs' elements, and kSmall more.
 constexpr int64_t kGrowth = 4;
 constexpr int64_t kSmall = 4096;
+// All of them together take at most kFoldedGrowth times the model's weights, and kFoldedBytes more.
+constexpr int64_t kFoldedGrowth = 16;
+constexpr int64_t kFoldedBytes = int64_t{16} << 20U;
 
 int64_t total_size(const Tensors& tensors) {
   int64_t total = 0;
@@ -35,11 +39,11 @@ class Folder {
     });
   }
 
-  void fold(Graph& graph) {
+  void fold(Graph& graph, bool is_main) {
     NameSet folded;
     for (Node& node : graph.nodes) {
-      for (Graph& inner : node.subgraphs) fold(inner);
-      if (std::optional<Tensors> values = evaluate(node)) {
+      for (Graph& inner : node.subgraphs) fold(inner, false);
+      if (std::optional<Tensors> values = evaluate(node, is_main)) {
         replace(graph, node, *values);
         folded.insert(node.name);
       }
@@ -60,7 +64,7 @@ class Folder {
            (!rules_.may_fold || rules_.may_fold(node));
   }
 
-  std::optional<Tensors> evaluate(const Node& node) const {
+  std::optional<Tensors> evaluate(const Node& node, bool always_runs) const {
     if (!may_fold(node)) return std::nullopt;
     Tensors inputs;
     for (const std::string& name : node.inputs) {
@@ -73,6 +77,16 @@ class Folder {
       const Kernel kernel = find_operator(node)->build(reader);
       if (!reader.unread_attributes().empty()) return std::nullopt;
       values = kernel(inputs);
+      for (const Tensor& value : values) {
+        if (value.defined()) MemoryAllowance::require_within(value.byte_count());
+      }
+      if (rules_.compact && total_size(values) > size_limit) return std::nullopt;
+      for (Tensor& value : values) {
+        if (rules_.compact && value.defined()) value = row_major(value);
+      }
+    } catch (const OverAllowance& error) {
+      if (rules_.compact || !always_runs) return std::nullopt;
+      throw InputError("node '{}' ({}): {}", node.name, node.op, error.what());
     } catch (const InputError&) {
       return std::nullopt;
     }
@@ -80,7 +94,6 @@ class Folder {
     for (size_t i = 0; i < values.size(); ++i) {
       if (!node.outputs[i].empty() && !values[i].defined()) return std::nullopt;
     }
-    if (rules_.compact && total_size(values) > size_limit) return std::nullopt;
     return values;
   }
 
@@ -88,7 +101,7 @@ class Folder {
     for (size_t i = 0; i < values.size(); ++i) {
       const std::string& name = node.outputs[i];
       if (name.empty() || readers_[name] == 0) continue;
-      const Tensor value = rules_.compact ? row_major(values[i]) : values[i];
+      const Tensor& value = values[i];
       value.freeze();
       graph.constants[name] = value;
       homes_[name] = &graph.constants;
@@ -112,7 +125,10 @@ bool is_not_quantization(const Node& node) {
 }  // namespace
 
 void evaluate_constants(Model& model, const FoldingRules& rules) {
-  Folder(model, rules).fold(model.graph);
+  // A node past this stays as it is, so no message is shown.
+  std::optional<MemoryAllowance> allowance;
+  if (rules.compact) allowance.emplace(kFoldedBytes + kFoldedGrowth * weight_bytes(model), "");
+  Folder(model, rules).fold(model.graph, true);
 }
 
 void fold_constants(Model& model) {

@@ -1,6 +1,9 @@
 #include "core/runtime/layer_matrix.h"
 
+#include "core/graph/onnx.h"
 #include "core/runtime/operators/window.h"
+#include "core/runtime/padding/marks.h"
+#include "core/runtime/padding/rules.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -113,6 +116,15 @@ Shape LayerMatrix::output_shape(const Shape& input) const {
   Shape shape = node_.integer("transA", 0) != 0 ? Shape{input[1], input[0]} : input;
   shape.back() = outputs();
   return shape;
+}
+
+Tensor LayerMatrix::output_marks(const Tensor& marks, const Shape& input) const {
+  if (!marks.defined()) return {};
+  PaddingTrace trace;
+  // A view with no memory of its own stands in for the output.
+  Values outputs = {{broadcast_to(Tensor::scalar(0.0F), output_shape(input))}};
+  mark_outputs(node_, kOldestOpset, {{input, marks}, {weight_shape_}}, outputs, trace);
+  return pooled_marks(outputs[0].marks, {is_convolution() ? 1 : -1});
 }
 
 Tensor LayerMatrix::valid_rows(const Tensor& valid, const Shape& input) const {

@@ -28,6 +28,8 @@ class LayerMatrix {
   Tensor output_rows(const Tensor& y) const;
   // The shape of the layer's output for an input of this shape.
   Shape output_shape(const Shape& input) const;
+  // The marks of the output (see padding.h), given those of an input of shape `input`.
+  Tensor output_marks(const Tensor& marks, const Shape& input) const;
   // Float32 [1, rows, 1], 0 at padding and 1 elsewhere. `valid` is bool, and broadcasts to the
   // output's shape.
   Tensor valid_rows(const Tensor& valid, const Shape& input) const;

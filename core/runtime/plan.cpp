@@ -1,7 +1,11 @@
 #include "core/runtime/plan.h"
 
+#include <algorithm>
+
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/runtime/padding/rules.h"
+#include "core/tensor/allowance.h"
 
 namespace wring {
 namespace {
@@ -35,7 +39,8 @@ class ShapeNotes {
 // The values of one run of one graph.
 class Frame {
  public:
-  Frame(int slot_count, const Observer& observer) : slots_(slot_count), observer_(observer) {}
+  Frame(const Plan& plan, RunContext& context)
+      : slots_(plan.slot_count), opset_(plan.opset), context_(context) {}
 
   Values read(const std::vector<Plan::Operand>& operands) {
     Values values;
@@ -55,8 +60,10 @@ class Frame {
   void write(const std::vector<Plan::Result>& results, Values values) {
     values.resize(results.size());
     for (size_t i = 0; i < results.size(); ++i) {
-      if (observer_ && values[i].tensor.defined()) {
-        for (size_t position : results[i].observed) observer_(position, values[i].tensor);
+      if (context_.observe && values[i].tensor.defined()) {
+        for (size_t position : results[i].observed) {
+          context_.observe(position, {values[i].tensor, values[i].marks});
+        }
       }
       if (results[i].slot != Plan::kNoSlot) slots_[results[i].slot] = std::move(values[i]);
     }
@@ -66,8 +73,15 @@ class Frame {
     Values inputs = read(step.inputs);
     shapes_.note(inputs);
     try {
-      Values outputs = step.kernel(inputs, observer_);
+      const auto has_marks = [](const Value& input) { return input.marks.defined(); };
+      const bool is_marked = step.marked_as && std::ranges::any_of(inputs, has_marks);
+      const auto noted = is_marked ? note_inputs(inputs) : std::vector<MarkedInput>();
+      Values outputs = step.kernel(inputs, context_);
       require_wanted(step.outputs, outputs);
+      for (const Value& output : outputs) {
+        if (output.tensor.defined()) MemoryAllowance::require_within(output.tensor.byte_count());
+      }
+      if (is_marked) mark_outputs(*step.marked_as, opset_, noted, outputs, context_.trace);
       return outputs;
     } catch (const InputError& error) {
       throw InputError(locate(step, error));
@@ -91,14 +105,15 @@ class Frame {
   }
 
   Values slots_;
-  const Observer& observer_;
+  int64_t opset_;
+  RunContext& context_;
   ShapeNotes shapes_;
 };
 
 }  // namespace
 
-Values Plan::run(Values& values, const Observer& observer) const {
-  Frame frame(slot_count, observer);
+Values Plan::run(Values& values, RunContext& context) const {
+  Frame frame(*this, context);
   frame.write(arguments, std::move(values));
   for (const Step& step : steps) frame.write(step.outputs, frame.compute(step));
   return frame.read(outputs);

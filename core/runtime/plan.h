@@ -28,28 +28,36 @@ struct Plan {
     ValueKernel kernel;
     std::vector<Operand> inputs;
     std::vector<Result> outputs;
+    // The node whose rule carries padding through the step; absent if the kernel does that itself.
+    std::optional<Node> marked_as;
   };
 
   // Moves from `values`, which has one entry for each of `arguments`.
-  Values run(Values& values, const Observer& observer) const;
+  Values run(Values& values, RunContext& context) const;
 
   std::vector<Result> arguments;
   std::vector<Step> steps;
   std::vector<Operand> outputs;
   int slot_count = 0;
+  int64_t opset = 0;
 };
 
 // Kernels to run in place of some nodes' own, by node name. Such a node is neither folded nor
 // fused.
-using NodeKernels = std::map<std::string, Kernel>;
+using NodeKernels = std::map<std::string, ValueKernel>;
 
-// Prunes a copy of the model, folds its constants and plans it. Throws as require_supported does.
+// Prunes a copy of the model, folds its constants and plans it. Throws as Executor does. The limit
+// on those goes by `weight_bytes`.
 Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-                  const NodeKernels& replaced = {});
+                  int64_t weight_bytes, const NodeKernels& replaced = {});
 
 // Plans the main graph of a model that is pruned and has only supported nodes.
 Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
                const NodeKernels& replaced);
+
+// The input `name` of a run, as a plan takes it.
+Value argument(const std::string& name, const Tensor& value, Device& device,
+               const PaddingTrace& trace);
 
 // `x` on `device`, unless it is a few integers: shapes and indices are read by the host.
 Tensor place(const Tensor& x, Device& device);

@@ -41,6 +41,7 @@ class Planner {
     // A captured tensor is observed in the graph that defines it.
     for (const std::string& name : captures) plan_.arguments.push_back({slot_of(name)});
     plan_.slot_count = static_cast<int>(slots_.size());
+    plan_.opset = context_.model.opset;
     return std::move(plan_);
   }
 
@@ -63,7 +64,7 @@ class Planner {
       step.kernel = value_operator->build(reader, plan_bodies(node, captures));
       for (const std::string& name : captures) inputs.push_back({name});
     } else if (context_.replaced.contains(node.name)) {
-      step.kernel = on_values(context_.replaced.at(node.name));
+      step.kernel = context_.replaced.at(node.name);
     } else if (auto fusion = fuse(Match(context_.model, context_.index, context_.unfused, node))) {
       named = fusion->main_node;
       step.kernel = on_values(std::move(fusion->kernel));
@@ -72,6 +73,7 @@ class Planner {
       step.kernel = on_values(find_operator(node)->build(reader));
     }
     step.description = fmt::format("node '{}' ({})", named->name, named->op);
+    if (node.subgraphs.empty()) step.marked_as = *named;
     step.outputs = results(node.outputs);
     step.inputs = operands(inputs);
     plan_.steps.push_back(std::move(step));
@@ -80,7 +82,7 @@ class Planner {
   void add_observed_constants() {
     for (const auto& [name, value] : graph_.constants) {
       if (!context_.observed.contains(name)) continue;
-      const auto pass_on = [](Values& inputs, const Observer& /*observer*/) { return inputs; };
+      const auto pass_on = [](Values& inputs, RunContext& /*context*/) { return inputs; };
       plan_.steps.push_back({name, pass_on, {operand({name})}, results({name})});
     }
   }
@@ -96,9 +98,7 @@ class Planner {
     for (const Graph& graph : node.subgraphs) {
       Body& body = bodies[graph.role] = describe_body(context_.model, graph);
       body.run = [plan = std::make_shared<const Plan>(Planner(context_, graph).plan(captures))](
-                     Values& values, const Observer& observer) {
-        return plan->run(values, observer);
-      };
+                     Values& values, RunContext& context) { return plan->run(values, context); };
     }
     return bodies;
   }
@@ -160,6 +160,13 @@ Plan make_plan(const Model& model, Device& device, const std::vector<std::string
   });
   for (size_t i = 0; i < observed.size(); ++i) context.observed_positions[observed[i]].push_back(i);
   return Planner(context, model.graph).plan({});
+}
+
+Value argument(const std::string& name, const Tensor& value, Device& device,
+               const PaddingTrace& trace) {
+  const auto marks = trace.inputs.find(name);
+  const bool is_marked = marks != trace.inputs.end() && value.size() > 0;
+  return {.tensor = place(value, device), .marks = is_marked ? marks->second : Tensor()};
 }
 
 Tensor place(const Tensor& x, Device& device) {

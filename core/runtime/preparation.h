@@ -27,6 +27,7 @@ struct FoldingRules {
 
 // Replaces the nodes whose inputs are all constants by their values, and drops each constant once
 // its last reader is gone. A node that fails stays, since it may be in a branch that never runs.
+// Unless the rules are compact, one of the main graph that is past a MemoryAllowance throws.
 void evaluate_constants(Model& model, const FoldingRules& rules);
 
 }  // namespace wring

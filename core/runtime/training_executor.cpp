@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "core/graph/edit.h"
+#include "core/runtime/limits.h"
 
 namespace wring {
 namespace {
@@ -37,7 +38,12 @@ Model with_parameters_as_inputs(Model model, const std::vector<Parameter>& param
 NodeKernels kernels_of(const TrainingNodes& nodes, StepReducer& ranks) {
   NodeKernels kernels;
   for (const auto& [name, node] : nodes) {
-    kernels[name] = [node, &ranks](Tensors& inputs) { return node->forward(inputs, ranks); };
+    const ValueKernel forward =
+        on_values([node, &ranks](Tensors& inputs) { return node->forward(inputs, ranks); });
+    kernels[name] = [forward, &ranks](Values& inputs, RunContext& context) {
+      ranks.begin_node(inputs.at(0).marks);
+      return forward(inputs, context);
+    };
   }
   return kernels;
 }
@@ -56,16 +62,23 @@ TrainingExecutor::TrainingExecutor(const TrainingProblem& problem, Device& devic
   Model model = computing(problem.model, tensors_);
   parameters_ = in_order_of_use(model.graph, problem.parameters);
   plan_ = prepare_plan(with_parameters_as_inputs(std::move(model), parameters_), device, {},
-                       kernels_of(problem.nodes, ranks));
+                       weight_bytes(problem.model), kernels_of(problem.nodes, ranks));
 }
 
-NamedTensors TrainingExecutor::run(const NamedTensors& inputs, const Tensors& values) const {
+MarkedTensors TrainingExecutor::run(const NamedTensors& inputs, PaddingTrace trace,
+                                    const Tensors& values) const {
   Values arguments;
-  for (const std::string& name : inputs_) arguments.push_back({place(inputs.at(name), device_)});
+  for (const std::string& name : inputs_) {
+    arguments.push_back(argument(name, inputs.at(name), device_, trace));
+  }
   for (const Tensor& value : values) arguments.push_back({value});
-  Values outputs = plan_.run(arguments, {});
-  NamedTensors named;
-  for (size_t i = 0; i < tensors_.size(); ++i) named[tensors_[i]] = take_tensor(outputs[i]);
+  const MarkedObserver nobody;
+  RunContext context(inputs, trace, nobody);
+  Values outputs = plan_.run(arguments, context);
+  MarkedTensors named;
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    named[tensors_[i]] = {take_tensor(outputs[i]), outputs[i].marks};
+  }
   return named;
 }
 

@@ -18,7 +18,7 @@ class TrainingExecutor {
   const std::vector<Parameter>& parameters() const { return parameters_; }
 
   // `inputs` must fit the model. `values` has one tensor for each of parameters().
-  NamedTensors run(const NamedTensors& inputs, const Tensors& values) const;
+  MarkedTensors run(const NamedTensors& inputs, PaddingTrace trace, const Tensors& values) const;
 
  private:
   Device& device_;

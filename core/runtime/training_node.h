@@ -23,9 +23,11 @@ class StepReducer {
   // must enter no reduction.
   virtual int64_t local_samples() const = 0;
 
-  // For a tensor of the pass, or one with its axes: bool, false at padding, which broadcasts to
-  // `shape`. Undefined if it has no padding.
-  virtual Tensor unpadded(const std::string& tensor, const Shape& shape) const = 0;
+  // The executor calls this before each TrainingNode, with the marks of its first input.
+  virtual void begin_node(const Tensor& marks) = 0;
+  // For that input, or a `shape` with some of its axes pooled: bool, false at padding, which
+  // broadcasts to `shape`. Undefined if it has no padding.
+  virtual Tensor unpadded(const Shape& shape) const = 0;
 };
 
 // A node that behaves differently in training and keeps state from step to step, such as a batch

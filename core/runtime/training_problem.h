@@ -30,7 +30,9 @@ struct LossTerm {
 struct LossInputs {
   NamedTensors tensors;  // those that the problem lists
   NamedTensors labels;   // empty if the data has none
-  Tensor mask;           // bool, false at padding; undefined if there is none
+  // For each of `tensors`: bool, false at padding, which broadcasts to it; or undefined.
+  NamedTensors valid;
+  Tensor mask;  // the same for the batch's positions
 };
 
 // Gives the same terms, in the same order, every time.
@@ -40,8 +42,7 @@ using Loss = std::function<std::vector<LossTerm>(const LossInputs&)>;
 // Returns how many count.
 using LabelCheck = std::function<int64_t(const NamedTensors& labels, const Tensor& mask)>;
 
-// An input that only training has. The model declares no shape for it, because the inputs' shapes
-// say which axes of other tensors hold samples and positions.
+// An input that only training has. The model declares no shape for it.
 struct ExtraInput {
   std::string array;           // of Batch::labels, which feeds it
   std::optional<Shape> shape;  // as in known_shape()

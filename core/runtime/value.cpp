@@ -3,9 +3,37 @@
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/runtime/limits.h"
 #include "core/tensor/layout.h"
 
 namespace wring {
+namespace {
+
+bool keeps_condition(const Graph& body) {
+  if (body.inputs.size() < 2 || body.outputs.empty()) return false;
+  std::string condition = body.outputs[0];
+  for (auto node = body.nodes.rbegin(); node != body.nodes.rend(); ++node) {
+    if (node->op == "Identity" && node->outputs[0] == condition) condition = node->input(0);
+  }
+  const auto constant = body.constants.find(condition);
+  if (constant == body.constants.end()) return condition == body.inputs[1];
+  return constant->second.size() == 1 && constant->second.item<bool>();
+}
+
+}  // namespace
+
+RunContext::RunContext(const NamedTensors& inputs, PaddingTrace& padding,
+                       const MarkedObserver& observer)
+    : trace(padding), observe(observer), iteration_limit(most_iterations(inputs)) {}
+
+void RunContext::require_iterations(int64_t count) const {
+  if (count <= iteration_limit - iterations) return;
+  throw InputError(
+      "it does not end within the limit of {} iterations for all the loops of one batch (a "
+      "million, "
+      "and one for each value of the inputs); check its trip count and its condition",
+      iteration_limit);
+}
 
 Tensor take_tensor(Value& value) {
   if (value.sequence) throw InputError("a sequence is given where a tensor is needed");
@@ -13,7 +41,7 @@ Tensor take_tensor(Value& value) {
 }
 
 Body describe_body(const Model& model, const Graph& graph) {
-  Body body{.input_count = graph.inputs.size()};
+  Body body{.input_count = graph.inputs.size(), .never_stops = keeps_condition(graph)};
   for (const std::string& name : graph.outputs) body.output_types.push_back(type_of(model, name));
   return body;
 }
@@ -35,7 +63,7 @@ const ValueOperator* find_value_operator(const Node& node) {
 }
 
 ValueKernel on_values(Kernel kernel) {
-  return [kernel = std::move(kernel)](Values& inputs, const Observer& /*observer*/) {
+  return [kernel = std::move(kernel)](Values& inputs, RunContext& /*context*/) {
     Tensors tensors;
     tensors.reserve(inputs.size());
     for (Value& input : inputs) tensors.push_back(take_tensor(input));

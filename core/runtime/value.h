@@ -16,14 +16,29 @@ namespace wring {
 struct Value {
   Tensor tensor;
   std::shared_ptr<Tensors> sequence;  // change it only as its sole owner
+  Tensor marks;                       // see padding.h
 };
 using Values = std::vector<Value>;
 
 // Moves the tensor out. Throws InputError for a sequence.
 Tensor take_tensor(Value& value);
 
+// What the graphs of one run share.
+struct RunContext {
+  // For a run on `inputs`. The other references must outlive it.
+  RunContext(const NamedTensors& inputs, PaddingTrace& padding, const MarkedObserver& observer);
+
+  // Throws InputError unless Loop and Scan may go round `count` more times.
+  void require_iterations(int64_t count) const;
+
+  PaddingTrace& trace;
+  const MarkedObserver& observe;
+  int64_t iteration_limit;
+  int64_t iterations = 0;
+};
+
 // As Kernel. After the node's own inputs come the tensors that its sub-graphs capture.
-using ValueKernel = std::function<Values(Values& inputs, const Observer& observer)>;
+using ValueKernel = std::function<Values(Values& inputs, RunContext& context)>;
 
 // A sub-graph, ready to run.
 struct Body {
@@ -31,6 +46,8 @@ struct Body {
   ValueKernel run;
   size_t input_count = 0;
   std::vector<std::optional<TensorType>> output_types;
+  // Of a Loop's: whether the condition that it gives is the one that it got, or always true.
+  bool never_stops = false;
 };
 using Bodies = std::map<std::string, Body>;  // by Graph::role
 

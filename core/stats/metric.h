@@ -27,6 +27,7 @@ struct MetricOptions {
   std::vector<std::string> command;     // of `command`: the program and its arguments
   bool higher_is_better = true;         // of `command`
   std::string box_format = "auto";      // of `map`: auto, yolo, yolov5 or decoded
+  double timeout = 3600;                // of `command`: the seconds that one run of it may take
 };
 
 // What the coordinator must know of a metric to check a recipe and to read a result.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/tensor/allowance.h"
 #include "core/tensor/counters.h"
 #include "core/tensor/device.h"
 #include "core/tensor/gradients.h"
@@ -150,6 +151,7 @@ Tensor integer_matmul(const Tensor& a, const Tensor& b, const Shape& shape) {
     broadcast.insert(broadcast.end(), {x.dim(-2), x.dim(-1)});
     return broadcast_to(x, broadcast).to_vector<uint64_t>();
   };
+  MemoryAllowance::require_room(element_count(shape), sizeof(uint64_t));
   const std::vector<uint64_t> left = matrices_of(a);
   const std::vector<uint64_t> right = matrices_of(b);
   const int64_t depth = a.dim(-1);

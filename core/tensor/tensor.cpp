@@ -5,6 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/tensor/allowance.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
@@ -48,7 +49,7 @@ Tensor readable_at_once(const Tensor& x) {
 }  // namespace
 
 Storage::Storage(Device& device, size_t bytes)
-    : device_(&device), data_(device.allocate(bytes)), bytes_(bytes) {}
+    : device_(&device), data_(device.allocate(MemoryAllowance::charge(bytes))), bytes_(bytes) {}
 
 Storage::Storage(std::shared_ptr<const void> owner, const void* data, size_t bytes)
     : device_(&host()),
@@ -59,7 +60,9 @@ Storage::Storage(std::shared_ptr<const void> owner, const void* data, size_t byt
       frozen_(true) {}
 
 Storage::~Storage() {
-  if (!borrowed_) device_->release(data_, bytes_);
+  if (borrowed_) return;
+  device_->release(data_, bytes_);
+  MemoryAllowance::refund(bytes_);
 }
 
 std::shared_ptr<void> Storage::derived(const std::string& key,

@@ -23,13 +23,42 @@ void add_default_attribute(const AttributeProto& fallback, onnx::NodeProto& node
   }
 }
 
+using FunctionKey = std::tuple<std::string, std::string, std::string>;
+
+// Functions that each call the next twice would fill any memory. They must not call in a cycle.
+void check_inlined_size(onnx::ModelProto& proto) {
+  constexpr double kMostAddedBytes = 64 << 20;
+  std::map<FunctionKey, onnx::FunctionProto*> functions;
+  for (onnx::FunctionProto& function : *proto.mutable_functions()) {
+    functions[{function.domain(), function.name(), function.overload()}] = &function;
+  }
+  std::map<const onnx::FunctionProto*, double> sizes;
+  const auto called_bytes = [&](const auto& self, auto& nodes) -> double {
+    double bytes = 0;
+    for_each_node_proto(nodes, [&](const onnx::NodeProto& call) {
+      const auto found = functions.find({call.domain(), call.op_type(), call.overload()});
+      if (found == functions.end()) return;
+      onnx::FunctionProto* function = found->second;
+      if (!sizes.contains(function)) {
+        const double inner = self(self, *function->mutable_node());
+        sizes[function] = static_cast<double>(function->ByteSizeLong()) + inner;
+      }
+      bytes += sizes.at(function);
+    });
+    return bytes;
+  };
+  if (called_bytes(called_bytes, *proto.mutable_graph()->mutable_node()) > kMostAddedBytes) {
+    throw Error("written out at each call, they are over the limit of 64 MiB");
+  }
+}
+
 // The inliner ignores the default values of a function's attributes.
 void pass_default_attributes(onnx::ModelProto& proto) {
-  using Key = std::tuple<std::string, std::string, std::string>;
-  std::multimap<Key, const AttributeProto*> defaults;
+  std::multimap<FunctionKey, const AttributeProto*> defaults;
   for (const onnx::FunctionProto& function : proto.functions()) {
     for (const AttributeProto& fallback : function.attribute_proto()) {
-      defaults.emplace(Key{function.domain(), function.name(), function.overload()}, &fallback);
+      defaults.emplace(FunctionKey{function.domain(), function.name(), function.overload()},
+                       &fallback);
     }
   }
   const auto complete = [&](onnx::NodeProto& call) {
@@ -90,6 +119,7 @@ void inline_functions(onnx::ModelProto& proto) {
   }
   try {
     onnx::checker::check_function_call_cycles(proto);
+    check_inlined_size(proto);
     if (needs_conversion) onnx::shape_inference::InferShapes(proto);
     onnx::inliner::InlineLocalFunctions(proto, needs_conversion);
   } catch (const std::exception& error) {

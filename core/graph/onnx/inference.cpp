@@ -2,6 +2,8 @@
 #include <onnx/shape_inference/implementation.h>
 
 #include <algorithm>
+#include <limits>
+#include <mutex>
 #include <unordered_set>
 #include <utility>
 
@@ -73,27 +75,62 @@ void scale_in_single_precision(onnx::InferenceContext& context) {
   }
 }
 
-// The library's schemas, but where they infer a size that runtimes do not produce.
-class Schemas : public onnx::ISchemaRegistry {
- public:
-  Schemas() : resize_(*onnx::OpSchemaRegistry::Schema("Resize")) {
-    resize_.TypeAndShapeInferenceFunction(
-        [infer = resize_.GetTypeAndShapeInferenceFunction()](onnx::InferenceContext& context) {
-          infer(context);
-          scale_in_single_precision(context);
+// The library spells a vector out, element by element, in case it is a shape.
+template <typename Context>
+bool is_long_vector(const Context& context, size_t input) {
+  const onnx::TypeProto* type =
+      input < context.getNumInputs() ? context.getInputType(input) : nullptr;
+  if (type == nullptr) return false;
+  const onnx::TensorShapeProto& shape = type->tensor_type().shape();
+  return shape.dim_size() == 1 && shape.dim(0).dim_value() > kLargestInferenceInput;
+}
+
+onnx::OpSchema corrected(onnx::OpSchema schema) {
+  const std::string op = schema.Name();
+  const onnx::InferenceFunction infer = schema.GetTypeAndShapeInferenceFunction();
+  if (op == "Resize" && schema.since_version() >= 11) {
+    schema.TypeAndShapeInferenceFunction([infer](onnx::InferenceContext& context) {
+      infer(context);
+      scale_in_single_precision(context);
+    });
+  }
+  if (op == "ConstantOfShape" || op == "Expand" || op == "Reshape") {
+    const size_t shape = op == "ConstantOfShape" ? 0 : 1;
+    schema.TypeAndShapeInferenceFunction([infer, shape](onnx::InferenceContext& context) {
+      if (!is_long_vector(context, shape)) infer(context);
+    });
+  }
+  if (schema.has_data_propagation_function() && op != "Shape") {
+    schema.PartialDataPropagationFunction(
+        [propagate = schema.GetDataPropagationFunction()](onnx::DataPropagationContext& context) {
+          for (size_t input = 0; input < context.getNumInputs(); ++input) {
+            if (is_long_vector(context, input)) return;
+          }
+          propagate(context);
         });
   }
+  return schema;
+}
 
+// The library's schemas, but where they infer a size that runtimes do not produce, or take memory
+// in step with the sizes that a model names.
+class Schemas : public onnx::ISchemaRegistry {
+ public:
   const onnx::OpSchema* GetSchema(const std::string& op, int opset,
                                   const std::string& domain) const override {
-    if (domain.empty() && op == "Resize" && opset >= 11) return &resize_;
+    if (domain.empty() && op == "Resize" && opset >= 11) opset = std::numeric_limits<int>::max();
     // Before opset 22, ceil_mode is inferred to keep a last window that starts in the padding.
     if (domain.empty() && op.ends_with("Pool")) opset = std::max(opset, 22);
-    return onnx::OpSchemaRegistry::Schema(op, opset, domain);
+    const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(op, opset, domain);
+    if (schema == nullptr) return nullptr;
+    const std::scoped_lock lock(mutex_);
+    if (!corrected_.contains(schema)) corrected_.emplace(schema, corrected(*schema));
+    return &corrected_.at(schema);
   }
 
  private:
-  onnx::OpSchema resize_;
+  mutable std::mutex mutex_;
+  mutable std::map<const onnx::OpSchema*, onnx::OpSchema> corrected_;
 };
 
 // What follows from the model's inputs and constants alone.

@@ -31,6 +31,7 @@ constexpr uint64_t kSmallestCostlyCopy = uint64_t{256} << 20U;
 // Protobuf's own limit. Each sub-graph takes three levels, and the innermost one's types six more.
 constexpr int kDeepestMessage = 100;
 constexpr int kDeepestSubgraph = (kDeepestMessage - 6) / 3;
+constexpr size_t kLargestMessage = std::numeric_limits<int>::max();
 constexpr int64_t kMostElements = int64_t{1} << 56U;
 constexpr int64_t kLargestSparseBytes = int64_t{1} << 32U;
 // An external_data key that marks data left in the model's own file.
@@ -50,6 +51,10 @@ const char* why_not_onnx(std::string_view bytes) {
   }
   if (has(8, "{\"")) {
     return "this is a safetensors file, which has weights but no graph; export the model to ONNX";
+  }
+  if (bytes.size() > kLargestMessage) {
+    return "the file is over the limit of 2 GiB for an ONNX model; save its weights as external "
+           "data, which has no limit (onnx.save_model with save_as_external_data=True)";
   }
   return "this is not an ONNX model, or it is cut short; export or download it again";
 }
@@ -203,7 +208,7 @@ TensorProto TensorFiles::parse_tensor() {
 
 bool TensorFiles::parse(google::protobuf::Message& message) {
   std::string copy;
-  return file_->bytes().size() <= std::numeric_limits<int>::max() &&
+  return file_->bytes().size() <= kLargestMessage &&
          copy_without_weights(file_->bytes(), *message.GetDescriptor(), 0, copy) &&
          message.ParseFromString(copy);
 }

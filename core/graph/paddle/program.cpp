@@ -312,6 +312,12 @@ void check_declared_shape(const Shape& shape) {
 }
 
 Program parse_program(std::string_view bytes) {
+  if (bytes.size() > std::numeric_limits<int>::max()) {
+    throw InputError(
+        "the file is over the limit of 2 GiB for a Paddle program; if it holds the parameters, "
+        "name "
+        "the program instead");
+  }
   wire::Program message;
   if (!parse_message(bytes, message) || message.blocks().empty()) {
     throw InputError(

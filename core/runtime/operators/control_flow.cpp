@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/base/error.h"
+#include "core/runtime/padding/marks.h"
 #include "core/runtime/value.h"
 #include "core/tensor/layout.h"
 
@@ -27,8 +28,18 @@ Values take_range(Values& values, size_t first, size_t last) {
 }
 
 // One output of every iteration, joined along a new axis.
-Value stack_iterations(Tensors parts, int64_t axis, const std::optional<TensorType>& type) {
-  if (!parts.empty()) return {stack(std::move(parts), axis)};
+Value stack_iterations(Values steps, int64_t axis, const std::optional<TensorType>& type,
+                       const PaddingTrace& trace) {
+  if (!steps.empty()) {
+    Tensors parts;
+    for (Value& step : steps) parts.push_back(take_tensor(step));
+    Value whole{stack(std::move(parts), axis)};
+    axis = normalize_axis(axis, whole.tensor.rank());
+    if (const Tensor& marks = steps.back().marks; marks.defined()) {
+      whole.marks = marks_of_steps(unsqueeze(marks, axis), whole.tensor.shape(), axis, trace);
+    }
+    return whole;
+  }
   Shape shape;
   if (type && type->shape) {
     for (const Dimension& size : *type->shape) shape.push_back(std::max<int64_t>(size.size, 0));
@@ -38,20 +49,20 @@ Value stack_iterations(Tensors parts, int64_t axis, const std::optional<TensorTy
 }
 
 // Gives each list its value from the end of `results`, and leaves the rest there.
-void collect(Values& results, std::vector<Tensors>& lists) {
+void collect(Values& results, std::vector<Values>& lists) {
   const size_t first = results.size() - lists.size();
-  for (size_t i = 0; i < lists.size(); ++i) lists[i].push_back(take_tensor(results[first + i]));
+  for (size_t i = 0; i < lists.size(); ++i) lists[i].push_back(std::move(results[first + i]));
   results.resize(first);
 }
 
 ValueKernel build_if(NodeReader& node, const Bodies& bodies) {
   const size_t outputs = node.node().outputs.size();
   return [then_branch = find_body(node, bodies, "then_branch", 0, outputs),
-          else_branch = find_body(node, bodies, "else_branch", 0, outputs)](
-             Values& inputs, const Observer& observer) {
+          else_branch = find_body(node, bodies, "else_branch", 0, outputs)](Values& inputs,
+                                                                            RunContext& context) {
     const Body& branch = take_tensor(inputs[0]).item<bool>() ? then_branch : else_branch;
     inputs.erase(inputs.begin());
-    return branch.run(inputs, observer);
+    return branch.run(inputs, context);
   };
 }
 
@@ -62,7 +73,7 @@ struct Loop {
   Body body;
   size_t stacked_count;
 
-  Values operator()(Values& inputs, const Observer& observer) const {
+  Values operator()(Values& inputs, RunContext& context) const {
     const Tensor limit = take_tensor(inputs[0]);
     const int64_t trips =
         limit.defined() ? limit.item<int64_t>() : std::numeric_limits<int64_t>::max();
@@ -70,16 +81,19 @@ struct Loop {
     if (!has_condition) inputs[1].tensor = Tensor::scalar(true);
 
     Values state = take_range(inputs, 1, body.input_count);
-    std::vector<Tensors> lists(stacked_count);
+    std::vector<Values> lists(stacked_count);
     for (int64_t trip = 0; trip < trips; ++trip) {
       if (has_condition && !state[0].tensor.item<bool>()) break;
+      context.require_iterations(body.never_stops || !has_condition ? trips - trip : 1);
+      ++context.iterations;
       state.insert(state.begin(), {Tensor::scalar(trip)});
       state.insert(state.end(), inputs.begin() + body.input_count, inputs.end());
-      state = body.run(state, observer);
+      state = body.run(state, context);
       collect(state, lists);
     }
-    for (Tensors& list : lists) {
-      state.push_back(stack_iterations(std::move(list), 0, body.output_types[state.size()]));
+    for (Values& list : lists) {
+      state.push_back(
+          stack_iterations(std::move(list), 0, body.output_types[state.size()], context.trace));
     }
     state.erase(state.begin());
     return state;
@@ -108,28 +122,37 @@ struct Scan {
   std::vector<ScanAxis> scanned;
   std::vector<ScanAxis> stacked;
 
-  Values operator()(Values& inputs, const Observer& observer) const {
+  Values operator()(Values& inputs, RunContext& context) const {
     const size_t carried = body.input_count - scanned.size();
     Tensors sources;
     for (size_t i = carried; i < body.input_count; ++i) sources.push_back(take_tensor(inputs[i]));
     const int64_t length = common_length(sources);
+    context.require_iterations(length);
+    context.iterations += length;
+    // As with Gather, a single step stands for its whole row.
+    Tensors marks;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const Tensor pooled = pooled_marks(inputs[carried + i].marks, {scanned[i].axis});
+      marks.push_back(pooled.defined() ? squeeze(pooled, scanned[i].axis) : pooled);
+    }
 
     Values state = take_range(inputs, 0, carried);
-    std::vector<Tensors> lists(stacked.size());
+    std::vector<Values> lists(stacked.size());
     for (int64_t step = 0; step < length; ++step) {
       for (size_t i = 0; i < sources.size(); ++i) {
         const auto [axis, is_reversed] = scanned[i];
         const int64_t index = is_reversed ? length - 1 - step : step;
-        state.push_back({squeeze(slice(sources[i], axis, index, 1), axis)});
+        state.push_back(
+            {.tensor = squeeze(slice(sources[i], axis, index, 1), axis), .marks = marks[i]});
       }
       state.insert(state.end(), inputs.begin() + body.input_count, inputs.end());
-      state = body.run(state, observer);
+      state = body.run(state, context);
       collect(state, lists);
     }
     for (size_t i = 0; i < lists.size(); ++i) {
       if (stacked[i].is_reversed) std::ranges::reverse(lists[i]);
-      state.push_back(
-          stack_iterations(std::move(lists[i]), stacked[i].axis, body.output_types[carried + i]));
+      state.push_back(stack_iterations(std::move(lists[i]), stacked[i].axis,
+                                       body.output_types[carried + i], context.trace));
     }
     return state;
   }

@@ -1,4 +1,6 @@
 // Einsum, as matrix products from left to right.
+#include "core/runtime/operators/einsum.h"
+
 #include <algorithm>
 #include <cctype>
 
@@ -159,9 +161,9 @@ Tensor sum_of_products(const Tensors& operands, int64_t kept) {
   const auto is_needed_from = [&](size_t next) {
     std::vector<bool> is_needed(rank);
     for (int64_t axis = 0; axis < rank; ++axis) {
-      is_needed[axis] = axis < kept || std::any_of(
-                                           operands.begin() + next, operands.end(),
-                                           [&](const Tensor& x) { return x.dim(axis) != 1; });
+      is_needed[axis] =
+          axis < kept || std::any_of(operands.begin() + next, operands.end(),
+                                     [&](const Tensor& x) { return x.dim(axis) != 1; });
     }
     return is_needed;
   };
@@ -176,20 +178,25 @@ Tensor sum_of_products(const Tensors& operands, int64_t kept) {
   return reshape(result, {result.shape().begin(), result.shape().begin() + kept});
 }
 
-Tensor einsum(const Equation& equation, Tensors operands) {
+EinsumLabels label_axes(const Equation& equation, const std::vector<int64_t>& ranks) {
   std::vector<Labels> labels;
   int64_t ellipsis_axes = 0;
-  for (size_t index = 0; index < operands.size(); ++index) {
+  for (size_t index = 0; index < ranks.size(); ++index) {
     const std::string& term = equation.operands[index];
-    const int64_t unnamed = operands[index].rank() - std::ssize(labels_of(term, 0));
+    const int64_t unnamed = ranks[index] - std::ssize(labels_of(term, 0));
     labels.push_back(labels_of(term, unnamed));
-    if (std::ssize(labels.back()) != operands[index].rank()) {
-      throw InputError("the equation does not name the {} axes of input {}", operands[index].rank(),
-                       index);
+    if (std::ssize(labels.back()) != ranks[index]) {
+      throw InputError("the equation does not name the {} axes of input {}", ranks[index], index);
     }
     ellipsis_axes = std::max(ellipsis_axes, unnamed);
   }
-  Labels all = labels_of(equation.result, ellipsis_axes);
+  return {labels, labels_of(equation.result, ellipsis_axes)};
+}
+
+Tensor einsum(const Equation& equation, Tensors operands) {
+  std::vector<int64_t> ranks;
+  for (const Tensor& operand : operands) ranks.push_back(operand.rank());
+  auto [labels, all] = label_axes(equation, ranks);
   const int64_t kept = std::ssize(all);
   for (const Labels& operand : labels) {
     for (const int64_t label : operand) {
@@ -209,6 +216,10 @@ Kernel build_einsum(NodeReader& node) {
 }
 
 }  // namespace
+
+EinsumLabels einsum_labels(NodeReader& node, const std::vector<int64_t>& ranks) {
+  return label_axes(read_equation(node), ranks);
+}
 
 OperatorTable einsum_operators() { return {{"Einsum", build_einsum}}; }
 

@@ -4,6 +4,7 @@
 
 #include "core/base/error.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/allowance.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -183,6 +184,7 @@ class Resize {
   }
 
   Tensor take_nearest(const Tensor& x, const ResizedAxis& axis) const {
+    MemoryAllowance::require_room(axis.output_size, 2 * sizeof(int64_t));
     std::vector<int64_t> indices(axis.output_size);
     for (int64_t output = 0; output < axis.output_size; ++output) {
       indices[output] = clamped_index(round(source_of(output, axis)), axis);
@@ -204,6 +206,7 @@ class Resize {
     const double narrowing = antialias_ ? std::min(axis.scale, 1.0F) : 1;
     const auto reach = static_cast<int64_t>(std::ceil((mode_ == "linear" ? 1 : 2) / narrowing));
     const Shape table_shape = {2 * reach, axis.output_size};
+    MemoryAllowance::require_room(element_count(table_shape), 4 * sizeof(double));
     std::vector<int64_t> indices(element_count(table_shape));
     std::vector<double> weights(indices.size());
     for (int64_t output = 0; output < axis.output_size; ++output) {

@@ -3,6 +3,7 @@
 #include "core/base/error.h"
 #include "core/runtime/operators/shapes.h"
 #include "core/runtime/value.h"
+#include "core/tensor/allowance.h"
 #include "core/tensor/layout.h"
 
 namespace wring {
@@ -41,7 +42,7 @@ int64_t read_position(const Values& inputs, size_t index, int64_t size, int64_t 
 }
 
 ValueKernel build_construct(NodeReader& /*node*/, const Bodies& /*bodies*/) {
-  return [](Values& inputs, const Observer& /*observer*/) {
+  return [](Values& inputs, RunContext& /*context*/) {
     Tensors items;
     for (Value& input : inputs) items.push_back(take_tensor(input));
     return only_sequence(std::move(items));
@@ -54,20 +55,20 @@ ValueKernel build_empty(NodeReader& node, const Bodies& bodies) {
 }
 
 ValueKernel build_length(NodeReader& /*node*/, const Bodies& /*bodies*/) {
-  return [](Values& inputs, const Observer& /*observer*/) {
+  return [](Values& inputs, RunContext& /*context*/) {
     return only({Tensor::scalar<int64_t>(std::ssize(items_of(inputs[0])))});
   };
 }
 
 ValueKernel build_at(NodeReader& /*node*/, const Bodies& /*bodies*/) {
-  return [](Values& inputs, const Observer& /*observer*/) {
+  return [](Values& inputs, RunContext& /*context*/) {
     const Tensors& items = items_of(inputs[0]);
     return only({items[read_position(inputs, 1, std::ssize(items), std::ssize(items) - 1)]});
   };
 }
 
 ValueKernel build_insert(NodeReader& /*node*/, const Bodies& /*bodies*/) {
-  return [](Values& inputs, const Observer& /*observer*/) {
+  return [](Values& inputs, RunContext& /*context*/) {
     Tensors items = take_items(inputs[0]);
     const int64_t position = read_position(inputs, 2, std::ssize(items), std::ssize(items));
     items.insert(items.begin() + position, take_tensor(inputs[1]));
@@ -76,7 +77,7 @@ ValueKernel build_insert(NodeReader& /*node*/, const Bodies& /*bodies*/) {
 }
 
 ValueKernel build_erase(NodeReader& /*node*/, const Bodies& /*bodies*/) {
-  return [](Values& inputs, const Observer& /*observer*/) {
+  return [](Values& inputs, RunContext& /*context*/) {
     Tensors items = take_items(inputs[0]);
     items.erase(items.begin() + read_position(inputs, 1, std::ssize(items), std::ssize(items) - 1));
     return only_sequence(std::move(items));
@@ -88,6 +89,7 @@ std::vector<int64_t> part_sizes(const Tensor& lengths, int64_t total) {
   if (lengths.rank() != 0) return lengths.to_vector<int64_t>();
   const auto length = lengths.item<int64_t>();
   if (length < 1) throw InputError("the length of a part is {}; it must be positive", length);
+  MemoryAllowance::require_room(total / length, 2 * sizeof(Tensor));
   std::vector<int64_t> sizes(total / length, length);
   if (total % length != 0) sizes.push_back(total % length);
   return sizes;
@@ -97,7 +99,7 @@ ValueKernel build_split_to_sequence(NodeReader& node, const Bodies& /*bodies*/) 
   const auto axis = node.get<int64_t>("axis", 0);
   const bool has_lengths = node.has_input(1);
   const bool keeps_axis = node.flag("keepdims", true) || has_lengths;
-  return [=](Values& inputs, const Observer& /*observer*/) {
+  return [=](Values& inputs, RunContext& /*context*/) {
     const Tensor x = take_tensor(inputs[0]);
     const Tensor lengths = has_lengths ? take_tensor(inputs[1]) : Tensor::scalar<int64_t>(1);
     Tensors parts = split(x, axis, part_sizes(lengths, x.dim(axis)));
@@ -111,7 +113,7 @@ ValueKernel build_split_to_sequence(NodeReader& node, const Bodies& /*bodies*/) 
 ValueKernel build_concat_from_sequence(NodeReader& node, const Bodies& /*bodies*/) {
   const auto axis = node.require<int64_t>("axis");
   const bool adds_axis = node.flag("new_axis", false);
-  return [=](Values& inputs, const Observer& /*observer*/) {
+  return [=](Values& inputs, RunContext& /*context*/) {
     const Tensors& items = items_of(inputs[0]);
     if (items.empty()) throw InputError("the sequence is empty");
     return only({adds_axis ? stack(items, axis) : concatenate(items, axis)});
@@ -120,12 +122,12 @@ ValueKernel build_concat_from_sequence(NodeReader& node, const Bodies& /*bodies*
 
 ValueKernel build_pass_on(NodeReader& node, const Bodies& /*bodies*/) {
   if (!node.has_input(0)) throw InputError("an optional with no value is not supported");
-  return [](Values& inputs, const Observer& /*observer*/) { return std::move(inputs); };
+  return [](Values& inputs, RunContext& /*context*/) { return std::move(inputs); };
 }
 
 // Since no empty optional can be made, every value that exists has its element.
 ValueKernel build_has_element(NodeReader& node, const Bodies& /*bodies*/) {
-  return [exists = node.has_input(0)](Values& /*inputs*/, const Observer& /*observer*/) {
+  return [exists = node.has_input(0)](Values& /*inputs*/, RunContext& /*context*/) {
     return only({Tensor::scalar(exists)});
   };
 }

@@ -8,6 +8,7 @@
 #include "core/base/error.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/allowance.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -24,6 +25,7 @@ class Fourier {
   explicit Fourier(size_t length)
       : length_(length),
         padded_(std::has_single_bit(length) ? length : std::bit_ceil(2 * length - 1)) {
+    MemoryAllowance::require_room(static_cast<int64_t>(padded_), 4 * sizeof(Complex));
     for (size_t k = 0; k < padded_ / 2; ++k) roots_.push_back(turn(k, padded_));
     if (padded_ == length) return;
     filter_.resize(padded_);
@@ -182,6 +184,7 @@ std::vector<int64_t> mel_corners(const Tensors& inputs, int64_t bands, int64_t l
   }
   const auto to_mel = [](double hertz) { return 2595 * std::log10(1 + hertz / 700); };
   const double step = (to_mel(upper) - to_mel(lower)) / static_cast<double>(bands + 2);
+  MemoryAllowance::require_room(bands, sizeof(int64_t) * (length / 2 + 2));
   std::vector<int64_t> corners(bands + 2);
   for (size_t corner = 0; corner < corners.size(); ++corner) {
     const double mel = to_mel(lower) + static_cast<double>(corner) * step;
