@@ -33,7 +33,7 @@ StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& con
 
 Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {
   lower_to_qdq(model, target);
-  lower_tables(model, unfilled);
+  lower_tables(model, target, unfilled);
   return model;
 }
 

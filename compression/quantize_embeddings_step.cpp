@@ -11,6 +11,7 @@
 #include "core/runtime/row_coder.h"
 #include "quant/embedding_codes.h"
 #include "quant/embedding_tables.h"
+#include "quant/target.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -36,7 +37,17 @@ struct Options {
   Placing placing = Placing::kAuto;
 };
 
-Options read_options(const Settings& keys) {
+void require_table_type(const Settings& keys, const Options& options, const Target& target) {
+  RowRounding rounding{.bits = options.bits};
+  if (options.is_log) rounding.dictionary = {0};
+  const DType type = stored_type(rounding);
+  if (target.table_types.contains(type)) return;
+  keys[options.is_log ? "method" : "bits"].fail(fmt::format(
+      "{} takes no table of {}, which this needs; remove this key, or set another `target`",
+      target.name, name_of(type)));
+}
+
+Options read_table_options(const Settings& keys, const Target& target) {
   Options options;
   options.is_log = keys["method"].choice({"abs_max", "log"}, "abs_max") == "log";
   options.bits = keys["bits"].integer(4, 16, options.bits);
@@ -44,6 +55,7 @@ Options read_options(const Settings& keys) {
     keys["bits"].fail(options.is_log ? "`method: log` always takes 8 bits; remove one of them"
                                      : "a table takes 4, 8 or 16 bits");
   }
+  require_table_type(keys, options, target);
   if (!options.is_log) {
     options.scales = read_enum(keys["scale"], {"auto", "row", "table"}, options.scales);
   } else if (keys["scale"].present()) {
@@ -177,8 +189,8 @@ OutcomeTable tabulate(const std::vector<Choice>& choices) {
 
 class QuantizeEmbeddingsStep : public Step {
  public:
-  explicit QuantizeEmbeddingsStep(const Settings& settings)
-      : options_(read_options(settings)), where_(settings.where()) {}
+  QuantizeEmbeddingsStep(const Settings& settings, const Target& target)
+      : options_(read_table_options(settings, target)), where_(settings.where()) {}
 
   StepPlan plan(Model& model, const Target& /*target*/) const override {
     const std::vector<Choice> choices = choose(model);
@@ -273,8 +285,8 @@ class QuantizeEmbeddingsStep : public Step {
 }  // namespace
 
 std::unique_ptr<Step> make_quantize_embeddings_step(const Settings& settings,
-                                                    const Target& /*target*/) {
-  return std::make_unique<QuantizeEmbeddingsStep>(settings);
+                                                    const Target& target) {
+  return std::make_unique<QuantizeEmbeddingsStep>(settings, target);
 }
 
 }  // namespace wring

@@ -1,7 +1,8 @@
 #include "compression/quantize_weights_step.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
-#include <bit>
 
 #include "compression/layer_solving.h"
 #include "compression/mentions.h"
@@ -19,10 +20,7 @@
 namespace wring {
 namespace {
 
-// What ONNX Runtime's MatMulNBits takes.
-constexpr int64_t kShortestBlock = 16;
 constexpr int64_t kLongestBlock = 256;
-constexpr int64_t kUsualBlock = 32;
 
 // Each task factors the Gram matrix anew, so only a layer as wide as a vocabulary is split.
 constexpr int64_t kGptqOutputsPerTask = 4096;
@@ -30,7 +28,7 @@ constexpr int64_t kGptqOutputsPerTask = 4096;
 BlockFormat usual_format(int bits, const Target& target) {
   const bool is_coarse = bits == 4;
   return {.bits = bits,
-          .block = is_coarse ? kUsualBlock : 0,
+          .block = target.blocks_at(bits).usual,
           .symmetric = !is_coarse || target.needs_symmetric_activations,
           .clips = is_coarse};
 }
@@ -41,9 +39,14 @@ WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings&
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
   BlockFormat format = bits == base.format.bits ? base.format : usual_format(bits, target);
   format.block = keys["block"].integer(0, kLongestBlock, format.block);
-  if (format.block != 0 && (format.block < kShortestBlock ||
-                            !std::has_single_bit(static_cast<uint64_t>(format.block)))) {
+  if (!BlockSizes().allowed.contains(format.block)) {
     keys["block"].fail("give 16, 32, 64, 128 or 256, or 0 for one scale for each output channel");
+  }
+  if (const std::set<int64_t>& allowed = target.blocks_at(bits).allowed;
+      !allowed.contains(format.block)) {
+    keys["block"].fail(fmt::format(
+        "{} takes {}-bit weights only with a `block` of {}; give that, or remove this key",
+        target.name, bits, fmt::join(allowed, " or ")));
   }
   format.symmetric = keys["symmetric"].flag(format.symmetric);
   if (!format.symmetric && target.needs_symmetric_activations) {
@@ -141,8 +144,8 @@ class QuantizeWeightsStep : public Step {
   QuantizeWeightsStep(WeightOnlyOptions options, std::string where)
       : options_(std::move(options)), where_(std::move(where)) {}
 
-  StepPlan plan(Model& model, const Target& /*target*/) const override {
-    WeightOnlyPlan plan = plan_weight_only(model, options_);
+  StepPlan plan(Model& model, const Target& target) const override {
+    WeightOnlyPlan plan = plan_weight_only(model, options_, target);
     if (plan.layers.empty()) refuse_idle_step(plan.outcomes, where_);
     Quantizers quantizers;
     size_t solved = 0;
@@ -166,7 +169,7 @@ class QuantizeWeightsStep : public Step {
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
-    WeightOnlyPlan plan = plan_weight_only(model, options_);
+    WeightOnlyPlan plan = plan_weight_only(model, options_, context.target);
     std::vector<WeightOnlyLayer> nearest;
     std::vector<WeightOnlyLayer> solved;
     for (const WeightOnlyLayer& layer : plan.layers) {

@@ -1,5 +1,7 @@
 #include "coordinator/hardware.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -40,14 +42,22 @@ void require_agreement(Team& team, const DeviceChoice& choice, const HardwareReq
       request.device_where, first_problem(team, choice.obstacle));
 }
 
-void warn_of_mixed_hardware(Team& team, const DeviceChoice& choice) {
-  const std::vector<std::string> kinds =
-      distinct_across_ranks(team, choice.gpu ? choice.gpu->model : describe_cpu());
-  if (kinds.size() == 1) return;
-  log_warning(
-      fmt::format("the ranks run on different kinds of {} ({}), so the result may depend on the "
-                  "number of ranks",
-                  choice.gpu ? "GPU" : "CPU", join(kinds)));
+// A job on GPUs still chooses scales and rounds weights on its CPUs.
+std::string describe_hardware(Team& team, const DeviceChoice& choice) {
+  const auto describe = [&](const char* processor, const std::string& own) {
+    std::vector<std::string> kinds = distinct_across_ranks(team, own);
+    std::ranges::sort(kinds);
+    const std::string text = fmt::format("({})", fmt::join(kinds, ") and ("));
+    if (kinds.size() > 1) {
+      log_warning(
+          fmt::format("the ranks run on different kinds of {}, so the result may depend on the "
+                      "number of ranks: {}",
+                      processor, text));
+    }
+    return fmt::format("{} {}", processor, text);
+  };
+  const std::string cpus = describe("CPU", describe_cpu());
+  return choice.gpu ? describe("GPU", choice.gpu->model) + " with " + cpus : cpus;
 }
 
 void warn_of_shared_gpus(Team& team, const Gpu& gpu) {
@@ -64,9 +74,13 @@ std::string find_nccl_obstacle(Team& team, const DeviceChoice& choice) {
   if (!choice.gpu) return "the device is the CPU";
   // NCCL takes ranks with different host ids to be on different hosts.
   const char* host_id = std::getenv("NCCL_HOSTID");
-  const std::string place = choice.gpu->id + (host_id == nullptr ? "" : host_id);
-  if (std::ssize(distinct_across_ranks(team, place)) < team.size()) {
-    return "it needs a GPU for each rank";
+  const auto is_shared = [&](const std::string& place) {
+    return std::ssize(distinct_across_ranks(team, place + (host_id == nullptr ? "" : host_id))) <
+           team.size();
+  };
+  if (is_shared(choice.gpu->id)) return "it needs a GPU for each rank";
+  if (is_shared(fmt::format("{} {} ", team.first_rank_on_host(), choice.gpu->slot))) {
+    return "it cannot join MIG slices of one GPU";
   }
   std::string problem;
   try {
@@ -80,7 +94,19 @@ std::string find_nccl_obstacle(Team& team, const DeviceChoice& choice) {
 bool chooses_nccl(Team& team, const DeviceChoice& choice, const HardwareRequest& request) {
   const bool is_required = request.library == "nccl";
   if (!is_required && (request.library == "mpi" || !choice.gpu || team.size() == 1)) return false;
-  const std::string obstacle = find_nccl_obstacle(team, choice);
+  std::string obstacle = find_nccl_obstacle(team, choice);
+  if (obstacle.empty() && !is_required) {
+    obstacle = first_problem(team, team.try_nccl(choice.device(), request.reducer.timeout_seconds));
+    if (!obstacle.empty()) {
+      log_warning(fmt::format(
+          "statistics and gradients go over MPI, which is slower, since a trial of NCCL failed "
+          "({}); "
+          "let each rank see all of its host's GPUs, as `srun --gpu-bind=none` does, or run with "
+          "NCCL_DEBUG=INFO to see why",
+          obstacle));
+      return false;
+    }
+  }
   if (obstacle.empty()) return true;
   if (is_required) {
     throw InputError("{}: cannot use NCCL, since {}; use auto or mpi", request.library_where,
@@ -121,7 +147,7 @@ DeviceChoice choose_device(const HardwareRequest& request, int local_rank) {
   if (request.device == "cpu") return {};
   try {
     return {.gpu = open_gpu(local_rank, request.tf32)};
-  } catch (const InputError& error) {
+  } catch (const Error& error) {
     if (request.device == "auto") return {.obstacle = error.what()};
     throw InputError("{}: cannot use cuda, since {}; put that right, or use cpu or auto",
                      request.device_where, error.what());
@@ -132,11 +158,12 @@ Hardware set_up_hardware(Team& team, const HardwareRequest& request) {
   const DeviceChoice choice = choose_device(request, team.local_rank());
   require_agreement(team, choice, request);
   Watchdog::of_this_process().set_limit(request.reducer.timeout_seconds, choice.gpu.has_value());
-  warn_of_mixed_hardware(team, choice);
+  const std::string description = describe_hardware(team, choice);
   if (choice.gpu) warn_of_shared_gpus(team, *choice.gpu);
   const bool uses_nccl = chooses_nccl(team, choice, request);
   team.connect(uses_nccl ? choice.device() : host(), request.reducer);
-  return {choice, uses_nccl ? load_nccl() : "MPI", distinct_across_ranks(team, host_name())};
+  return {choice, uses_nccl ? load_nccl() : "MPI", distinct_across_ranks(team, host_name()),
+          description};
 }
 
 }  // namespace wring

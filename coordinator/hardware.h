@@ -41,6 +41,9 @@ struct Hardware {
   DeviceChoice choice;
   std::string library;             // that merges the statistics, with its version if it is NCCL
   std::vector<std::string> hosts;  // each once, in the order of their ranks
+  // All of the machines that decides the bytes written, in words: each kind of GPU and CPU with its
+  // libraries. The same on every rank, and at any number or order of ranks of those kinds.
+  std::string description;
 };
 
 // A collective. Chooses each rank's device, and connects the team. Throws InputError if the ranks

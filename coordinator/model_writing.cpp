@@ -122,6 +122,10 @@ Model deployable_to_paddle(Model model, const Target& target,
   return deployable(std::move(model), target, unfilled);
 }
 
+paddle::WeightForm weight_form(const Target& target) {
+  return {target.folds_paddle_weights, target.guesses_scale_axis};
+}
+
 }  // namespace
 
 // Paddle's CPU kernels compute in neither half precision.
@@ -134,14 +138,15 @@ void prepare_for_paddle(Model& model) {
 void require_writable(Model model, const Recipe& recipe) {
   if (recipe.output_files.format != ModelFormat::kPaddle) return;
   std::vector<StoredTable> unfilled;
-  require_paddle_form(deployable_to_paddle(std::move(model), *recipe.target, &unfilled));
+  require_paddle_form(deployable_to_paddle(std::move(model), *recipe.target, &unfilled),
+                      weight_form(*recipe.target));
 }
 
 void write_deployable(Job& job, Model& model, const ModelFile& file) {
   if (file.format == ModelFormat::kOnnx) return write_onnx(job, model, file.path);
   if (job.team.is_coordinator()) {
     model = deployable_to_paddle(std::move(model), *job.recipe.target);
-    save_paddle(model, file);
+    save_paddle(model, file, weight_form(*job.recipe.target));
   }
   job.team.barrier();
 }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/base/error.h"
+#include "core/graph/edit.h"
 #include "core/graph/onnx.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/row_coder.h"
@@ -36,6 +37,10 @@ Shape shape_of_scales(const StoredTable& table) {
   Shape shape = table.values.shape();
   std::fill(shape.end() - table.rounding.row_rank, shape.end(), 1);
   return shape;
+}
+
+bool has_rows_along_first_axis(const StoredTable& table) {
+  return table.values.rank() == table.rounding.row_rank + 1;
 }
 
 // A lookup of constant indices may have been folded, which leaves rows along any number of axes.
@@ -106,6 +111,19 @@ class Decoder {
                                    : node("Reshape", {table_.scales, integers({-1})});
     finish(node("DequantizeLinear", {oriented(codes), scales},
                 {{"axis", static_cast<int64_t>(is_transposed)}}));
+  }
+
+  // Of int8 codes, which nothing but this DequantizeLinear then reads.
+  void write_dequantized() {
+    const std::map<std::string, Attribute> by_rows{{"axis", int64_t{0}}};
+    if (table_.scales.empty()) {
+      finish(node("DequantizeLinear", {table_.codes, number(table_.rounding.scale)}, by_rows));
+    } else if (has_rows_along_first_axis(table_)) {
+      finish(node("DequantizeLinear", {table_.codes, table_.scales}, by_rows));
+    } else {
+      finish(node("Mul",
+                  {node("DequantizeLinear", {table_.codes, number(1)}, by_rows), table_.scales}));
+    }
   }
 
  private:
@@ -183,8 +201,8 @@ StoredTables store_tables(Model& model, std::vector<StoredTable>* unfilled) {
       table.dictionary = names.make(name + "/dictionary");
       (constants[table.dictionary] = signed_dictionary(table.rounding)).freeze();
     }
-    const bool is_deferred = unfilled != nullptr && table.rounding.is_external &&
-                             table.values.rank() == table.rounding.row_rank + 1;
+    const bool is_deferred =
+        unfilled != nullptr && table.rounding.is_external && has_rows_along_first_axis(table);
     add_constants(table, !is_deferred, constants);
     if (is_deferred) unfilled->push_back(table);
   });
@@ -209,6 +227,25 @@ void write_decoder(Node& node, const StoredTables& tables, const GraphIndex& bef
   node.outputs.clear();
 }
 
+// Each table's codes become floats under the table's own name, so its lookups stay as they are.
+void dequantize_tables(Model& model, const StoredTables& tables) {
+  for_each_node(model.graph, [&](Node& node) {
+    if (is_row_rounding(node)) node = {node.name, "Identity", node.inputs, node.outputs};
+  });
+  NameMaker names(model.graph);
+  Writer writer(model.graph, names);
+  for (const auto& [name, table] : tables) {
+    for_each_graph(model.graph, [&](Graph& graph) { graph.constants.erase(name); });
+    if (!table.scales.empty() && has_rows_along_first_axis(table)) {
+      Tensor& scales = model.graph.constants.at(table.scales);
+      scales = reshape(scales, {-1});
+    }
+    Decoder(table, name, writer).write_dequantized();
+  }
+  writer.finish();
+  sort_nodes(model.graph);
+}
+
 }  // namespace
 
 bool has_external_tables(const Model& model) {
@@ -219,9 +256,10 @@ bool has_external_tables(const Model& model) {
   return found;
 }
 
-void lower_tables(Model& model, std::vector<StoredTable>* unfilled) {
+void lower_tables(Model& model, const Target& target, std::vector<StoredTable>* unfilled) {
   const StoredTables tables = store_tables(model, unfilled);
   if (tables.empty()) return;
+  if (target.needs_codes_dequantized) return dequantize_tables(model, tables);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     write_decoder(node, tables, before, writer);
   });

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/graph/row_rounding.h"
+#include "quant/target.h"
 
 namespace wring {
 
@@ -19,8 +20,9 @@ struct StoredTable {
 bool has_external_tables(const Model& model);
 
 // Stores every rounded table as integers, and writes standard operators that look codes up and
-// turn only those into floats. If `unfilled` is given, it gets the external tables, whose constants
-// then have a shape and a type but hold nothing, for the caller to fill in the written file.
-void lower_tables(Model& model, std::vector<StoredTable>* unfilled = nullptr);
+// turn only those into floats; or, where the target demands it, the whole table first. If
+// `unfilled` is given, it gets the external tables, whose constants then have a shape and a type
+// but hold nothing, for the caller to fill in the written file.
+void lower_tables(Model& model, const Target& target, std::vector<StoredTable>* unfilled = nullptr);
 
 }  // namespace wring

@@ -165,7 +165,7 @@ bool has_packed_weights(const Model& model, const Target& target) {
 }  // namespace
 
 void lower_to_qdq(Model& model, const Target& target) {
-  lower_weight_only(model);
+  lower_weight_only(model, target);
   if (has_packed_weights(model, target)) raise_opset(model, kOpsetWithInt4);
   lower_dynamic_layers(model, target);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {

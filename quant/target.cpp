@@ -31,6 +31,12 @@ Target tensorrt() {
           .needs_symmetric_activations = true,
           .fewest_bits = 8,
           .stores_float_weights = true,
+          .four_bit_blocks = {.usual = 64, .allowed = {64, 128}},
+          .eight_bit_blocks = {.allowed = {0}},
+          .takes_ragged_blocks = false,
+          .takes_blocked_filters = false,
+          .table_types = {DType::kInt8},
+          .needs_codes_dequantized = true,
           .has_integer_conv_transpose = true,
           .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
 }
@@ -39,6 +45,7 @@ Target openvino() {
   return {.name = "openvino",
           .weight_limit = 63,
           .depthwise_weight_limit = 63,
+          .takes_ragged_blocks = false,
           .has_integer_conv_transpose = true,
           .conv_transpose_per_channel = true,
           .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
@@ -79,6 +86,7 @@ Target paddle() {
 Target paddle_onednn() {
   Target target = paddle();
   target.name = "paddle-onednn";
+  target.folds_paddle_weights = target.guesses_scale_axis = true;
   target.weight_limit = target.depthwise_weight_limit = onednn().weight_limit;
   target.fuses_residual_add = true;
   target.has_integer_conv_transpose = false;
@@ -90,8 +98,9 @@ Target paddle_onednn() {
 Target paddle_tensorrt() {
   Target target = tensorrt();
   target.name = "paddle-tensorrt";
-  target.loads_paddle_models = true;
+  target.loads_paddle_models = target.folds_paddle_weights = true;
   target.stores_float_weights = false;
+  target.needs_codes_dequantized = false;  // Paddle's passes come first
   return target;
 }
 

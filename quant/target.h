@@ -9,10 +9,20 @@
 
 namespace wring {
 
+// The blocks that weights of one width may have, if they alone are quantized.
+struct BlockSizes {
+  int64_t usual = 0;  // 0 is one scale for each output channel
+  // What ONNX Runtime's MatMulNBits takes.
+  std::set<int64_t> allowed{0, 16, 32, 64, 128, 256};
+};
+
 // What a deployment runtime demands of a quantized model, to run it right and in integers.
 struct Target {
   std::string name;
   bool loads_paddle_models = false;  // whose operators ignore zero points
+  // Passes take over Paddle's dequantize_linear of a constant, and know only the usual layers.
+  bool folds_paddle_weights = false;
+  bool guesses_scale_axis = false;  // in those passes, which is wrong for a square matrix
 
   DType activation_type = DType::kUInt8;
   bool needs_symmetric_activations = false;  // and a zero point of 0
@@ -28,6 +38,14 @@ struct Target {
   bool stores_packed_weights = false;  // four bits or fewer as int4
   bool stores_integer_bias = false;
 
+  BlockSizes four_bit_blocks{.usual = 32};
+  BlockSizes eight_bit_blocks;
+  bool takes_ragged_blocks = true;    // a last block that is not full
+  bool takes_blocked_filters = true;  // whose scales have more than two axes
+  std::set<DType> table_types{DType::kInt8, DType::kUInt8, DType::kInt16};  // of a table's codes
+  // Only DequantizeLinear may read a constant of codes: no Gather, Transpose or Cast.
+  bool needs_codes_dequantized = false;
+
   // A convolution runs in integers only if its output is quantized too. Otherwise outputs stay
   // float, and a residual Add that it can fuse has only its skip input quantized.
   bool fuses_output_quantizer = false;
@@ -41,6 +59,10 @@ struct Target {
   std::set<std::string> integer_ops;
   // Those of them that it does whether their inputs have quantizers or not.
   std::set<std::string> always_integer_ops;
+
+  const BlockSizes& blocks_at(int bits) const {
+    return bits == 4 ? four_bit_blocks : eight_bit_blocks;
+  }
 };
 
 std::vector<std::string> target_names();

@@ -76,6 +76,21 @@ std::string objection_to_layer(const Node& node, const GraphIndex& index,
   return LayerMatrix::of(node, layer->weight.shape()) ? "" : "its weights are not a matrix";
 }
 
+std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t block,
+                                const Target& target) {
+  if (block == 0) return "";
+  if (node.op == "Conv" && !target.takes_blocked_filters) {
+    return fmt::format("{} takes blocks only in matrix products; an override can give it 8 bits",
+                       target.name);
+  }
+  const int64_t inputs = weight.dim(node.op == "Conv" || node.integer("transB", 0) != 0 ? 1 : 0);
+  if (inputs % block == 0 || target.takes_ragged_blocks) return "";
+  return fmt::format(
+      "{} takes only whole blocks, and {} does not divide its {} inputs; an override can give it "
+      "other `bits` or another `block`",
+      target.name, block, inputs);
+}
+
 std::string describe(const BlockFormat& format) {
   return fmt::format(
       "{}-bit {} weights, {}", format.bits, format.symmetric ? "symmetric" : "asymmetric",
@@ -110,7 +125,8 @@ std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOp
 
 }  // namespace
 
-WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options) {
+WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
+                                const Target& target) {
   std::map<std::string, std::string> objections = fold_weights(model, options);
   const GraphIndex index(model.graph);
   const QuantizeOptions patterns = patterns_of(options);
@@ -133,7 +149,15 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options) 
     auto [format, uses_gptq] = entry ? options.overrides[*entry].settings : options.settings;
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
-    if (node.op == "Conv" && weight.dim(1) < format.block) format.block = 0;
+    if (node.op == "Conv" && weight.dim(1) < format.block &&
+        target.blocks_at(format.bits).allowed.contains(0)) {
+      format.block = 0;
+    }
+    objection = objection_to_blocks(node, weight, format.block, target);
+    if (!objection.empty()) {
+      plan.outcomes.push_back({node.name, node.op, false, objection});
+      return;
+    }
     std::string detail = describe(format);
     if (uses_gptq) {
       objection = objection_to_solving(node, model.graph, index);

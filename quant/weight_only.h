@@ -7,6 +7,7 @@
 #include "core/graph/outcome.h"
 #include "quant/block_grid.h"
 #include "quant/options.h"
+#include "quant/target.h"
 
 // Quantizes layers' weights, and leaves their activations float.
 namespace wring {
@@ -47,14 +48,16 @@ struct WeightOnlyPlan {
 
 // Makes the chosen layers' weights plain constants, where they were behind a Transpose or Cast.
 // Throws InputError if the options name what the model lacks.
-WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options);
+WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
+                                const Target& target);
 
 // Puts a quantizer on the weights of each layer that `quantizers` names. Layers that share their
 // weights and the storage of their scales share one.
 void insert_weight_quantizers(Model& model, const std::map<std::string, Quantizer>& quantizers);
 
 // Turns those quantizers into integer constants behind DequantizeLinear, in the form that ONNX
-// Runtime fuses into MatMulNBits, and raises the opset as far as that needs.
-void lower_weight_only(Model& model);
+// Runtime fuses into MatMulNBits as far as the target takes that, and raises the opset as far as
+// that needs.
+void lower_weight_only(Model& model, const Target& target);
 
 }  // namespace wring

@@ -118,9 +118,9 @@ std::vector<Part> store_shared(const Node& layer, const GraphIndex& index, Write
   return parts;
 }
 
-// The runtime fuses no Gemm that transposes its weights.
-void dequantize_weights(Node& layer, const std::vector<Part>& parts, const GraphIndex& index,
-                        Writer& writer) {
+// Gives the weights, for a layer that transposes nothing.
+std::string dequantize_weights(const Node& layer, const std::vector<Part>& parts,
+                               const GraphIndex& index, Writer& writer) {
   std::vector<std::string> inputs;
   for (const auto& [name, values] : parts) {
     if (values.defined()) {
@@ -135,30 +135,42 @@ void dequantize_weights(Node& layer, const std::vector<Part>& parts, const Graph
   std::map<std::string, Attribute> attributes{
       {"axis", transposes_weights(layer) ? 1 - quantizer.axis : quantizer.axis}};
   if (quantizer.block != 0) attributes["block_size"] = quantizer.block;
-  layer.inputs[1] =
-      writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
-  layer.attributes.erase("transB");
+  return writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
 }
 
 }  // namespace
 
-void lower_weight_only(Model& model) {
+void lower_weight_only(Model& model, const Target& target) {
   const int64_t opset = needed_opset(model);
   if (opset == 0) return;
   raise_opset(model, opset);
 
   // By the quantizer's output. It comes before its readers, which all read it alike.
   std::map<std::string, std::vector<Part>> shared;
+  std::map<std::string, std::string> dequantized;
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (is_product(node) && weight_only_quantizer(node.inputs[1], before)) {
       shield(node, before, writer);
-      const auto found = shared.find(node.inputs[1]);
-      dequantize_weights(node, found != shared.end() ? found->second : integer_parts(node, before),
-                         before, writer);
+      std::string& weights = node.inputs[1];
+      weights = dequantized.contains(weights)
+                    ? dequantized.at(weights)
+                    : dequantize_weights(node,
+                                         shared.contains(weights) ? shared.at(weights)
+                                                                  : integer_parts(node, before),
+                                         before, writer);
+      node.attributes.erase("transB");  // the runtime fuses no Gemm that transposes its weights
     } else if (is_quantizer(node) && weight_only_quantizer(node.outputs[0], before)) {
       const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
-      if (readers.size() > 1) {
-        shared[node.outputs[0]] = store_shared(*readers.front().node, before, writer);
+      if (readers.size() <= 1) return;
+      const Node& layer = *readers.front().node;
+      // Paddle has no int4 to transpose.
+      const bool has_four_bits =
+          is_four_bits(code_type(find_quantizer(before, node.outputs[0])->codes));
+      if (target.needs_codes_dequantized || (target.loads_paddle_models && has_four_bits)) {
+        dequantized[node.outputs[0]] =
+            dequantize_weights(layer, integer_parts(layer, before), before, writer);
+      } else {
+        shared[node.outputs[0]] = store_shared(layer, before, writer);
       }
     }
   });

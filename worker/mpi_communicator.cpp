@@ -40,9 +40,19 @@ std::vector<int> find_ranks_on_host(MPI_Comm all, int rank) {
   return ranks;
 }
 
-int slurm_task_count() {
-  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
-  return tasks == nullptr ? 0 : static_cast<int>(std::strtol(tasks, nullptr, 10));
+int64_t number_in(const char* variable, int64_t fallback) {
+  const char* text = std::getenv(variable);
+  return text == nullptr ? fallback : std::strtoll(text, nullptr, 10);
+}
+
+// How many processes the launcher started, at least. An mpirun hands on the variables of an srun
+// around it, so its own come first.
+int64_t launched_processes() {
+  const int64_t count = number_in("OMPI_COMM_WORLD_SIZE",
+                                  number_in("PMI_SIZE", number_in("SLURM_STEP_NUM_TASKS", 1)));
+  const int64_t rank =
+      number_in("OMPI_COMM_WORLD_RANK", number_in("PMI_RANK", number_in("PMIX_RANK", 0)));
+  return std::max(count, rank + 1);
 }
 
 // MPI's default error handler ends the job, so no call's result needs checking.
@@ -152,16 +162,19 @@ bool has_process_manager() {
 
 }  // namespace
 
-bool started_by_launcher() { return has_process_manager() || slurm_task_count() > 1; }
+bool started_by_launcher() { return has_process_manager() || launched_processes() > 1; }
 
 std::unique_ptr<Communicator> make_mpi_communicator() {
+  const int64_t launched = launched_processes();  // before MPI sets variables of its own
   auto communicator =
       std::make_unique<MpiCommunicator>(std::make_shared<MpiSession>(), MPI_COMM_WORLD);
-  if (communicator->size() == 1 && !has_process_manager() && slurm_task_count() > 1) {
+  // An MPI that does not speak its launcher's protocol takes each process for a job of its own.
+  if (communicator->size() == 1 && launched > 1) {
+    const std::string library = mpi_library_version();
     throw InputError(
-        "srun started {} tasks that cannot reach each other, so each would do the whole job; "
-        "start them with `srun --mpi=pmix` or with mpirun",
-        slurm_task_count());
+        "{} processes were started that cannot reach each other, so each would do the whole job; "
+        "this wring uses {}, so start them with its mpirun, or with `srun --mpi={}`",
+        launched, library, library.starts_with("Open MPI") ? "pmix" : "pmi2");
   }
   return communicator;
 }

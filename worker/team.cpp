@@ -1,16 +1,20 @@
 #include "worker/team.h"
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <new>
+#include <thread>
 #include <utility>
 
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
 #include "worker/communicator.h"
 #include "worker/cores.h"
+#include "worker/nccl_trial.h"
 #include "worker/reducer.h"
 
 namespace wring {
@@ -82,6 +86,8 @@ int Team::local_rank() const {
   const std::vector<int> neighbours = communicator_->ranks_on_host();
   return static_cast<int>(std::ranges::find(neighbours, rank()) - neighbours.begin());
 }
+
+int Team::first_rank_on_host() const { return communicator_->ranks_on_host().front(); }
 
 void Team::count(const Tensor& result) {
   ++work_.collectives;
@@ -159,6 +165,24 @@ void Team::sum(std::span<int64_t> values) {
 void Team::max(std::span<int64_t> values) {
   stop_if_any_rank_failed();
   reduce_integers(values, Reduction::kMax);
+}
+
+std::string Team::try_nccl(Device& gpu, double timeout_seconds) {
+  constexpr std::chrono::duration<double> kPause(0.01);
+  stop_if_any_rank_failed();
+  const std::unique_ptr<NcclTrial> trial = start_nccl_trial(*communicator_, gpu, timeout_seconds);
+  std::optional<std::string> outcome;
+  // Time is counted in rounds, so that it is up on all ranks at once.
+  for (int64_t round = 0; round * kPause.count() < timeout_seconds; ++round) {
+    std::this_thread::sleep_for(kPause);
+    if (!outcome) outcome = trial->outcome();
+    std::array<int64_t, 2> news{outcome && !outcome->empty(), !outcome};
+    max(news);
+    const auto [any_failed, any_waits] = news;
+    if (any_failed != 0 || any_waits == 0) return outcome.value_or("");
+  }
+  return outcome.value_or(
+      fmt::format("no answer in {} s (communication.timeout)", timeout_seconds));
 }
 
 void Team::connect(Device& device, const ReducerOptions& options) {

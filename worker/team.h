@@ -48,6 +48,7 @@ class Team {
   int rank() const;
   int size() const;
   int local_rank() const;  // among the ranks on this host
+  int first_rank_on_host() const;
   bool is_coordinator() const { return rank() == 0; }
 
   const Teamwork& work() const { return work_; }
@@ -60,6 +61,10 @@ class Team {
   // Collectives.
   void sum(std::span<int64_t> values);
   void max(std::span<int64_t> values);
+  // Tries one reduction over NCCL, until it has worked on every rank or failed on one, or the time
+  // is up. Gives what went wrong on this rank, if anything; on some rank it is not empty unless the
+  // reduction worked.
+  std::string try_nccl(Device& gpu, double timeout_seconds);
   // Chooses how reduce_in_bulk() travels: over NCCL if `device` is a GPU.
   void connect(Device& device, const ReducerOptions& options);
   // The same as sum() or max(), for large messages.

@@ -12,6 +12,14 @@ namespace {
 template <typename T>
 using Matrix = Eigen::Map<Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>>;
 
+// Eigen would ask the processor, and divide its sums by the answer, so each model of processor
+// would round in its own way. The first size decides most, and no x86 with AVX2 has less.
+[[maybe_unused]] const bool kCacheSizesAreFixed = []() noexcept {
+  constexpr std::ptrdiff_t kKiB = 1024;
+  Eigen::setCpuCacheSizes(32 * kKiB, 512 * kKiB, 32 * kKiB * kKiB);
+  return true;
+}();
+
 Tensor host_copy(const Tensor& x, DType dtype) {
   Tensor copy = Tensor::empty(x.shape(), dtype);
   assign(copy, to_device(x, host()));

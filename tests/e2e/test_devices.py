@@ -1,10 +1,13 @@
 """The choice of device where no GPU is visible, the routes of the statistics, and the archive."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 
 import pytest
-from checkout import PROGRAM
+from checkout import BUILD, PROGRAM
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -56,3 +59,30 @@ def test_every_route_writes_the_same_bytes(wring, write_recipe, classifier, comm
     wring("run", write_recipe(classifier.recipe), "--output", "alone")
     wring("run", write_recipe(classifier.recipe | {"communication": communication}), ranks=3)
     assert classifier.result()["model.onnx"] == classifier.result("alone")["model.onnx"]
+
+
+@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind stands in for another CPU")
+@pytest.mark.parametrize("program", [PROGRAM, BUILD / "tests/emulated_wring"], ids=["cpu", "gpu"])
+def test_cpus_with_one_instruction_set_and_other_caches_are_told_apart(
+    monkeypatch, wring, write_recipe, classifier, program
+):
+    monkeypatch.setenv("WRING_PROGRAM", str(program))
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    arguments = ["check", write_recipe(classifier.recipe)]
+    second = ["valgrind", "--quiet", "--tool=none", "--trace-children=yes", program, *arguments]
+    messages = wring(*arguments, ":", "-n", 1, *second, ranks=1).stderr
+    (warning,) = re.findall("different kinds of CPU.*", messages)
+    assert warning.count(", AVX2, ") == warning.count(", L2 ") == 2
+
+
+@pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="qemu-x86_64 stands in for other CPUs")
+def test_solvers_give_the_same_bytes_whatever_the_caches(tmp_path):
+    def digest(cpu):
+        report = tmp_path / "report.json"
+        test = [BUILD / "tests/core_tensor_test", "--gtest_filter=*.SolvesALargeSystem"]
+        subprocess.run(
+            ["qemu-x86_64", "-cpu", cpu, *test, f"--gtest_output=json:{report}"], check=True
+        )
+        return json.loads(report.read_text())["testsuites"][0]["testsuite"][0]["digest"]
+
+    assert digest("EPYC") == digest("EPYC,legacy-cache=on")  # 32 and 64 KiB in the first level

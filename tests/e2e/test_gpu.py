@@ -206,6 +206,7 @@ def test_each_rank_takes_its_own_gpu_and_nccl(
     "variable, value, obstacle",
     [
         ("CUDA_VISIBLE_DEVICES", "5,7", "it needs a GPU for each rank"),
+        ("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b,2", "it cannot join MIG slices of one GPU"),
         ("WITHOUT_NCCL", "1", "libnccl is not installed"),
     ],
 )
@@ -215,11 +216,42 @@ def test_mpi_serves_where_nccl_cannot(
     monkeypatch.setenv(variable, value)
     messages = run_on(wring, write_recipe, classifier, 3)
     assert messages.count(obstacle) == 1
-    assert ("3 ranks share 2 GPUs" in messages) == (variable == "CUDA_VISIBLE_DEVICES")
+    assert ("3 ranks share 2 GPUs" in messages) == (value == "5,7")
     assert counts(messages, "all-reduces") == [0, 0, 0]
     refusal = run_on(wring, write_recipe, classifier, 3, 2, communication={"library": "nccl"})
     assert "cannot use NCCL" in refusal
     assert obstacle in refusal
+
+
+@pytest.mark.parametrize(
+    ("gpus", "fault"),
+    [
+        ("hidden,1,2", "rank 0 on .*: invalid device ordinal"),
+        ("0,1,hidden", "rank 2 on .*: invalid device ordinal"),
+        ("0,silent,2", r"no answer in 3 s \(communication.timeout\)"),
+    ],
+)
+def test_every_rank_falls_back_to_mpi_if_one_fails_the_trial(
+    emulated, monkeypatch, wring, write_recipe, classifier, gpus, fault
+):
+    run_on(wring, write_recipe, classifier, None, output="alone")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
+    communication = {"timeout": 3} if "silent" in gpus else {}
+    messages = run_on(wring, write_recipe, classifier, 3, communication=communication)
+    assert len(re.findall(f"a trial of NCCL failed .*{fault}", messages)) == 1
+    assert counts(messages, "all-reduces") == [0, 0, 0]
+    assert classifier.result()["model.onnx"] == classifier.result("alone")["model.onnx"]
+
+
+def test_a_gpu_that_does_not_open_leaves_auto_the_cpu(
+    emulated, monkeypatch, wring, write_recipe, classifier
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "old")
+    reason = "since CUDA failed while opening the GPU"
+    assert f"using the CPU, {reason}" in run_on(wring, write_recipe, classifier, 2)
+    assert classifier.report()["device"] == "cpu"
+    refusal = run_on(wring, write_recipe, classifier, None, 2, device="cuda")
+    assert f"cannot use cuda, {reason}" in refusal
 
 
 def test_training_on_a_shared_gpu_goes_over_mpi(emulated, monkeypatch, train, labelled):

@@ -189,6 +189,79 @@ def test_targets_are_symmetric_with_float_biases(
     assert (pool.input[0] in dequantizers) == (target == "paddle-onednn")
 
 
+def uneven(*shape):
+    """Weights whose channels differ in size along both ends, so that a wrong axis shows."""
+    first = np.exp(normal(shape[0], *[1] * (len(shape) - 1), seed=1) / 2)
+    return normal(*shape) * first * np.exp(normal(shape[-1], seed=2) / 2)
+
+
+TWICE = "a = {0}(x, w)  b = Tanh(x)  c = {0}(b, w)  y = Add(a, c)"
+# The input's shape, the nodes, the weights' shape, and the targets whose passes can fold those.
+AWKWARD_WEIGHTS = {
+    "conv2d": ((4, 5, 5), "y = Conv(x, w)", (6, 4, 3, 3), ["tensorrt", "onednn"]),
+    "conv1d": ((4, 5), "y = Conv(x, w)", (6, 4, 3), ["tensorrt", "onednn"]),
+    "oblong": ((16,), "y = Gemm<transB = 1>(x, w)", (12, 16), ["tensorrt", "onednn"]),
+    "square": ((16,), "y = MatMul(x, w)", (16, 16), ["tensorrt"]),
+    "conv3d": ((4, 5, 5, 5), "y = Conv(x, w)", (6, 4, 3, 3, 3), []),
+    "weights first": ((12, 5), "y = MatMul(w, x)", (7, 12), []),
+    "shared matrix": ((16,), TWICE.format("Gemm<transB = 1>"), (12, 16), []),
+    "shared filter": ((4, 6), TWICE.format("Conv"), (6, 4, 3), []),
+}
+# Paddle's builds for CPUs have the pass that prepares the weights for TensorRT.
+WITH_PASSES = """
+import sys, numpy
+from paddle import inference
+config = inference.Config("out/inference.pdmodel", "out/inference.pdiparams")
+if sys.argv[1] == "tensorrt":
+    config.pass_builder().insert_pass(0, "trt_delete_weight_dequant_linear_op_pass")
+else:
+    config.enable_mkldnn()
+    config.enable_mkldnn_int8({"conv2d"})  # its integer fc saturates without VNNI
+predictor = inference.create_predictor(config)
+predictor.get_input_handle("x").copy_from_cpu(numpy.load("data.npz")["x"])
+predictor.run()
+numpy.save("y.npy", predictor.get_output_handle("y").copy_to_cpu())
+"""
+
+
+@pytest.fixture(params=AWKWARD_WEIGHTS)
+def awkward(request, write_model):
+    sample, nodes, weights, folding = AWKWARD_WEIGHTS[request.param]
+    axes = [", ".join(map(str, sample)), ", ".join("?" * len(sample))]
+    text = f"g (float[N, {axes[0]}] x) => (float[N, {axes[1]}] y) {{ {nodes} }}"
+    return write_model(text, {"w": uneven(*weights)}), {"x": normal(8, *sample)}, folding
+
+
+@pytest.mark.parametrize("engine", ["tensorrt", "onednn"])
+def test_paddles_passes_meet_only_weights_that_they_can_fold(compress, read_back, awkward, engine):
+    model, inputs, folding = awkward
+    report = compress(model, inputs, ["quantize"], target=f"paddle-{engine}")
+    graph = onnx.load(read_back()).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    folded = [n for n in graph.node if n.op_type == "DequantizeLinear" and n.input[0] in stored]
+    assert len(folded) == (engine in folding)
+    (expected,), (actual,) = (run_model(path, inputs, False) for path in (model, read_back()))
+    assert 30 < sqnr(expected, actual) == pytest.approx(report["sqnr_db"], abs=0.3)
+
+
+@pytest.mark.skipif("PADDLE2_PYTHON" not in os.environ, reason="PADDLE2_PYTHON is not set")
+@pytest.mark.parametrize("engine", ["tensorrt", "onednn"])
+def test_weights_come_through_paddles_passes(tmp_path, compress, awkward, engine):
+    model, inputs, _ = awkward
+    compress(model, inputs, ["quantize"], target=f"paddle-{engine}")
+    command = [os.environ["PADDLE2_PYTHON"], "-c", WITH_PASSES, engine]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert sqnr(run_model(model, inputs)[0], np.load(tmp_path / "y.npy")) > 25
+
+
+def test_layers_may_share_weights_of_four_bits(compress, read_back, write_model):
+    text = f"g (float[N, 64] x) => (float[N, 8] y) {{ {TWICE.format('MatMul')} }}"
+    model, inputs = write_model(text, {"w": (64, 8)}), {"x": normal(8, 64)}
+    report = compress(model, inputs, [{"quantize_weights": {"bits": 4}}])
+    (expected,), (actual,) = (run_model(path, inputs, False) for path in (model, read_back()))
+    assert 15 < sqnr(expected, actual) == pytest.approx(report["sqnr_db"], abs=0.1)
+
+
 def test_both_branches_are_quantized(compress, read_back, gated):
     compress(*gated, ["quantize"])
     for graph in graphs(onnx.load(read_back()).graph):

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from quantized import normal
+from onnx import TensorProto
+from quantized import graphs, normal, run_model, sqnr
 
 TARGETS = ["onnxruntime", "onnxruntime-vnni", "tensorrt", "openvino", "onednn", "arm"]
 CONVOLUTIONS = ["stem", "/block/conv1", "/block/conv2", "depthwise", "pointwise"]
@@ -88,3 +89,125 @@ def test_transposed_convolutions(quantize, write_model, target, scales):
     result = quantize(model, {"x": normal(16, 4, 5, 5)}, target=target)
     assert (result.quantizer("up", 1) and result.scale("up", 1).size) == scales
     assert result.sqnr(precise=True) > 28
+
+
+def assert_tensorrt_takes_the_codes(result):
+    """The rules of its Dequantize operator, of its ONNX parser, and of its builder."""
+    stored = {each.name: each for graph in graphs(result.model.graph) for each in graph.initializer}
+    lawful = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.INT32, TensorProto.INT64)
+    coded = {name: each for name, each in stored.items() if each.data_type not in lawful}
+    assert coded
+    for name, codes in coded.items():
+        (reader,) = readers(result, name)
+        assert reader.op_type == "DequantizeLinear" and list(reader.input[2:]) == []
+        scale = result.constants[reader.input[1]]
+        attributes = {each.name: each.i for each in reader.attribute}
+        if codes.data_type == TensorProto.INT4:
+            assert attributes["block_size"] in (64, 128) and scale.ndim == 2
+            assert scale.size * attributes["block_size"] == np.prod(codes.dims)
+        else:
+            assert codes.data_type == TensorProto.INT8
+            assert "block_size" not in attributes and scale.ndim <= 1
+
+
+@pytest.fixture
+def assorted(write_model):
+    """A convolution, and products of whole, shared and ragged blocks."""
+    model = write_model(
+        """g (float[N, 64, 3, 3] x) => (float[N, 5] y) {
+            [conv] a = Conv(x, w1)
+            b = Flatten(a)
+            [first] c = Gemm<transB = 1>(b, w2)
+            d = Tanh(c)
+            [again] e = Gemm<transB = 1>(d, w2)
+            [whole] f = MatMul(e, w3)
+            [ragged] y = MatMul(f, w4)
+        }""",
+        {"w1": (128, 64, 3, 3), "w2": (128, 128), "w3": (128, 75), "w4": (75, 5)},
+    )
+    return model, {"x": normal(64, 64, 3, 3)}
+
+
+@pytest.mark.parametrize(
+    ("options", "spared"),
+    [
+        ({}, {}),
+        ({"bits": 4}, {"conv": "only in matrix products", "ragged": "64 does not divide its 75"}),
+        (
+            {
+                "bits": 4,
+                "block": 128,
+                "rounding": "gptq",
+                "overrides": [{"match": "conv", "bits": 8}],
+            },
+            {"ragged": "128 does not divide its 75"},
+        ),
+    ],
+)
+def test_weights_alone_for_tensorrt(quantize, assorted, options, spared):
+    result = quantize(*assorted, steps=[{"quantize_weights": options}], target="tensorrt")
+    assert_tensorrt_takes_the_codes(result)
+    for name, layer in result.layers.items():
+        assert bool(result.quantizer(name, 1)) == (name not in spared)
+        assert spared.get(name, "-bit symmetric weights") in layer["detail"]
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(optimize=False), abs=0.1)
+    assert result.sqnr(optimize=False) > 12
+
+
+@pytest.mark.parametrize("target", ["openvino", "onednn"])
+def test_openvino_gets_only_whole_blocks(quantize, assorted, target):
+    result = quantize(*assorted, steps=[{"quantize_weights": {"bits": 4}}], target=target)
+    assert [name for name in result.layers if not result.quantizer(name, 1)] == ["ragged"]
+    assert f"{target} takes only whole blocks" in result.layers["ragged"]["detail"]
+
+
+@pytest.fixture
+def tied(write_model):
+    """A table with every kind of reader: lookups, one in a branch, Size and a projection."""
+    model = write_model(
+        """g (int64[N, 3] ids) => (float[N, 3, 80] y) {
+            a = Gather(table, ids)
+            b = Gather(table, first)
+            size = Size(table)
+            is_large = Greater(size, first)
+            c = If(is_large) <
+                then_branch = p () => (float[N, 3, 32] t) { t = Gather(table, ids) },
+                else_branch = q () => (float[N, 3, 32] f) { f = Neg(a) }>
+            d = Sum(a, b, c)
+            turned = Transpose(table)
+            y = MatMul(d, turned)
+        }""",
+        {"table": (80, 32), "first": np.array(1)},
+    )
+    return model, {"ids": np.random.default_rng(0).integers(0, 80, (16, 3))}
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": "table"}, {"storage": "external"}])
+def test_tables_for_tensorrt(quantize, tied, options):
+    steps = [{"quantize_embeddings": options}]
+    result, usual = (quantize(*tied, steps=steps, target=name) for name in ("tensorrt", TARGETS[0]))
+    assert_tensorrt_takes_the_codes(result)
+    assert [value.dtype for value in result.constants.values() if value.size > 80] == [np.int8]
+    outputs = [run_model(each.path, tied[1], optimize=False)[0] for each in (result, usual)]
+    assert sqnr(*outputs) > 120
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(optimize=False), abs=0.1)
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "paddle-tensorrt"])
+@pytest.mark.parametrize(
+    ("step", "options", "rule"),
+    [
+        ("weights", {"bits": 4, "block": 32}, "4-bit weights only with a `block` of 64 or 128"),
+        ("weights", {"bits": 4, "block": 0}, "4-bit weights only with a `block` of 64 or 128"),
+        ("weights", {"block": 64}, "8-bit weights only with a `block` of 0"),
+        ("weights", {"overrides": [{"match": "y", "block": 64}]}, "8-bit weights only"),
+        ("embeddings", {"bits": 4}, "no table of uint8"),
+        ("embeddings", {"bits": 16}, "no table of int16"),
+        ("embeddings", {"method": "log"}, "no table of uint8"),
+    ],
+)
+def test_check_refuses_a_format_that_tensorrt_lacks(
+    wring, write_recipe, tied, target, step, options, rule
+):
+    recipe = {"model": tied[0], "target": target, "steps": [{f"quantize_{step}": options}]}
+    assert f"{target} takes {rule}" in wring("check", write_recipe(recipe), status=2).stderr

@@ -1,5 +1,8 @@
 // wring with emulated GPUs, one for each name in CUDA_VISIBLE_DEVICES, and with MPI standing in for
-// NCCL. Everything above gpu.h and make_nccl_communicator() is the real program.
+// NCCL. Everything above gpu.h and NCCL's own calls is the real program.
+//
+// A GPU's name gives its nature: "old" has no memory pools; "MIG-..." are slices of one card; and
+// in a trial of NCCL, "hidden" fails, "silent" never answers, and the others then wait for ever.
 #include <cstdlib>
 #include <ranges>
 
@@ -9,6 +12,7 @@
 #include "core/tensor/layout.h"
 #include "tests/support/devices.h"
 #include "worker/communicator.h"
+#include "worker/nccl_trial.h"
 
 namespace wring {
 namespace {
@@ -54,6 +58,30 @@ class EmulatedNccl final : public Communicator {
   std::unique_ptr<Communicator> ranks_;
 };
 
+// Whether every rank's GPU can be reached. A collective.
+bool all_gpus_answer(Communicator& ranks) {
+  Tensor faults = Tensor::scalar<int64_t>(opened_gpu == "hidden" || opened_gpu == "silent" ? 1 : 0);
+  ranks.all_reduce(faults, Reduction::kSum);
+  return faults.item<int64_t>() == 0;
+}
+
+// Each rank comes to its outcome at another time.
+class EmulatedTrial final : public NcclTrial {
+ public:
+  explicit EmulatedTrial(Communicator& ranks)
+      : works_(all_gpus_answer(ranks)), polls_left_(3 * ranks.rank()) {}
+
+  std::optional<std::string> outcome() override {
+    if (polls_left_-- > 0) return std::nullopt;
+    if (opened_gpu == "hidden") return "invalid device ordinal";
+    return works_ ? std::optional<std::string>("") : std::nullopt;
+  }
+
+ private:
+  bool works_;
+  int polls_left_;
+};
+
 }  // namespace
 
 Gpu open_gpu(int local_rank, bool /*tf32*/) {
@@ -65,7 +93,10 @@ Gpu open_gpu(int local_rank, bool /*tf32*/) {
   }
   if (names.empty()) throw InputError("no GPU is visible");
   opened_gpu = names[local_rank % names.size()];
-  return {&test::emulated_gpu(), "an emulated GPU", opened_gpu};
+  if (opened_gpu == "old")
+    throw Error("CUDA failed while opening the GPU: operation not supported");
+  return {&test::emulated_gpu(), "an emulated GPU", opened_gpu,
+          opened_gpu.starts_with("MIG-") ? "sliced" : opened_gpu};
 }
 
 std::string describe_cuda() { return "emulated"; }
@@ -77,7 +108,13 @@ std::string load_nccl() {
 
 std::unique_ptr<Communicator> make_nccl_communicator(std::unique_ptr<Communicator> ranks,
                                                      Device& /*gpu*/, double /*timeout_seconds*/) {
+  if (!all_gpus_answer(*ranks)) throw Error("NCCL failed");
   return std::make_unique<EmulatedNccl>(std::move(ranks));
+}
+
+std::unique_ptr<NcclTrial> start_nccl_trial(Communicator& ranks, Device& /*gpu*/,
+                                            double /*timeout_seconds*/) {
+  return std::make_unique<EmulatedTrial>(ranks);
 }
 
 }  // namespace wring

@@ -1,7 +1,4 @@
-#include <nccl.h>
-
 #include <chrono>
-#include <cstring>
 #include <functional>
 #include <thread>
 
@@ -9,28 +6,13 @@
 #include "core/tensor/cuda/nvidia/runtime.h"
 #include "worker/communicator.h"
 #include "worker/deadline.h"
+#include "worker/nvidia/nccl_api.h"
 
 namespace wring {
+
+using nccl::api;
+
 namespace {
-
-struct Api {
-  cuda::SharedLibrary library{"nccl", NCCL_MAJOR};
-  WRING_IMPORT(ncclAllGather);
-  WRING_IMPORT(ncclAllReduce);
-  WRING_IMPORT(ncclBroadcast);
-  WRING_IMPORT(ncclCommDestroy);
-  WRING_IMPORT(ncclCommGetAsyncError);
-  WRING_IMPORT(ncclCommInitRank);
-  WRING_IMPORT(ncclGetErrorString);
-  WRING_IMPORT(ncclGetLastError);
-  WRING_IMPORT(ncclGetUniqueId);
-  WRING_IMPORT(ncclGetVersion);
-};
-
-const Api& api() {
-  static const Api loaded;
-  return loaded;
-}
 
 ncclDataType_t nccl_type(DType type) {
   if (type == DType::kInt64) return ncclInt64;
@@ -54,10 +36,7 @@ class NcclCommunicator final : public Communicator {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
     check(cudaEventCreateWithFlags(&message_ready_, cudaEventDisableTiming));
     ncclUniqueId id{};
-    if (rank() == 0) check(api().ncclGetUniqueId(&id));
-    Tensor bytes = Tensor::copy_of(&id, {sizeof(id)}, DType::kUInt8);
-    ranks_->broadcast(bytes, 0);
-    std::memcpy(&id, bytes.address(), sizeof(id));
+    check(nccl::share_new_id(*ranks_, id));
     check(api().ncclCommInitRank(&handle_, size(), id, rank()));
   }
 

@@ -11,10 +11,10 @@ namespace {
 // From here on, axes are inputs and not attributes, so definitions meet one form.
 constexpr int64_t kOpset = 18;
 
-paddle::writing::Translation translate(Model model) {
+paddle::writing::Translation translate(Model model, paddle::WeightForm form) {
   infer_types(model);
   raise_opset(model, kOpset);
-  return paddle::writing::Builder(model).translate();
+  return paddle::writing::Builder(model, form).translate();
 }
 
 }  // namespace
@@ -24,8 +24,8 @@ std::filesystem::path usual_params_path(std::filesystem::path program) {
                                  : program.replace_filename("__params__");
 }
 
-void save_paddle(const Model& model, const ModelFile& file) {
-  const paddle::writing::Translation result = translate(model);
+void save_paddle(const Model& model, const ModelFile& file, paddle::WeightForm form) {
+  const paddle::writing::Translation result = translate(model, form);
   OutputFile params(file.params);
   OutputFile program(file.path);
   paddle::write_parameters(params.stream(), result.parameters);
@@ -37,8 +37,8 @@ void save_paddle(const Model& model, const ModelFile& file) {
 }
 
 // A run's figures come from reading its file back.
-void require_paddle_form(const Model& model) {
-  paddle::writing::Translation result = translate(model);
+void require_paddle_form(const Model& model, paddle::WeightForm form) {
+  paddle::writing::Translation result = translate(model, form);
   paddle::import_program(std::move(result.program), result.parameters);
 }
 

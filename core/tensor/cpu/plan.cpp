@@ -9,6 +9,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/tensor/counters.h"
+#include "core/tensor/cpu/processor.h"
 #include "core/tensor/cpu/threads.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
@@ -172,8 +173,8 @@ void Plan::run_for_weight_gradient(Arguments arguments, const Tensor& gradient) 
 
 std::string describe_cpu() {
   const dnnl::version_t* version = dnnl::version();
-  return fmt::format("oneDNN {}.{}.{}, {}", version->major, version->minor, version->patch,
-                     cpu::instruction_set());
+  return fmt::format("oneDNN {}.{}.{}, {}, {}", version->major, version->minor, version->patch,
+                     cpu::instruction_set(), cpu::describe_processor());
 }
 
 }  // namespace wring

@@ -80,7 +80,8 @@ std::optional<Shape> any_shape(int64_t rank) {
 
 }  // namespace
 
-Builder::Builder(const Model& model) : model_(model), index_(model.graph), names_(model.graph) {
+Builder::Builder(const Model& model, WeightForm weight_form)
+    : model_(model), weight_form_(weight_form), index_(model.graph), names_(model.graph) {
   result_.program = {.blocks = {Block()}, .version = kProgramVersion};
 }
 

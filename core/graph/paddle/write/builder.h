@@ -10,6 +10,7 @@
 #include "core/graph/graph.h"
 #include "core/graph/index.h"
 #include "core/graph/paddle/program.h"
+#include "core/graph/paddle/weight_form.h"
 
 // Translation of the one graph into a Paddle program. It leaves alone what differs between Paddle's
 // releases, and writes the forms that Paddle Inference's passes know from Paddle's own models.
@@ -50,7 +51,7 @@ struct Translation {
 class Builder {
  public:
   // `model` has up-to-date types, and outlives the builder.
-  explicit Builder(const Model& model);
+  Builder(const Model& model, WeightForm weight_form);
 
   // Throws one InputError that lists all that cannot be written.
   Translation translate() &&;
@@ -59,6 +60,7 @@ class Builder {
 
   const Node& node() const { return *node_; }
   const GraphIndex& index() const { return index_; }
+  WeightForm weight_form() const { return weight_form_; }
   bool has_input(size_t input) const { return !node_->input(input).empty(); }
   Value input(size_t input) { return value(node_->input(input)); }
   Value value(const std::string& tensor);
@@ -94,6 +96,7 @@ class Builder {
   Block& block() { return result_.program.blocks[block_]; }
 
   const Model& model_;
+  WeightForm weight_form_;
   GraphIndex index_;
   NameMaker names_;
   Translation result_;

@@ -127,6 +127,36 @@ Value multiply_by_scales(Builder& builder, const Value& codes, const Grid& grid)
                 gathered(builder, scale, builder.parameter(blocks), axis));
 }
 
+// Whether a pass turns these codes, which are that input of `reader`, into the right floats.
+// TensorRT's wants four axes for scales along the first. oneDNN's drops every dequantize_linear,
+// and then restores only the filters of conv2d and the second operands of products.
+bool pass_can_fold(WeightForm form, const Tensor& codes, const Grid& grid, const Node& reader,
+                   size_t input) {
+  if (input != 1) return false;
+  if (reader.op == "Conv") return codes.rank() == 4 && (grid.is_per_tensor() || grid.axis == 0);
+  if (reader.op == "ConvTranspose") return codes.rank() == 4 && grid.is_per_tensor();
+  if (reader.op != "MatMul" && reader.op != "Gemm") return false;
+  if (grid.is_per_tensor()) return true;
+  return codes.rank() == 2 && grid.axis == 1 &&
+         !(form.pass_guesses_axis && codes.dim(0) == codes.dim(1));
+}
+
+// What dequantize_linear would give, out of the passes' sight.
+Value scaled_codes(Builder& builder, const Value& codes, const Grid& grid,
+                   const std::string& owner) {
+  const Value scale = builder.parameter(owner, "step", [&] {
+    return reshape(*grid.scale, grid.is_per_tensor() ? Shape{} : Shape{-1});
+  });
+  const Value x = converted(builder, codes, DType::kFloat32);
+  return grid.is_per_tensor() ? binary(builder, "elementwise_mul", x, scale)
+                              : along(builder, "elementwise_mul", x, scale, grid.axis);
+}
+
+// A pass overwrites the codes with floats, so they can serve only one dequantize_linear.
+bool has_one_use(const std::string& tensor, const GraphIndex& index) {
+  return index.uses(tensor).size() == 1;
+}
+
 Values write_quantize(Builder& builder) {
   const Node& node = builder.node();
   require_signed_bytes(node, builder.index());
@@ -147,6 +177,16 @@ Values write_dequantize(Builder& builder) {
   if (codes.dtype != DType::kInt8 || !grid.is_native()) {
     return {multiply_by_scales(builder, codes, grid)};
   }
+  const auto is_served = [&](const GraphIndex::Use& use) {
+    const GraphIndex& index = builder.index();
+    return index.scope(use.node->outputs[0]) == index.scope(node.outputs[0]) &&
+           pass_can_fold(builder.weight_form(), stored, grid, *use.node, use.input);
+  };
+  if (builder.weight_form().is_folded_by_pass &&
+      !(has_one_use(node.input(0), builder.index()) &&
+        std::ranges::all_of(builder.index().uses(node.outputs[0]), is_served))) {
+    return {scaled_codes(builder, codes, grid, node.outputs[0])};
+  }
   return {linear(builder, "dequantize_linear", codes, grid, node.outputs[0])};
 }
 
@@ -164,8 +204,14 @@ std::optional<Value> arranged_weights(Builder& builder, size_t input,
   Grid grid = grid_of(*dequantize, builder.index());
   if (!stored.defined() || stored.dtype() != DType::kInt8 || !grid.is_native()) return {};
   if (!grid.is_per_tensor()) grid.axis = arrangement.axes.at(grid.axis);
-  const Value codes = builder.parameter(dequantize->input(0), arrangement.name,
-                                        [&] { return arrangement.apply(stored); });
+  const Tensor arranged = arrangement.apply(stored);
+  const Value codes =
+      builder.parameter(dequantize->input(0), arrangement.name, [&] { return arranged; });
+  if (builder.weight_form().is_folded_by_pass &&
+      !(has_one_use(dequantize->input(0), builder.index()) && has_one_use(name, builder.index()) &&
+        pass_can_fold(builder.weight_form(), arranged, grid, builder.node(), input))) {
+    return scaled_codes(builder, codes, grid, name);
+  }
   return linear(builder, "dequantize_linear", codes, grid, name);
 }
 

@@ -136,6 +136,9 @@ int count_visible_gpus() {
 Gpu make_gpu(int index, bool tf32) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), kOpening);
+  if (properties.memoryPoolsSupported == 0) {
+    throw InputError("the {} has no memory pools, which wring allocates from", properties.name);
+  }
   if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
     throw InputError("GPU {} cannot be used ({})", index, cudaGetErrorString(status));
   }
@@ -147,8 +150,12 @@ Gpu make_gpu(int index, bool tf32) {
   }
   // Never destroyed, as the host is not.
   auto* device = new CudaDevice(index, properties.multiProcessorCount, tf32);
-  return {device, fmt::format("{}, {}", properties.name, device->library_versions()),
-          fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), ""))};
+  return {device,
+          fmt::format("{}, {} multiprocessors, {}", properties.name, properties.multiProcessorCount,
+                      device->library_versions()),
+          fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(properties.uuid.bytes)), "")),
+          fmt::format("{:x}:{:x}:{:x}", properties.pciDomainID, properties.pciBusID,
+                      properties.pciDeviceID)};
 }
 
 }  // namespace
