@@ -165,7 +165,9 @@ class QuantizeWeightsStep : public Step {
                 options_.settings.format.bits,
                 solved == 0 ? "rounded to the nearest" : fmt::format("{} rounded by GPTQ", solved)),
             .calibration_passes = count_rounds(solved, options_.solver),
-            .layers = std::move(plan.outcomes)};
+            .layers = std::move(plan.outcomes),
+            // The first gave such a target blocks that it cannot take.
+            .revision = target.takes_ragged_blocks ? 1 : 2};
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {

@@ -14,8 +14,6 @@ namespace wring {
 struct Job;
 struct Report;
 
-inline constexpr const char* kMadeUpSource = "made-up";
-
 struct Assessment {
   // The key under `data` of the samples, or kMadeUpSource. Empty if there are none.
   std::string source;

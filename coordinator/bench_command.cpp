@@ -5,7 +5,7 @@
 
 #include "compression/shared_statistics.h"
 #include "coordinator/bench_report.h"
-#include "coordinator/checkpoints.h"
+#include "coordinator/checkpoint_folder.h"
 #include "coordinator/job.h"
 #include "coordinator/logging.h"
 #include "coordinator/output_folder.h"
@@ -35,7 +35,8 @@ class CaseRecords {
 
   // A collective.
   static std::string fingerprint(const Matrix& matrix, const Case& entry, Job& job) {
-    std::string all = fmt::format("{:?} {} {}", entry.name(), matrix.times_kernels, job.recipe.filled_in);
+    std::string all =
+        fmt::format("{:?} {} {}", entry.name(), matrix.times_kernels, job.recipe.filled_in);
     for (const Dependencies& stage : job.dependencies()) {
       for (const auto& [subject, dependency] : stage) all += subject + dependency.all;
     }

@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 
 #include "compression/encoding.h"
 #include "coordinator/checkpoint_file.h"
+#include "coordinator/checkpoint_folder.h"
 #include "coordinator/interrupt.h"
 #include "coordinator/job.h"
 #include "coordinator/logging.h"
@@ -28,8 +28,6 @@ namespace fs = std::filesystem;
 
 // A step's file goes on with the outcome and seconds of each step so far, the costs before each,
 // and the model. A progress file, with the checksum of the step's that it follows, and the journal.
-constexpr const char* kStep = "step";
-constexpr const char* kProgress = "progress";
 using StepResults = std::vector<std::pair<StepOutcome, double>>;
 
 // A job that cannot save its progress may still finish.
@@ -41,54 +39,7 @@ void warn_on_failure(const std::function<void()>& write) {
   }
 }
 
-fs::path path_of(const fs::path& folder, const std::string& kind, int64_t number) {
-  return folder / fmt::format("{}-{}.checkpoint", kind, number);
-}
-
-// The numbers in the names of the files of one kind, from the greatest down.
-std::vector<int64_t> numbers_of(const fs::path& folder, const std::string& kind) {
-  std::vector<int64_t> numbers;
-  std::error_code absent;
-  for (const fs::path& path : fs::directory_iterator(folder, absent)) {
-    const std::string name = path.filename();
-    int64_t number = 0;
-    std::from_chars(&name[name.find('-') + 1], name.data() + name.size(), number);
-    if (path == path_of(folder, kind, number)) numbers.push_back(number);
-  }
-  std::ranges::sort(numbers, std::greater());
-  return numbers;
-}
-
-void remove_kind(const fs::path& folder, const std::string& kind, size_t spared = 0) {
-  const std::vector<int64_t> numbers = numbers_of(folder, kind);
-  std::error_code ignored;
-  for (size_t at = spared; at < numbers.size(); ++at) {
-    const fs::path path = path_of(folder, kind, numbers[at]);
-    if (looks_like_checkpoint(path)) fs::remove(path, ignored);
-  }
-}
-
 }  // namespace
-
-void require_only_own_checkpoints(const fs::path& output) {
-  const fs::path folder = output / kCheckpointFolder;
-  Paths paths{folder / kUnfinishedCheckpoint};
-  for (const char* kind : {kStep, kProgress}) {
-    for (const int64_t number : numbers_of(folder, kind))
-      paths.push_back(path_of(folder, kind, number));
-  }
-  for (const fs::path& path : paths) {
-    if (std::error_code absent; !fs::exists(path, absent) || looks_like_checkpoint(path)) continue;
-    throw InputError(
-        "{}: wring did not write this file, and a checkpoint would overwrite it; move it, or "
-        "choose another folder with `output:` or --output",
-        path.string());
-  }
-}
-
-void discard_checkpoints(const fs::path& output) {
-  for (const char* kind : {kStep, kProgress}) remove_kind(output / kCheckpointFolder, kind);
-}
 
 Checkpoints::Checkpoints(Job& job)
     : job_(job), folder_(job.recipe.output / kCheckpointFolder), original_(job.model) {
@@ -105,8 +56,8 @@ bool Checkpoints::is_writer() const {
 
 void Checkpoints::tidy(bool keeps_steps) const {
   if (!job_.team.is_coordinator()) return;
-  remove_kind(folder_, kProgress);
-  if (!keeps_steps) remove_kind(folder_, kStep);
+  remove_checkpoints(folder_, kProgressKind);
+  if (!keeps_steps) remove_checkpoints(folder_, kStepKind);
   std::error_code ignored;
   fs::remove(folder_ / kUnfinishedCheckpoint, ignored);
   rmdir(folder_.c_str());  // if it is empty
@@ -143,9 +94,10 @@ void Checkpoints::adopt(const CheckpointHeader& found) {
 }
 
 bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
-  const auto [old, now] = std::ranges::mismatch(found.stages, stages_, [](const auto& before, const auto& after) {
-    return describe_differences(before, after).empty();
-  });
+  const auto [old, now] =
+      std::ranges::mismatch(found.stages, stages_, [](const auto& before, const auto& after) {
+        return describe_differences(before, after).empty();
+      });
   if (old == found.stages.end()) return found.stages.size() == stages;
   if (stages_.end() - now > 1) {
     const auto step = now - stages_.begin();
@@ -157,7 +109,7 @@ bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
 
 std::string Checkpoints::find_steps() {
   for (int64_t steps = std::ssize(job_.recipe.steps); steps > 0; --steps) {
-    std::optional<CheckpointContent> file = read(path_of(folder_, kStep, steps));
+    std::optional<CheckpointContent> file = read(checkpoint_path(folder_, kStepKind, steps));
     if (!file) continue;
     const auto found = decoded<CheckpointHeader>(file->bytes);
     if (!fits(found, steps)) continue;
@@ -192,8 +144,8 @@ std::optional<Model> Checkpoints::resume(Report& report) {
 // Training rounds differently at another rank count, so equal dependencies do not show that the
 // stage started from the same model. The checksum does.
 std::string Checkpoints::find_progress(size_t stage) {
-  for (const int64_t number : numbers_of(folder_, kProgress)) {
-    const fs::path path = path_of(folder_, kProgress, number);
+  for (const int64_t number : checkpoint_numbers(folder_, kProgressKind)) {
+    const fs::path path = checkpoint_path(folder_, kProgressKind, number);
     std::optional<CheckpointContent> file = read(path);
     if (!file) continue;
     const auto [found, basis] = decoded<std::pair<CheckpointHeader, uint64_t>>(file->bytes);
@@ -243,9 +195,9 @@ void Checkpoints::save_step(const Model& model, const Report& report) {
   for (const StepRecord& step : report.steps) results.emplace_back(step.outcome, step.seconds);
   unwritten_step_ = [this, results = std::move(results), costs = report.costs,
                      stored = original_.left_out_of(model)] {
-    return write_checkpoint(path_of(folder_, kStep, std::ssize(results)), [&](Encoder& encoder) {
-      encoder(header(results.size()), results, costs, stored);
-    });
+    return write_checkpoint(
+        checkpoint_path(folder_, kStepKind, std::ssize(results)),
+        [&](Encoder& encoder) { encoder(header(results.size()), results, costs, stored); });
   };
   writing_ = std::async(std::launch::async, [this] { warn_on_failure([this] { write_step(); }); });
 }
@@ -258,10 +210,11 @@ void Checkpoints::write_step() {
 
 void Checkpoints::write_progress(const std::vector<JournalEntry>& entries) {
   write_step();
-  const std::vector<int64_t> numbers = numbers_of(folder_, kProgress);
-  const fs::path path = path_of(folder_, kProgress, numbers.empty() ? 1 : numbers.front() + 1);
+  const std::vector<int64_t> numbers = checkpoint_numbers(folder_, kProgressKind);
+  const fs::path path =
+      checkpoint_path(folder_, kProgressKind, numbers.empty() ? 1 : numbers.front() + 1);
   write_checkpoint(path, [&](Encoder& encoder) { encoder(header(stage_ + 1), basis_, entries); });
-  remove_kind(folder_, kProgress, job_.recipe.checkpoint.keep);
+  remove_checkpoints(folder_, kProgressKind, job_.recipe.checkpoint.keep);
 }
 
 CheckpointNeed Checkpoints::need() const {

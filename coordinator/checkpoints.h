@@ -63,16 +63,12 @@ class Checkpoints final : public CheckpointStore {
   std::vector<Dependencies> stages_;
   std::string change_;  // why the first step that runs could not be reused, if it had run before
   std::vector<std::vector<std::string>> warnings_;  // of the finished steps
-  std::string other_hardware_;  // that did some of the work
+  std::string other_hardware_;                      // that did some of the work
   size_t stage_ = 0;
   uint64_t basis_ = 0;  // the checksum of the file of the step before the stage
   // That step, while it could not be written.
   std::function<uint64_t()> unwritten_step_;
   std::future<void> writing_;  // of that step; last, so that it ends first
 };
-
-// Throws InputError if a file that is no checkpoint has the name of one, in that output folder.
-void require_only_own_checkpoints(const std::filesystem::path& output);
-void discard_checkpoints(const std::filesystem::path& output);
 
 }  // namespace wring

@@ -7,7 +7,6 @@
 #include <nlohmann/json.hpp>
 
 #include "compression/layer_sensitivity.h"
-#include "coordinator/assessment.h"
 #include "coordinator/output_folder.h"
 #include "core/base/text.h"
 

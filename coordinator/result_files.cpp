@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "coordinator/checkpoints.h"
+#include "coordinator/checkpoint_folder.h"
 #include "coordinator/logging.h"
 #include "core/base/log.h"
 #include "core/graph/onnx.h"
@@ -18,8 +18,7 @@ constexpr const char* kFailedFolder = "failed";
 std::string file_prefix(const std::vector<NamedStep>& steps, size_t step) {
   std::string name = steps[step].name;
   if (std::ranges::count(steps, name, &NamedStep::name) > 1) name += fmt::format("-{}", step + 1);
-  std::ranges::replace_if(
-      name, [](char letter) { return letter == '/' || letter == '.'; }, '_');
+  std::ranges::replace_if(name, [](char letter) { return letter == '/' || letter == '.'; }, '_');
   return name + ".";
 }
 
