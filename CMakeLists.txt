@@ -50,28 +50,35 @@ include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 add_library(paddle_proto STATIC)
-protobuf_generate(TARGET paddle_proto PROTOS core/graph/paddle/program.proto APPEND_PATH)
+protobuf_generate(TARGET paddle_proto PROTOS core/files/paddle/program.proto APPEND_PATH)
 target_include_directories(paddle_proto SYSTEM PUBLIC ${PROJECT_BINARY_DIR})
 target_link_libraries(paddle_proto PUBLIC protobuf::libprotobuf)
 set_target_properties(paddle_proto PROPERTIES UNITY_BUILD OFF)
 
-# Lowest first. A folder may include only the folders that it USES, and theirs.
+# Lowest first. A folder may include only the folders that it USES, and theirs. Within it, each
+# of its PARTS may include only those before it; `.` stands for its own headers.
 wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog PkgConfig::xxhash)
 wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
-wring_layer(core/graph USES core/tensor
+wring_layer(core/settings USES core/base PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
+wring_layer(core/graph USES core/tensor)
+wring_layer(core/files USES core/graph
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
 wring_layer(core/data USES core/tensor
   PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF PkgConfig::leptonica PkgConfig::libexif PkgConfig::libwebp
   ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
 wring_layer(core/stats USES core/tensor)
-wring_layer(core/runtime USES core/graph)
-wring_layer(quant USES core/runtime core/stats)
+wring_layer(core/runtime USES core/files)
+wring_layer(quant USES core/runtime core/stats
+  PARTS formats . place calibrate transform round lower tables qat ptq)
 wring_layer(prune USES core/runtime core/stats)
 wring_layer(distill USES core/runtime)
 wring_layer(search USES core/base)
-wring_layer(worker USES core/runtime core/data core/stats PRIVATE MPI::MPI_CXX Threads::Threads)
-wring_layer(compression USES distill prune quant search worker PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
+wring_layer(worker USES core/runtime core/data core/stats
+  PARTS comm pass . train PRIVATE MPI::MPI_CXX Threads::Threads)
+wring_layer(compression USES distill prune quant search worker core/settings
+  PARTS . layerwise quantize train prune search PRIVATE nlohmann_json::nlohmann_json)
 wring_layer(coordinator USES compression
+  PARTS . output recipe verdict report job checkpoint bench cli
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
 
 # These let the compiler vectorize selects, square roots and rounding; no result changes.

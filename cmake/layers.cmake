@@ -5,11 +5,13 @@ target_compile_options(wring_warnings INTERFACE
   -Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
   $<$<BOOL:${WRING_WERROR}>:-Werror>)
 
-# wring_layer(<folder> [USES <folder>...] [PUBLIC <library>...] [PRIVATE <library>...])
+# wring_layer(<folder> [USES <folder>...] [PARTS <sub-folder>...]
+#   [PUBLIC <library>...] [PRIVATE <library>...])
 # Builds a folder's sources into a library named after it: core/graph becomes core_graph.
+# tests/e2e/test_layers.py holds the includes to USES and PARTS.
 # Sources in an nvidia/ folder need CUDA; in a build without it, without_cuda.cpp stands in.
 function(wring_layer folder)
-  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;PUBLIC;PRIVATE")
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "USES;PARTS;PUBLIC;PRIVATE")
   string(REPLACE "/" "_" target ${folder})
   string(REPLACE "/" "_" used_targets "${layer_USES}")
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)

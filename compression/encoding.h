@@ -1,7 +1,7 @@
 #pragma once
 
 #include "compression/step.h"
-#include "worker/encoding.h"
+#include "worker/train/encoding.h"
 
 namespace wring {
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "compression/settings.h"
+#include "core/settings/settings.h"
 #include "quant/options.h"
 
 // The keys by which any step names layers and tensors.

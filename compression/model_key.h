@@ -1,8 +1,8 @@
 #pragma once
 
-#include "compression/settings.h"
 #include "core/base/context.h"
-#include "core/graph/model_file.h"
+#include "core/files/model_file.h"
+#include "core/settings/settings.h"
 
 namespace wring {
 

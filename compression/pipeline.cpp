@@ -1,8 +1,8 @@
 #include "compression/pipeline.h"
 
 #include "core/base/stopwatch.h"
-#include "quant/embedding_lowering.h"
-#include "quant/qdq.h"
+#include "quant/lower/qdq.h"
+#include "quant/tables/embedding_lowering.h"
 
 namespace wring {
 

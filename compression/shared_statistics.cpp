@@ -2,11 +2,11 @@
 
 #include <fmt/ranges.h>
 
+#include "core/base/digest.h"
 #include "core/base/stopwatch.h"
 #include "core/tensor/layout.h"
-#include "worker/resumable.h"
+#include "worker/pass/resumable.h"
 #include "worker/worker.h"
-#include "core/base/digest.h"
 
 namespace wring {
 namespace {
@@ -15,8 +15,7 @@ struct ValueText {
   std::string operator()(const Tensor& tensor) const {
     const Tensor dense = row_major(to_device(tensor, host()));
     const std::string_view bytes(static_cast<const char*>(dense.address()), dense.byte_count());
-    return fmt::format("{}{}{}", name_of(dense.dtype()), dense.shape(),
-                       digest_of(bytes));
+    return fmt::format("{}{}{}", name_of(dense.dtype()), dense.shape(), digest_of(bytes));
   }
   std::string operator()(const auto& value) const { return fmt::format("{}", value); }
 };

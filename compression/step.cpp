@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "compression/distill_step.h"
-#include "compression/prune_step.h"
-#include "compression/quantize_embeddings_step.h"
-#include "compression/quantize_step.h"
-#include "compression/quantize_weights_step.h"
-#include "compression/search_step.h"
-#include "compression/sparsify_step.h"
-#include "compression/subnet_step.h"
-#include "compression/train_step.h"
+#include "compression/prune/prune_step.h"
+#include "compression/prune/sparsify_step.h"
+#include "compression/prune/subnet_step.h"
+#include "compression/quantize/quantize_embeddings_step.h"
+#include "compression/quantize/quantize_step.h"
+#include "compression/quantize/quantize_weights_step.h"
+#include "compression/search/search_step.h"
+#include "compression/train/distill_step.h"
+#include "compression/train/train_step.h"
 #include "core/base/text.h"
 
 namespace wring {

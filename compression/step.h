@@ -8,11 +8,11 @@
 #include <variant>
 #include <vector>
 
-#include "compression/settings.h"
 #include "core/graph/graph.h"
 #include "core/graph/outcome.h"
+#include "core/settings/settings.h"
 #include "core/stats/metric.h"
-#include "worker/training_log.h"
+#include "worker/train/training_log.h"
 
 namespace wring {
 

@@ -9,8 +9,8 @@
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/tensor/device.h"
-#include "worker/team.h"
-#include "worker/watchdog.h"
+#include "worker/comm/team.h"
+#include "worker/comm/watchdog.h"
 
 namespace wring {
 namespace {

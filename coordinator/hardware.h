@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "compression/settings.h"
+#include "core/settings/settings.h"
 #include "core/tensor/cuda/gpu.h"
-#include "worker/reducer.h"
+#include "worker/comm/reducer.h"
 
 namespace wring {
 

@@ -1,5 +1,5 @@
 #include "coordinator/commands.h"
-#include "worker/cores.h"
+#include "worker/comm/cores.h"
 
 int main(int argc, char** argv) {
   wring::restart_with_brief_spinning(argv);

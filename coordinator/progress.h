@@ -1,6 +1,6 @@
 #pragma once
 
-#include "worker/progress.h"
+#include "worker/pass/progress.h"
 
 namespace wring {
 

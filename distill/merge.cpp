@@ -4,8 +4,8 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/onnx.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/simplify.h"
 #include "core/runtime/weights.h"
 #include "core/tensor/math.h"

@@ -5,9 +5,9 @@
 #include <unordered_map>
 
 #include "core/base/error.h"
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/cost.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

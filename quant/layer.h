@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/graph/index.h"
-#include "quant/grid.h"
+#include "quant/formats/grid.h"
 
 namespace wring {
 

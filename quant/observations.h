@@ -7,7 +7,7 @@
 
 #include "core/graph/graph.h"
 #include "core/stats/tensor_stats.h"
-#include "quant/grid.h"
+#include "quant/formats/grid.h"
 
 namespace wring {
 

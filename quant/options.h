@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/grid.h"
+#include "quant/formats/grid.h"
 
 namespace wring {
 

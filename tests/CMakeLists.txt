@@ -23,12 +23,15 @@ foreach(folder IN LISTS layers)
   endif()
 endforeach()
 
+# It writes its graphs in ONNX's text syntax.
+target_link_libraries(core_graph_test PRIVATE core_files)
+
 # It reads ONNX's test cases itself, to choose among them whether or not wring can load them.
 target_link_libraries(core_runtime_test PRIVATE ONNX::onnx_proto protobuf::libprotobuf)
 
 # The whole program on emulated GPUs. Its definitions keep those of the libraries from being linked,
 # so those are compiled outside any batch.
-set_source_files_properties(../core/tensor/cuda/without_cuda.cpp ../worker/without_cuda.cpp
+set_source_files_properties(../core/tensor/cuda/without_cuda.cpp ../worker/comm/without_cuda.cpp
   DIRECTORY .. PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_executable(emulated_wring support/emulated_wring.cpp)
 target_link_libraries(emulated_wring PRIVATE coordinator test_devices)

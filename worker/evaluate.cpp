@@ -6,9 +6,9 @@
 #include "core/runtime/executor.h"
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
-#include "worker/resumable.h"
-#include "worker/scorer.h"
-#include "worker/team.h"
+#include "worker/comm/team.h"
+#include "worker/pass/resumable.h"
+#include "worker/pass/scorer.h"
 #include "worker/worker.h"
 
 namespace wring {

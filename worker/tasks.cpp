@@ -6,10 +6,10 @@
 #include "core/runtime/operator.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "worker/communicator.h"
-#include "worker/padding.h"
-#include "worker/resumable.h"
-#include "worker/team.h"
+#include "worker/comm/communicator.h"
+#include "worker/comm/team.h"
+#include "worker/pass/padding.h"
+#include "worker/pass/resumable.h"
 #include "worker/worker.h"
 
 namespace wring {

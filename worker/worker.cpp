@@ -10,10 +10,10 @@
 #include "core/base/text.h"
 #include "core/runtime/executor.h"
 #include "core/stats/tensor_sum.h"
-#include "worker/communicator.h"
-#include "worker/padding.h"
-#include "worker/resumable.h"
-#include "worker/team.h"
+#include "worker/comm/communicator.h"
+#include "worker/comm/team.h"
+#include "worker/pass/padding.h"
+#include "worker/pass/resumable.h"
 
 namespace wring {
 namespace {

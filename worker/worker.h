@@ -12,8 +12,8 @@
 #include "core/runtime/padding.h"
 #include "core/stats/metric.h"
 #include "core/stats/tensor_stats.h"
-#include "worker/journal.h"
-#include "worker/progress.h"
+#include "worker/pass/journal.h"
+#include "worker/pass/progress.h"
 
 namespace wring {
 

@@ -6,8 +6,8 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/files/onnx.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/runtime/limits.h"
 #include "core/runtime/preparation.h"

@@ -1,6 +1,6 @@
 #include "core/runtime/layer_matrix.h"
 
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/operators/window.h"
 #include "core/runtime/padding/marks.h"
 #include "core/runtime/padding/rules.h"

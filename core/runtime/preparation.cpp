@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/files/onnx.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/value.h"
 

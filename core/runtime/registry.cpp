@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "core/base/error.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/tensor/autodiff.h"

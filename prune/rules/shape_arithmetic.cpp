@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/operators/shapes.h"
 #include "prune/rules/rules.h"
 

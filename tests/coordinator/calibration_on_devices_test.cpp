@@ -1,8 +1,8 @@
 // The quickstart recipe, from reading its images to scoring its model, on each device.
-#include "coordinator/job.h"
+#include "coordinator/job/job.h"
 #include "core/base/mapped_file.h"
 #include "tests/support/devices.h"
-#include "worker/team.h"
+#include "worker/comm/team.h"
 
 namespace wring {
 namespace {
@@ -24,7 +24,9 @@ class Calibration : public test::DeviceTest {
     Model model = job.model;
     run_step(model, job.recipe.steps.at(0), {worker, *job.recipe.target, job.calibration.get(), 0});
     model = deployable(std::move(model), *job.recipe.target);
-    return worker.evaluate({&job.model}, {&model}, job.assessment.data.get(), {{"sqnr"}}).front().compressed;
+    return worker.evaluate({&job.model}, {&model}, job.assessment.data.get(), {{"sqnr"}})
+        .front()
+        .compressed;
   }
 };
 INSTANTIATE_TEST_SUITE_P(Devices, Calibration, testing::Values("emulated", "cuda"),

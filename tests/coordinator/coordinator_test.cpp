@@ -4,8 +4,8 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "coordinator/output_folder.h"
-#include "coordinator/report.h"
+#include "coordinator/output/output_folder.h"
+#include "coordinator/report/report.h"
 #include "core/base/mapped_file.h"
 
 namespace wring {

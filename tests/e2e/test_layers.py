@@ -8,16 +8,19 @@ from checkout import ROOT
 
 
 def read_layers():
-    """Each layer's folder, with the folders that it may include."""
-    layers = {}
+    """Each layer's folder, with the folders that it may include; and with its parts, in order."""
+    layers, parts = {}, {}
     for call in re.findall(r"^wring_layer\(([^)]*)\)", (ROOT / "CMakeLists.txt").read_text(), re.M):
-        folder, *words = re.split(r"\b(?:PUBLIC|PRIVATE)\b", call)[0].split()
+        folder, *lists = re.split(r"\s+(USES|PARTS|PUBLIC|PRIVATE)\s+", call)
+        words = {key: text.split() for key, text in zip(lists[::2], lists[1::2], strict=True)}
         # A layer may use only those declared before it, so there is no cycle.
-        layers[folder] = {folder}.union(*(layers[used] for used in words[1:]))
-    return layers
+        layers[folder] = {folder}.union(*(layers[used] for used in words.get("USES", [])))
+        if "PARTS" in words:
+            parts[folder] = words["PARTS"]
+    return layers, parts
 
 
-LAYERS = read_layers()
+LAYERS, PARTS = read_layers()
 
 
 def forbidden_includes(layer, source):
@@ -40,8 +43,37 @@ def test_a_layer_includes_only_what_it_uses(layer):
     assert not {path: includes for path, includes in found.items() if includes}
 
 
+def includes_of_later_parts(layer, path, source):
+    """`path` is within the layer. Its own sources tie its parts together, so may include any."""
+
+    def place(name):
+        return PARTS[layer].index(name.split("/")[0] if "/" in name else ".")
+
+    if "/" not in path and path.endswith(".cpp"):
+        return []
+    included = re.findall(rf'^#include "{layer}/([^"]+)"', source, re.M)
+    return [name for name in included if place(name) > place(path)]
+
+
+@pytest.mark.parametrize("layer", PARTS)
+def test_a_part_includes_only_those_before_it(layer):
+    folder = ROOT / layer
+    assert {path.name for path in folder.iterdir() if path.is_dir()} | {"."} == set(PARTS[layer])
+    found = {
+        path: includes_of_later_parts(layer, str(path.relative_to(folder)), path.read_text())
+        for path in folder.rglob("*.*")
+    }
+    assert not {path: includes for path, includes in found.items() if includes}
+
+
+def test_includes_of_later_parts_are_caught():
+    source = "".join(f'#include "worker/{name}.h"\n' for name in ["comm/a", "b", "train/c"])
+    assert includes_of_later_parts("worker", "pass/d.cpp", source) == ["b.h", "train/c.h"]
+    assert includes_of_later_parts("worker", "b.h", source) == ["train/c.h"]
+
+
 def test_upward_sideways_and_relative_includes_are_caught():
-    wrong = ["worker/team.h", "core/data/npz.h", "core/graph/../data/npz.h", "graph.h"]
+    wrong = ["worker/comm/team.h", "core/data/npz.h", "core/graph/../data/npz.h", "graph.h"]
     source = "".join(f'#include "{path}"\n' for path in ["core/base/error.h", *wrong])
     source += "#include <vector>\n#include <quant/target.h>\n"
     assert forbidden_includes("core/graph", source) == [*wrong, "quant/target.h"]

@@ -82,7 +82,7 @@ def test_what_is_read_can_be_written_back(wring, copy, tmp_path, model):
 
 
 def test_every_rule_has_a_case():
-    sources = "".join(path.read_text() for path in (ROOT / "core/graph/paddle/import").iterdir())
+    sources = "".join(path.read_text() for path in (ROOT / "core/files/paddle/import").iterdir())
     rules = re.findall(r'^    \{"(\w*)",\s+"(\w*)[\w ]*",\s+\w+[<,}]', sources, re.M)
     assert len(rules) > 150
     older = b"".join(path.read_bytes() for path in FIXTURES.glob("v2/*/*.pdmodel"))

@@ -1,5 +1,5 @@
 // A Paddle program in either format, then a separator, then its parameters.
-#include "core/graph/paddle/import.h"
+#include "core/files/paddle/import.h"
 #include "tests/fuzz/fuzzing.h"
 
 void read_input(std::string_view bytes) {

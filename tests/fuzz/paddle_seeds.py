@@ -20,7 +20,7 @@ PIR_CONSTANTS = ("p", "0.combine", "1.full", "1.full_int_array")
 
 
 def message_classes():
-    folder = ROOT / "core/graph/paddle"
+    folder = ROOT / "core/files/paddle"
     command = ["protoc", "--descriptor_set_out=/dev/stdout", "program.proto"]
     described = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
     classes = message_factory.GetMessages(

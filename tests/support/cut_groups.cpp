@@ -9,7 +9,7 @@
 
 #include "core/base/stopwatch.h"
 #include "core/data/npz.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/cost.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

@@ -11,8 +11,8 @@
 #include "core/tensor/cuda/gpu.h"
 #include "core/tensor/layout.h"
 #include "tests/support/devices.h"
-#include "worker/communicator.h"
-#include "worker/nccl_trial.h"
+#include "worker/comm/communicator.h"
+#include "worker/comm/nccl_trial.h"
 
 namespace wring {
 namespace {

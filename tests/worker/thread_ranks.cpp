@@ -7,7 +7,7 @@
 
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "worker/communicator.h"
+#include "worker/comm/communicator.h"
 
 namespace wring {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "worker/team.h"
+#include "worker/comm/team.h"
 
 namespace wring {
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cmath>
 
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "tests/worker/thread_ranks.h"

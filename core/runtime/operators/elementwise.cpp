@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "core/base/error.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"

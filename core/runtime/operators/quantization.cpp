@@ -1,7 +1,7 @@
 // Operators that round onto a grid of integer codes, and back.
 #include "core/base/arithmetic.h"
 #include "core/base/error.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/row_coder.h"

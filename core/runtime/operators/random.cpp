@@ -9,7 +9,7 @@
 #include <random>
 
 #include "core/base/error.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

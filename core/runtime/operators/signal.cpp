@@ -6,7 +6,7 @@
 #include <numbers>
 
 #include "core/base/error.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/allowance.h"
 #include "core/tensor/layout.h"

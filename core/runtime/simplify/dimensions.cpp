@@ -2,9 +2,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/simplify/passes.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/runtime/simplify/passes.h"
 #include "core/tensor/math.h"
 

@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 

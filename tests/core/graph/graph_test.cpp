@@ -6,9 +6,9 @@
 
 #include "core/base/error.h"
 #include "core/base/random.h"
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 
 namespace wring {

@@ -4,9 +4,9 @@
 #include <gtest/gtest.h>
 
 #include "core/base/error.h"
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

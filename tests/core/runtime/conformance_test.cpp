@@ -13,7 +13,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/executor.h"
 #include "tests/support/devices.h"
 

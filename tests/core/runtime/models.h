@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "core/graph/onnx.h"
+#include "core/files/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"
 

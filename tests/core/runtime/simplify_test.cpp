@@ -8,9 +8,9 @@
 #include <random>
 
 #include "core/base/error.h"
+#include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
-#include "core/graph/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"

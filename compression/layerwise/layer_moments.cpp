@@ -1,0 +1,178 @@
+#include "compression/layerwise/layer_moments.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/base/arithmetic.h"
+#include "core/base/random.h"
+#include "core/graph/edit.h"
+#include "core/runtime/executor.h"
+#include "core/runtime/layer_matrix.h"
+#include "core/tensor/layers.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "quant/layer.h"
+#include "worker/pass/padding.h"
+
+namespace wring {
+namespace {
+
+// A fit to n rows for each column is about 1/n worse on other rows than the best fit.
+constexpr int64_t kRowsPerColumn = 32;
+constexpr int64_t kFewestRows = 32768;
+
+// A Gram matrix is symmetric, so it is summed in strips of this height that end at the diagonal.
+constexpr int64_t kStripHeight = 512;
+
+const Node& node_named(const Model& model, const std::string& name) {
+  return *std::ranges::find(model.graph.nodes, name, &Node::name);
+}
+
+// One from each of `count` equal stretches of `rows`.
+std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t count, uint64_t seed) {
+  std::vector<int64_t> chosen(count);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t start = i * std::ssize(rows) / count;
+    const int64_t end = (i + 1) * std::ssize(rows) / count;
+    chosen[i] = rows[start + random_bits(seed, i) % (end - start)];
+  }
+  return chosen;
+}
+
+// One layer's part in a pass: which sums are its own, and what it adds to them.
+class LayerSums {
+ public:
+  LayerSums(const Model& model, const MomentsRequest& request, bool has_reference, int64_t samples,
+            uint64_t seed, std::vector<Shape>& shapes)
+      : matrix_(*LayerMatrix::of(node_named(model, request.layer), request.weight_shape)),
+        seed_(seed),
+        samples_(samples),
+        has_reference_(has_reference),
+        first_(shapes.size()) {
+    const int64_t groups = matrix_.groups();
+    const int64_t columns = matrix_.columns();
+    const int64_t outputs = has_reference ? matrix_.outputs() : 1;
+    shapes.insert(shapes.end(),
+                  {{}, {groups, 1, columns}, {groups, outputs, 1}, {groups, outputs, columns}});
+    for (int64_t top = 0; top < columns; top += kStripHeight) {
+      const int64_t end = std::min(top + kStripHeight, columns);
+      shapes.push_back({groups, end - top, end});
+    }
+  }
+
+  void add(const Batch& batch, const MarkedTensor& marked, const Tensor& output,
+           const Worker::AddTerm& add_term) const {
+    const Tensor& input = marked.value;
+    // After a data-dependent selection, the two models' rows may not correspond.
+    if (has_reference_ && output.shape() != matrix_.output_shape(input.shape())) return;
+    const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
+    if (rows.empty()) return;
+    const auto chosen = [&](const Tensor& all) {
+      return cast(std::ssize(rows) == all.dim(1) ? all : take(all, Tensor::of(rows), 1),
+                  DType::kFloat32);
+    };
+    const Tensor x = chosen(matrix_.input_rows(input));
+    add_term(first_ + kRows, Tensor::scalar(static_cast<double>(rows.size())));
+    add_term(first_ + kInputs, reduce(ReduceOp::kSum, x, {1}));
+    if (has_reference_) {
+      const Tensor y = swap_axes(chosen(matrix_.output_rows(output)), 1, 2);
+      add_term(first_ + kOutputs, reduce(ReduceOp::kSum, y, {2}));
+      add_term(first_ + kCross, matmul(y, x));
+    }
+    size_t strip = first_ + kStrips;
+    for (int64_t top = 0; top < x.dim(2); top += kStripHeight) {
+      const int64_t end = std::min(top + kStripHeight, x.dim(2));
+      add_term(strip++, matmul(swap_axes(slice(x, 2, top, end - top), 1, 2), slice(x, 2, 0, end)));
+    }
+  }
+
+  LayerMoments finish(Tensors& sums) const {
+    const auto rows = sums[first_ + kRows].item<double>();
+    bool all_finite = true;
+    const auto mean_of = [&](size_t part) {
+      Tensor sum = std::move(sums[first_ + part]);
+      all_finite = all_finite && is_finite(sum);
+      return std::move(sum) * (1 / rows);
+    };
+    if (rows == 0) return {};
+
+    const int64_t columns = matrix_.columns();
+    LayerMoments moments{
+        .rows = static_cast<int64_t>(rows),
+        .gram = Tensor::empty({matrix_.groups(), columns, columns}, DType::kFloat32),
+        .inputs = mean_of(kInputs)};
+    size_t part = kStrips;
+    for (int64_t top = 0; top < columns; top += kStripHeight) {
+      const Tensor strip = mean_of(part++);
+      for (const Tensor& half : {swap_axes(moments.gram, 1, 2), moments.gram}) {
+        assign(slice(slice(half, 1, top, strip.dim(1)), 2, 0, strip.dim(2)), strip);
+      }
+    }
+    if (has_reference_) {
+      moments.cross = mean_of(kCross);
+      moments.outputs = mean_of(kOutputs);
+    }
+    return all_finite ? moments : LayerMoments();
+  }
+
+ private:
+  enum Part : uint8_t { kRows, kInputs, kOutputs, kCross, kStrips };
+
+  std::vector<int64_t> choose_rows(const Batch& batch, const Shape& input,
+                                   const Tensor& marks) const {
+    const Shape output = matrix_.output_shape(input);
+    std::vector<int64_t> rows(element_count(output) / (matrix_.groups() * matrix_.outputs()));
+    std::iota(rows.begin(), rows.end(), 0);
+    if (const Tensor valid = valid_elements(matrix_.output_marks(marks, input)); valid.defined()) {
+      const std::vector<float> counts = matrix_.valid_rows(valid, input).to_vector<float>();
+      std::erase_if(rows, [&](int64_t row) { return counts[row] == 0; });
+    }
+    const int64_t wanted = std::max(kFewestRows, kRowsPerColumn * matrix_.columns());
+    const int64_t share = divide_up(wanted * batch.samples, samples_);
+    if (share >= std::ssize(rows)) return rows;
+    return sample_evenly(rows, share, random_bits(seed_, batch.index));
+  }
+
+  LayerMatrix matrix_;
+  uint64_t seed_;
+  int64_t samples_;
+  bool has_reference_;
+  size_t first_;
+};
+
+}  // namespace
+
+std::vector<LayerMoments> gather_moments(const Model& model, const Model* reference,
+                                         const std::vector<MomentsRequest>& requests,
+                                         const Dataset& data, uint64_t seed, Worker& worker) {
+  std::vector<Shape> shapes;
+  std::vector<LayerSums> layers;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  for (const MomentsRequest& request : requests) {
+    layers.emplace_back(model, request, reference != nullptr, data.sample_count(), seed, shapes);
+    inputs.push_back(node_named(model, request.layer).inputs[0]);
+    if (reference != nullptr) outputs.push_back(node_named(*reference, request.layer).outputs[0]);
+  }
+  Device& device = worker.device();
+  const Executor executor(with_outputs(model, inputs), device);
+  const PaddingFinder padding(model);
+  std::optional<Executor> reference_executor;
+  if (reference != nullptr) reference_executor.emplace(with_outputs(*reference, outputs), device);
+
+  const auto process = [&](const Batch& batch, const Worker::AddTerm& add_term) {
+    PaddingTrace trace = padding.trace(batch);
+    const std::vector<MarkedTensor> x = executor.run(batch.inputs, trace);
+    const Tensors y =
+        reference_executor ? reference_executor->run(batch.inputs) : Tensors(x.size());
+    for (size_t i = 0; i < layers.size(); ++i) layers[i].add(batch, x[i], y[i], add_term);
+  };
+  Tensors sums = worker.sum("observing layers", data, shapes, DType::kFloat32, process);
+
+  std::vector<LayerMoments> moments;
+  moments.reserve(layers.size());
+  for (const LayerSums& layer : layers) moments.push_back(layer.finish(sums));
+  return moments;
+}
+
+}  // namespace wring

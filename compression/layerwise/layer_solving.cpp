@@ -1,0 +1,172 @@
+#include "compression/layerwise/layer_solving.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <span>
+
+#include "compression/layerwise/layer_moments.h"
+#include "core/base/arithmetic.h"
+#include "core/base/log.h"
+#include "core/graph/downstream.h"
+#include "core/graph/edit.h"
+#include "core/runtime/layer_matrix.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "worker/pass/resumable.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+LayerMatrix matrix_of(const SolvableLayer& layer) {
+  return *LayerMatrix::of(layer.node, layer.weight.shape());
+}
+
+// Some outputs of one layer of a round.
+struct Task {
+  size_t layer;
+  int64_t first;
+  int64_t count;
+  int64_t work;
+};
+
+// The longest first; those of one layer stay in order.
+std::vector<Task> make_tasks(std::span<const SolvableLayer> layers, int64_t outputs_per_task) {
+  std::vector<Task> tasks;
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    const LayerMatrix matrix = matrix_of(layers[layer]);
+    for (int64_t first = 0; first < matrix.outputs(); first += outputs_per_task) {
+      const int64_t count = std::min(outputs_per_task, matrix.outputs() - first);
+      tasks.push_back(
+          {layer, first, count, matrix.groups() * count * matrix.columns() * matrix.columns()});
+    }
+  }
+  std::ranges::stable_sort(tasks, std::greater(), &Task::work);
+  return tasks;
+}
+
+Tensors join_outputs(size_t layer, const std::vector<Task>& tasks, std::vector<Tensors>& results) {
+  std::vector<Tensors> parts;
+  for (size_t task = 0; task < tasks.size(); ++task) {
+    if (tasks[task].layer != layer) continue;
+    parts.resize(results[task].size());
+    for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(std::move(results[task][i]));
+  }
+  Tensors joined;
+  for (const Tensors& part : parts) joined.push_back(concatenate(part, 1));
+  return joined;
+}
+
+class Rounds {
+ public:
+  Rounds(Model& model, const Model* reference, const std::vector<SolvableLayer>& layers,
+         const LayerSolver& solver, const SolverOptions& options, const StepContext& context)
+      : model_(model),
+        working_(model),
+        reference_(reference),
+        layers_(layers),
+        solver_(solver),
+        options_(options),
+        context_(context) {
+    // Until it is solved a layer is float, or later ones would make up for errors that will go.
+    for (const SolvableLayer& layer : layers) {
+      set_constant_input(working_, layer.node.name, 1, layer.weight);
+      if (const auto& bias = layer.bias) {
+        set_constant_input(working_, bias->reader, bias->input, bias->values);
+      }
+    }
+  }
+
+  std::vector<LayerSolution> solve() && {
+    while (solutions_.size() < layers_.size()) {
+      const auto rest = std::span(layers_).subspan(solutions_.size());
+      const auto round = rest.first(std::min<size_t>(options_.layers_per_round, rest.size()));
+      // As a whole, so that the journal does not keep the moments.
+      const std::vector<Result> results = recall(context_.worker.journal(), "a round of solving",
+                                                 [&] { return solve_round(round); });
+      for (size_t layer = 0; layer < round.size(); ++layer) adopt(round[layer], results[layer]);
+    }
+    remove_unused(model_);
+    return std::move(solutions_);
+  }
+
+ private:
+  // The solver's tensors and the bias's shift; and whether the layer had any input to go by.
+  using Result = std::pair<Tensors, bool>;
+
+  std::vector<Result> solve_round(std::span<const SolvableLayer> round) {
+    const size_t done = solutions_.size();
+    log_info(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
+                         layers_.size()));
+    std::vector<MomentsRequest> requests;
+    std::set<std::string> names;
+    for (const SolvableLayer& layer : round) {
+      requests.push_back({layer.node.name, layer.weight.shape()});
+      names.insert(layer.node.name);
+    }
+    std::vector<LayerMoments> moments = gather_moments(
+        working_, reference_, requests, *context_.calibration, context_.seed, context_.worker);
+    // Only the first in line makes up for earlier rounds' errors; the next would do so again.
+    const std::set<std::string> later = nodes_after(working_.graph, names);
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      if (later.contains(round[layer].node.name)) moments[layer].cross = Tensor();
+    }
+
+    const std::vector<Task> tasks = make_tasks(round, solver_.outputs_per_task);
+    std::vector<Tensors> results =
+        context_.worker.map("rounding", std::ssize(tasks), [&](int64_t number, Worker& /*alone*/) {
+          const Task& task = tasks[number];
+          const Reconstruction problem(round[task.layer], moments[task.layer], task.first,
+                                       task.count, options_.damping);
+          Tensors result = solver_.solve(done + task.layer, task.first, problem);
+          result.push_back(problem.bias_shift(result.front()));
+          return result;
+        });
+    std::vector<Result> by_layer;
+    by_layer.reserve(round.size());
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      by_layer.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows > 0);
+    }
+    return by_layer;
+  }
+
+  void adopt(const SolvableLayer& layer, const Result& solved) {
+    const auto& [result, had_input] = solved;
+    const Tensor weight = matrix_of(layer).weight(cast(result.front(), layer.weight.dtype()));
+    set_constant_input(working_, layer.node.name, 1, weight);
+    if (const auto& bias = layer.bias) {
+      const Tensor shifted = cast(bias->values, DType::kFloat32) + reshape(result.back(), {-1});
+      for (Model* model : {&working_, &model_}) {
+        set_constant_input(*model, bias->reader, bias->input, cast(shifted, bias->values.dtype()));
+      }
+    }
+    solutions_.push_back({weight, {result.begin() + 1, result.end() - 1}});
+    if (had_input) return;
+    solutions_.back().failure = "the calibration data gave it no input, or one that is not finite";
+  }
+
+  Model& model_;
+  Model working_;
+  const Model* reference_;
+  const std::vector<SolvableLayer>& layers_;
+  const LayerSolver& solver_;
+  const SolverOptions& options_;
+  const StepContext& context_;
+  std::vector<LayerSolution> solutions_;
+};
+
+}  // namespace
+
+int count_rounds(size_t layers, const SolverOptions& options) {
+  return static_cast<int>(divide_up(layers, options.layers_per_round));
+}
+
+std::vector<LayerSolution> solve_layers(Model& model, const Model* reference,
+                                        const std::vector<SolvableLayer>& layers,
+                                        const LayerSolver& solver, const SolverOptions& options,
+                                        const StepContext& context) {
+  return Rounds(model, reference, layers, solver, options, context).solve();
+}
+
+}  // namespace wring

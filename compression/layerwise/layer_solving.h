@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "compression/step.h"
+#include "quant/options.h"
+#include "quant/round/reconstruction.h"
+
+// Solves for rounded weights layer by layer, in rounds. A round is one pass over the data, which
+// gathers the moments of a few layers, and then their solutions side by side on the ranks. Each
+// layer sees the input that the rounds before have left it.
+namespace wring {
+
+struct LayerSolver {
+  // A layer's outputs are independent, so more than this many make several tasks.
+  int64_t outputs_per_task;
+  // Returns tensors of [groups, outputs, any], of which the first holds the rounded weights. The
+  // problem is that of the outputs from `first`, in layers[layer]. Threads call it at once.
+  std::function<Tensors(size_t layer, int64_t first, const Reconstruction& problem)> solve;
+};
+
+struct LayerSolution {
+  Tensor weight;  // in the shape and type of the layer's
+  Tensors rest;   // the solver's other results, for all outputs
+  // Why the weights were simply rounded to the nearest, or "".
+  std::string failure;
+};
+
+int count_rounds(size_t layers, const SolverOptions& options);
+
+// A collective. `layers` are in execution order. In `model` their biases are corrected, and their
+// weights are left for the caller to replace. A layer aims at its output in `reference`, or if that
+// is null, at what its float weights make of its input.
+std::vector<LayerSolution> solve_layers(Model& model, const Model* reference,
+                                        const std::vector<SolvableLayer>& layers,
+                                        const LayerSolver& solver, const SolverOptions& options,
+                                        const StepContext& context);
+
+}  // namespace wring

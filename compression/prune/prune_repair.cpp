@@ -1,0 +1,161 @@
+#include "compression/prune/prune_repair.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "compression/layerwise/layer_moments.h"
+#include "core/base/random.h"
+#include "core/graph/mask.h"
+#include "core/runtime/cost.h"
+#include "prune/repair.h"
+#include "worker/pass/resumable.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+using Stage = std::vector<LayerFit>;
+
+struct RepairPlan {
+  std::vector<RepairedLayer> layers;
+  std::vector<Stage> stages;
+};
+
+// Runs of about equal length, or shorter ones to fit the memory.
+std::vector<Stage> split_into_stages(Stage fits, const RepairOptions& options) {
+  std::vector<Stage> stages;
+  int64_t bytes = 0;
+  const auto run_of = [&](size_t fit) { return fit * options.passes / fits.size(); };
+  for (size_t at = 0; at < fits.size(); ++at) {
+    const int64_t own = fits[at].moment_bytes();
+    if (at == 0 || run_of(at) != run_of(at - 1) || bytes + own > options.most_bytes) {
+      stages.emplace_back();
+      bytes = 0;
+    }
+    bytes += own;
+    stages.back().push_back(std::move(fits[at]));
+  }
+  return stages;
+}
+
+// Of each layer, over all the data. Without any, every layer counts as having plenty.
+std::map<std::string, double> multiply_adds_over(const Model& model, const Dataset* data) {
+  std::map<std::string, double> totals;
+  if (data == nullptr) return totals;
+  const Batch first = data->read(0);
+  const double batches =
+      static_cast<double>(data->sample_count()) / static_cast<double>(first.samples);
+  for (const auto& [layer, count] : count_multiply_adds(model, first.inputs)) {
+    totals[layer] = static_cast<double>(count) * batches;
+  }
+  return totals;
+}
+
+RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
+                       const RepairOptions& options, const Dataset* data) {
+  const std::map<std::string, double> work = multiply_adds_over(model, data);
+  const GraphIndex index(model.graph);
+  const NamedTensors masks = find_masks(model);
+  std::set<std::string> masked;
+  for (const Group& group : groups.groups) {
+    for (const Member& member : group.members) {
+      const auto mask = masks.find(member.constant);
+      if (member.role != MemberRole::kInput || mask == masks.end()) continue;
+      if (std::ranges::count(mask->second.values<bool>(), false) > 0) masked.insert(member.node);
+    }
+  }
+  const auto inputs = kept_inputs(groups, kept);
+  RepairPlan plan;
+  Stage fits;
+  for (const Node& node : model.graph.nodes) {
+    if (!inputs.contains(node.name)) continue;
+    auto fit =
+        LayerFit::of(node, index, inputs.at(node.name),
+                     work.contains(node.name) ? work.at(node.name) : HUGE_VAL, options.most_bytes);
+    if (masked.contains(node.name)) fit = "its weights are masked";
+    plan.layers.push_back({node.name, std::ssize(inputs.at(node.name))});
+    if (const auto* reason = std::get_if<std::string>(&fit)) {
+      plan.layers.back().reason = *reason;
+    } else {
+      fits.push_back(std::get<LayerFit>(std::move(fit)));
+    }
+  }
+  plan.stages = split_into_stages(std::move(fits), options);
+  return plan;
+}
+
+// One pass. Returns a solution for each fit.
+std::vector<Tensors> solve_stage(const Stage& stage, Model current, Model original, uint64_t seed,
+                                 const Dataset& data, Worker& worker) {
+  std::vector<MomentsRequest> requests;
+  for (const LayerFit& fit : stage) {
+    requests.push_back({fit.add_probes(current, original), fit.probe_weight_shape()});
+  }
+  const std::vector<LayerMoments> moments =
+      gather_moments(current, &original, requests, data, seed, worker);
+  return worker.map("repairing", std::ssize(stage),
+                    [&](int64_t fit, Worker& /*alone*/) { return stage[fit].solve(moments[fit]); });
+}
+
+}  // namespace
+
+std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const KeptUnits& kept,
+                                  const RepairOptions& options, const Dataset& data,
+                                  Worker& worker) {
+  RepairPlan plan = plan_repair(model, groups, kept, options, &data);
+  const Model original = model;
+  const NamedTensors masks = find_masks(model);
+  Model current = model;  // as the cut model will be, up to the layers that are not yet refitted
+  for (size_t at = 0; at < plan.stages.size(); ++at) {
+    const Stage& stage = plan.stages[at];
+    // As a whole, so that the journal does not keep the moments.
+    const std::vector<Tensors> solutions = recall(worker.journal(), "a stage of repair", [&] {
+      return solve_stage(stage, current, original, random_bits(options.seed, at), data, worker);
+    });
+    for (size_t fit = 0; fit < stage.size(); ++fit) {
+      RepairedLayer& layer =
+          *std::ranges::find(plan.layers, stage[fit].layer(), &RepairedLayer::name);
+      if (solutions[fit].empty()) {
+        layer.reason = "the calibration data gave it no inputs, or some that are not finite";
+      } else {
+        layer.refitted = stage[fit].refitted_inputs();
+        layer.is_substituted = stage[fit].substitutes();
+        stage[fit].apply(solutions[fit], model);
+        stage[fit].apply(solutions[fit], current);
+      }
+      stage[fit].disconnect(current);
+    }
+  }
+  if (!masks.empty()) add_masks(model, masks);
+  if (model.graph.constants.size() != original.graph.constants.size()) groups = find_groups(model);
+  return std::move(plan.layers);
+}
+
+UnitScores discounted_by_repair(UnitScores scores, const Model& model, const ChannelGroups& groups,
+                                const Dataset& data) {
+  const GraphIndex index(model.graph);
+  const std::map<std::string, double> work = multiply_adds_over(model, &data);
+  std::map<std::string, double> shares;
+  for (const Node& node : model.graph.nodes) {
+    if (!work.contains(node.name)) continue;
+    const auto fit = LayerFit::of(node, index, {}, work.at(node.name), 0);
+    if (const auto* own = std::get_if<LayerFit>(&fit)) shares[node.name] = own->share_unrepaired();
+  }
+  for (size_t group = 0; group < scores.size(); ++group) {
+    double worst = 0;
+    for (const Member& member : groups.groups[group].members) {
+      if (member.role != MemberRole::kInput) continue;
+      worst = std::max(worst, shares.contains(member.node) ? shares.at(member.node) : 1);
+    }
+    for (double& score : scores[group]) score *= worst > 0 ? worst : 1;
+  }
+  return scores;
+}
+
+int count_repair_passes(const Model& model, const ChannelGroups& groups, const KeptUnits& kept,
+                        const RepairOptions& options) {
+  return static_cast<int>(plan_repair(model, groups, kept, options, nullptr).stages.size());
+}
+
+}  // namespace wring

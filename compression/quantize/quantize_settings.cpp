@@ -1,0 +1,264 @@
+#include "compression/quantize/quantize_settings.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "compression/mentions.h"
+#include "core/settings/settings_checks.h"
+#include "quant/calibrate/calibrator.h"
+#include "quant/layer.h"
+
+namespace wring {
+namespace {
+
+constexpr double kLargestBound = 1e30;
+constexpr int64_t kMostIterations = 100'000;
+constexpr int64_t kMostLayersPerRound = 1'000'000;
+constexpr double kLeastDamping = 1e-6;
+constexpr double kMostDamping = 100;
+
+// Below this many bits, a weight's few large values are worth clipping to round the rest finer.
+constexpr int kFewestBitsWithoutClipping = 7;
+
+int read_bits(const Settings& bits, int fallback, const Target& target) {
+  const auto value = static_cast<int>(bits.integer(2, 8, fallback));
+  if (value < target.fewest_bits) {
+    bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
+  }
+  return value;
+}
+
+void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& names) {
+  refuse_keys(keys, names,
+              "this does not go with `activations: dynamic`, which calibrates nothing, and "
+              "quantizes only the inputs of layers with weights, to 8 bits; remove one of them");
+}
+
+// "asymmetric", "symmetric" or "dynamic".
+std::string read_activations(const Settings& value, bool symmetric, const Target& target) {
+  const std::string kind =
+      value.choice({"asymmetric", "symmetric", "dynamic"},
+                   symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
+  if (kind == "dynamic" && !target.has_dynamic_activations) {
+    value.fail(fmt::format(
+        "{} cannot range activations at inference time; calibrate them, or set `target` to "
+        "onnxruntime or onnxruntime-vnni",
+        target.name));
+  }
+  if (target.needs_symmetric_activations && kind != "symmetric") {
+    value.fail(fmt::format(
+        "{} takes only symmetric activations, since it has no use for zero points; remove this key",
+        target.name));
+  }
+  return kind;
+}
+
+void read_activation_settings(const Settings& keys, const Target& target, LayerSettings& settings) {
+  std::vector<std::string> calibrators = calibrator_names();
+  calibrators.emplace_back(kMeasuredCalibrator);
+  settings.calibrator = keys["calibrator"].choice(calibrators, settings.calibrator);
+  settings.percentile = keys["percentile"].real(0, 100, settings.percentile);
+  if (settings.percentile < 50) {
+    keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
+  }
+  settings.activation_bits = read_bits(keys["activation_bits"], settings.activation_bits, target);
+  const std::string kind = read_activations(keys["activations"], settings.symmetric, target);
+  if (kind == "dynamic") keys["activations"].fail("only a whole step can be dynamic");
+  settings.symmetric = kind == "symmetric";
+}
+
+LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
+                                  const Target& target) {
+  LayerSettings settings = base;
+  settings.weight_bits = read_bits(keys["weight_bits"], base.weight_bits, target);
+  settings.per_channel = keys["per_channel"].flag(base.per_channel);
+  settings.clip_weights = keys["clip_weights"].flag(
+      settings.weight_bits == base.weight_bits ? base.clip_weights
+                                               : settings.weight_bits < kFewestBitsWithoutClipping);
+  settings.adaround = keys["rounding"].choice({"nearest", "adaround"},
+                                              base.adaround ? "adaround" : "nearest") == "adaround";
+  if (dynamic) {
+    if (settings.adaround) refuse_with_dynamic(keys, {"rounding"});
+    refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
+  } else {
+    read_activation_settings(keys, target, settings);
+  }
+  return settings;
+}
+
+std::vector<std::string> read_ops(const Settings& list, bool dynamic, const Target& target) {
+  std::vector<std::string> known = layer_ops();
+  if (!dynamic) known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
+  for (const Settings& item : list.items()) item.choice(known);
+  return list.texts(layer_ops());
+}
+
+// A scale or a list of them, {scale, zero_point}, or {min, max}.
+GivenScale read_given_scale(const std::string& tensor, const Settings& value) {
+  GivenScale given{.tensor = {tensor, value.where()}};
+  if (value.is_mapping() && (value["min"].present() || value["max"].present())) {
+    const double low = value["min"].real(-kLargestBound, kLargestBound);
+    given.range = {low, value["max"].real(low, kLargestBound)};
+    return given;
+  }
+  for (const Settings& item : (value.is_mapping() ? value["scale"] : value).items()) {
+    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestBound)));
+  }
+  if (given.scales.empty()) value.fail("give a scale, {scale, zero_point} or {min, max}");
+  if (value.is_mapping() && value["zero_point"].present()) {
+    given.zero_point = value["zero_point"].integer(-128, 255);
+  }
+  return given;
+}
+
+// A list of groups, or one group by itself.
+std::vector<std::vector<Mention>> read_ties(const Settings& list) {
+  std::vector<Settings> groups = list.items();
+  if (!groups.empty() && std::ranges::none_of(groups, &Settings::is_list)) groups = {list};
+  std::vector<std::vector<Mention>> ties;
+  for (const Settings& group : groups) {
+    ties.push_back(read_mentions(group));
+    if (ties.back().size() < 2) group.fail("a tie needs at least two tensors");
+  }
+  return ties;
+}
+
+void read_adaround_options(const Settings& keys, QuantizeOptions& options) {
+  const bool is_used = options.settings.adaround ||
+                       std::ranges::any_of(options.overrides, [](const Override& entry) {
+                         return entry.settings.adaround;
+                       });
+  if (!is_used) {
+    refuse_solver_keys(keys, "adaround", {"adaround_iterations"});
+    return;
+  }
+  options.solver = read_solver_options(keys);
+  options.adaround_iterations =
+      keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
+}
+
+Equalization read_equalization(const Settings& value, bool dynamic) {
+  if (!value.present() || value.is_flag()) {
+    return value.flag(false) ? Equalization::kExact : Equalization::kNone;
+  }
+  if (value.text() != "calibrated") {
+    value.fail(fmt::format("expected true, false or calibrated, with no quotes, but got '{}'",
+                           value.text()));
+  }
+  if (dynamic) value.fail("`activations: dynamic` calibrates nothing; use `equalize: true`");
+  return Equalization::kCalibrated;
+}
+
+void read_smoothing(const Settings& value, QuantizeOptions& options) {
+  if (value.is_number()) {
+    options.smooth = Smoothing::kLayers;
+    options.smoothing_alpha = value.real(0, 1);
+    if (options.smoothing_alpha == 0) {
+      value.fail(
+          "an alpha of 0 would burden the activations and not ease them; write `false` to turn "
+          "smoothing off, or an alpha such as 0.5");
+    }
+  } else if (value.is_flag()) {
+    options.smooth = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
+  } else if (value.is_mapping() || value.is_list() || value.text("products") != "products") {
+    value.fail("write true, false, products, or an alpha from 0 to 1, with no quotes");
+  }
+}
+
+using Keys = std::map<std::string, std::string>;
+
+std::string as_list(const std::vector<Mention>& patterns) {
+  std::vector<std::string> quoted;
+  quoted.reserve(patterns.size());
+  for (const Mention& pattern : patterns) quoted.push_back(fmt::format("{:?}", pattern.text));
+  return fmt::format("[{}]", fmt::join(quoted, ", "));
+}
+
+// The reverse of read_layer_settings.
+Keys layer_keys(const LayerSettings& settings, bool dynamic) {
+  Keys keys{{"weight_bits", fmt::to_string(settings.weight_bits)},
+            {"per_channel", fmt::to_string(settings.per_channel)},
+            {"clip_weights", fmt::to_string(settings.clip_weights)},
+            {"rounding", settings.adaround ? "adaround" : "nearest"}};
+  if (dynamic) return keys;
+  keys.insert({{"calibrator", settings.calibrator},
+               {"percentile", fmt::to_string(settings.percentile)},
+               {"activation_bits", fmt::to_string(settings.activation_bits)},
+               {"activations", settings.symmetric ? "symmetric" : "asymmetric"}});
+  return keys;
+}
+
+std::string as_mapping(const Override& entry, bool dynamic) {
+  std::string text = "{match: " + as_list(entry.patterns);
+  for (const auto& [key, value] : layer_keys(entry.settings, dynamic)) {
+    text += fmt::format(", {}: {}", key, value);
+  }
+  return text + "}";
+}
+
+}  // namespace
+
+SolverOptions read_solver_options(const Settings& keys) {
+  const SolverOptions defaults;
+  return {keys["layers_per_round"].integer(1, kMostLayersPerRound, defaults.layers_per_round),
+          keys["damping"].real(kLeastDamping, kMostDamping, defaults.damping)};
+}
+
+void refuse_solver_keys(const Settings& keys, const std::string& rounding,
+                        std::vector<std::string> others) {
+  others.insert(others.end(), {"layers_per_round", "damping"});
+  refuse_keys(keys, others,
+              fmt::format("this serves only `rounding: {}`; add that, or remove this", rounding));
+}
+
+QuantizeOptions read_quantize_options(const Settings& keys, const Target& target) {
+  QuantizeOptions options;
+  options.dynamic = read_activations(keys["activations"], false, target) == "dynamic";
+  options.settings = read_layer_settings(keys, {}, options.dynamic, target);
+  options.ops = read_ops(keys["ops"], options.dynamic, target);
+  if (options.dynamic) {
+    refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
+    options.smooth = Smoothing::kNone;
+  } else {
+    options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+    read_smoothing(keys["smooth"], options);
+    options.full = keys["full"].flag(options.full);
+    options.attention = keys["attention"].flag(options.attention);
+    options.ties = read_ties(keys["tie"]);
+  }
+  options.equalize = read_equalization(keys["equalize"], options.dynamic);
+  options.exclude = read_mentions(keys["exclude"]);
+  options.exclude_after = read_mentions(keys["exclude_after"]);
+  for (const Settings& entry : keys["overrides"].items()) {
+    const std::vector<Mention> patterns = read_match(entry);
+    if (options.dynamic) refuse_with_dynamic(entry, {"activations"});
+    options.overrides.push_back(
+        {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
+  }
+  read_adaround_options(keys, options);
+  for (const std::string& tensor : keys["scales"].keys()) {
+    options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
+  }
+  return options;
+}
+
+Keys options_as_keys(const QuantizeOptions& options) {
+  Keys keys = layer_keys(options.settings, options.dynamic);
+  std::vector<std::string> overrides;
+  overrides.reserve(options.overrides.size());
+  for (const Override& entry : options.overrides)
+    overrides.push_back(as_mapping(entry, options.dynamic));
+  keys["overrides"] = fmt::format("[{}]", fmt::join(overrides, ", "));
+  keys["exclude"] = as_list(options.exclude);
+  keys["equalize"] = options.equalize == Equalization::kCalibrated
+                         ? "calibrated"
+                         : fmt::to_string(options.equalize == Equalization::kExact);
+  if (options.dynamic) return keys;
+  keys["bias_correction"] = fmt::to_string(options.bias_correction);
+  if (options.smooth == Smoothing::kLayers && !options.smoothing_alpha) keys["smooth"] = "true";
+  return keys;
+}
+
+}  // namespace wring

@@ -1,0 +1,119 @@
+#include "compression/quantize/quantize_step.h"
+
+#include <algorithm>
+
+#include "compression/quantize/accuracy_budget.h"
+#include "compression/quantize/adaround_stage.h"
+#include "compression/quantize/layer_sensitivity.h"
+#include "compression/quantize/quantize_settings.h"
+#include "core/base/error.h"
+#include "core/settings/settings_checks.h"
+
+namespace wring {
+namespace {
+
+constexpr double kLargestDrop = 1e30;
+constexpr int64_t kSensitivitySamples = 64;
+
+// What the step does beyond quantizing as it is told.
+struct Analysis {
+  std::optional<AccuracyBudget> budget;
+  std::optional<int64_t> sensitivity_samples;
+};
+
+std::vector<const Remedy*> read_remedies(const Settings& list) {
+  std::vector<std::string> names;
+  for (const Remedy& remedy : remedies()) names.push_back(remedy.name);
+  for (const Settings& item : list.items()) item.choice(names);
+  const std::vector<std::string> allowed = list.texts(names);
+  std::vector<const Remedy*> chosen;
+  for (const Remedy& remedy : remedies()) {
+    if (std::ranges::count(allowed, remedy.name) > 0) chosen.push_back(&remedy);
+  }
+  return chosen;
+}
+
+Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
+  const bool has_budget = keys["max_drop"].present();
+  if (!has_budget) {
+    refuse_keys(keys, {"max_float", "remedies"},
+                "this serves only `max_drop`; add that, or remove this");
+  }
+  const bool reports = keys["sensitivity"].flag(false);
+  if (!has_budget && !reports) {
+    refuse_keys(keys, {"sensitivity_samples"},
+                "this serves only `max_drop` and `sensitivity: true`; add one, or remove this");
+    return {};
+  }
+  if (!options.ties.empty() || !options.scales.empty()) {
+    keys[options.ties.empty() ? "scales" : "tie"].fail(
+        "`max_drop` and `sensitivity` leave layers float, whose tensors this may name; remove one "
+        "of them");
+  }
+  const int64_t samples = keys["sensitivity_samples"].integer(1, INT32_MAX, kSensitivitySamples);
+  if (!has_budget) return {.sensitivity_samples = samples};
+  return {.budget = {{keys["max_drop"].real(0, kLargestDrop), read_share(keys["max_float"], 1),
+                      read_remedies(keys["remedies"]), samples, reports}}};
+}
+
+StepOutcome quantize_with_sensitivity(Model& model, const QuantizeOptions& options, int64_t samples,
+                                      const StepContext& context) {
+  const Calibration calibration(model, options, context, Reuse::kNone);
+  const std::vector<LayerSensitivity> layers =
+      SensitivityAnalysis(model, samples, context).measure(calibration, options);
+  QuantizedModel result = calibration.finish_together(options, context.worker);
+  run_adaround(result, options, context);
+  StepOutcome outcome = adopt(std::move(result), model);
+  outcome.tables.push_back(sensitivity_table(layers));
+  if (layers.empty()) return outcome;
+  outcome.summary = fmt::format(
+      "compressed {} of {} layers; the most sensitive, {}, alone leaves {:.1f} dB",
+      std::ranges::count(outcome.layers, true, &LayerOutcome::compressed), outcome.layers.size(),
+      layers.front().name, decibels(layers.front().output_noise));
+  return outcome;
+}
+
+class QuantizeStep : public Step {
+ public:
+  QuantizeStep(const Settings& settings, const Target& target)
+      : options_(read_quantize_options(settings, target)),
+        analysis_(read_analysis(settings, options_)),
+        where_(settings.where()) {}
+
+  StepPlan plan(Model& model, const Target& target) const override {
+    StepPlan plan = plan_quantization(model, options_, target, where_);
+    plan.settles = plan.has_budget = analysis_.budget.has_value();
+    plan.scores = plan.has_budget || analysis_.sensitivity_samples;
+    if (analysis_.budget) {
+      plan.summary += fmt::format("; then as many more passes as it takes to meet max_drop {}",
+                                  analysis_.budget->max_drop);
+    }
+    return plan;
+  }
+
+  StepOutcome run(Model& model, const StepContext& context) const override {
+    if (analysis_.sensitivity_samples) {
+      return quantize_with_sensitivity(model, options_, *analysis_.sensitivity_samples, context);
+    }
+    if (!analysis_.budget) return adopt(quantize(std::move(model), options_, context), model);
+    StepOutcome outcome = quantize_within(*analysis_.budget, options_, model, context);
+    for (const char* key :
+         {"max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"}) {
+      outcome.settled[key] = "null";
+    }
+    return outcome;
+  }
+
+ private:
+  QuantizeOptions options_;
+  Analysis analysis_;
+  std::string where_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_quantize_step(const Settings& settings, const Target& target) {
+  return std::make_unique<QuantizeStep>(settings, target);
+}
+
+}  // namespace wring

@@ -1,0 +1,58 @@
+#include "compression/quantize/remedies.h"
+
+#include <utility>
+
+namespace wring {
+namespace {
+
+template <typename T>
+bool change(T& setting, const T& value) {
+  return std::exchange(setting, value) != value;
+}
+
+template <typename T>
+bool change_every_layer(QuantizeOptions& options, T LayerSettings::* setting, const T& value) {
+  bool changed = change(options.settings.*setting, value);
+  for (Override& entry : options.overrides) changed |= change(entry.settings.*setting, value);
+  return changed;
+}
+
+bool correct_biases(QuantizeOptions& options) {
+  return !options.dynamic && change(options.bias_correction, true);
+}
+
+bool clip_weights(QuantizeOptions& options) {
+  return change_every_layer(options, &LayerSettings::clip_weights, true);
+}
+
+bool smooth(QuantizeOptions& options) {
+  return !options.dynamic && change(options.smooth, Smoothing::kLayers);
+}
+
+bool equalize(QuantizeOptions& options) {
+  return change(options.equalize,
+                options.dynamic ? Equalization::kExact : Equalization::kCalibrated);
+}
+
+bool measure_calibrators(QuantizeOptions& options) {
+  return !options.dynamic &&
+         change_every_layer(options, &LayerSettings::calibrator, std::string(kMeasuredCalibrator));
+}
+
+bool round_adaptively(QuantizeOptions& options) {
+  return !options.dynamic && change_every_layer(options, &LayerSettings::adaround, true);
+}
+
+}  // namespace
+
+const std::vector<Remedy>& remedies() {
+  static const std::vector<Remedy> kRemedies{{"bias_correction", false, correct_biases},
+                                             {"clip_weights", false, clip_weights},
+                                             {"smooth", false, smooth},
+                                             {"equalize", true, equalize},
+                                             {"calibrator", true, measure_calibrators},
+                                             {"adaround", false, round_adaptively}};
+  return kRemedies;
+}
+
+}  // namespace wring

@@ -1,0 +1,351 @@
+#include "compression/train/distill_step.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "compression/model_key.h"
+#include "compression/train/training.h"
+#include "core/base/context.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/runtime/executor.h"
+#include "core/tensor/math.h"
+#include "distill/merge.h"
+#include "distill/pairing.h"
+#include "worker/pass/padding.h"
+
+namespace wring {
+namespace {
+
+constexpr double kLargestWeight = 1e9;
+constexpr double kLargestConstant = std::numeric_limits<float>::max();
+constexpr double kLowestTemperature = 0.01;
+constexpr double kHighestTemperature = 1000;
+constexpr int64_t kMostAxes = 8;
+
+// What feeds one of a teacher's inputs.
+struct Feed {
+  std::string name;                // of the student's input, or of the array
+  bool is_array = false;           // of the data
+  std::optional<double> constant;  // serves unless the student has an input of that name
+};
+
+struct Teacher {
+  std::string name;
+  std::optional<Model> model;  // absent for the original
+  std::map<std::string, Feed> inputs;
+  std::string where;
+};
+
+struct LossEntry {
+  Comparison wanted;
+  std::string teacher;  // empty for every one
+  double weight = 1;
+  std::string where;
+};
+
+Feed read_feed(const Settings& value) {
+  if (value.is_mapping()) return {value["array"].text(), true};
+  Feed feed{value.text()};
+  if (value.is_flag()) feed.constant = value.flag() ? 1 : 0;
+  if (value.is_number()) feed.constant = value.real(-kLargestConstant, kLargestConstant);
+  return feed;
+}
+
+Teacher read_teacher(const Settings& item, size_t number) {
+  const Settings keys = item.expand_as_value_of("model");
+  Teacher teacher{
+      .name = keys["name"].text(number == 1 ? "teacher" : fmt::format("teacher{}", number)),
+      .where = item.where()};
+  for (const std::string& input : keys["inputs"].keys()) {
+    teacher.inputs[input] = read_feed(keys["inputs"][input]);
+  }
+  if (!keys["model"].present()) return teacher;
+  const ModelFile file = read_model_key(keys["model"]);
+  in_context(teacher.where, [&] {
+    teacher.model = as_teacher(load_model(file, InputSizes::kFreeIfSure));
+    require_supported(*teacher.model);
+  });
+  return teacher;
+}
+
+std::vector<Teacher> read_teachers(const Settings& list, const std::string& step) {
+  std::vector<Teacher> teachers;
+  for (const Settings& item : list.items()) {
+    Teacher teacher = read_teacher(item, teachers.size() + 1);
+    if (std::ranges::count(teachers, teacher.name, &Teacher::name) > 0) {
+      item.fail(fmt::format("two teachers are named '{}'; give each its own `name`", teacher.name));
+    }
+    teachers.push_back(std::move(teacher));
+  }
+  if (teachers.empty()) teachers.push_back({.name = "teacher", .where = step});
+  return teachers;
+}
+
+// A key that the loss has no use for stays unread, and so is refused.
+DistillationOptions read_loss_options(const Settings& keys, const DistillationLoss& loss) {
+  const auto takes = [&](const std::string& key) {
+    return std::ranges::count(loss.options, key) > 0;
+  };
+  const auto real = [&](const std::string& key, double lowest, double highest, double fallback) {
+    return takes(key) ? keys[key].real(lowest, highest, fallback) : fallback;
+  };
+  DistillationOptions options;
+  options.temperature =
+      real("temperature", kLowestTemperature, kHighestTemperature, options.temperature);
+  options.teacher_temperature =
+      real("teacher_temperature", kLowestTemperature, kHighestTemperature, options.temperature);
+  options.alpha = real("alpha", 0, kLargestWeight, options.alpha);
+  options.beta = real("beta", 0, kLargestWeight, options.beta);
+  if (takes("relative")) options.relative = keys["relative"].flag(options.relative);
+  if (takes("class_axis") && keys["class_axis"].present()) {
+    options.class_axis = keys["class_axis"].integer(-kMostAxes, kMostAxes);
+  }
+  return options;
+}
+
+std::vector<std::string> read_operands(const Settings& list, const DistillationLoss& loss,
+                                       bool is_required) {
+  if (!list.present() && !is_required) return {};
+  std::vector<std::string> tensors = list.texts();
+  if (tensors.size() != loss.operands) {
+    list.fail(fmt::format("{} takes {} from each model", loss.name,
+                          loss.operands == 1 ? "one tensor" : "a list of two tensors"));
+  }
+  return tensors;
+}
+
+LossEntry read_loss(const Settings& item, const std::vector<Teacher>& teachers) {
+  const Settings keys = item.expand_as_value_of("kind");
+  const DistillationLoss& loss =
+      find_distillation_loss(keys["kind"].choice(distillation_loss_names()));
+  const bool needs_names = loss.operands > 1 || keys["teacher_tensor"].present();
+  LossEntry entry{
+      .wanted = {&loss, read_operands(keys["tensor"], loss, needs_names),
+                 read_operands(keys["teacher_tensor"], loss, false), read_loss_options(keys, loss)},
+      .weight = keys["weight"].real(0, kLargestWeight, 1),
+      .where = item.where()};
+  if (keys["teacher"].present()) {
+    std::vector<std::string> names;
+    std::ranges::transform(teachers, std::back_inserter(names), &Teacher::name);
+    // Not choice(), whose values go into the schema: these are the user's own names.
+    entry.teacher = keys["teacher"].text();
+    if (std::ranges::count(names, entry.teacher) == 0) {
+      keys["teacher"].fail(
+          fmt::format("unknown value '{}'; {}", entry.teacher, suggest(entry.teacher, names)));
+    }
+  }
+  return entry;
+}
+
+// To be read before the shared keys, which fill in their defaults.
+double read_label_weight(const Settings& keys) {
+  const std::vector<std::string> label_keys{
+      "loss", "output", "labels", "ignore_label", "class_axis", "next_token", "label_smoothing"};
+  const bool describes_labels =
+      std::ranges::any_of(label_keys, [&](const std::string& key) { return keys[key].present(); });
+  return keys["label_weight"].real(0, kLargestWeight, describes_labels ? 1 : 0);
+}
+
+// An epoch of a calibration set is too short to win much back.
+TrainingSettings default_settings() {
+  TrainingSettings settings;
+  settings.loop.iterations = 500;
+  settings.quantizers.weight_ranges = "fixed";
+  settings.quantizers.activation_ranges = "fixed";
+  return settings;
+}
+
+Tensors look_up(const NamedTensors& tensors, const std::vector<std::string>& names) {
+  Tensors values;
+  for (const std::string& name : names) values.push_back(cast(tensors.at(name), DType::kFloat32));
+  return values;
+}
+
+FindValid find_valid(const LossInputs& inputs, const std::string& tensor) {
+  return [output = CountedTensor{inputs.tensors.at(tensor), inputs.valid.at(tensor)}](
+             const Shape& shape) { return valid_positions(output, {}, shape); };
+}
+
+// `merged` has the names that the teacher's tensors were given.
+void add_term(TrainingProblem& problem, const std::string& name, const Comparison& comparison,
+              const NameMap& merged, double weight) {
+  std::vector<std::string> teacher;
+  teacher.reserve(comparison.teacher.size());
+  for (const std::string& tensor : comparison.teacher) teacher.push_back(merged.at(tensor));
+  for (const auto& tensors : {comparison.student, teacher}) {
+    for (const std::string& tensor : tensors) {
+      if (std::ranges::count(problem.tensors, tensor) == 0) problem.tensors.push_back(tensor);
+    }
+  }
+  problem.losses.emplace_back([=](const LossInputs& inputs) {
+    const Operands operands{look_up(inputs.tensors, comparison.student),
+                            look_up(inputs.tensors, teacher),
+                            find_valid(inputs, comparison.student.front())};
+    const auto [total, count] = compare(comparison, operands);
+    return std::vector<LossTerm>{{name, total, count, weight}};
+  });
+}
+
+// Returns the names that the tensors of the teacher's `model` were given.
+NameMap add_teacher(TrainingProblem& problem, const Teacher& teacher, Model model) {
+  const std::string prefix = teacher.name + "/";
+  NameMap shared;
+  for (const auto& [input, feed] : teacher.inputs) {
+    if (feed.is_array) {
+      shared[input] = add_input_for(problem.model, model, prefix, input);
+      problem.extra_inputs[shared[input]] = {feed.name, known_shape(model, input)};
+    } else if (feed.constant && std::ranges::count(problem.model.graph.inputs, feed.name) == 0) {
+      make_input_constant(model, input, *feed.constant);
+    } else {
+      shared[input] = feed.name;
+    }
+  }
+  return merge_teacher(problem.model, std::move(model), prefix, shared);
+}
+
+// The problem's model without what its nodes added for training, such as learned ranges.
+Model plain_model(const TrainingProblem& problem) {
+  Model model = problem.model;
+  for (const auto& [name, node] : problem.nodes) node->store(model);
+  return model;
+}
+
+// 0 if it is dynamic or unknown.
+int64_t fixed_batch_size(const Model& model) {
+  if (model.graph.inputs.empty()) return 0;
+  const Shape shape = known_shape(model, model.graph.inputs.front()).value_or(Shape());
+  return shape.empty() ? 0 : std::max<int64_t>(shape.front(), 0);
+}
+
+// Not an error, since many such graphs do not rely on the size that they declare.
+void warn_of_fixed_batch_size(const Teacher& teacher, const Model& student) {
+  if (!teacher.model || fixed_batch_size(*teacher.model) == 0 || fixed_batch_size(student) > 0)
+    return;
+  log_warning(fmt::format(
+      "{}: the teacher's batch size is fixed at {}, but it is given the student's batches; if they "
+      "do not fit, export it with a dynamic batch axis",
+      teacher.where, fixed_batch_size(*teacher.model)));
+}
+
+bool is_unchanged(const Model& model, const Model& original) {
+  const auto are_one = [](const auto& first, const auto& second) {
+    return first.second.address() == second.second.address() &&
+           first.second.shape() == second.second.shape();
+  };
+  return model.graph.nodes.size() == original.graph.nodes.size() &&
+         std::ranges::equal(model.graph.constants, original.graph.constants, are_one);
+}
+
+class DistillStep : public Step {
+ public:
+  explicit DistillStep(const Settings& keys)
+      : teachers_(read_teachers(keys["teacher"], keys.where())),
+        label_weight_(read_label_weight(keys)),
+        settings_(read_training_settings(keys, default_settings())) {
+    if (keys["temperature"].present()) {
+      keys["temperature"].fail(
+          "this is a key of a loss; write `losses: {kind: soft_label, temperature: ...}`");
+    }
+    for (const Settings& item : keys["losses"].items()) {
+      losses_.push_back(read_loss(item, teachers_));
+    }
+    if (losses_.empty()) losses_.push_back({.where = keys.where()});
+    for (const Teacher& teacher : teachers_) {
+      const auto listens = [&](const LossEntry& entry) { return learns_from(entry, teacher); };
+      if (std::ranges::none_of(losses_, listens)) {
+        throw InputError("{}: no loss names the teacher '{}'; add one, or remove the teacher",
+                         teacher.where, teacher.name);
+      }
+    }
+  }
+
+  StepPlan plan(Model& model, const Target& /*target*/) const override {
+    const TrainingProblem student = student_problem(model, 0);
+    StepPlan plan = plan_training(student, settings_);
+    plan.learns_anew = label_weight_ > 0 || std::ranges::any_of(teachers_, [](const Teacher& each) {
+                         return each.model.has_value();
+                       });
+    if (label_weight_ == 0) plan.label_metrics.clear();
+    plan.needs_labels = false;
+    for (const Teacher& teacher : teachers_) {
+      for (const auto& [input, feed] : teacher.inputs) {
+        if (feed.is_array) plan.label_arrays.push_back(feed.name);
+      }
+    }
+    model = plain_model(student);
+    return plan;
+  }
+
+  void rehearse(const Model& model, const StepContext& context) const override {
+    for (const Teacher& teacher : teachers_) warn_of_fixed_batch_size(teacher, model);
+    rehearse_training(with_teachers(student_problem(model, context.seed), context), settings_,
+                      context);
+  }
+
+  StepOutcome run(Model& model, const StepContext& context) const override {
+    if (learns_only_from_the_original() && is_unchanged(model, *context.original)) {
+      log_warning(settings_.where +
+                  ": the student is the same as its teacher, so it has nothing to learn; compress "
+                  "it in an earlier step, or name a `teacher`");
+    }
+    const TrainingProblem student = student_problem(std::move(model), context.seed);
+    const Model plain = plain_model(student);
+    return run_training(with_teachers(student, context), settings_, context, model,
+                        [&](Model& merged) { merged = without_teachers(plain, merged); });
+  }
+
+ private:
+  static bool learns_from(const LossEntry& entry, const Teacher& teacher) {
+    return entry.teacher.empty() || entry.teacher == teacher.name;
+  }
+
+  bool learns_only_from_the_original() const {
+    return label_weight_ == 0 && !settings_.initialize_randomly &&
+           std::ranges::none_of(teachers_,
+                                [](const Teacher& teacher) { return teacher.model.has_value(); });
+  }
+
+  TrainingProblem student_problem(Model model, uint64_t seed) const {
+    TrainingProblem problem = make_training_problem(std::move(model), settings_, seed);
+    if (label_weight_ > 0) add_label_loss(problem, settings_, label_weight_);
+    return problem;
+  }
+
+  // The parameters and training nodes stay the student's, which is what keeps the teachers frozen.
+  TrainingProblem with_teachers(const TrainingProblem& student, const StepContext& context) const {
+    TrainingProblem problem = student;
+    std::map<std::string, int> uses;
+    for (const Teacher& teacher : teachers_) {
+      const Model model = teacher.model ? *teacher.model : as_teacher(*context.original);
+      NameMap merged;
+      in_context(teacher.where, [&] { merged = add_teacher(problem, teacher, model); });
+      for (const LossEntry& entry : losses_) {
+        if (!learns_from(entry, teacher)) continue;
+        std::vector<Comparison> comparisons;
+        in_context(entry.where, [&] { comparisons = pair_tensors(student, model, entry.wanted); });
+        for (const Comparison& comparison : comparisons) {
+          std::string name =
+              fmt::format("{}({}, {}/{})", comparison.loss->name, comparison.student.back(),
+                          teacher.name, comparison.teacher.back());
+          if (const int use = ++uses[name]; use > 1) name += fmt::format(" {}", use);
+          add_term(problem, name, comparison, merged, entry.weight);
+        }
+      }
+    }
+    return problem;
+  }
+
+  std::vector<Teacher> teachers_;
+  double label_weight_;
+  TrainingSettings settings_;
+  std::vector<LossEntry> losses_;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> make_distill_step(const Settings& settings, const Target& /*target*/) {
+  return std::make_unique<DistillStep>(settings);
+}
+
+}  // namespace wring

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "compression/step.h"
+#include "core/runtime/training_problem.h"
+#include "quant/options.h"
+#include "quant/qat/training.h"
+#include "worker/train/training_options.h"
+
+// What the steps that train have in common. Each builds a problem, may add to its model, tensors
+// and losses, and hands it to the function below that matches the method of Step that it is in.
+namespace wring {
+
+struct TrainingSettings {
+  TrainingOptions loop;
+  LabelLossOptions loss;
+  QatOptions quantizers;
+  std::vector<Mention> freeze;  // patterns of nodes whose weights stay
+  bool sync_batch_norm = false;
+  bool initialize_randomly = false;
+  bool chooses_ranges = false;  // the recipe asks for other range methods than the defaults
+  std::string where;            // the step's place in the recipe
+};
+
+// In the order of OptimizerKind.
+std::vector<std::string> optimizer_names();
+
+// Reads the shared keys. Those that are absent take their values from `defaults`.
+TrainingSettings read_training_settings(const Settings& keys, TrainingSettings defaults = {});
+
+// The model with its parameters, and its batch norms and quantizers as TrainingNodes, but no loss.
+// Activations keep their names.
+// Throws InputError for a pattern that matches nothing, or if nothing is left to train.
+TrainingProblem make_training_problem(Model model, const TrainingSettings& settings, uint64_t seed);
+
+// Adds the loss against the data's labels, as one term named after its kind.
+void add_label_loss(TrainingProblem& problem, const TrainingSettings& settings, double weight = 1);
+
+// A summary of the parameters, optimizer and length, and the data that they need.
+StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& settings);
+
+// A collective. Goes forward and back on a few samples, reads every label, and warns of keys that
+// will have no effect. It may change the state of the problem's nodes. Throws InputError.
+void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
+                       const StepContext& context);
+
+// Takes out of a copy of a problem's model what only training needed, such as a teacher.
+using Strip = std::function<void(Model&)>;
+
+// A collective. Sets `result` to the trained model, or to the best on `tune`, after `strip`.
+StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
+                         const StepContext& context, Model& result, const Strip& strip = {});
+
+}  // namespace wring

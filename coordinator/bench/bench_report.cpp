@@ -1,0 +1,363 @@
+#include "coordinator/bench/bench_report.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "coordinator/output/output_folder.h"
+#include "coordinator/report/charts.h"
+#include "core/base/text.h"
+
+namespace wring {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kBenchFormat = 1;
+constexpr const char* kCsvFile = "report.csv";
+constexpr const char* kJunitFile = "junit.xml";
+
+// NaN for null.
+double number(const CaseRow& row, const std::string& key) {
+  return row.at(key).is_number() ? row.at(key).get<double>() : NAN;
+}
+
+std::string text(const CaseRow& row, const std::string& key) {
+  return row.at(key).is_string() ? row.at(key).get<std::string>() : "";
+}
+
+ExitStatus status_of(const CaseRow& row) { return row.at("exit_status").get<ExitStatus>(); }
+
+int64_t count_with(const CaseRow& rows, ExitStatus status) {
+  return std::count_if(rows.begin(), rows.end(),
+                       [&](const CaseRow& row) { return status_of(row) == status; });
+}
+
+// The first that missed its gate, or else the first that has one, or else the first.
+const MetricResult& deciding_metric(const std::vector<MetricResult>& metrics) {
+  return *std::ranges::min_element(metrics, {}, [](const MetricResult& result) {
+    return result.passed ? static_cast<int>(*result.passed) : 2;
+  });
+}
+
+void add_accuracy(CaseRow& row, const std::vector<MetricResult>& metrics) {
+  const MetricResult& result = deciding_metric(metrics);
+  row.update({{"metric", describe_metric(result.entry)},
+              {"baseline", result.scores.baseline},
+              {"compressed", result.scores.compressed},
+              {"drop", result.drop}});
+  if (result.interval) {
+    row.update({{"drop_low", result.interval->front()}, {"drop_high", result.interval->back()}});
+  }
+  if (result.passed) row["gate"] = describe_gate(result.entry);
+  if (result.allowed_drop) row["max_drop"] = *result.allowed_drop;
+  if (result.allowed_drop && result.interval) row["conclusive"] = !result.gate_is_in_interval;
+  for (const MetricResult& each : metrics) {
+    if (describe_metric(each.entry) == "sqnr") row["sqnr_db"] = each.scores.compressed;
+  }
+}
+
+void add_speed(CaseRow& row, const std::string& model, const std::optional<KernelSpeed>& speed) {
+  if (!speed) return;
+  row[model + "_latency_ms"] = 1000 * speed->latency_seconds;
+  row[model + "_samples_per_second"] = speed->samples_per_second;
+}
+
+std::string verdict_of(const CaseRow& row) {
+  if (status_of(row) == ExitStatus::kBadInput) return "BAD INPUT";
+  if (status_of(row) == ExitStatus::kFailed) return "FAILED";
+  if (status_of(row) == ExitStatus::kGateMissed) return "MISSED";
+  return row.at("gate").is_null() ? "done" : "passed";
+}
+
+std::string headline(const CaseRow& rows) {
+  std::vector<std::string> faults;
+  for (const auto& [status, what] : {std::pair(ExitStatus::kBadInput, "had bad input"),
+                                     {ExitStatus::kFailed, "failed"},
+                                     {ExitStatus::kGateMissed, "missed a gate"}}) {
+    const int64_t count = count_with(rows, status);
+    if (count > 0) faults.push_back(fmt::format("{} {}", count, what));
+  }
+  return fmt::format("{}: {}", count_of(std::ssize(rows), "case"),
+                     faults.empty() ? "none failed or missed a gate" : join(faults));
+}
+
+// "before -> after", or nothing unless both are known.
+std::string change(const CaseRow& row, const std::string& suffix, std::string (*format)(double)) {
+  const double before = number(row, "baseline" + suffix);
+  const double after = number(row, "compressed" + suffix);
+  return std::isnan(before + after) ? "" : format(before) + " -> " + format(after);
+}
+
+std::string three_digits(double value) {
+  return value < 1000 ? fmt::format("{:.3g}", value) : abbreviate(std::llround(value));
+}
+
+std::vector<std::string> cells_of(const CaseRow& row) {
+  const auto score = [&](const char* key) {
+    return std::isfinite(number(row, key)) ? format_score(number(row, key)) : "";
+  };
+  return {text(row, "case"),
+          verdict_of(row) + (row.at("conclusive") == false ? "?" : ""),
+          text(row, "metric"),
+          score("baseline"),
+          score("compressed"),
+          score("drop"),
+          score("drop_low").empty() ? "" : score("drop_low") + " to " + score("drop_high"),
+          score("max_drop"),
+          change(row, "_bytes", [](double bytes) { return abbreviate(std::llround(bytes), "B"); }),
+          change(row, "_macs", [](double count) { return abbreviate(std::llround(count)); }),
+          change(row, "_latency_ms", three_digits),
+          change(row, "_samples_per_second", three_digits)};
+}
+
+constexpr size_t kFirstNumericColumn = 3;
+
+Table case_table(const CaseRow& rows) {
+  Table table{{"case", "verdict", "metric", "baseline", "compressed", "drop", "95% interval",
+               "max_drop", "size", "multiply-adds", "latency, ms", "samples/s"}};
+  for (const CaseRow& row : rows) table.push_back(cells_of(row));
+  return table;
+}
+
+std::vector<std::string> footnotes(const CaseRow& rows) {
+  const auto any_has = [&](const char* key, const auto& test) {
+    return std::any_of(rows.begin(), rows.end(),
+                       [&](const CaseRow& row) { return test(row.at(key)); });
+  };
+  std::vector<std::string> notes;
+  if (any_has("conclusive", [](const Json& value) { return value == false; })) {
+    notes.emplace_back(
+        "? The gate lies inside the interval, so other samples might give the other verdict.");
+  }
+  if (any_has("products", std::mem_fn(&Json::is_number))) {
+    notes.emplace_back(
+        "Times are of the convolutions and matrix products alone, on oneDNN: in integers where "
+        "both operands are quantized, and otherwise in float32.");
+  }
+  if (any_has("reused", [](const Json& value) { return value == true; })) {
+    notes.emplace_back(
+        "Cases that an earlier run had finished were not run again; --fresh repeats them.");
+  }
+  return notes;
+}
+
+// A spreadsheet takes text that starts like a formula for one, quoted or not.
+std::string csv_cell(const Json& value) {
+  if (!value.is_string()) return value.dump() == "null" ? "" : value.dump();
+  const std::string content = value;
+  std::string cell = content.find_first_of("=+-@\t\r") == 0 ? "\"'" : "\"";
+  for (const char letter : content) cell.append(letter == '"' ? 2 : 1, letter);
+  return cell + '"';
+}
+
+std::string bench_csv(const CaseRow& rows) {
+  std::string csv;
+  const auto end_line = [&] { csv.replace(csv.size() - 1, 1, "\r\n"); };
+  for (const auto& column : rows.front().items()) csv += column.key() + ",";
+  end_line();
+  for (const CaseRow& row : rows) {
+    for (const Json& value : row) csv += csv_cell(value) + ",";
+    end_line();
+  }
+  return csv;
+}
+
+std::string bench_junit(const std::string& matrix, const CaseRow& rows) {
+  const Table table = case_table(rows);
+  Markup cases = "\n";
+  for (size_t at = 0; at < rows.size(); ++at) {
+    const CaseRow& row = rows[at];
+    const std::string message = text(row, "message");
+    Markup content;
+    if (status_of(row) != ExitStatus::kDone) {
+      content = element(status_of(row) == ExitStatus::kGateMissed ? "failure" : "error", message,
+                        {{"message", message}, {"type", verdict_of(row)}});
+    }
+    content += element("system-out", format_table({table.front(), table[at + 1]}));
+    cases += element("testcase", content,
+                     {{"classname", text(row, "model")},
+                      {"name", text(row, "case")},
+                      {"time", fmt::format("{:.3f}", number(row, "seconds"))}}) +
+             "\n";
+  }
+  const int64_t errors =
+      count_with(rows, ExitStatus::kBadInput) + count_with(rows, ExitStatus::kFailed);
+  const Markup suite =
+      element("testsuite", cases,
+              {{"name", matrix},
+               {"tests", std::to_string(rows.size())},
+               {"failures", std::to_string(count_with(rows, ExitStatus::kGateMissed))},
+               {"errors", std::to_string(errors)}});
+  return "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n" + element("testsuites", suite).source() +
+         "\n";
+}
+
+// One for each model and metric, with a series for each recipe.
+Markup trade_charts(const CaseRow& rows) {
+  std::vector<Chart> charts;
+  for (const CaseRow& row : rows) {
+    if (row.at("metric").is_null()) continue;
+    const auto point = [&](const std::string& model, const std::string& label) {
+      return Chart::Point{megabytes(row.at(model + "_bytes")), number(row, model), label};
+    };
+    auto chart = std::ranges::find_if(charts, [&](const Chart& each) {
+      return each.title == text(row, "model") && each.y_name == text(row, "metric");
+    });
+    if (chart == charts.end()) {
+      chart = charts.insert(chart, {text(row, "model"),
+                                    "size, MB",
+                                    text(row, "metric"),
+                                    {{"original", {point("baseline", "original")}}}});
+    }
+    if (chart->series.back().name != text(row, "recipe"))
+      chart->series.push_back({text(row, "recipe")});
+    chart->series.back().points.push_back(point("compressed", text(row, "case")));
+  }
+  Markup all;
+  for (const Chart& chart : charts) all += draw_chart(chart);
+  return charts.empty() ? all : styled("div", "charts", all);
+}
+
+std::vector<std::string> warnings_of(const CaseRow& rows) {
+  std::vector<std::string> warnings;
+  for (const CaseRow& row : rows) {
+    std::istringstream lines(text(row, "warnings"));
+    for (std::string line; std::getline(lines, line);) {
+      warnings.push_back(text(row, "case") + ": " + line);
+    }
+  }
+  return warnings;
+}
+
+std::string bench_html(const std::string& matrix, const CaseRow& rows) {
+  constexpr size_t kFaultsShown = 10;
+  const Table cells = case_table(rows);
+  HtmlTable table;
+  for (const std::string& title : cells.front()) {
+    table.columns.push_back({title, table.columns.size() >= kFirstNumericColumn});
+  }
+  HtmlTable faults{{{"case"}, {"why"}}};
+  for (size_t at = 0; at < rows.size(); ++at) {
+    const CaseRow& row = rows[at];
+    std::vector<Markup>& line = table.rows.emplace_back(cells[at + 1].begin(), cells[at + 1].end());
+    if (row.at("folder").is_string()) {
+      line[0] = element("a", line[0], {{"href", text(row, "folder") + "/" + kReportPage}});
+    }
+    line[0] = styled("span", "name", line[0]);
+    const bool is_done = status_of(row) == ExitStatus::kDone;
+    line[1] = styled("b", is_done ? "good" : "bad", line[1]);
+    if (!is_done) faults.rows.push_back({line[0], styled("span", "name", text(row, "message"))});
+  }
+  Markup notes;
+  for (const std::string& note : footnotes(rows)) notes += styled("p", "note", note);
+  return html_page(headline(rows),
+                   styled("header", faults.rows.empty() ? "good" : "bad",
+                          element("h1", headline(rows)) + styled("p", "note", matrix)) +
+                       (faults.rows.empty() ? Markup() : faults.shortened(kFaultsShown)) +
+                       warning_list(warnings_of(rows)) +
+                       section("Cases", notes, styled("div", "dense", table.whole())) +
+                       section("Accuracy against size", {}, trade_charts(rows)));
+}
+
+}  // namespace
+
+CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& message) {
+  CaseRow row{{"case", entry.name()},       {"model", entry.model},  {"recipe", entry.recipe},
+              {"settings", entry.settings}, {"exit_status", status}, {"message", message}};
+  for (const char* key : {"metric",
+                          "baseline",
+                          "compressed",
+                          "drop",
+                          "drop_low",
+                          "drop_high",
+                          "max_drop",
+                          "conclusive",
+                          "sqnr_db",
+                          "baseline_bytes",
+                          "compressed_bytes",
+                          "baseline_macs",
+                          "compressed_macs",
+                          "baseline_latency_ms",
+                          "compressed_latency_ms",
+                          "baseline_samples_per_second",
+                          "compressed_samples_per_second",
+                          "products",
+                          "integer_products",
+                          "kernels",
+                          "calibration_passes",
+                          "calibration_seconds",
+                          "folder"}) {
+    row[key] = nullptr;
+  }
+  row.update({{"seconds", 0}, {"reused", false}, {"gate", nullptr}, {"warnings", ""}});
+  return row;
+}
+
+CaseRow finished_row(const Case& entry, const Report& report, const CaseExtras& extras) {
+  std::string message;
+  for (const std::string& fault : describe_faults(report))
+    message += (message.empty() ? "" : " ") + fault;
+  CaseRow row = failed_row(entry, exit_status(report), message);
+  if (!report.metrics.empty()) add_accuracy(row, report.metrics);
+  row.update({{"baseline_bytes", report.size_bytes.baseline},
+              {"compressed_bytes", report.size_bytes.compressed},
+              {"baseline_macs", report.multiply_adds.baseline},
+              {"compressed_macs", report.multiply_adds.compressed},
+              {"calibration_passes", extras.calibration_passes},
+              {"calibration_seconds", extras.calibration_seconds},
+              {"folder", exit_status(report) == ExitStatus::kFailed ? Json() : Json(entry.folder)},
+              {"seconds", report.timings.total},
+              {"warnings", fmt::to_string(fmt::join(report.warnings, "\n"))}});
+  add_speed(row, "baseline", extras.baseline_speed);
+  add_speed(row, "compressed", extras.compressed_speed);
+  if (const std::optional<KernelSpeed>& speed = extras.compressed_speed) {
+    row.update({{"products", speed->products},
+                {"integer_products", speed->integer_products},
+                {"kernels", join(speed->kernels)}});
+  }
+  return row;
+}
+
+ExitStatus worst_status(const CaseRow& rows) {
+  for (const ExitStatus status :
+       {ExitStatus::kBadInput, ExitStatus::kFailed, ExitStatus::kGateMissed}) {
+    if (count_with(rows, status) > 0) return status;
+  }
+  return ExitStatus::kDone;
+}
+
+std::string bench_summary(const CaseRow& rows) {
+  std::string summary = format_table(case_table(rows)) + "\n";
+  for (const std::string& note : footnotes(rows)) summary += note + "\n";
+  for (const CaseRow& row : rows) {
+    if (status_of(row) == ExitStatus::kDone) continue;
+    summary += fmt::format("{}: {}\n", text(row, "case"), text(row, "message"));
+  }
+  return summary + headline(rows) + "\n";
+}
+
+std::vector<std::string> bench_file_names() {
+  return {kJunitFile, kCsvFile, kReportPage, kReportFile};
+}
+
+void stage_bench_files(const OutputFolder& folder, const std::string& matrix, const CaseRow& rows) {
+  folder.stage(kCsvFile, bench_csv(rows));
+  folder.stage(kJunitFile, bench_junit(matrix, rows));
+  folder.stage(kReportPage, bench_html(matrix, rows));
+  const FileDigests files = folder.staged_files();
+  const Json report{{"format", kBenchFormat},
+                    {"version", WRING_VERSION},
+                    {"matrix", matrix},
+                    {"files", listed_names(files)},
+                    {"digests", files},
+                    {"exit_status", worst_status(rows)},
+                    {"warnings", warnings_of(rows)},
+                    {"cases", rows}};
+  folder.stage(kReportFile, report.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace wring

@@ -1,0 +1,116 @@
+#include "coordinator/checkpoint/checkpoint_migration.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "coordinator/file_digest.h"
+#include "coordinator/job/job.h"
+#include "core/base/digest.h"
+#include "core/base/mapped_file.h"
+#include "core/data/image.h"
+#include "core/runtime/cost.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Format 1 chained one digest through the files or, past 1 GiB, through their sizes and times.
+std::string format_1_digest(const ForEachFile& files) {
+  constexpr uintmax_t kMostBytesRead = uintmax_t{1} << 30U;
+  uint64_t stamps = 0;
+  uintmax_t bytes = 0;
+  files([&](const fs::path& file, const std::string& role) {
+    std::error_code absent;
+    const uintmax_t size = fs::file_size(file, absent);
+    bytes += absent ? 0 : size;
+    const auto time = fs::last_write_time(file, absent).time_since_epoch().count();
+    stamps = digest_of(fmt::format("{} {} {}", role, size, time), stamps);
+  });
+  if (bytes > kMostBytesRead) return digest_text(stamps);
+  uint64_t content = 0;
+  files([&](const fs::path& file, const std::string& role) {
+    content = digest_of_file(file, digest_of(role, content));
+  });
+  return digest_text(content);
+}
+
+// Format 1 has the filled-in YAML, and does not say which keys were defaults. It serves if it has
+// what is given now, in that order, and nothing that is not so now. When a default changes, its old
+// line must be dropped from `stored` here.
+bool still_holds(const std::string& stored, const Dependency& now) {
+  std::istringstream earlier(stored);
+  std::istringstream given(now.given);
+  for (std::string wanted, line; std::getline(given, wanted);) {
+    if (wanted.ends_with("{}") || wanted == "~") continue;  // it may have been filled in
+    while (std::getline(earlier, line) && line != wanted) continue;
+    if (line != wanted) return false;
+  }
+  return has_lines_of(now.all, stored);
+}
+
+bool has_turned_image(const Dataset& data) {
+  bool found = false;
+  data.for_each_file([&](const fs::path& path, const std::string& /*role*/) {
+    if (found) return;
+    const MappedFile file(path);
+    found = is_readable_image(file.bytes()) &&
+            !read_image_header(file.bytes()).orientation.is_upright();
+  });
+  return found;
+}
+
+// The releases of format 1 left photos on their sides, used no mask that the recipe did not name,
+// and might take another axis of a fixed length for the padded one.
+bool was_misread(const Job& job, const Split& split) {
+  const std::unique_ptr<Dataset> data = open_dataset(split.options, input_specs(job.model));
+  if (split.options.preprocess.exif.value_or(true) && has_turned_image(*data)) return true;
+  const Tensor mask = data->read(0).mask;
+  if (!mask.defined()) return false;
+  return split.options.mask.empty() || has_fixed_sample_shape(job.model);
+}
+
+using Format1Stages = std::vector<std::map<std::string, std::string>>;
+
+// What still holds is restated in today's terms. The rest stays, and agrees with nothing.
+std::vector<Dependencies> restate(const Format1Stages& stored, const Job& job,
+                                  const std::vector<Dependencies>& current) {
+  const std::vector<Dependencies> in_old_terms =
+      find_dependencies(job, {[](const Paths& files) { return format_1_digest(each_of(files)); },
+                              format_1_digest, SettingsDocument::as_yaml});
+  std::vector<Dependencies> stages(stored.size());
+  std::map<std::string, bool> misread;  // by subject
+  for (size_t stage = 0; stage < std::min(stored.size(), current.size()); ++stage) {
+    for (const auto& [subject, text] : stored[stage]) {
+      const bool holds =
+          current[stage].contains(subject) && still_holds(text, in_old_terms[stage].at(subject));
+      stages[stage][subject] = holds ? current[stage].at(subject) : Dependency{text, text};
+      if (!holds || !subject.starts_with("data.")) continue;
+      if (!misread.contains(subject)) {
+        misread[subject] =
+            was_misread(job, job.recipe.splits.at(subject.substr(subject.find('.') + 1)));
+      }
+      if (misread[subject]) stages[stage]["how " + subject + " is read, which was wrong"] = {};
+    }
+  }
+  return stages;
+}
+
+void migrate_format_1(std::string& bytes, const Job& job,
+                      const std::vector<Dependencies>& current) {
+  Format1Stages stored;
+  std::string log;
+  decode(bytes, stored, log);
+  const CheckpointHeader header{restate(stored, job, current), log};
+  bytes.replace(0, encode(stored, log).size(), encode(header));
+}
+
+}  // namespace
+
+void migrate(CheckpointContent& content, const Job& job, const std::vector<Dependencies>& current) {
+  if (content.format == 1) migrate_format_1(content.bytes, job, current);
+}
+
+}  // namespace wring

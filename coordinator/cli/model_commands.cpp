@@ -1,0 +1,173 @@
+#include <algorithm>
+
+#include "coordinator/commands.h"
+#include "coordinator/hardware.h"
+#include "coordinator/job/inputs.h"
+#include "coordinator/job/model_writing.h"
+#include "coordinator/output/own_files.h"
+#include "coordinator/verdict/trial.h"
+#include "core/base/context.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/base/printable.h"
+#include "core/base/text.h"
+#include "core/data/input_binding.h"
+#include "core/data/npz.h"
+#include "core/files/model_file.h"
+#include "core/files/onnx.h"
+#include "core/files/paddle/save.h"
+#include "core/runtime/executor.h"
+#include "core/tensor/device.h"
+#include "core/tensor/math.h"
+#include "worker/worker.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Floats may be rounded to other floats. Any other conversion must keep every value.
+Tensor convert_input(const Tensor& array, DType wanted, const std::string& where) {
+  if (array.dtype() == wanted) return array;
+  Tensor converted = cast(array, wanted);
+  if (is_floating(array.dtype()) && is_floating(wanted)) return converted;
+  if (converted.to_vector<double>() != array.to_vector<double>()) {
+    throw InputError(
+        "{0} is {1}, with values that the model's {2} input cannot hold; save it as {2}", where,
+        name_of(array.dtype()), name_of(wanted));
+  }
+  return converted;
+}
+
+NamedTensors read_inputs(const Model& model, const fs::path& path) {
+  NamedTensors arrays = read_npz(path);
+  std::vector<std::string> names;
+  for (const auto& [name, array] : arrays) names.push_back(name);
+
+  NamedTensors inputs;
+  for (const std::string& name : model.graph.inputs) {
+    const auto array = arrays.extract(name);
+    if (array.empty()) {
+      throw InputError(
+          "{}: no array for the model's input '{}'; it holds [{}], so name each array "
+          "after its input",
+          path.string(), name, join(names));
+    }
+    inputs[name] = convert_input(array.mapped(), model.types.at(name).dtype,
+                                 fmt::format("{}: the array '{}'", path.string(), name));
+  }
+  for (const auto& [name, array] : arrays) {
+    log_warning(fmt::format("{}: the array '{}' is not used, since the model has no such input",
+                            path.string(), name));
+  }
+  return inputs;
+}
+
+// Only wring's own earlier output may be replaced, and not while it is being read.
+void require_replaceable(const fs::path& output, const InputWatch& inputs) {
+  std::error_code absent;
+  if (!output.has_filename() || fs::is_directory(output, absent)) {
+    throw InputError("{}: this is a folder; name a file", output.string());
+  }
+  for (const fs::path& input : inputs.named_files()) {
+    if (!fs::equivalent(input, output, absent)) continue;
+    throw InputError("{}: the outputs would overwrite this input; name another file",
+                     input.string());
+  }
+  require_absent_or_own(output);
+}
+
+fs::path resolved(const fs::path& path) {
+  std::error_code hidden;
+  const fs::path real = fs::weakly_canonical(fs::absolute(path), hidden);
+  return hidden ? path : real;
+}
+
+// A name that is neither a folder's nor a program's is a prefix, unless `params` is given too.
+ModelFile name_output(fs::path path, const fs::path& params) {
+  if (path.empty()) throw InputError("the output's name is empty; name a file or a folder");
+  if (path.extension() == ".onnx") {
+    if (params.empty()) return {.path = path};
+    throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
+                     path.string());
+  }
+  if (path.extension() == ".json" || path.extension() == ".pdiparams") {
+    throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
+  }
+  if (std::error_code absent; !path.has_filename() || fs::is_directory(path, absent)) {
+    path /= kPaddleProgramFile;
+  } else if (params.empty() && path.extension() != ".pdmodel" && path.filename() != "__model__") {
+    path += ".pdmodel";
+  }
+  if (!params.empty() && resolved(path) == resolved(params)) {
+    throw InputError("{}: the program has this name too; change --output-params", path.string());
+  }
+  return {ModelFormat::kPaddle, path, params.empty() ? usual_params_path(path) : params};
+}
+
+void make_folder_of(const fs::path& file) {
+  std::error_code failure;
+  fs::create_directories(fs::absolute(file).parent_path(), failure);
+  if (failure)
+    throw InputError("{}: cannot make its folder ({})", file.string(), failure.message());
+}
+
+}  // namespace
+
+void predict(const ModelFile& file, const fs::path& input_path, const fs::path& output_path,
+             const std::string& device, int threads) {
+  InputWatch files;
+  files.watch(model_files(file));
+  files.watch({input_path});
+  require_replaceable(output_path, files);
+  set_cpu_threads(threads);
+  Model model = load_model(file);
+  const NamedTensors inputs = read_inputs(model, input_path);
+  const auto is_fit = [&](const InputSpec& input) {
+    return fits(inputs.at(input.name).shape(), input);
+  };
+  if (!std::ranges::all_of(input_specs(model), is_fit)) model = load_model(file, InputSizes::kFree);
+  const DeviceChoice choice = choose_device({.device = device}, 0);
+  const Executor executor(model, choice.device());
+  Tensors outputs;
+  try {
+    outputs = executor.run(inputs);
+  } catch (const InputError& error) {
+    throw InputError("{}: {}; check the arrays against `wring inspect {}`", input_path.string(),
+                     error.what(), file.path.string());
+  }
+  choice.explain();
+
+  NamedTensors arrays;
+  for (size_t i = 0; i < outputs.size(); ++i) arrays[model.graph.outputs[i]] = outputs[i];
+  files.require_unchanged();
+  write_npz(output_path, arrays);
+  mark_as_own(output_path);
+}
+
+void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
+  const ModelFile file = name_output(output, output_params);
+  InputWatch files;
+  files.watch(model_files(input));
+  Paths written{file.path};
+  if (!file.params.empty()) written.push_back(file.params);
+  for (const fs::path& path : written) require_replaceable(path, files);
+  Model model = load_model(input, InputSizes::kFreeIfSure);
+  if (file.format == ModelFormat::kOnnx) {
+    if (weight_bytes_of(model) > kMostInlineModelBytes) {
+      require_replaceable(external_data_path(file.path), files);
+    }
+    make_folder_of(file.path);
+    written = save_onnx(model, file.path);
+  } else {
+    prepare_for_paddle(model);
+    in_context(input.path.string(), [&] { require_paddle_form(model); });
+    for (const fs::path& path : written) make_folder_of(path);
+    save_paddle(model, file);
+  }
+  for (const fs::path& path : written) mark_as_own(path);
+  files.require_unchanged();
+  for (const fs::path& path : written) print_output(path.string() + "\n");
+}
+
+}  // namespace wring

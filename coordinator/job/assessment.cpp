@@ -1,0 +1,301 @@
+#include "coordinator/job/assessment.h"
+
+#include <algorithm>
+
+#include "coordinator/job/classes.h"
+#include "coordinator/job/job.h"
+#include "coordinator/report/report.h"
+#include "coordinator/verdict/diagnosis.h"
+#include "coordinator/verdict/shared_baseline.h"
+#include "coordinator/verdict/spot_samples.h"
+#include "core/base/context.h"
+#include "core/base/log.h"
+#include "core/data/subset.h"
+#include "worker/comm/communicator.h"
+#include "worker/comm/team.h"
+
+namespace wring {
+namespace {
+
+// Without `eval`, a first look takes what costs next to nothing. Only a result that is not plainly
+// good gets a closer one.
+constexpr int64_t kFewestAtFirstLook = 4;
+constexpr int64_t kMultiplyAddsAtFirstLook = 1'000'000'000;
+constexpr int64_t kSamplesForEachAtFirstLook = 64;
+constexpr int64_t kSamplesAtCloserLook = 64;
+constexpr int64_t kMostSpotSamples = 256;
+constexpr double kPlainlyGoodSqnr = 20;
+
+// On which the original is tried before the long work.
+constexpr int64_t kSamplesToRuleOutChance = 8;
+
+// Those to report when there is no `eval`. The first may be there only for a step to score by.
+std::vector<MetricEntry> named_commands(const Job& job) {
+  std::vector<MetricEntry> metrics = job.recipe.metrics;
+  if (std::ranges::any_of(job.plans, &StepPlan::scores) && !metrics.empty() &&
+      metrics.front().needs_data() && !metrics.front().has_gate()) {
+    metrics.erase(metrics.begin());
+  }
+  if (const auto entry = std::ranges::find_if(metrics, &MetricEntry::needs_data);
+      entry != metrics.end()) {
+    throw InputError("{}: {} cannot be computed without data; add `eval: PATH` under `data`",
+                     entry->where, entry->options.name);
+  }
+  return metrics;
+}
+
+std::vector<MetricOptions> metrics_of_training(const Job& job) {
+  std::vector<MetricOptions> metrics;
+  for (const StepPlan& plan : job.plans) {
+    if (!plan.label_metrics.empty()) metrics = plan.label_metrics;
+  }
+  return metrics;
+}
+
+// Sets the source and the data, and leaves the job's trial on them.
+void choose_samples(Job& job, Assessment& plan) {
+  const auto& splits = job.recipe.splits;
+  std::vector<std::string> order{"eval", "calibration", "tune", "train"};
+  if (!metrics_of_training(job).empty()) order = {"eval", "tune", "train", "calibration"};
+  const auto name =
+      std::ranges::find_if(order, [&](const auto& key) { return splits.contains(key); });
+  if (name != order.end()) {
+    plan.source = *name;
+    plan.data = job.samples_to_measure(*name);
+    return;
+  }
+  plan.data = made_up_samples(job.model);
+  try {
+    if (plan.data) job.trial = run_trial(job.model, job.worker.device(), *plan.data);
+  } catch (const InputError& error) {
+    log_debug(fmt::format("the model does not run on made-up inputs: {}", error.what()));
+    plan.data = nullptr;
+  }
+  if (!plan.data) return;
+  plan.source = kMadeUpSource;
+  if (plan.evidence == Evidence::kOriginal) plan.evidence = Evidence::kMadeUpInputs;
+}
+
+bool can_compute(Job& job, const Dataset& data, const MetricOptions& metric) {
+  try {
+    job.worker.check_metrics(job.model, data, {metric});
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+bool reads_labels(const MetricEntry& entry) { return metric_traits(entry.options).needs_labels; }
+
+// A step that learns from labels is judged by them, in whatever form it read them.
+void add_metric_of_training(Job& job, Assessment& plan) {
+  if (std::ranges::any_of(plan.metrics, reads_labels)) return;
+  for (const MetricOptions& metric : metrics_of_training(job)) {
+    if (!can_compute(job, *plan.data, metric)) continue;
+    const auto first_default = std::ranges::find(plan.metrics, "", &MetricEntry::where);
+    plan.metrics.insert(first_default, {.options = metric});
+    return;
+  }
+}
+
+[[noreturn]] void refuse_baseline(const Job& job, const MetricEntry& entry, double score) {
+  throw InputError(
+      "{}: the original model scores {:.4g} in {}, which is no better than guessing; check that "
+      "the samples are prepared as the model expects (scale, mean and std, order of channels, "
+      "tokenizer) and that the labels are numbered as its classes. If the labels are not this "
+      "model's, write `evaluate: cosine`; if it really is this weak, `default_gate: false`",
+      job.recipe.splits.at("eval").where, score, describe_metric(entry));
+}
+
+double score_original(Job& job, const Dataset& data, const MetricEntry& entry) {
+  const Candidate original{&job.model};
+  return job.worker.evaluate(original, original, &data, {entry.options}).front().baseline;
+}
+
+// Usually a few samples settle it. If they pass by luck, the evaluation finds it out.
+void rule_out_chance(Job& job, const Assessment& plan) {
+  const auto entry = std::ranges::find_if(
+      plan.metrics, [](const MetricEntry& each) { return each.chance.has_value(); });
+  if (entry == plan.metrics.end()) return;
+  const double at_first =
+      score_original(job, *spread_subset(*plan.data, kSamplesToRuleOutChance), *entry);
+  const bool is_share = metric_traits(entry->options).higher_is_better;
+  if (!is_at_chance(*entry, is_share ? 2 * at_first - 0.5 : at_first) &&
+      !is_at_chance(*entry, at_first)) {
+    return;
+  }
+  const double score = score_original(job, *plan.data, *entry);
+  if (is_at_chance(*entry, score)) refuse_baseline(job, *entry, score);
+}
+
+bool has_gate_of_users(const Job& job) {
+  return std::ranges::any_of(job.recipe.metrics, &MetricEntry::has_gate) ||
+         std::ranges::any_of(job.plans, &StepPlan::has_budget);
+}
+
+void add_gates(Job& job, Assessment& plan) {
+  for (MetricEntry& entry : plan.metrics) {
+    entry.chance = chance_score(entry.options, job.model, *job.trial, *plan.data);
+  }
+  if (plan.evidence == Evidence::kOriginal && !job.plans.empty()) rule_out_chance(job, plan);
+  if (job.plans.empty() || has_gate_of_users(job)) return;
+  add_default_gate(plan.metrics, output_kind(job.model, *job.trial), plan.evidence, *job.trial);
+  const bool has_labels = std::ranges::any_of(plan.metrics, reads_labels);
+  if (plan.evidence == Evidence::kOriginal && !has_labels) {
+    plan.probe = ScoreProbe::find(job.model, *job.trial);
+  }
+  if (plan.evidence == Evidence::kLabels && !has_labels) {
+    log_warning(
+        "the result is not meant to be like the original, and there are no labels to judge it by, "
+        "so it has no gate; add labelled `eval` data, and name a metric that fits them");
+  }
+}
+
+// The two models, and whoever runs them.
+struct Comparison {
+  Worker& worker;
+  Candidate baseline;
+  Candidate compressed;
+  SharedBaseline* shared = nullptr;
+
+  std::vector<Scores> scores(const Dataset* data, const std::vector<MetricEntry>& metrics) const {
+    return shared != nullptr
+               ? shared->compare(worker, baseline, compressed, data, options_of(metrics))
+               : worker.evaluate(baseline, compressed, data, options_of(metrics), Margins::kFind);
+  }
+
+  std::vector<MetricResult> results(const Dataset* data,
+                                    const std::vector<MetricEntry>& metrics) const {
+    std::vector<MetricResult> results(metrics.size());
+    std::ranges::transform(metrics, scores(data, metrics), results.begin(), judge);
+    return results;
+  }
+};
+
+std::vector<MetricResult> measure(const Comparison& models, const Assessment& plan,
+                                  const Dataset* data, const std::vector<MetricEntry>& metrics) {
+  std::vector<MetricResult> results = models.results(data, metrics);
+  if (!plan.probe || data == nullptr) return results;
+  const Model before = plan.probe->attach(*models.baseline.model);
+  const Model after = plan.probe->attach(*models.compressed.model);
+  results.push_back(
+      Comparison{models.worker, {&before}, {&after}}.results(data, {gate_on_scores()}).front());
+  return results;
+}
+
+bool is_plainly_good(const MetricResult& result) {
+  return result.passed != false && !result.is_excused &&
+         (result.entry.options.name != "sqnr" || result.scores.compressed >= kPlainlyGoodSqnr);
+}
+
+void spot_check(const Comparison& models, const Assessment& plan, Report& report) {
+  std::vector<MetricEntry> commands;
+  std::vector<MetricEntry> metrics;
+  for (const MetricEntry& entry : plan.metrics) {
+    (entry.needs_data() ? metrics : commands).push_back(entry);
+  }
+  report.metrics = models.results(nullptr, commands);
+  if (metrics.empty()) return;
+
+  const Dataset& all = *plan.data;
+  const auto look_at = [&](int64_t count) {
+    const std::unique_ptr<Dataset> samples = plan.evidence == Evidence::kLabels
+                                                 ? spread_subset(all, kMostSpotSamples)
+                                                 : spot_samples(*models.baseline.model, all, count);
+    report.eval_samples = samples->sample_count();
+    return measure({models.worker, models.baseline, models.compressed}, plan, samples.get(),
+                   metrics);
+  };
+  std::vector<MetricResult> results =
+      look_at(std::clamp(std::max(kMultiplyAddsAtFirstLook / std::max<int64_t>(plan.sample_cost, 1),
+                                  all.sample_count() / kSamplesForEachAtFirstLook),
+                         kFewestAtFirstLook, kMostSpotSamples));
+  if (!std::ranges::all_of(results, is_plainly_good) &&
+      report.eval_samples < std::min(kSamplesAtCloserLook, all.sample_count())) {
+    results = look_at(kSamplesAtCloserLook);
+  }
+  std::ranges::move(results, std::back_inserter(report.metrics));
+}
+
+void compare(Job& job, Worker& worker, const ModelFile& file, Report& report) {
+  const Assessment& plan = job.assessment;
+  const Candidate baseline{&job.model, job.recipe.model.path};
+  const std::optional<Model> written =
+      job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
+  const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
+                          &worker == &job.worker ? job.baseline : nullptr};
+  if (plan.source == "eval") {
+    report.eval_samples = plan.data->sample_count();
+    report.metrics = measure(models, plan, plan.data.get(), plan.metrics);
+  } else {
+    spot_check(models, plan, report);
+  }
+  if (written && job.team.is_coordinator() && misses_a_gate(report)) {
+    report.diagnosis = diagnose(report.steps, job.model, *written);
+  }
+}
+
+// Only evaluation data asks for a folder that every rank can see. The figures are the same.
+void compare_on_first_rank(Job& job, const ModelFile& file, Report& report) {
+  if (!job.team.is_coordinator()) return;
+  Team nobody_else(make_single_process_communicator());
+  Worker alone(nobody_else, job.worker.device(), job.threads);
+  compare(job, alone, file, report);
+}
+
+}  // namespace
+
+Assessment plan_assessment(Job& job) {
+  const bool has_eval = job.recipe.splits.contains("eval");
+  Assessment plan{.metrics = has_eval ? job.recipe.metrics : named_commands(job)};
+  if (std::ranges::any_of(job.plans, &StepPlan::learns_anew)) plan.evidence = Evidence::kLabels;
+  if (has_eval || !job.plans.empty()) choose_samples(job, plan);
+  if (!plan.data) {
+    if (!job.plans.empty() && plan.metrics.empty()) {
+      log_warning(
+          "the result cannot be measured, since the recipe has no data and the model takes no "
+          "made-up inputs; add `eval: PATH` under `data`");
+    }
+    job.worker.check_commands(options_of(plan.metrics));
+    return plan;
+  }
+
+  // Labels that came with the calibration data were never promised to be right.
+  const bool may_use_labels = has_eval || plan.evidence == Evidence::kLabels;
+  plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.trial,
+                                     may_use_labels ? plan.data.get() : nullptr);
+  add_metric_of_training(job, plan);
+  require_settled_classes(job, plan.source, options_of(plan.metrics));
+  if (has_eval) {
+    explain_lack_of_labels(plan.metrics, *plan.data);
+    in_context(job.recipe.splits.at("eval").where,
+               [&] { job.worker.check_metrics(job.model, *plan.data, options_of(plan.metrics)); });
+  } else {
+    job.worker.check_commands(options_of(plan.metrics));
+    plan.sample_cost = multiply_adds_per_sample(job.model, job.trial);
+  }
+  if (job.recipe.has_default_gate) add_gates(job, plan);
+  if (plan.source == kMadeUpSource) job.trial.reset();  // it shows nothing of the real sizes
+  return plan;
+}
+
+void assess(Job& job, const ModelFile& file, Report& report) {
+  const Assessment& plan = job.assessment;
+  if (plan.metrics.empty()) return;
+  report.measured_on = plan.source;
+  int64_t is_hidden = !job.recipe.steps.empty() && !std::filesystem::exists(file.path) ? 1 : 0;
+  job.team.max({&is_hidden, 1});
+  if (is_hidden != 0) {
+    compare_on_first_rank(job, file, report);
+  } else {
+    compare(job, job.worker, file, report);
+  }
+  if (plan.evidence != Evidence::kOriginal) return;
+  for (const MetricResult& result : report.metrics) {
+    if (is_at_chance(result.entry, result.scores.baseline)) {
+      refuse_baseline(job, result.entry, result.scores.baseline);
+    }
+  }
+}
+
+}  // namespace wring

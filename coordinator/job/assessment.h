@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "coordinator/verdict/default_gate.h"
+#include "coordinator/verdict/evaluation.h"
+
+// The measuring of a job's result, which every job that compresses gets.
+namespace wring {
+
+struct Job;
+struct Report;
+
+struct Assessment {
+  // The key under `data` of the samples, or kMadeUpSource. Empty if there are none.
+  std::string source;
+  std::shared_ptr<const Dataset> data;  // all of which counts, if it is `eval`
+  Evidence evidence = Evidence::kOriginal;
+  std::vector<MetricEntry> metrics;  // with the defaults and their gates
+  std::optional<ScoreProbe> probe;
+  int64_t sample_cost = 0;  // in multiply-adds
+};
+
+// A collective, once the job's other splits are open. Throws InputError if a metric cannot be
+// computed, or if the original is no better than guessing.
+Assessment plan_assessment(Job& job);
+
+// A collective. Measures `file` as it was written or, with no steps, the original alone.
+void assess(Job& job, const ModelFile& file, Report& report);
+
+}  // namespace wring

@@ -1,0 +1,154 @@
+#include "coordinator/job/model_writing.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "coordinator/job/job.h"
+#include "core/base/error.h"
+#include "core/base/log.h"
+#include "core/files/onnx.h"
+#include "core/files/paddle/save.h"
+#include "core/runtime/preparation.h"
+#include "core/runtime/simplify.h"
+#include "quant/tables/embedding_codes.h"
+#include "quant/tables/embedding_lowering.h"
+#include "worker/comm/team.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A file that exists, in which ranks and threads each write their own ranges.
+class SharedFile {
+ public:
+  explicit SharedFile(fs::path path)
+      : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CLOEXEC)) {
+    if (descriptor_ < 0) fail();
+  }
+  ~SharedFile() { close(descriptor_); }
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+
+  // `rows` are row-major, and belong at `first_row` of the tensor that starts at `start`.
+  void write_rows(int64_t start, int64_t first_row, const Tensor& rows) const {
+    const auto* bytes = static_cast<const char*>(rows.address());
+    const int64_t size = rows.byte_count();
+    const int64_t offset = start + first_row * (size / rows.dim(0));
+    for (int64_t done = 0; done < size;) {
+      const ssize_t written = pwrite(descriptor_, bytes + done, size - done, offset + done);
+      if (written < 0 && errno != EINTR) fail();
+      done += std::max<ssize_t>(written, 0);
+    }
+  }
+
+  // Each host holds its own unwritten pages.
+  void sync() const {
+    if (fdatasync(descriptor_) != 0) fail();
+  }
+
+ private:
+  [[noreturn]] void fail() const {
+    throw Error("cannot write {}: {}", path_.string(), std::generic_category().message(errno));
+  }
+
+  fs::path path_;
+  int descriptor_;
+};
+
+using Offsets = std::map<std::string, int64_t>;
+
+void fill_rows(const StoredTable& table, RowRange rows, const Offsets& offsets,
+               const SharedFile& file) {
+  encode_rows(table.values, table.rounding, rows,
+              [&](int64_t first, const Tensor& codes, const Tensor& scales) {
+                file.write_rows(offsets.at(table.codes), first, codes);
+                if (scales.defined()) file.write_rows(offsets.at(table.scales), first, scales);
+              });
+}
+
+void fill_alone(const std::vector<StoredTable>& tables, const Offsets& offsets,
+                const SharedFile& file) {
+  log_warning("some ranks cannot see the output folder, so rank 0 writes the tables alone");
+  for (const StoredTable& table : tables) fill_rows(table, {0, table.values.dim(0)}, offsets, file);
+}
+
+void fill_together(Worker& worker, const std::vector<StoredTable>& tables, const Offsets& offsets,
+                   const SharedFile& file) {
+  std::vector<std::pair<const StoredTable*, RowRange>> pieces;
+  for (const StoredTable& table : tables) {
+    for (const RowRange rows : pieces_of(table.values)) pieces.emplace_back(&table, rows);
+  }
+  worker.map("writing tables", std::ssize(pieces), [&](int64_t piece, Worker& /*alone*/) {
+    fill_rows(*pieces[piece].first, pieces[piece].second, offsets, file);
+    return Tensors();
+  });
+  file.sync();
+}
+
+void write_onnx(Job& job, Model& model, const fs::path& file) {
+  std::vector<StoredTable> unfilled;
+  if (job.team.is_coordinator() || has_external_tables(model)) {
+    model = deployable(std::move(model), *job.recipe.target, &unfilled);
+  }
+  std::vector<std::string> reserved;
+  for (const StoredTable& table : unfilled) {
+    reserved.push_back(table.codes);
+    if (!table.scales.empty()) reserved.push_back(table.scales);
+  }
+  if (job.team.is_coordinator()) save_onnx(model, file, kMostInlineModelBytes, reserved);
+  job.team.barrier();
+  if (unfilled.empty()) return;
+
+  const fs::path data = external_data_path(file);
+  std::array<int64_t, 1> is_hidden{!fs::exists(data)};
+  job.team.max(is_hidden);
+  if (is_hidden[0] == 0) {
+    fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data));
+  } else if (job.team.is_coordinator()) {
+    fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data));
+  }
+  job.team.barrier();
+}
+
+// Folding comes first, since afterwards it would turn the codes of tables back into floats.
+Model deployable_to_paddle(Model model, const Target& target,
+                           std::vector<StoredTable>* unfilled = nullptr) {
+  prepare_for_paddle(model);
+  return deployable(std::move(model), target, unfilled);
+}
+
+paddle::WeightForm weight_form(const Target& target) {
+  return {target.folds_paddle_weights, target.guesses_scale_axis};
+}
+
+}  // namespace
+
+// Paddle's CPU kernels compute in neither half precision.
+void prepare_for_paddle(Model& model) {
+  widen_to_float32(model);
+  expand_functions(model);
+  fold_constants(model);
+}
+
+void require_writable(Model model, const Recipe& recipe) {
+  if (recipe.output_files.format != ModelFormat::kPaddle) return;
+  std::vector<StoredTable> unfilled;
+  require_paddle_form(deployable_to_paddle(std::move(model), *recipe.target, &unfilled),
+                      weight_form(*recipe.target));
+}
+
+void write_deployable(Job& job, Model& model, const ModelFile& file) {
+  if (file.format == ModelFormat::kOnnx) return write_onnx(job, model, file.path);
+  if (job.team.is_coordinator()) {
+    model = deployable_to_paddle(std::move(model), *job.recipe.target);
+    save_paddle(model, file, weight_form(*job.recipe.target));
+  }
+  job.team.barrier();
+}
+
+}  // namespace wring

@@ -1,0 +1,71 @@
+#include <algorithm>
+
+#include "coordinator/output/output_folder.h"
+#include "coordinator/recipe/recipe.h"
+#include "core/base/text.h"
+#include "core/files/paddle/save.h"
+#include "quant/target.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+
+fs::path read_file_name(const Settings& value, const std::string& fallback) {
+  if (!value.present()) return fallback;
+  std::string name = value.text();
+  if (name.empty() || name.front() == '.' || name.find('/') != std::string::npos) {
+    value.fail(
+        "give a file's name, with no dot at its start and no folder; `output` is the folder");
+  }
+  if (!may_hold_model(name)) {
+    value.fail(fmt::format("{} is for the report and its like; choose another extension",
+                           fs::path(name).extension().string()));
+  }
+  return name;
+}
+
+}  // namespace
+
+ModelFile Recipe::model_in(const fs::path& folder) const {
+  const fs::path& params = output_files.params;
+  return {output_files.format, folder / output_files.path,
+          params.empty() ? params : folder / params};
+}
+
+ModelFile read_output_files(const Settings& recipe, ModelFormat input) {
+  const bool is_paddle =
+      recipe["format"].choice({"onnx", "paddle"},
+                              input == ModelFormat::kPaddle ? "paddle" : "onnx") == "paddle";
+  const Settings names = recipe["output_files"].expand_as_value_of("model");
+  ModelFile file{is_paddle ? ModelFormat::kPaddle : ModelFormat::kOnnx,
+                 read_file_name(names["model"], is_paddle ? kPaddleProgramFile : "model.onnx")};
+  if (file.path.extension() == (is_paddle ? ".onnx" : ".pdmodel")) {
+    names["model"].fail(fmt::format("the model is written as {}; change this name, or `format`",
+                                    is_paddle ? "Paddle's" : "ONNX"));
+  }
+  if (is_paddle) {
+    file.params = read_file_name(names["params"], usual_params_path(file.path));
+    if (file.params == file.path) names["model"].fail("the parameters have this name too");
+  } else if (names["params"].present()) {
+    names["params"].fail(
+        "an ONNX file holds its own weights; remove this, or set `format: paddle`");
+  }
+  return file;
+}
+
+const Target& read_target(const Settings& value, ModelFormat format) {
+  const bool is_paddle = format == ModelFormat::kPaddle;
+  const std::string chosen = value.choice(target_names(), is_paddle ? "paddle" : "onnxruntime");
+  const Target& target = find_target(chosen);
+  if (!is_paddle || target.loads_paddle_models) return target;
+  std::vector<std::string> fitting = target_names();
+  std::erase_if(fitting,
+                [](const std::string& name) { return !find_target(name).loads_paddle_models; });
+  value.fail(fmt::format(
+      "{} is a target for ONNX files, and this run writes a Paddle model, which must be quantized "
+      "symmetrically since Paddle ignores zero points; choose from {}, or set `format: onnx`",
+      target.name, join(fitting)));
+}
+
+}  // namespace wring

@@ -1,0 +1,106 @@
+#include "coordinator/verdict/default_gate.h"
+
+#include <algorithm>
+
+#include "core/stats/metrics/classes.h"
+#include "core/tensor/layout.h"
+
+namespace wring {
+namespace {
+
+constexpr int64_t kFewestToShowChance = 20;
+
+// In decibels. Under the first, the outputs have little to do with the original's.
+constexpr double kLeastSqnr = 3;
+constexpr double kLeastSqnrOfScores = 6;
+constexpr double kLeastSqnrOfValues = 12;
+constexpr double kLeastCosine = 0.95;
+constexpr double kLeastAgreement = 0.7;
+// Many of a language model's next tokens are near ties.
+constexpr double kLeastTokenAgreement = 0.5;
+
+void require_at_least(std::vector<MetricEntry>& metrics, const std::string& name, double least) {
+  auto entry = std::ranges::find_if(metrics, [&](const MetricEntry& each) {
+    return each.options.name == name && each.options.output.empty();
+  });
+  if (entry == metrics.end()) entry = metrics.insert(entry, {.options = {.name = name}});
+  entry->at_least = least;
+}
+
+void gate_by_likeness(std::vector<MetricEntry>& metrics, OutputKind kind) {
+  switch (kind) {
+    case OutputKind::kClassScores:
+    case OutputKind::kDecisions:
+      return require_at_least(metrics, "agreement", kLeastAgreement);
+    case OutputKind::kEmbedding:
+      return require_at_least(metrics, "cosine", kLeastCosine);
+    case OutputKind::kTokenScores:
+      // Logits with a large common offset keep a high SQNR when they are ruined.
+      require_at_least(metrics, "agreement", kLeastTokenAgreement);
+      [[fallthrough]];
+    case OutputKind::kScoresOrValues:
+    case OutputKind::kValues:
+      return require_at_least(metrics, "sqnr", kLeastSqnrOfValues);
+    case OutputKind::kChosenBoxes:
+      return;
+  }
+}
+
+// Whether some metric could take the gate. An error may be near zero in the original, and then
+// grows many times over by a harmless change, so it serves only where nothing else can.
+bool gate_by_labels(std::vector<MetricEntry>& metrics, Evidence evidence) {
+  const auto entry = std::ranges::find_if(metrics, [&](const MetricEntry& each) {
+    const MetricTraits traits = metric_traits(each.options);
+    return traits.needs_labels && (!traits.may_be_near_zero || evidence == Evidence::kLabels);
+  });
+  if (entry == metrics.end()) return false;
+  const MetricTraits traits = metric_traits(entry->options);
+  entry->max_relative_drop = traits.ruinous_drop;
+  (traits.higher_is_better ? entry->at_least : entry->at_most) = entry->chance;
+  return true;
+}
+
+}  // namespace
+
+std::optional<double> chance_score(const MetricOptions& metric, const Model& model,
+                                   const Trial& trial, const Dataset& data) {
+  const MetricTraits traits = metric_traits(metric);
+  if (traits.chance == nullptr || data.sample_count() < kFewestToShowChance) return std::nullopt;
+  const std::vector<std::string>& names = model.graph.outputs;
+  const auto name = metric.output.empty() ? names.begin() : std::ranges::find(names, metric.output);
+  MetricInput example{.samples = trial.rows,
+                      .outputs = {{*name, trial.outputs.at(name - names.begin())}}};
+  if (data.has_labels(metric.labels)) {
+    const Tensor labels = data.read_labels(0).at(metric.labels);
+    example.labels = slice(labels, 0, 0, std::min(trial.rows, labels.dim(0)));
+  }
+  const std::optional<int64_t> classes = ClassLayout::of(example).classes();
+  return classes ? traits.chance(*classes) : std::nullopt;
+}
+
+bool is_at_chance(const MetricEntry& entry, double score) {
+  return entry.chance && metric_traits(entry.options).drop(*entry.chance, score) > 0;
+}
+
+void add_default_gate(std::vector<MetricEntry>& metrics, OutputKind kind, Evidence evidence,
+                      const Trial& trial) {
+  const bool is_comparable = kind != OutputKind::kChosenBoxes && evidence != Evidence::kLabels;
+  if (is_comparable && std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype)) {
+    require_at_least(metrics, "sqnr", kLeastSqnr);
+  }
+  if (!gate_by_labels(metrics, evidence) && evidence == Evidence::kOriginal) {
+    gate_by_likeness(metrics, kind);
+  }
+  for (MetricEntry& entry : metrics) {
+    entry.has_default_gate =
+        kind != OutputKind::kChosenBoxes || metric_traits(entry.options).needs_labels;
+  }
+}
+
+MetricEntry gate_on_scores() {
+  return {.options = {.name = "sqnr", .output = ScoreProbe::kOutput},
+          .at_least = kLeastSqnrOfScores,
+          .has_default_gate = true};
+}
+
+}  // namespace wring

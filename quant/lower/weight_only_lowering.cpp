@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "core/files/onnx.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "quant/formats/weights.h"
+#include "quant/layer.h"
+#include "quant/lower/rewriting.h"
+#include "quant/round/weight_only.h"
+
+namespace wring {
+namespace {
+
+constexpr int64_t kOpsetWithHalfScales = 19;
+
+DType code_type(IntegerRange codes) {
+  for (const DType type : {DType::kInt4, DType::kUInt4, DType::kInt8}) {
+    if (codes == range_of(type)) return type;
+  }
+  return DType::kUInt8;
+}
+
+std::optional<Quantizer> weight_only_quantizer(const std::string& tensor, const GraphIndex& index) {
+  const std::optional<Quantizer> quantizer = find_quantizer(index, tensor);
+  return quantizer && quantizer->is_weight_only ? quantizer : std::nullopt;
+}
+
+bool transposes_weights(const Node& layer) { return layer.integer("transB", 0) != 0; }
+
+// 0 if no layer is quantized so.
+int64_t needed_opset(const Model& model) {
+  const GraphIndex index(model.graph);
+  int64_t opset = 0;
+  for_each_node(model.graph, [&](const Node& node) {
+    const auto quantizer =
+        is_quantizer(node) ? weight_only_quantizer(node.outputs[0], index) : std::nullopt;
+    if (!quantizer) return;
+    const bool is_half = index.constant(node.inputs[0])->dtype() == DType::kFloat16;
+    opset = std::max(opset, is_half ? kOpsetWithHalfScales : kOldestOpset);
+    if (quantizer->block != 0 || quantizer->codes.highest <= range_of(DType::kUInt4).highest) {
+      opset = kOpsetWithInt4;
+    }
+  });
+  return opset;
+}
+
+bool feeds_quantizer(const std::string& tensor, const GraphIndex& index) {
+  return std::ranges::any_of(index.uses(tensor), [&](const GraphIndex::Use& use) {
+    const Node& reader = *use.node;
+    const bool passes_on = only_moves_values(reader) || is_clamp(reader);
+    return use.input == 0 &&
+           (is_quantizer(reader) || (passes_on && feeds_quantizer(reader.outputs[0], index)));
+  });
+}
+
+// The runtime takes a Relu or Clip after a product for the start of a quantizer. By then it may
+// have merged a MatMul with its Add.
+bool seems_requantized(const Node& layer, const GraphIndex& index) {
+  const Node* reader = index.sole_consumer(layer.outputs[0]);
+  const bool adds_bias = layer.op == "MatMul" && reader != nullptr && reader->op == "Add";
+  const std::string& output = (adds_bias ? *reader : layer).outputs[0];
+  const auto clamps = [](const GraphIndex::Use& use) { return is_clamp(*use.node); };
+  return feeds_quantizer(output, index) ||
+         (layer.op != "Conv" && std::ranges::any_of(index.uses(output), clamps));
+}
+
+// Next to an activation's quantizer, the runtime would take the layer for an integer one, or for
+// none that it can fuse. A one-input Sum changes nothing, and hides the neighbour.
+void shield(Node& layer, const GraphIndex& before, Writer& writer) {
+  if (comes_from_quantizer(layer.inputs[0], before)) {
+    layer.inputs[0] =
+        writer.node("Sum", {layer.inputs[0]}, writer.fresh(layer.name + "/float_input"));
+  }
+  if (seems_requantized(layer, before)) {
+    const std::string output =
+        std::exchange(layer.outputs[0], writer.fresh(layer.name + "/float_output"));
+    writer.node("Sum", layer.outputs, output);
+  }
+}
+
+// One of DequantizeLinear's inputs.
+struct Part {
+  std::string name;
+  Tensor values;  // undefined once it is stored, under that name
+};
+
+// The codes, scales and any zero points of the layer's weights, for a layer that transposes
+// nothing.
+std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index) {
+  const std::string& name = index.producer(layer.inputs[1])->inputs[0];
+  const Tensor& weight = *index.constant(name);
+  const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
+  const DType type = code_type(quantizer.codes);
+  std::vector<Part> parts{
+      {name + "/codes", cast(quantized_codes(cast(weight, DType::kFloat32), quantizer), type)},
+      {name + "/scale", cast(quantizer.scale, weight.dtype())}};
+  if (quantizer.codes.lowest == 0) {
+    parts.push_back({name + "/zero_point", cast(quantizer.zero_point, type)});
+  }
+  for (auto& [part, values] : parts) {
+    if (transposes_weights(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
+  }
+  return parts;
+}
+
+// ONNX Runtime fuses a layer only with constants of its own graph, and fails to load one that reads
+// an outer graph's. So matrices that several layers read are stored once, transposed, and each
+// layer turns them back, which the runtime folds into a copy for each branch.
+std::vector<Part> store_shared(const Node& layer, const GraphIndex& index, Writer& writer) {
+  std::vector<Part> parts = integer_parts(layer, index);
+  for (auto& [name, values] : parts) {
+    if (values.rank() < 2) continue;
+    name = writer.constant(name, layer.op == "Conv" ? values : swap_axes(values, 0, 1));
+    values = {};
+  }
+  return parts;
+}
+
+// Gives the weights, for a layer that transposes nothing.
+std::string dequantize_weights(const Node& layer, const std::vector<Part>& parts,
+                               const GraphIndex& index, Writer& writer) {
+  std::vector<std::string> inputs;
+  for (const auto& [name, values] : parts) {
+    if (values.defined()) {
+      inputs.push_back(writer.constant(name, values));
+    } else {
+      inputs.push_back(layer.op == "Conv"
+                           ? name
+                           : writer.node("Transpose", {name}, writer.fresh(name + "/transposed")));
+    }
+  }
+  const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
+  std::map<std::string, Attribute> attributes{
+      {"axis", transposes_weights(layer) ? 1 - quantizer.axis : quantizer.axis}};
+  if (quantizer.block != 0) attributes["block_size"] = quantizer.block;
+  return writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
+}
+
+}  // namespace
+
+void lower_weight_only(Model& model, const Target& target) {
+  const int64_t opset = needed_opset(model);
+  if (opset == 0) return;
+  raise_opset(model, opset);
+
+  // By the quantizer's output. It comes before its readers, which all read it alike.
+  std::map<std::string, std::vector<Part>> shared;
+  std::map<std::string, std::string> dequantized;
+  rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
+    if (is_product(node) && weight_only_quantizer(node.inputs[1], before)) {
+      shield(node, before, writer);
+      std::string& weights = node.inputs[1];
+      weights = dequantized.contains(weights)
+                    ? dequantized.at(weights)
+                    : dequantize_weights(node,
+                                         shared.contains(weights) ? shared.at(weights)
+                                                                  : integer_parts(node, before),
+                                         before, writer);
+      node.attributes.erase("transB");  // the runtime fuses no Gemm that transposes its weights
+    } else if (is_quantizer(node) && weight_only_quantizer(node.outputs[0], before)) {
+      const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
+      if (readers.size() <= 1) return;
+      const Node& layer = *readers.front().node;
+      // Paddle has no int4 to transpose.
+      const bool has_four_bits =
+          is_four_bits(code_type(find_quantizer(before, node.outputs[0])->codes));
+      if (target.needs_codes_dequantized || (target.loads_paddle_models && has_four_bits)) {
+        dequantized[node.outputs[0]] =
+            dequantize_weights(layer, integer_parts(layer, before), before, writer);
+      } else {
+        shared[node.outputs[0]] = store_shared(layer, before, writer);
+      }
+    }
+  });
+}
+
+}  // namespace wring

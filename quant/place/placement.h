@@ -1,0 +1,59 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/graph/index.h"
+#include "quant/formats/weights.h"
+#include "quant/layer.h"
+#include "quant/options.h"
+#include "quant/place/selection.h"
+#include "quant/target.h"
+
+namespace wring {
+
+// An operator that could run in integers.
+struct PlacedNode {
+  const Node* node;
+  std::string left_float;              // the reason, or "" if it is quantized
+  std::optional<WeightedLayer> layer;  // if it is quantized and has weights
+};
+
+// An activation, or a constant that is used as one, that gets a quantizer.
+struct PlacedTensor {
+  LayerSettings settings;
+  // Whether its producer runs in integers, so that no float value is left for anyone to read.
+  bool replaces_float = false;
+  std::set<std::string> readers;  // otherwise, the nodes that read the quantized value
+  // The tensor that it is a pooled or rearranged copy of, whose grid it shares.
+  std::string copy_of;
+};
+
+// Where the quantizers go. It points into the graph.
+struct Placement {
+  std::vector<PlacedNode> nodes;  // in execution order
+  std::map<std::string, PlacedTensor> tensors;
+};
+
+struct PlacementInput {
+  const Model& model;
+  const GraphIndex& index;
+  const Selection& selection;
+  const QuantizeOptions& options;
+  const Target& target;
+  // Tensors that calibration found unfit to quantize, and why. Their layers stay float.
+  const std::map<std::string, std::string>& unfit;
+};
+
+// Quantizes the chosen layers' operands, and whatever else the target needs to run them in
+// integers. An operator without weights joins them if the recipe asks, or if it stands between
+// quantizers that are there anyway.
+Placement place_quantizers(const PlacementInput& input);
+
+// Of a layer that is quantized.
+WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input);
+
+}  // namespace wring

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "quant/round/reconstruction.h"
+
+namespace wring {
+
+// Rounds each weight down or up, whichever serves the layer's output (Nagel et al., "Up or Down?
+// Adaptive Rounding for Post-Training Quantization", arXiv 2004.10568). The paper's relaxation runs
+// for `iterations` steps of Adam, each on the error over all the data; then weights are flipped one
+// at a time, or in short rows two, until no flip helps. A weight that is on the grid, as zero is,
+// stays.
+//
+// `scale` is of a symmetric grid, and broadcasts to [groups, outputs, 1]. Returns the codes.
+Tensor adaround(const Reconstruction& problem, const Tensor& scale, IntegerRange codes,
+                int64_t iterations);
+
+}  // namespace wring

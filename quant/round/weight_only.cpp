@@ -1,0 +1,201 @@
+#include "quant/round/weight_only.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/graph/edit.h"
+#include "core/graph/row_rounding.h"
+#include "core/runtime/layer_matrix.h"
+#include "core/runtime/preparation.h"
+#include "quant/layer.h"
+#include "quant/place/selection.h"
+#include "quant/place/shared_weights.h"
+#include "quant/round/reconstruction.h"
+
+namespace wring {
+namespace {
+
+// The nodes that bring a constant to a layer, from the layer backwards, and that constant's name.
+struct WeightPath {
+  std::vector<std::string> nodes;
+  std::string constant;
+};
+
+WeightPath follow_weight(const Node& layer, const GraphIndex& index) {
+  WeightPath path{.constant = layer.inputs[1]};
+  for (const Node* node = index.producer(path.constant); node != nullptr && only_rearranges(*node);
+       node = index.producer(path.constant)) {
+    path.nodes.push_back(node->name);
+    path.constant = node->inputs[0];
+  }
+  return path;
+}
+
+bool is_table(const std::string& tensor, const GraphIndex& index) {
+  return std::ranges::any_of(index.uses(tensor), [&](const GraphIndex::Use& use) {
+    return use.input == 0 && (use.node->op == "Gather" || (only_rearranges(*use.node) &&
+                                                           is_table(use.node->outputs[0], index)));
+  });
+}
+
+QuantizeOptions patterns_of(const WeightOnlyOptions& options) {
+  QuantizeOptions patterns{.exclude = options.exclude, .exclude_after = options.exclude_after};
+  for (const auto& entry : options.overrides) patterns.overrides.push_back({entry.patterns});
+  return patterns;
+}
+
+// What can be said before the weights are folded.
+std::string objection_to_source(const Node& node, const GraphIndex& index) {
+  if (reads_rounded_table(node, index)) return "quantize_embeddings quantized it with its table";
+  const std::string source = follow_weight(node, index).constant;
+  if (index.constant(source) != nullptr && is_table(source, index)) {
+    return "it is tied to a table, which would be stored twice; quantize_embeddings takes both";
+  }
+  const Node* producer = index.producer(source);
+  return producer != nullptr && producer->op == "DequantizeLinear" ? "it is already quantized" : "";
+}
+
+std::string objection_to_layer(const Node& node, const GraphIndex& index,
+                               const WeightOnlyOptions& options) {
+  if (node.op == "ConvTranspose") return "quantize_weights does not cover ConvTranspose";
+  const std::optional<WeightedLayer> layer = find_weights(node, index);
+  if (!layer) return node.op == "Conv" ? "its weights are not constant" : "it has no weights";
+  if (index.constant(node.inputs[layer->weight_input]) == nullptr) {
+    return "an earlier step quantized it";
+  }
+  const std::string op = layer->is_depthwise ? "DepthwiseConv" : node.op;
+  if (std::ranges::find(options.ops, op) == options.ops.end()) {
+    return op + " is not among the step's ops";
+  }
+  if (layer->weight_input != 1) return "its weights are the first operand";
+  if (layer->weight.dtype() != DType::kFloat32 && layer->weight.dtype() != DType::kFloat16) {
+    return "it does not compute in float32 or float16";
+  }
+  if (!is_finite(layer->weight)) return "its weights are empty or not finite";
+  return LayerMatrix::of(node, layer->weight.shape()) ? "" : "its weights are not a matrix";
+}
+
+std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t block,
+                                const Target& target) {
+  if (block == 0) return "";
+  if (node.op == "Conv" && !target.takes_blocked_filters) {
+    return fmt::format("{} takes blocks only in matrix products; an override can give it 8 bits",
+                       target.name);
+  }
+  const int64_t inputs = weight.dim(node.op == "Conv" || node.integer("transB", 0) != 0 ? 1 : 0);
+  if (inputs % block == 0 || target.takes_ragged_blocks) return "";
+  return fmt::format(
+      "{} takes only whole blocks, and {} does not divide its {} inputs; an override can give it "
+      "other `bits` or another `block`",
+      target.name, block, inputs);
+}
+
+std::string describe(const BlockFormat& format) {
+  return fmt::format(
+      "{}-bit {} weights, {}", format.bits, format.symmetric ? "symmetric" : "asymmetric",
+      format.block == 0 ? "per channel" : fmt::format("in blocks of {}", format.block));
+}
+
+// Returns, by layer, why it is left alone and its weights were not folded.
+std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOptions& options) {
+  const Selection selection(model, patterns_of(options));
+  merge_shared_weights(model);
+  const GraphIndex index(model.graph);
+  std::map<std::string, std::string> objections;
+  NameSet foldable;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (!is_product(node)) return;
+    std::string objection = selection.exclusion(node);
+    if (objection.empty()) objection = objection_to_source(node, index);
+    if (objection.empty()) {
+      for (const std::string& name : follow_weight(node, index).nodes) foldable.insert(name);
+    } else {
+      objections[node.name] = objection;
+    }
+  });
+  FoldingRules rules{.may_fold = [&](const Node& node) { return foldable.contains(node.name); },
+                     .compact = true};
+  for_each_graph(model.graph, [&](const Graph& graph) {
+    rules.kept.insert(graph.outputs.begin(), graph.outputs.end());
+  });
+  evaluate_constants(model, rules);
+  return objections;
+}
+
+}  // namespace
+
+WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
+                                const Target& target) {
+  std::map<std::string, std::string> objections = fold_weights(model, options);
+  const GraphIndex index(model.graph);
+  const QuantizeOptions patterns = patterns_of(options);
+  WeightOnlyPlan plan;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (has_unquantizable_weights(node, index)) {
+      plan.outcomes.push_back({node.name, node.op, false,
+                               "quantize_weights covers only convolutions and matrix products"});
+    }
+    if (!is_product(node)) return;
+    std::string objection = objections[node.name];
+    if (objection.empty()) objection = objection_to_layer(node, index, options);
+    if (!objection.empty()) {
+      plan.outcomes.push_back({node.name, node.op, false, objection});
+      return;
+    }
+
+    const Tensor& weight = *index.constant(node.inputs[1]);
+    const std::optional<size_t> entry = deciding_override(node.name, patterns);
+    auto [format, uses_gptq] = entry ? options.overrides[*entry].settings : options.settings;
+    format.scale_type = weight.dtype();
+    // Each tap has its own blocks, so short ones would take more room than they save.
+    if (node.op == "Conv" && weight.dim(1) < format.block &&
+        target.blocks_at(format.bits).allowed.contains(0)) {
+      format.block = 0;
+    }
+    objection = objection_to_blocks(node, weight, format.block, target);
+    if (!objection.empty()) {
+      plan.outcomes.push_back({node.name, node.op, false, objection});
+      return;
+    }
+    std::string detail = describe(format);
+    if (uses_gptq) {
+      objection = objection_to_solving(node, model.graph, index);
+      uses_gptq = objection.empty();
+      if (!uses_gptq) detail += describe_rounding("GPTQ", objection);
+    }
+    plan.layers.push_back({node, weight, format, uses_gptq, plan.outcomes.size()});
+    plan.outcomes.push_back({node.name, node.op, true, detail});
+  });
+  return plan;
+}
+
+void insert_weight_quantizers(Model& model, const std::map<std::string, Quantizer>& quantizers) {
+  std::map<std::pair<std::string, const Storage*>, std::string> outputs;
+  NameMaker names(model.graph);
+  // Beside its constant, a quantizer is within reach of every layer that reads that.
+  std::map<std::string, std::vector<std::pair<std::string, Quantizer>>> wanted;
+  for_each_node(model.graph, [&](Node& node) {
+    const auto found = quantizers.find(node.name);
+    if (found == quantizers.end()) return;
+    std::string& weight = node.inputs[1];
+    std::string& output = outputs[{weight, found->second.scale.storage().get()}];
+    if (output.empty()) {
+      output = names.make(weight + "/quantized");
+      wanted[weight].emplace_back(output, found->second);
+    }
+    weight = output;
+  });
+  for_each_graph(model.graph, [&](Graph& graph) {
+    for (const auto& [weight, entries] : wanted) {
+      if (!graph.constants.contains(weight)) continue;
+      for (const auto& [output, quantizer] : entries) {
+        add_quantizer(graph, names, weight, output, quantizer);
+      }
+    }
+  });
+  sort_nodes(model.graph);
+  remove_unused(model);
+}
+
+}  // namespace wring

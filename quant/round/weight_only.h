@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/graph/outcome.h"
+#include "quant/formats/block_grid.h"
+#include "quant/options.h"
+#include "quant/target.h"
+
+// Quantizes layers' weights, and leaves their activations float.
+namespace wring {
+
+struct WeightOnlySettings {
+  BlockFormat format;
+  bool uses_gptq = false;
+};
+
+struct WeightOnlyOptions {
+  struct Override {
+    std::vector<Mention> patterns;
+    WeightOnlySettings settings;
+  };
+
+  WeightOnlySettings settings;
+  std::vector<Override> overrides;  // the last that matches a node decides
+  std::vector<std::string> ops;
+  std::vector<Mention> exclude;
+  std::vector<Mention> exclude_after;
+  SolverOptions solver;
+};
+
+// A layer that is to be quantized. It has a LayerMatrix.
+struct WeightOnlyLayer {
+  Node node;
+  Tensor weight;
+  BlockFormat format;
+  bool uses_gptq;
+  size_t outcome;  // its place among the outcomes
+};
+
+struct WeightOnlyPlan {
+  std::vector<WeightOnlyLayer> layers;  // in execution order
+  // For every layer with weights. For GPTQ's, the detail does not yet say how they were rounded.
+  std::vector<LayerOutcome> outcomes;
+};
+
+// Makes the chosen layers' weights plain constants, where they were behind a Transpose or Cast.
+// Throws InputError if the options name what the model lacks.
+WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
+                                const Target& target);
+
+// Puts a quantizer on the weights of each layer that `quantizers` names. Layers that share their
+// weights and the storage of their scales share one.
+void insert_weight_quantizers(Model& model, const std::map<std::string, Quantizer>& quantizers);
+
+// Turns those quantizers into integer constants behind DequantizeLinear, in the form that ONNX
+// Runtime fuses into MatMulNBits as far as the target takes that, and raises the opset as far as
+// that needs.
+void lower_weight_only(Model& model, const Target& target);
+
+}  // namespace wring

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "core/data/dataset.h"
+#include "worker/pass/progress.h"
+
+namespace wring {
+
+class Journal;
+class Team;
+
+// What a pass adds up. It is gathered for each checkpoint and at the end.
+struct PassTotal {
+  // A collective, which brings together what the ranks' threads have made since the last call.
+  // Unless it is the last, only rank 0 need have the total.
+  std::function<void(bool is_last)> gather;
+  std::function<std::string()> save;              // on rank 0
+  std::function<void(std::string_view)> restore;  // on every rank, before any batch
+};
+
+// How one rank goes through its share of a data set.
+struct Pass {
+  Team& team;
+  Journal& journal;
+  const AnnouncePass& announce;  // may be null
+  Device& device;
+  int threads;
+
+  // A collective, for use inside Team::guard. Calls `process` for each batch that this rank is
+  // dealt, with a number below `threads` that no concurrent call has, and never while `total` is
+  // gathered. If a batch fails on any rank, all stop after the batches that they have begun.
+  void run(const std::string& activity, const Dataset& data, const PassTotal& total,
+           const std::function<void(int thread, const Batch& batch)>& process) const;
+
+  // The same for `count` tasks. These are long, so they go on while `total` is gathered, and one
+  // whose result is in a checkpoint may yet be run again.
+  void run_tasks(const std::string& activity, int64_t count, const PassTotal& total,
+                 const std::function<void(int64_t task)>& process) const;
+};
+
+}  // namespace wring
