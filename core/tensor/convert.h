@@ -101,7 +101,8 @@ WRING_HOST_DEVICE To convert(From x) {
   }
 }
 
-// Returns visit(T{}) for the T that stores `type`.
+// Returns visit(T{}) for the T that stores `type`. The switch has no default, so that a new type
+// does not compile until it is listed.
 template <typename Visitor>
 WRING_HOST_DEVICE auto visit_stored_type(DType type, const Visitor& visit) {
   // clang-format off
@@ -120,9 +121,10 @@ WRING_HOST_DEVICE auto visit_stored_type(DType type, const Visitor& visit) {
     case DType::kUInt16: return visit(uint16_t{});
     case DType::kUInt8: return visit(uint8_t{});
     case DType::kUInt4: return visit(Nibble<uint8_t>{});
-    default: return visit(Boolean{});
+    case DType::kBool: break;
   }
   // clang-format on
+  return visit(Boolean{});
 }
 
 // The same for the four types that devices do arithmetic in.

@@ -7,22 +7,23 @@
 namespace wring {
 
 // Bool and the 4-bit types take one byte an element in memory; only files pack the latter.
+// Checkpoints store these numbers, so a type keeps its own for good. Their order means nothing.
 enum class DType : uint8_t {
-  kFloat32,
-  kFloat64,
-  kFloat16,
-  kBFloat16,
-  kInt64,
-  kInt32,
-  kInt16,
-  kInt8,
-  kInt4,
-  kUInt64,
-  kUInt32,
-  kUInt16,
-  kUInt8,
-  kUInt4,
-  kBool,
+  kFloat32 = 0,
+  kFloat64 = 1,
+  kFloat16 = 2,
+  kBFloat16 = 3,
+  kInt64 = 4,
+  kInt32 = 5,
+  kInt16 = 6,
+  kInt8 = 7,
+  kInt4 = 8,
+  kUInt64 = 9,
+  kUInt32 = 10,
+  kUInt16 = 11,
+  kUInt8 = 12,
+  kUInt4 = 13,
+  kBool = 14,
 };
 
 size_t size_of(DType type);
