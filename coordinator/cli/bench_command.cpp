@@ -14,7 +14,6 @@
 #include "core/base/digest.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
-#include "core/base/mapped_file.h"
 #include "core/base/printable.h"
 #include "worker/comm/team.h"
 
@@ -63,13 +62,15 @@ class CaseRecords {
 
   // Whether there is no record, or all or the start of one.
   static bool is_own(const fs::path& folder) {
-    constexpr std::string_view kStart = "{\n  \"format\": 1,\n  \"fingerprint\": ";
+    constexpr std::string_view kStart = R"({"format":1,"fingerprint":)";
     const fs::path path = folder / kCaseFile;
     std::error_code absent;
     const fs::file_status status = fs::symlink_status(path, absent);
-    return !fs::exists(status) ||
-           (fs::is_regular_file(status) &&
-            kStart.starts_with(MappedFile(path).bytes().substr(0, kStart.size())));
+    if (!fs::is_regular_file(status)) return !fs::exists(status);
+    std::ifstream file(path);
+    char letter = 0;
+    return std::ranges::all_of(kStart,
+                               [&](char own) { return !(file >> letter) || letter == own; });
   }
 
   static void require_own(const fs::path& folder) {

@@ -47,7 +47,7 @@ std::vector<MetricEntry> named_commands(const Job& job) {
 std::vector<MetricOptions> metrics_of_training(const Job& job) {
   std::vector<MetricOptions> metrics;
   for (const StepPlan& plan : job.plans) {
-    if (!plan.label_metrics.empty()) metrics = plan.label_metrics;
+    if (plan.learns_from_labels()) metrics = plan.label_metrics;
   }
   return metrics;
 }
@@ -143,11 +143,6 @@ void add_gates(Job& job, Assessment& plan) {
   const bool has_labels = std::ranges::any_of(plan.metrics, reads_labels);
   if (plan.evidence == Evidence::kOriginal && !has_labels) {
     plan.probe = ScoreProbe::find(job.model, *job.trial);
-  }
-  if (plan.evidence == Evidence::kLabels && !has_labels) {
-    log_warning(
-        "the result is not meant to be like the original, and there are no labels to judge it by, "
-        "so it has no gate; add labelled `eval` data, and name a metric that fits them");
   }
 }
 
@@ -260,10 +255,9 @@ Assessment plan_assessment(Job& job) {
     return plan;
   }
 
-  // Labels that came with the calibration data were never promised to be right.
-  const bool may_use_labels = has_eval || plan.evidence == Evidence::kLabels;
+  // Other splits' labels count only as a step reads them.
   plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.trial,
-                                     may_use_labels ? plan.data.get() : nullptr);
+                                     has_eval ? plan.data.get() : nullptr);
   add_metric_of_training(job, plan);
   require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {
@@ -289,6 +283,12 @@ void assess(Job& job, const ModelFile& file, Report& report) {
     compare_on_first_rank(job, file, report);
   } else {
     compare(job, job.worker, file, report);
+  }
+  if (plan.evidence == Evidence::kLabels && job.recipe.has_default_gate &&
+      !has_gate_of_users(job) && std::ranges::none_of(plan.metrics, reads_labels)) {
+    log_warning(
+        "the result is not meant to be like the original, and there are no labels to judge it by, "
+        "so it has no gate; add labelled `eval` data, and name a metric that fits them");
   }
   if (plan.evidence != Evidence::kOriginal) return;
   for (const MetricResult& result : report.metrics) {

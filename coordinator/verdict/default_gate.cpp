@@ -88,12 +88,12 @@ void add_default_gate(std::vector<MetricEntry>& metrics, OutputKind kind, Eviden
   if (is_comparable && std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype)) {
     require_at_least(metrics, "sqnr", kLeastSqnr);
   }
-  if (!gate_by_labels(metrics, evidence) && evidence == Evidence::kOriginal) {
-    gate_by_likeness(metrics, kind);
-  }
+  const bool has_labels = gate_by_labels(metrics, evidence);
+  if (!has_labels && evidence == Evidence::kOriginal) gate_by_likeness(metrics, kind);
+  // Where nothing else could show a NaN, an incomparable figure must serve.
+  const bool gates_all = is_comparable || (!has_labels && kind != OutputKind::kChosenBoxes);
   for (MetricEntry& entry : metrics) {
-    entry.has_default_gate =
-        kind != OutputKind::kChosenBoxes || metric_traits(entry.options).needs_labels;
+    entry.has_default_gate = gates_all || metric_traits(entry.options).needs_labels;
   }
 }
 

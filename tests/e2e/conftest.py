@@ -183,6 +183,7 @@ def quantize(tmp_path, wring, write_recipe):
             "output": folder / "out",
             "data": {"calibration": source, "eval": source},
             "steps": [{"quantize": options or {}}],
+            "default_gate": False,  # many tests round coarsely on purpose
         }
         result = wring("run", write_recipe(defaults | recipe), ranks=ranks, status=status)
         return result.stderr if status else Quantized(model, folder / "out", inputs, result.stderr)
@@ -217,7 +218,7 @@ def train(tmp_path, wring, write_recipe):
         if len(steps) > 1:
             data["calibration"] = {"path": data["train"]["path"]}
         content = {"model": model, "output": folder / "out", "threads": 1, "data": data}
-        path = write_recipe(content | {"steps": steps} | recipe)
+        path = write_recipe(content | {"steps": steps, "default_gate": False} | recipe)
         result = wring("run", path, ranks=ranks, status=status)
         if status == 2:
             assert not (folder / "out" / "model.onnx").exists()

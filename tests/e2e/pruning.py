@@ -39,7 +39,7 @@ def prune(tmp_path, wring, write_recipe):
 
     def run(model, options, arrays=None, then=(), split=None, command="run", threads=1, **launch):
         name = f"run{next(numbers)}"
-        recipe = {"model": model, "output": name, "threads": threads}
+        recipe = {"model": model, "output": name, "threads": threads, "default_gate": False}
         if arrays is not None:
             np.savez(tmp_path / f"{name}.npz", **arrays)
             source = {"path": f"{name}.npz", "batch_size": 5} | (split or {})

@@ -149,7 +149,7 @@ def test_mistakes_in_a_recipe(refused):
 
 def test_a_recipe_is_never_overwritten(wring, write_recipe, classifier):
     recipe = write_recipe("model: model.onnx\noutput: .\n")
-    assert "wring did not write this recipe" in wring("run", recipe, status=2).stderr
+    assert "recipe.yaml: wring did not write" in wring("run", recipe, status=2).stderr
     assert recipe.read_text() == "model: model.onnx\noutput: .\n"
 
 

@@ -159,7 +159,8 @@ def test_fresh_holds_for_the_cases_after_an_interruption(bench, classifier, tmp_
     bench(recipes, status=1)
     for name in ("stop", "ready"):
         (tmp_path / name).touch()
-    (tmp_path / "all/report.json").unlink()
+    for name in classifier.report("all")["files"]:
+        (tmp_path / "all" / name).unlink()
     bench(recipes, "--fresh", status=75)
     assert not any(case["reused"] for case in bench(recipes).values())
     assert not classifier.report("all/cases/cnn-last")["steps"][0]["reused"]

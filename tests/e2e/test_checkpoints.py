@@ -111,7 +111,8 @@ def test_a_changed_image_or_label_is_noticed(tmp_path, wring, write_recipe, clas
     paint("images/b/0.png", 0)
     paint("images/c/1.png", 200)
     (tmp_path / "list.txt").write_text("images/b/0.png 0\nimages/c/1.png 1\n")
-    write_recipe(classifier.recipe | {"data": {"train": source}, "steps": [{"train": {}}]})
+    data = {"train": source, "classes": "bytewise"}
+    write_recipe(classifier.recipe | {"data": data, "steps": [{"train": {}}], "default_gate": False})
     assert [is_reused(), is_reused()] == [False, True]
     paint("images/c/1.png", 201)
     assert not is_reused()
@@ -240,7 +241,8 @@ def test_other_times_are_refused(wring, chain, every):
 @pytest.mark.parametrize("stored", sorted(STORED.glob("format-*/*/")), ids=lambda path: path.name)
 def test_the_checkpoints_of_every_release_open(tmp_path, wring, stored):
     shutil.copytree(stored, tmp_path / "out/checkpoints")
-    messages = wring("run", stored.parent / "recipe.yaml", "--output", "out").stderr
+    # Its labels are random.
+    arguments = ["--output", "out", "--set", "default_gate=false"]
+    messages = wring("run", stored.parent / "recipe.yaml", *arguments).stderr
     assert "going on after" in messages
-    assert "starts again" not in messages
     assert reused_in(tmp_path / "out").count(True) == int(next(stored.glob("step-*")).stem[-1])

@@ -156,7 +156,7 @@ def test_the_keys_for_order_and_orientation(run, tmp_path):
     # The crop takes the third to sixth of seven columns: dark as stored, and brighter if turned.
     tags = Image.Exif()
     tags[0x0112] = 3
-    pixels = np.tile(np.array([80, 80, 0, 0, 0, 0, 80], "u1"), (4, 1))
+    pixels = np.tile(np.array([80, 80, 0, 0, 1, 0, 80], "u1"), (4, 1))
     save(Image.fromarray(pixels), tmp_path / "turned.png", exif=tags)
     (tmp_path / "list.txt").write_text("turned.png 1\n")
     data = {"eval": "list.txt", "preprocess": {"crop": 4}}

@@ -90,18 +90,18 @@ def test_the_filled_in_recipe_gives_the_same_model(wring, write_recipe, classifi
     assert yaml.safe_load(classifier.result("out/int8")["recipe.yaml"]) == filled
 
 
-def test_without_eval_data_the_report_has_nulls(wring, write_recipe, classifier):
+def test_without_eval_data_no_labels_are_scored(wring, write_recipe, classifier):
     classifier.recipe["data"] = {"calibration": "data.npz", "train": "never opened"}
     done = wring("run", write_recipe(classifier.recipe))
-    report = classifier.report()
-    assert (report["metric"], report["sqnr_db"], report["metrics"]) == (None, None, [])
-    assert "not evaluated" in done.stdout
+    assert classifier.report()["metric"]["name"] == "agreement"
+    assert "10 samples of data.calibration" in done.stdout
 
 
 def test_without_labels_the_models_are_compared(wring, write_recipe, classifier, tmp_path):
     np.save(tmp_path / "images.npy", classifier.images)
     wring("run", write_recipe(classifier.recipe), "--set", "data.eval=images.npy")
-    assert [each["name"] for each in classifier.report()["metrics"]] == ["agreement", "sqnr"]
+    names = [each["name"] for each in classifier.report()["metrics"]]
+    assert names == ["agreement", "sqnr", "cosine"]
 
 
 ROWS = np.linspace(-1, 1, 24, dtype=np.float32).reshape(6, 4)
@@ -302,7 +302,7 @@ def test_multiply_adds_follow_the_data_where_shapes_vary(
     wring, write_recipe, write_model, classifier, tmp_path
 ):
     write_model("g (float[N, T, 8] x) => (float[N, T, 4] y) { y = MatMul(x, w) }", {"w": (8, 4)})
-    np.save(tmp_path / "x.npy", np.ones((6, 5, 8), np.float32))
+    np.save(tmp_path / "x.npy", normal(6, 5, 8))
     wring("run", write_recipe(classifier.recipe), "--set", "data={calibration: x.npy}")
     assert classifier.report()["macs"] == {"baseline": 5 * 8 * 4, "compressed": 5 * 8 * 4}
 

@@ -100,6 +100,7 @@ def distill(tmp_path, wring, write_recipe):
         source = {"path": "data.npz", "batch_size": 7} | (split or {})
         recipe = {
             "model": model,
+            "default_gate": False,
             "output": output,
             "data": dict.fromkeys(data or ["train", "calibration"][: 1 + len(before)], source),
             "steps": [*before, {"distill": options}],

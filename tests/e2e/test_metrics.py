@@ -26,6 +26,7 @@ def run(wring, write_recipe, tmp_path):
 
     def run_recipe(data, metrics, ranks=3, **rest):
         recipe = {"model": "model.onnx", "output": "out", "data": data, "metrics": metrics} | rest
+        recipe["default_gate"] = False  # the labels are random
         wring("run", write_recipe(recipe), ranks=ranks)
         return json.loads((tmp_path / "out" / "report.json").read_text())["metrics"][: len(metrics)]
 

@@ -219,10 +219,9 @@ def test_a_bias_that_masks_a_class(quantize, write_model, masked):
 )
 def test_the_default_target_does_not_saturate(quantize, write_model, layer, shape):
     text = f"g (float[N, 32, 8, 8] x) => (float[N, ?, ?, ?] y) {{ [layer] y = {layer} }}"
-    result = quantize(
-        write_model(text, {"w": np.ones(shape, np.float32)}),
-        {"x": np.ones((2, 32, 8, 8), np.float32)},
-    )
+    x = np.ones((2, 32, 8, 8), np.float32)
+    x[1, 0, 0, 0] = 0
+    result = quantize(write_model(text, {"w": np.ones(shape, np.float32)}), {"x": x})
     assert result.scale("layer", 0) == pytest.approx(1 / 255)
     assert result.count("QLinearConv") + result.integer_products == 1
     assert result.sqnr() > 60

@@ -191,7 +191,8 @@ def test_inputs_that_are_not_finite_leave_nearest_rounding(shrink, write_model):
     model = write_model(
         "m (float[N, 16] x) => (float[N, 4] y) { r = Sqrt(x) y = MatMul(r, w) }", {"w": (16, 4)}
     )
-    solved, nearest = (shrink(model, {"x": normal(8, 16)}, each) for each in (GPTQ, FOUR))
+    x = np.concatenate([np.abs(normal(1, 16)), normal(7, 16)])
+    solved, nearest = (shrink(model, {"x": x}, each) for each in (GPTQ, FOUR))
     assert "nearest rounding, since" in solved.layers["y"]["detail"]
     assert np.array_equal(codes_of(solved, "y"), codes_of(nearest, "y"))
 

@@ -18,6 +18,7 @@ def test_the_figures_are_those_of_numpy(wring, write_recipe, write_model, classi
     np.savez(tmp_path / "data.npz", x=x)
     options = {"calibrator": "hist", "percentile": 99, "smooth": False}
     recipe = classifier.recipe | {"data": {"calibration": "data.npz"}, "target": "tensorrt"}
+    recipe["default_gate"] = False
     wring("run", write_recipe(recipe | {"steps": [{"quantize": options}]}))
     (step,) = classifier.report()["steps"]
     (tensor,) = [each for each in step["tensors"] if each["name"] == "x"]
@@ -95,7 +96,9 @@ def test_the_worst_layer_comes_first(wring, write_recipe, classifier, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "status", "verdict"),
     [
-        ({}, 0, "Done, with no gate to pass"),
+        ({}, 0, "Passed"),
+        ({"default_gate": False}, 0, "Done, with no gate to pass"),
+        ({"steps": [{"sparsify": {"ratio": 0.99}}]}, 3, "Ruined: missed the default gate"),
         ({"evaluate": {"metric": "cosine", "max_drop": 0.5}}, 0, "Passed"),
         ({"evaluate": {"metric": "top1", "max_drop": -0.5}}, 3, "Missed a gate"),
         ({"steps": [{"train": {"iterations": 9, "learning_rate": 1e30}}]}, 1, "Failed"),

@@ -25,7 +25,7 @@ def recipe(tmp_path, resnet):
     split = {"path": "data.npz", "batch_size": 2}
     data = {"calibration": split, "tune": split, "eval": split}
     data["train"] = {"path": "data.npz", "batch_size": 6, "augment": ["flip"]}
-    return {"model": model, "output": "out", "threads": 1, "data": data}
+    return {"model": model, "output": "out", "threads": 1, "data": data, "default_gate": False}
 
 
 @pytest.fixture

@@ -42,6 +42,7 @@ def run(tmp_path, wring, write_recipe, resnet):
         output = tmp_path / f"out{next(numbers)}"
         data = {"calibration": "calibration.npz", "tune": "tune.npz", "eval": evaluated_on}
         content = {"model": model, "output": output, "threads": 1, "data": data}
+        content["default_gate"] = False
         content["steps"] = [{"search": steps}] if isinstance(steps, dict) else steps
         done = wring("run", write_recipe(content | recipe), ranks=ranks, status=status)
         return done.stderr if status else Found(output)

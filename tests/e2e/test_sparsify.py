@@ -58,6 +58,7 @@ def run(tmp_path, wring, write_recipe, resnet):
         output = tmp_path / f"out{next(numbers)}"
         splits = ["calibration", "train", *(["tune"] if tune else [])]
         recipe = {"model": model, "output": output, "threads": 1, "steps": steps}
+        recipe["default_gate"] = False
         if model == default_model:
             recipe["data"] = {split: {"path": "data.npz", "batch_size": 8} for split in splits}
         if tune:

@@ -44,7 +44,7 @@ def network(write_model):
 def subnet(tmp_path, wring, write_recipe):
     def run(model, options, status=0):
         recipe = {"model": model, "output": "out", "steps": [{"subnet": options}]}
-        done = wring("run", write_recipe(recipe), status=status)
+        done = wring("run", write_recipe(recipe | {"default_gate": False}), status=status)
         return done.stderr if status else tmp_path / "out" / "model.onnx"
 
     return run

@@ -254,7 +254,7 @@ def test_a_gradient_that_is_not_finite_stops_training(train, write_model):
         "steep (float[N, 2] x) => (float[N, 2] y) { y = MatMul(x, w) }",
         {"w": np.full((2, 2), 1e-35, np.float32)},
     )
-    arrays = {"x": np.full((3, 2), 1e38, np.float32), "labels": normal(3, 2)}
+    arrays = {"x": np.linspace(1e38, 2e38, 6, dtype=np.float32).reshape(3, 2), "labels": normal(3, 2)}
     failed = train(model, arrays, {"loss": "mse"}, status=1)
     assert "the gradient was not finite in step 1" in failed.log["failure"]
     assert failed.changed == set()
