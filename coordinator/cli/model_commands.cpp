@@ -13,9 +13,8 @@
 #include "core/base/text.h"
 #include "core/data/input_binding.h"
 #include "core/data/npz.h"
-#include "core/files/model_file.h"
+#include "core/files/file_format.h"
 #include "core/files/onnx.h"
-#include "core/files/paddle/save.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "core/tensor/math.h"
@@ -87,7 +86,7 @@ fs::path resolved(const fs::path& path) {
 ModelFile name_output(fs::path path, const fs::path& params) {
   if (path.empty()) throw InputError("the output's name is empty; name a file or a folder");
   if (path.extension() == ".onnx") {
-    if (params.empty()) return {.path = path};
+    if (params.empty()) return {&onnx_format(), path};
     throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
                      path.string());
   }
@@ -95,14 +94,14 @@ ModelFile name_output(fs::path path, const fs::path& params) {
     throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
   }
   if (std::error_code absent; !path.has_filename() || fs::is_directory(path, absent)) {
-    path /= kPaddleProgramFile;
+    path /= paddle_format().usual_file;
   } else if (params.empty() && path.extension() != ".pdmodel" && path.filename() != "__model__") {
     path += ".pdmodel";
   }
   if (!params.empty() && resolved(path) == resolved(params)) {
     throw InputError("{}: the program has this name too; change --output-params", path.string());
   }
-  return {ModelFormat::kPaddle, path, params.empty() ? usual_params_path(path) : params};
+  return {&paddle_format(), path, params.empty() ? paddle_format().usual_params(path) : params};
 }
 
 void make_folder_of(const fs::path& file) {
@@ -153,18 +152,16 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
   if (!file.params.empty()) written.push_back(file.params);
   for (const fs::path& path : written) require_replaceable(path, files);
   Model model = load_model(input, InputSizes::kFreeIfSure);
-  if (file.format == ModelFormat::kOnnx) {
-    if (weight_bytes_of(model) > kMostInlineModelBytes) {
-      require_replaceable(external_data_path(file.path), files);
-    }
-    make_folder_of(file.path);
-    written = save_onnx(model, file.path);
-  } else {
-    prepare_for_paddle(model);
-    in_context(input.path.string(), [&] { require_paddle_form(model); });
-    for (const fs::path& path : written) make_folder_of(path);
-    save_paddle(model, file);
+  const FileFormat& format = *file.format;
+  if (format.external_data != nullptr && weight_bytes_of(model) > kMostInlineModelBytes) {
+    require_replaceable(format.external_data(file.path), files);
   }
+  prepare_for(format, model);
+  if (format.require_form != nullptr) {
+    in_context(input.path.string(), [&] { format.require_form(model, {}); });
+  }
+  for (const fs::path& path : written) make_folder_of(path);
+  written = format.save(model, file, {});
   for (const fs::path& path : written) mark_as_own(path);
   files.require_unchanged();
   for (const fs::path& path : written) print_output(path.string() + "\n");

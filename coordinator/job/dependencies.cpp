@@ -46,9 +46,8 @@ class Finder {
   }
 
   Dependencies of_evaluation() {
-    Dependencies found{
-        {"the metrics", plainly(describe(options_of(job_.assessment.metrics)))},
-        {"format", plainly(fmt::to_string(fmt::underlying(job_.recipe.output_files.format)))}};
+    Dependencies found{{"the metrics", plainly(describe(options_of(job_.assessment.metrics)))},
+                       {"format", plainly(job_.recipe.output_files.format->name)}};
     if (const std::string& source = job_.assessment.source; has_split(source)) {
       add_split(source, job_.assessment.data.get(), found);
     }

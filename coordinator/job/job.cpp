@@ -60,7 +60,7 @@ bool can_open(const Split& split, const Model& model) {
 // Paddle's declared input sizes give way to the data's.
 Model load_for_data(const Recipe& recipe) {
   Model declared = load_model(recipe.model);
-  if (recipe.model.format != ModelFormat::kPaddle) return declared;
+  if (!recipe.model.format->may_free_input_sizes) return declared;
   for (const auto& [name, split] : recipe.splits) {
     if (can_open(split, declared)) continue;
     Model freed = load_model(recipe.model, InputSizes::kFree);

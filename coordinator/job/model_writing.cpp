@@ -11,7 +11,6 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/files/onnx.h"
-#include "core/files/paddle/save.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
 #include "quant/tables/embedding_codes.h"
@@ -90,63 +89,55 @@ void fill_together(Worker& worker, const std::vector<StoredTable>& tables, const
   file.sync();
 }
 
-void write_onnx(Job& job, Model& model, const fs::path& file) {
-  std::vector<StoredTable> unfilled;
-  if (job.team.is_coordinator() || has_external_tables(model)) {
-    model = deployable(std::move(model), *job.recipe.target, &unfilled);
-  }
-  std::vector<std::string> reserved;
-  for (const StoredTable& table : unfilled) {
-    reserved.push_back(table.codes);
-    if (!table.scales.empty()) reserved.push_back(table.scales);
-  }
-  if (job.team.is_coordinator()) save_onnx(model, file, kMostInlineModelBytes, reserved);
-  job.team.barrier();
-  if (unfilled.empty()) return;
-
-  const fs::path data = external_data_path(file);
-  std::array<int64_t, 1> is_hidden{!fs::exists(data)};
-  job.team.max(is_hidden);
-  if (is_hidden[0] == 0) {
-    fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data));
-  } else if (job.team.is_coordinator()) {
-    fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data));
-  }
-  job.team.barrier();
-}
-
 // Folding comes first, since afterwards it would turn the codes of tables back into floats.
-Model deployable_to_paddle(Model model, const Target& target,
-                           std::vector<StoredTable>* unfilled = nullptr) {
-  prepare_for_paddle(model);
-  return deployable(std::move(model), target, unfilled);
+Model lowered(Model model, const Recipe& recipe, std::vector<StoredTable>* unfilled) {
+  prepare_for(*recipe.output_files.format, model);
+  return deployable(std::move(model), *recipe.target, unfilled);
 }
 
-paddle::WeightForm weight_form(const Target& target) {
-  return {target.folds_paddle_weights, target.guesses_scale_axis};
+WriteOptions options_for(const Target& target) {
+  return {.weight_form = {target.folds_paddle_weights, target.guesses_scale_axis}};
 }
 
 }  // namespace
 
-// Paddle's CPU kernels compute in neither half precision.
-void prepare_for_paddle(Model& model) {
+void prepare_for(const FileFormat& format, Model& model) {
+  if (!format.needs_plain_graph) return;
   widen_to_float32(model);
   expand_functions(model);
   fold_constants(model);
 }
 
 void require_writable(Model model, const Recipe& recipe) {
-  if (recipe.output_files.format != ModelFormat::kPaddle) return;
+  const auto require_form = recipe.output_files.format->require_form;
+  if (require_form == nullptr) return;
   std::vector<StoredTable> unfilled;
-  require_paddle_form(deployable_to_paddle(std::move(model), *recipe.target, &unfilled),
-                      weight_form(*recipe.target));
+  require_form(lowered(std::move(model), recipe, &unfilled), options_for(*recipe.target));
 }
 
 void write_deployable(Job& job, Model& model, const ModelFile& file) {
-  if (file.format == ModelFormat::kOnnx) return write_onnx(job, model, file.path);
-  if (job.team.is_coordinator()) {
-    model = deployable_to_paddle(std::move(model), *job.recipe.target);
-    save_paddle(model, file, weight_form(*job.recipe.target));
+  const bool fills_later = file.format->external_data != nullptr;
+  std::vector<StoredTable> unfilled;
+  if (job.team.is_coordinator() || (fills_later && has_external_tables(model))) {
+    model = lowered(std::move(model), job.recipe, fills_later ? &unfilled : nullptr);
+  }
+  WriteOptions options = options_for(*job.recipe.target);
+  std::vector<std::string>& reserved = options.reserved;
+  for (const StoredTable& table : unfilled) {
+    reserved.push_back(table.codes);
+    if (!table.scales.empty()) reserved.push_back(table.scales);
+  }
+  if (job.team.is_coordinator()) file.format->save(model, file, options);
+  job.team.barrier();
+  if (unfilled.empty()) return;
+
+  const fs::path data = file.format->external_data(file.path);
+  std::array<int64_t, 1> is_hidden{!fs::exists(data)};
+  job.team.max(is_hidden);
+  if (is_hidden[0] == 0) {
+    fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data));
+  } else if (job.team.is_coordinator()) {
+    fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data));
   }
   job.team.barrier();
 }

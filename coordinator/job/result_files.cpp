@@ -53,8 +53,8 @@ PlannedFiles plan_result_files(const Recipe& recipe, const std::vector<StepPlan>
   if (files.has_model) {
     files.names.push_back(model.path);
     if (!model.params.empty()) files.names.push_back(model.params);
-    if (model.format == ModelFormat::kOnnx && may_need_external_data(planned)) {
-      files.names.push_back(external_data_path(model.path));
+    if (model.format->external_data != nullptr && may_need_external_data(planned)) {
+      files.names.push_back(model.format->external_data(model.path));
     }
   }
   files.names.insert(files.names.end(), {kRecipeFile, kLogFile, kReportFile, kReportPage});

@@ -62,8 +62,8 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   check_version(settings["version"]);
   recipe.model = read_model_key(settings["model"]);
   recipe.output = settings["output"].path(default_output);
-  recipe.output_files = read_output_files(settings, recipe.model.format);
-  recipe.target = &read_target(settings["target"], recipe.output_files.format);
+  recipe.output_files = read_output_files(settings, *recipe.model.format);
+  recipe.target = &read_target(settings["target"], *recipe.output_files.format);
   recipe.hardware = read_hardware_request(settings);
   recipe.checkpoint = read_checkpoint_options(settings["checkpoint"]);
   recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);

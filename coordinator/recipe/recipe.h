@@ -10,7 +10,7 @@
 #include "compression/pipeline.h"
 #include "coordinator/hardware.h"
 #include "core/data/training_data.h"
-#include "core/files/model_file.h"
+#include "core/files/file_format.h"
 #include "core/stats/metric.h"
 
 namespace wring {
@@ -98,7 +98,7 @@ CheckpointOptions read_checkpoint_options(const Settings& value);
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);
 // `format` and `output_files` from the top level, and the value of `target`.
-ModelFile read_output_files(const Settings& recipe, ModelFormat input);
-const Target& read_target(const Settings& value, ModelFormat format);
+ModelFile read_output_files(const Settings& recipe, const FileFormat& input);
+const Target& read_target(const Settings& value, const FileFormat& format);
 
 }  // namespace wring

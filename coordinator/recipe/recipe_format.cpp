@@ -3,7 +3,6 @@
 #include "coordinator/output/output_folder.h"
 #include "coordinator/recipe/recipe.h"
 #include "core/base/text.h"
-#include "core/files/paddle/save.h"
 #include "quant/target.h"
 
 namespace wring {
@@ -33,32 +32,34 @@ ModelFile Recipe::model_in(const fs::path& folder) const {
           params.empty() ? params : folder / params};
 }
 
-ModelFile read_output_files(const Settings& recipe, ModelFormat input) {
-  const bool is_paddle =
-      recipe["format"].choice({"onnx", "paddle"},
-                              input == ModelFormat::kPaddle ? "paddle" : "onnx") == "paddle";
+ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
+  std::vector<std::string> choices;
+  for (const FileFormat* format : file_formats()) choices.push_back(format->name);
+  std::ranges::sort(choices);
+  const FileFormat& format = **std::ranges::find(
+      file_formats(), recipe["format"].choice(choices, input.name), &FileFormat::name);
+
   const Settings names = recipe["output_files"].expand_as_value_of("model");
-  ModelFile file{is_paddle ? ModelFormat::kPaddle : ModelFormat::kOnnx,
-                 read_file_name(names["model"], is_paddle ? kPaddleProgramFile : "model.onnx")};
-  if (file.path.extension() == (is_paddle ? ".onnx" : ".pdmodel")) {
-    names["model"].fail(fmt::format("the model is written as {}; change this name, or `format`",
-                                    is_paddle ? "Paddle's" : "ONNX"));
+  ModelFile file{&format, read_file_name(names["model"], format.usual_file)};
+  for (const FileFormat* other : file_formats()) {
+    if (other == &format || file.path.extension() != other->usual_file.extension()) continue;
+    names["model"].fail(
+        fmt::format("the model is written as {}; change this name, or `format`", format.title));
   }
-  if (is_paddle) {
-    file.params = read_file_name(names["params"], usual_params_path(file.path));
+  if (format.usual_params != nullptr) {
+    file.params = read_file_name(names["params"], format.usual_params(file.path));
     if (file.params == file.path) names["model"].fail("the parameters have this name too");
   } else if (names["params"].present()) {
-    names["params"].fail(
-        "an ONNX file holds its own weights; remove this, or set `format: paddle`");
+    names["params"].fail(fmt::format(
+        "an {} file holds its own weights; remove this, or set `format: paddle`", format.title));
   }
   return file;
 }
 
-const Target& read_target(const Settings& value, ModelFormat format) {
-  const bool is_paddle = format == ModelFormat::kPaddle;
-  const std::string chosen = value.choice(target_names(), is_paddle ? "paddle" : "onnxruntime");
+const Target& read_target(const Settings& value, const FileFormat& format) {
+  const std::string chosen = value.choice(target_names(), format.usual_target);
   const Target& target = find_target(chosen);
-  if (!is_paddle || target.loads_paddle_models) return target;
+  if (!format.ignores_zero_points || target.loads_paddle_models) return target;
   std::vector<std::string> fitting = target_names();
   std::erase_if(fitting,
                 [](const std::string& name) { return !find_target(name).loads_paddle_models; });

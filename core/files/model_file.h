@@ -9,10 +9,10 @@
 // A model on disk, in any format. Nothing above this asks where a model came from.
 namespace wring {
 
-enum class ModelFormat : uint8_t { kOnnx, kPaddle };
+struct FileFormat;
 
 struct ModelFile {
-  ModelFormat format = ModelFormat::kOnnx;
+  const FileFormat* format = nullptr;
   std::filesystem::path path;    // the ONNX file, or Paddle's program
   std::filesystem::path params;  // Paddle's parameters: a file, or a folder with one a variable
 };

@@ -5,8 +5,6 @@
 
 namespace wring {
 
-inline constexpr const char* kPaddleProgramFile = "inference.pdmodel";
-
 // Where Paddle's users, and locate_model, look for a program's parameters.
 std::filesystem::path usual_params_path(std::filesystem::path program);
 

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/files/model_file.h"
+#include "core/files/paddle/weight_form.h"
+
+namespace wring {
+
+struct WriteOptions {
+  paddle::WeightForm weight_form;
+  // Constants whose elements the caller will write into the external data; see reserved_offsets().
+  std::vector<std::string> reserved;
+};
+
+// All that the rest of wring knows of one way to keep a model on disk.
+struct FileFormat {
+  using Path = std::filesystem::path;
+
+  std::string name;   // the value of a recipe's `format`
+  std::string title;  // for messages
+
+  // Absent if `path` is not this format's. May throw InputError if it is, but cannot be a model.
+  std::optional<ModelFile> (*locate)(const Path& path, const Path& params);
+  // Whether a file would be the model of a folder that the user names.
+  bool (*is_model_in_folder)(const Path& file);
+  Model (*load)(const ModelFile& file, InputSizes sizes);
+  std::vector<Path> (*files)(const ModelFile& file);
+  bool may_free_input_sizes = false;
+
+  Path usual_file;  // in an output folder
+  std::string usual_target;
+  // The second file, beside the one given. Null if the format needs none.
+  Path (*usual_params)(Path file) = nullptr;
+  // The file that takes the weights of `file` past kMostInlineModelBytes, and those that are
+  // reserved. Null if there is no such file.
+  Path (*external_data)(const Path& file) = nullptr;
+  bool needs_plain_graph = false;  // float32, with functions expanded and constants folded
+  bool ignores_zero_points = false;
+  // Throws InputError, naming the nodes, if `save` would. Null if the format holds any graph.
+  void (*require_form)(const Model& model, const WriteOptions& options) = nullptr;
+  // Returns the files that it wrote. Equal models give equal bytes.
+  std::vector<Path> (*save)(const Model& model, const ModelFile& file, const WriteOptions& options);
+};
+
+const FileFormat& onnx_format();
+const FileFormat& paddle_format();
+
+// In the order in which they are offered a path.
+const std::vector<const FileFormat*>& file_formats();
+
+}  // namespace wring
