@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "coordinator/job/dependencies.h"
 #include "coordinator/output/output_folder.h"
 #include "coordinator/report/report.h"
 #include "core/base/mapped_file.h"
@@ -53,6 +54,25 @@ TEST(Recipe, ACommandIsSplitAtSpacesOutsideQuotes) {
   command: score  --name="a b" '' 'it"s')");
   EXPECT_THAT(recipe.metrics.at(0).options.command,
               ElementsAre("score", "--name=a b", "", "it\"s"));
+}
+
+TEST(Recipe, TimesMeanWhatPeopleMeanByThem) {
+  const std::map<std::string, double> seconds{{"90", 90},      {"0.5", 0.5},       {"'90'", 90},
+                                              {"10m", 600},    {"1h30m", 5400},    {"2 min", 120},
+                                              {"250ms", 0.25}, {"1.5 Hours", 5400}};
+  for (const auto& [text, expected] : seconds) {
+    EXPECT_EQ(recipe_of("checkpoint: {every: " + text + "}").checkpoint.every_seconds, expected)
+        << text;
+  }
+}
+
+TEST(Dependency, DiffersOnlyByWhatWasGiven) {
+  const Dependency before{"bits: 4\n", "bits: 4\nblock: 32\n"};
+  EXPECT_TRUE(before.agrees_with({"bits: 4\n", "bits: 4\nblock: 32\nnew_key: 1\n"}));
+  EXPECT_TRUE(before.agrees_with({"bits: 4\n", "bits: 4\nblock: 64\n"}));
+  EXPECT_TRUE(before.agrees_with({before.all, before.all}));
+  EXPECT_FALSE(before.agrees_with({"bits: 4\nblock: 64\n", "bits: 4\nblock: 64\n"}));
+  EXPECT_FALSE(before.agrees_with({"", "bits: 8\nblock: 32\n"}));
 }
 
 TEST(Gate, PassesUpToItsLimitAndMissesOnNan) {

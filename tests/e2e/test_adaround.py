@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from quantized import normal, run_model
 from solved import codes_of, correlated, curvature, smooth_images
+from wording import lacks
 
 NEAREST = {"weight_bits": 4}
 ADAROUND = NEAREST | {"rounding": "adaround"}
@@ -152,7 +153,7 @@ def test_overrides_choose_layers_and_zeros_stay(quantize, write_model):
     codes = codes_of(solved, "second")
     assert np.abs(codes).max() == 3 and not np.array_equal(codes, codes_of(nearest, "second"))
     assert not codes[weight == 0].any()
-    assert "AdaRound" not in solved.layers["first"]["detail"]
+    assert lacks(solved.layers["first"]["detail"], "AdaRound")
 
 
 def test_other_layers_keep_nearest_rounding_and_say_why(quantize, write_model):

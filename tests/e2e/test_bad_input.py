@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
+from wording import lacks
 
 RECIPE = """\
 model: model.onnx
@@ -28,7 +29,7 @@ def refused(wring, write_recipe, classifier):
         done = wring("run", "recipe.yaml", *arguments, ranks=ranks, status=status)
         (message,) = [line for line in done.stderr.splitlines() if line.startswith("error: ")]
         assert done.stdout == ""
-        assert ("calibrating" not in done.stderr) == before_work
+        assert lacks(done.stderr, "calibrating") == before_work
         assert classifier.result() == earlier
         return message
 

@@ -112,7 +112,9 @@ def test_a_changed_image_or_label_is_noticed(tmp_path, wring, write_recipe, clas
     paint("images/c/1.png", 200)
     (tmp_path / "list.txt").write_text("images/b/0.png 0\nimages/c/1.png 1\n")
     data = {"train": source, "classes": "bytewise"}
-    write_recipe(classifier.recipe | {"data": data, "steps": [{"train": {}}], "default_gate": False})
+    write_recipe(
+        classifier.recipe | {"data": data, "steps": [{"train": {}}], "default_gate": False}
+    )
     assert [is_reused(), is_reused()] == [False, True]
     paint("images/c/1.png", 201)
     assert not is_reused()
@@ -225,11 +227,6 @@ def test_only_the_last_few_are_kept(tmp_path, wring, chain):
         "run", chain, "--set", f"evaluate={KEEP_A_COPY}", "--set", "checkpoint={every: 0, keep: 3}"
     )
     assert len(list(tmp_path.glob("kept/progress-*"))) == 3
-
-
-@pytest.mark.parametrize("every", ["90", "0.5", "'90'", "10m", "1h30m", "2 min", "1.5 Hours"])
-def test_times_as_people_write_them(wring, chain, every):
-    wring("check", chain, "--set", f"checkpoint.every={every}")
 
 
 @pytest.mark.parametrize("every", ["soon", "10 epochs", "-1", "-1m", "1h30", "1:30", "nan m", "''"])

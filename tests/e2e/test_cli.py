@@ -16,6 +16,7 @@ import pytest
 import yaml
 from checkout import PROGRAM, ROOT, SANITIZER
 from quantized import normal
+from wording import lacks
 
 RESULT_FILES = ["model.onnx", "recipe.yaml", "report.html", "report.json", "wring.log"]
 MULTIPLY_ADDS = 8 * 8 * 8 * 27 + 16 * 4 * 4 * 32 + 10 * 256  # of the classifier
@@ -53,7 +54,7 @@ def test_run_reports_what_onnx_runtime_measures(wring, write_recipe, classifier,
     }
     assert {"conv1", "conv2", "head"} <= {layer["name"] for layer in report["steps"][0]["layers"]}
     assert done.stdout.count("top1") == 1
-    assert "calibrating" not in done.stdout
+    assert lacks(done.stdout, "calibrating")
     assert done.stderr.count("calibrating") == 1
     assert "calibrating" in (tmp_path / "out/wring.log").read_text()
 
@@ -151,7 +152,7 @@ def test_default_metrics_suit_the_output(
 
 def test_settings_that_can_have_no_effect_are_warned_of(wring, write_recipe, classifier):
     recipe = write_recipe(classifier.recipe | {"evaluate": {"max_drop": 0.5}})
-    assert "warning" not in wring("check", recipe).stderr
+    assert lacks(wring("check", recipe).stderr, "warning")
     overrides = ["--set", "data.eval.preprocess.mean=0.5", "--set", "evaluate.max_drop=1"]
     messages = wring("check", recipe, *overrides).stderr
     assert "data.eval: `preprocess` applies only to images" in messages
@@ -272,14 +273,14 @@ def test_an_output_folder_that_is_not_shared_is_noticed(wring, write_recipe, cla
     second = ["env", "-C", "elsewhere", PROGRAM, *arguments]
     messages = wring(*arguments, ":", "-n", 1, *second, ranks=1, status=2).stderr
     assert messages.count("a file system that all hosts share") == 1
-    assert "calibrating" not in messages
+    assert lacks(messages, "calibrating")
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_progress_is_a_bar_on_a_terminal_only(wring, write_recipe, classifier, ranks):
     recipe = write_recipe(classifier.recipe)
-    assert "%" not in wring("run", recipe, ranks=ranks).stderr
+    assert lacks(wring("run", recipe, ranks=ranks).stderr, "%")
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 50))
     with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb") as stderr:

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 from checkout import BUILD, PROGRAM
+from wording import lacks
 
 NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -25,7 +26,7 @@ def test_auto_uses_the_cpu_and_says_why(wring, write_recipe, classifier):
     assert done.stderr.count("using the CPU, since") == 1
     assert classifier.report()["device"] == "cpu"
     chosen = wring("check", write_recipe(classifier.recipe | {"device": "cpu"}), env=NO_GPU)
-    assert "using the CPU" not in chosen.stderr
+    assert lacks(chosen.stderr, "using the CPU")
 
 
 def test_cuda_says_what_is_missing(wring, write_recipe, classifier):

@@ -10,6 +10,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from quantized import normal, run_model, sqnr
+from wording import lacks
 
 NETWORK = """net (float[N, 3, 6, 6] {input}) => (float[N, 5] {output}) {{
     [conv1] a = Conv<pads = [1, 1, 1, 1]>({input}, w1)
@@ -219,7 +220,7 @@ def test_ranges_are_learned_again_after_a_distillation_that_learned_them(network
 def test_a_student_that_is_its_own_teacher_is_warned_of(network, distill):
     model = network("model", 1)
     assert "nothing to learn" in distill(model, IMAGES, ONE_STEP).messages
-    assert "warning" not in distill(model, IMAGES, ONE_STEP, [{"quantize": {}}]).messages
+    assert lacks(distill(model, IMAGES, ONE_STEP, [{"quantize": {}}]).messages, "warning")
 
 
 def test_a_teacher_that_relies_on_its_fixed_batch_size_is_explained(write_model, distill):

@@ -227,7 +227,9 @@ def test_no_command_changes_a_file_that_wring_did_not_write(
     names += ["inference.pdmodel", "inference.pdiparams", "checkpoints/step-1.checkpoint"]
     (tmp_path / "model.onnx").rename(tmp_path / "first.onnx")
     for folder in ("a", "b"):
-        save_with_data(tmp_path / "first.onnx", tmp_path / folder / "net.onnx", draw.choice(names[5:10]))
+        save_with_data(
+            tmp_path / "first.onnx", tmp_path / folder / "net.onnx", draw.choice(names[5:10])
+        )
     (tmp_path / "to_a").symlink_to("a")
     np.savez(tmp_path / "in.npz", image=classifier.images)
     theirs = snapshot(tmp_path)

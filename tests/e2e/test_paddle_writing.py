@@ -79,7 +79,9 @@ def compress(tmp_path, wring, write_recipe):
         data = {"path": "data.npz", "batch_size": 8}
         keys = {"model": model, "output": "out", "format": "paddle", "threads": 1, "steps": steps}
         keys["data"] = {"calibration": data, "eval": data}
-        result = wring("run", write_recipe(keys | {"default_gate": False} | recipe), ranks=ranks, status=status)
+        result = wring(
+            "run", write_recipe(keys | {"default_gate": False} | recipe), ranks=ranks, status=status
+        )
         return result.stderr if status else json.loads((tmp_path / "out/report.json").read_text())
 
     return run

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 from quantized import normal, run_model, sqnr
+from wording import lacks
 
 BOUNDS = {"zero": np.array(0, np.float32), "six": np.array(6, np.float32)}
 PER_TENSOR = {"per_channel": False}
@@ -251,7 +252,7 @@ def test_padding_has_no_say_in_the_factors(quantize, transformer):
 
 def test_a_tensor_with_a_given_scale_is_left_as_it_is(quantize, transformer):
     result = quantize(*transformer, {"scales": {"n": 2}})
-    assert "smoothed" not in result.layers["q"]["detail"]
+    assert lacks(result.layers["q"]["detail"], "smoothed")
     assert result.constants["g1"].max() == 60
     assert "smoothed" in result.layers["feed"]["detail"]
 

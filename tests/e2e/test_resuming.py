@@ -14,6 +14,7 @@ from held_job import METRIC, ranks_in, wait_until_held
 from quantized import normal
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
 from training import constants_of
+from wording import lacks
 
 TRAINING = {"iterations": 12, "tune_every": 4, "log_every": 5}
 
@@ -67,7 +68,7 @@ def test_finished_batches_and_passes_are_not_read_again(tmp_path, wring, recipe,
     steps = [{"search": {"keep_macs": 0.5, "trials": 8, "round": 4}}, {"quantize": {}}]
     caught, expected = catch(recipe | {"steps": steps}, ranks=2)
     caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
-    assert "searching:" not in wring("run", "recipe.yaml").stderr
+    assert lacks(wring("run", "recipe.yaml").stderr, "searching:")
     caught.put_back(caught.last_before("choosing ranges"), tmp_path / "out")
     assert "16 batches, going on after" in wring("run", "recipe.yaml").stderr
     assert (result_in(tmp_path / "out"), reused_in(tmp_path / "out")) == (expected, [True, False])
@@ -169,7 +170,7 @@ def test_a_chain_survives_sigkill(tmp_path, wring, start_wring, write_recipe, ch
         time.sleep(moments.uniform(0, 0.03))
         kill_all(process)
     assert not (output / "report.json").exists()
-    assert "warning" not in wring("run", "recipe.yaml", ranks=2).stderr
+    assert lacks(wring("run", "recipe.yaml", ranks=2).stderr, "warning")
     assert result_in(output) == result_in(tmp_path / "whole")
     assert {path.stem for path in output.glob("checkpoints/*")} == {f"step-{n}" for n in "1234"}
 
@@ -215,7 +216,7 @@ def start_held(tmp_path, start_wring, write_recipe, classifier):
 def test_sigusr1_through_mpirun_waits_for_no_command(tmp_path, start_held, command):
     process = start_held(command, ranks=2)
     process.send_signal(signal.SIGUSR1)
-    assert "error" not in process.communicate(timeout=60)[1]
+    assert lacks(process.communicate(timeout=60)[1], "error")
     assert process.returncode == 75
     assert list((tmp_path / "out").iterdir()) == [tmp_path / "out/checkpoints"]
 
@@ -225,7 +226,7 @@ def test_sigusr1_to_one_rank_counts_after_a_command(tmp_path, wring, start_held)
     os.kill(ranks_in(tmp_path)[1], signal.SIGUSR1)
     (tmp_path / "released").touch()
     assert process.wait(timeout=60) == 75
-    assert "evaluating" not in wring("run", "recipe.yaml").stderr
+    assert lacks(wring("run", "recipe.yaml").stderr, "evaluating")
 
 
 def test_sigusr1_spares_a_command_if_checkpoints_are_off(tmp_path, start_held):
@@ -249,5 +250,5 @@ def test_sigusr1_stops_a_matrix_too(tmp_path, wring, start_wring, write_recipe, 
     assert process.wait(timeout=60) == 75
     messages = wring("bench", "recipe.yaml").stderr
     assert "training: going on after step" in messages
-    assert "calibrating" not in messages
+    assert lacks(messages, "calibrating")
     assert not list(tmp_path.glob("out/**/*.checkpoint"))

@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 import yaml
 from quantized import normal
+from wording import lacks
 
 PRUNING = {"keep_macs": 0.5, "trials": 10, "round": 4, "prune": {"align": 1}}
 BITS = {"average_bits": 5.5, "trials": 10, "round": 4, "controller": "lstm"}
@@ -156,7 +157,7 @@ def test_a_model_that_gives_only_classes_is_searched_by_agreement(run, resnet):
     assert {(row["metric"], row["sqnr_db"]) for row in found.tables["trials"]} == {
         ("agreement", None)
     }
-    assert "SQNR" not in found.report["steps"][0]["summary"]
+    assert lacks(found.report["steps"][0]["summary"], "SQNR")
 
 
 def test_the_filled_in_recipe_runs_again(run, wring):

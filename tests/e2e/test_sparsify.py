@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 from quantized import normal
 from training import constants_of
+from wording import lacks
 
 LAYERS = ["stem", "/block/conv1", "/block/conv2", "depthwise", "pointwise", "head"]
 MOMENTUM = {"optimizer": "sgd", "learning_rate": 0.01, "weight_decay": 0.01}
@@ -121,7 +122,7 @@ def test_a_global_ratio_ranks_the_chosen_layers_together(run, resnet):
 def test_a_layer_with_no_weight_left_draws_a_warning(run):
     options = {"overrides": [{"match": "head", "threshold": 100}]}
     assert "every weight is now zero in head;" in run({"sparsify": options}).log
-    assert "now zero" not in run({"sparsify": {}}).log
+    assert lacks(run({"sparsify": {}}).log, "now zero")
 
 
 def test_equal_magnitudes_still_give_the_exact_ratio(run, write_model):

@@ -9,6 +9,7 @@ import pytest
 from linear_models import IN_ORDER, classes, softmax
 from quantized import normal, run_model
 from training import PLAIN_SGD, constants_of
+from wording import lacks
 
 
 def rate_at(options, step, total):
@@ -254,7 +255,10 @@ def test_a_gradient_that_is_not_finite_stops_training(train, write_model):
         "steep (float[N, 2] x) => (float[N, 2] y) { y = MatMul(x, w) }",
         {"w": np.full((2, 2), 1e-35, np.float32)},
     )
-    arrays = {"x": np.linspace(1e38, 2e38, 6, dtype=np.float32).reshape(3, 2), "labels": normal(3, 2)}
+    arrays = {
+        "x": np.linspace(1e38, 2e38, 6, dtype=np.float32).reshape(3, 2),
+        "labels": normal(3, 2),
+    }
     failed = train(model, arrays, {"loss": "mse"}, status=1)
     assert "the gradient was not finite in step 1" in failed.log["failure"]
     assert failed.changed == set()
@@ -300,7 +304,7 @@ def test_bad_data_is_named(train, linear, write_recipe, wring):
     before = [{"quantize": {}}]
     message = train(linear(), {"x": x}, {}, status=2, before=before)
     assert "the data has no 'labels'" in message
-    assert "calibrating" not in message
+    assert lacks(message, "calibrating")
     assert "set `loss`" in train(linear(), {"x": x, "labels": normal(7, 3)}, {}, status=2)
     late = {"x": x, "labels": np.array([0, 1, 2, 0, 1, 3, 0])}
     message = train(linear(), late, {}, status=2, split=IN_ORDER)
@@ -336,7 +340,7 @@ def test_every_label_is_checked_before_any_step(train, linear, options, labels, 
     for model, arrays, tune, place in cases:
         found = train(model, arrays, options, status=2, tune=tune, before=[{"quantize": {}}])
         assert f"{place}: {message}" in found
-        assert "calibrating" not in found
+        assert lacks(found, "calibrating")
 
 
 @pytest.mark.parametrize(
@@ -376,4 +380,4 @@ def test_an_operator_with_no_gradient_is_found_before_any_step(train, write_mode
     message = train(model, arrays, {"loss": "mse"}, status=2, before=[{"quantize": {}}])
     assert "'volume'" in message
     assert "gradient" in message
-    assert "calibrating" not in message
+    assert lacks(message, "calibrating")

@@ -5,6 +5,7 @@ import pytest
 from linear_models import IN_ORDER, classes, softmax
 from quantized import normal
 from training import PLAIN_SGD, constants_of
+from wording import lacks
 
 
 def cross_entropy(scores, labels, smoothing=0.0):
@@ -148,4 +149,4 @@ def test_a_language_model_predicts_the_next_unmasked_token_with_tied_weights(tra
     assert "set `next_token: true`" in train(model, arrays, PLAIN_SGD, split=split).messages
     shifted = train(model, arrays, PLAIN_SGD | {"next_token": True}, split=split)
     shifted.assert_matches(trained.weights)
-    assert "warning" not in shifted.messages
+    assert lacks(shifted.messages, "warning")

@@ -39,7 +39,10 @@ def fashion(tmp_path):
     """The quickstart's trained model, and 128 of its images: good.npz has them normalized."""
     (tmp_path / "model.onnx").symlink_to(QUICKSTART / "model.onnx")
     pixels = read_idx("eval-images.idx.gz", 16).reshape(-1, 1, 28, 28)[:128].astype(np.float32)
-    arrays = {"x": (pixels / 255 - 0.286) / 0.353, "labels": read_idx("eval-labels.idx.gz", 8)[:128]}
+    arrays = {
+        "x": (pixels / 255 - 0.286) / 0.353,
+        "labels": read_idx("eval-labels.idx.gz", 8)[:128],
+    }
     np.savez(tmp_path / "good.npz", **arrays)
     np.savez(tmp_path / "raw.npz", **arrays | {"x": pixels})
     return arrays

@@ -23,7 +23,30 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kCommonCases = 1398;  // in onnx 1.22
-constexpr size_t kLeastPasses = 1200;
+
+// The common cases that wring refuses. Every other one must pass.
+const std::set<std::string> kRefusedCases = {
+    "test_image_decoder_decode_bmp_rgb",
+    "test_image_decoder_decode_jpeg2k_rgb",
+    "test_image_decoder_decode_jpeg_bgr",
+    "test_image_decoder_decode_jpeg_grayscale",
+    "test_image_decoder_decode_jpeg_rgb",
+    "test_image_decoder_decode_png_rgb",
+    "test_image_decoder_decode_pnm_rgb",
+    "test_image_decoder_decode_tiff_rgb",
+    "test_image_decoder_decode_webp_rgb",
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+    "test_scan_sum",
+    "test_tfidfvectorizer_tf_batch_onlybigrams_skip0",
+    "test_tfidfvectorizer_tf_batch_onlybigrams_skip5",
+    "test_tfidfvectorizer_tf_batch_uniandbigrams_skip5",
+    "test_tfidfvectorizer_tf_only_bigrams_skip0",
+    "test_tfidfvectorizer_tf_onlybigrams_levelempty",
+    "test_tfidfvectorizer_tf_onlybigrams_skip5",
+    "test_tfidfvectorizer_tf_uniandbigrams_skip5",
+};
 
 // The tolerances of ONNX's own runner.
 constexpr double kRelativeTolerance = 1e-3;
@@ -126,8 +149,8 @@ class Conformance : public test::DeviceTest {
     return folders;
   }
 
-  // Fails for each case that neither passes nor is refused. Returns how many passed.
-  size_t run(const std::vector<fs::path>& folders) const {
+  // Fails for each case that neither passes nor is refused. Returns those that were refused.
+  std::set<std::string> run(const std::vector<fs::path>& folders) const {
     size_t tried = 0;
     size_t passes = 0;
     size_t draws = 0;
@@ -150,22 +173,24 @@ class Conformance : public test::DeviceTest {
     }
     fmt::print("{} of {} cases pass; {} more are random, and have the right type and shape\n",
                passes, tried, draws);
+    std::set<std::string> refused;
     for (const auto& [cause, names] : refusals) {
+      refused.insert(names.begin(), names.end());
       fmt::print("{:5} refused: {} [{}]\n", names.size(), cause, join(names, 1));
     }
-    return passes;
+    return refused;
   }
 
   const char* filter_ = std::getenv("WRING_ONNX_FILTER");
 };
 WRING_TEST_ON_DEVICES(Conformance);
 
-TEST_P(Conformance, CommonCasesMostlyPassAndAreOtherwiseRefused) {
+TEST_P(Conformance, CommonCasesPassButForThoseListed) {
   const std::vector<fs::path> common = cases(true);
   ASSERT_EQ(common.size(), kCommonCases);
-  const size_t passes = run(common);
+  const std::set<std::string> refused = run(common);
   if (filter_ == nullptr) {
-    EXPECT_GE(passes, kLeastPasses);
+    EXPECT_EQ(refused, kRefusedCases);
   }
 }
 
