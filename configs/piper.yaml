@@ -13,4 +13,5 @@ steps:
   # so that the two waveforms line up.
   - quantize: {exclude: ["/enc_p/*", "/dp/*"]}
 
+# At 8 bits the waveform keeps under 6 dB, so the run misses the default gate and exits with 3.
 evaluate: {metric: sqnr}
