@@ -62,14 +62,19 @@ bool has_turned_image(const Dataset& data) {
   return found;
 }
 
+bool has_stride(const Node& node) {
+  return std::ranges::any_of(node.integers("strides"), [](int64_t stride) { return stride > 1; });
+}
+
 // The releases of format 1 left photos on their sides, used no mask that the recipe did not name,
-// and might take another axis of a fixed length for the padded one.
+// and lost the padded axis where its length was fixed, or a window strode along it.
 bool was_misread(const Job& job, const Split& split) {
   const std::unique_ptr<Dataset> data = open_dataset(split.options, input_specs(job.model));
   if (split.options.preprocess.exif.value_or(true) && has_turned_image(*data)) return true;
   const Tensor mask = data->read(0).mask;
   if (!mask.defined()) return false;
-  return split.options.mask.empty() || has_fixed_sample_shape(job.model);
+  return split.options.mask.empty() || has_fixed_sample_shape(job.model) ||
+         std::ranges::any_of(job.model.graph.nodes, has_stride);
 }
 
 using Format1Stages = std::vector<std::map<std::string, std::string>>;

@@ -186,7 +186,7 @@ Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) 
   for (const MetricResult& result : report.metrics) {
     if (result.gate_is_in_interval) report.warnings.push_back(describe_doubt(report, result));
   }
-  if (folder) publish_result(*folder, job.recipe, report);
+  if (folder) publish_result(*folder, job.recipe, job.inputs.named_files(), report);
   checkpoints.tidy(job.keeps_steps);
   return report;
 }

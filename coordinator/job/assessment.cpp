@@ -5,6 +5,7 @@
 #include "coordinator/job/classes.h"
 #include "coordinator/job/job.h"
 #include "coordinator/report/report.h"
+#include "coordinator/verdict/data_checks.h"
 #include "coordinator/verdict/diagnosis.h"
 #include "coordinator/verdict/shared_baseline.h"
 #include "coordinator/verdict/spot_samples.h"
@@ -69,7 +70,10 @@ void choose_samples(Job& job, Assessment& plan) {
     if (plan.data) job.trial = run_trial(job.model, job.worker.device(), *plan.data);
   } catch (const InputError& error) {
     log_debug(fmt::format("the model does not run on made-up inputs: {}", error.what()));
+  }
+  if (!job.trial || !std::ranges::all_of(job.trial->outputs, holds_only_numbers)) {
     plan.data = nullptr;
+    job.trial.reset();
   }
   if (!plan.data) return;
   plan.source = kMadeUpSource;
@@ -98,13 +102,13 @@ void add_metric_of_training(Job& job, Assessment& plan) {
   }
 }
 
-[[noreturn]] void refuse_baseline(const Job& job, const MetricEntry& entry, double score) {
+[[noreturn]] void refuse_baseline(const Split& split, const MetricEntry& entry, double score) {
   throw InputError(
       "{}: the original model scores {:.4g} in {}, which is no better than guessing; check that "
       "the samples are prepared as the model expects (scale, mean and std, order of channels, "
       "tokenizer) and that the labels are numbered as its classes. If the labels are not this "
       "model's, write `evaluate: cosine`; if it really is this weak, `default_gate: false`",
-      job.recipe.splits.at("eval").where, score, describe_metric(entry));
+      split.where, score, describe_metric(entry));
 }
 
 double score_original(Job& job, const Dataset& data, const MetricEntry& entry) {
@@ -113,24 +117,33 @@ double score_original(Job& job, const Dataset& data, const MetricEntry& entry) {
 }
 
 // Usually a few samples settle it. If they pass by luck, the evaluation finds it out.
-void rule_out_chance(Job& job, const Assessment& plan) {
-  const auto entry = std::ranges::find_if(
-      plan.metrics, [](const MetricEntry& each) { return each.chance.has_value(); });
-  if (entry == plan.metrics.end()) return;
-  const double at_first =
-      score_original(job, *spread_subset(*plan.data, kSamplesToRuleOutChance), *entry);
-  const bool is_share = metric_traits(entry->options).higher_is_better;
-  if (!is_at_chance(*entry, is_share ? 2 * at_first - 0.5 : at_first) &&
-      !is_at_chance(*entry, at_first)) {
-    return;
-  }
-  const double score = score_original(job, *plan.data, *entry);
-  if (is_at_chance(*entry, score)) refuse_baseline(job, *entry, score);
+void rule_out_chance(Job& job, const Split& split, const Dataset& data, const MetricEntry& entry) {
+  const double at_first = score_original(job, *spread_subset(data, kSamplesToRuleOutChance), entry);
+  const bool is_share = metric_traits(entry.options).higher_is_better;
+  // A share is plainly above chance only if it still is when its distance from a half is doubled.
+  if (!is_at_chance(entry, is_share ? std::min(at_first, 2 * at_first - 0.5) : at_first)) return;
+  const double score = score_original(job, data, entry);
+  if (is_at_chance(entry, score)) refuse_baseline(split, entry, score);
 }
 
+void rule_out_chance(Job& job, const Assessment& plan) {
+  const auto& splits = job.recipe.splits;
+  const auto entry = std::ranges::find_if(
+      plan.metrics, [](const MetricEntry& each) { return each.chance.has_value(); });
+  if (entry != plan.metrics.end()) rule_out_chance(job, splits.at(plan.source), *plan.data, *entry);
+  if (!job.scoring) return;
+  const MetricEntry scoring{
+      .options = job.scoring_metric,
+      .chance = chance_score(job.scoring_metric, job.model, *job.trial, *job.scoring)};
+  if (!scoring.chance) return;
+  rule_out_chance(job, splits.at(splits.contains("tune") ? "tune" : "calibration"), *job.scoring,
+                  scoring);
+}
+
+// A step's budget knows nothing of what other steps lose.
 bool has_gate_of_users(const Job& job) {
   return std::ranges::any_of(job.recipe.metrics, &MetricEntry::has_gate) ||
-         std::ranges::any_of(job.plans, &StepPlan::has_budget);
+         (job.plans.size() == 1 && job.plans.front().has_budget);
 }
 
 void add_gates(Job& job, Assessment& plan) {
@@ -139,7 +152,7 @@ void add_gates(Job& job, Assessment& plan) {
   }
   if (plan.evidence == Evidence::kOriginal && !job.plans.empty()) rule_out_chance(job, plan);
   if (job.plans.empty() || has_gate_of_users(job)) return;
-  add_default_gate(plan.metrics, output_kind(job.model, *job.trial), plan.evidence, *job.trial);
+  add_default_gate(plan.metrics, job.model, *job.trial, plan.evidence);
   const bool has_labels = std::ranges::any_of(plan.metrics, reads_labels);
   if (plan.evidence == Evidence::kOriginal && !has_labels) {
     plan.probe = ScoreProbe::find(job.model, *job.trial);
@@ -293,7 +306,7 @@ void assess(Job& job, const ModelFile& file, Report& report) {
   if (plan.evidence != Evidence::kOriginal) return;
   for (const MetricResult& result : report.metrics) {
     if (is_at_chance(result.entry, result.scores.baseline)) {
-      refuse_baseline(job, result.entry, result.scores.baseline);
+      refuse_baseline(job.recipe.splits.at(plan.source), result.entry, result.scores.baseline);
     }
   }
 }

@@ -82,11 +82,17 @@ void check_result_files(const Recipe& recipe, const PlannedFiles& files, Paths m
   require_only_own_checkpoints(recipe.output);
 }
 
-void publish_result(const OutputFolder& folder, const Recipe& recipe, Report& report) {
+void publish_result(const OutputFolder& folder, const Recipe& recipe, const Paths& inputs,
+                    Report& report) {
   if (exit_status(report) != ExitStatus::kFailed || !folder.holds_result()) {
     return stage_and_publish(folder, recipe, report);
   }
   report.output = recipe.output / kCheckpointFolder / kFailedFolder;
+  try {
+    check_output_folder(report.output, {.has_model = true}, inputs);
+  } catch (const InputError& obstacle) {
+    throw Error("training failed, and its last good state cannot be kept: {}", obstacle.what());
+  }
   log_info(fmt::format("the run failed, so the earlier result stays, and this one goes to {}",
                        report.output.string()));
   const OutputFolder aside(report.output);

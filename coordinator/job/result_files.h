@@ -17,6 +17,7 @@ void check_result_files(const Recipe& recipe, const PlannedFiles& files, Paths m
 
 // Adds the reports to the staged model, and publishes them. A run that failed never displaces an
 // earlier result: its own goes to a folder among the checkpoints, which `report` then names.
-void publish_result(const OutputFolder& folder, const Recipe& recipe, Report& report);
+void publish_result(const OutputFolder& folder, const Recipe& recipe, const Paths& inputs,
+                    Report& report);
 
 }  // namespace wring

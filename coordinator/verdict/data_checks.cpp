@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/runtime/executor.h"
+#include "core/tensor/math.h"
 
 namespace wring {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 constexpr size_t kMostBlankValues = 4;
 // Spread over the data, to look for one on which the model gives a number.
 constexpr int64_t kMostBatchesTried = 16;
+constexpr int64_t kBatchesSearchedForNan = 5;
 
 // What one input of the model has been given so far.
 class InputSurvey {
@@ -101,11 +103,64 @@ bool has_number(const Tensors& outputs) {
   });
 }
 
+Tensor where_nan(const Tensor& values) {
+  return map(MapOp::kNot, map(MapOp::kEqual, values, values));
+}
+
+bool has_nan(const Tensor& values) {
+  return is_floating(values.dtype()) && values.size() > 0 &&
+         std::isnan(reduce(ReduceOp::kSum, values, all_axes(values)).item<double>()) &&
+         std::ranges::count(where_nan(values).to_vector<uint8_t>(), 1) > 0;
+}
+
+// Some models take NaN for a missing value, so a sample that has numbers too counts only if the
+// model gives NaN for its batch.
+int64_t count_spoilt(const Model& model, Device& device, const Batch& batch) {
+  std::vector<bool> has_some(batch.samples);
+  std::vector<bool> has_only(batch.samples);
+  for (const auto& [name, input] : batch.inputs) {
+    if (input.rank() == 0 || input.dim(0) != batch.rows || !has_nan(input)) continue;
+    const std::vector<uint8_t> flags = where_nan(input).to_vector<uint8_t>();
+    const int64_t length = input.size() / batch.rows;
+    for (int64_t row = 0; row < batch.samples; ++row) {
+      const int64_t count = std::ranges::count(std::span(flags).subspan(row * length, length), 1);
+      if (count > 0) has_some[row] = true;
+      if (count == length && length > 1) has_only[row] = true;
+    }
+  }
+  const bool all_count = has_some != has_only &&
+                         std::ranges::any_of(Executor(model, device).run(batch.inputs), has_nan);
+  return std::ranges::count(all_count ? has_some : has_only, true);
+}
+
+void require_mostly_numbers(const Model& model, Device& device, const Dataset& data) {
+  if (data.has_labels("image_geometry")) return;  // pixels are numbers
+  const int64_t batches = std::min(data.batch_count(), kBatchesSearchedForNan);
+  int64_t samples = 0;
+  int64_t spoilt = 0;
+  for (int64_t at = 0; at < batches; ++at) {
+    const Batch batch = data.read((2 * at + 1) * data.batch_count() / (2 * batches));
+    samples += batch.samples;
+    spoilt += count_spoilt(model, device, batch);
+  }
+  if (2 * spoilt <= samples) return;
+  throw InputError(
+      "{} of the {} samples that were looked at hold NaN; remove them, and check how the data was "
+      "saved",
+      spoilt, samples);
+}
+
 }  // namespace
+
+bool holds_only_numbers(const Tensor& values) {
+  return values.size() > 0 &&
+         std::ranges::all_of(values.to_vector<float>(), [](float x) { return std::isfinite(x); });
+}
 
 void require_usable_samples(const Model& model, Device& device, const Dataset& data,
                             const Trial& trial) {
   require_varied_inputs(data, trial);
+  require_mostly_numbers(model, device, data);
   if (has_number(trial.outputs)) return;
   const Executor executor(model, device);
   const int64_t tried = std::min(data.batch_count(), kMostBatchesTried);

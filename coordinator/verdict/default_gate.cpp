@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "coordinator/verdict/data_checks.h"
 #include "core/stats/metrics/classes.h"
 #include "core/tensor/layout.h"
 
@@ -12,10 +13,12 @@ constexpr int64_t kFewestToShowChance = 20;
 
 // In decibels. Under the first, the outputs have little to do with the original's.
 constexpr double kLeastSqnr = 3;
-constexpr double kLeastSqnrOfScores = 6;
+constexpr double kLeastSqnrOfPart = 6;
 constexpr double kLeastSqnrOfValues = 12;
 constexpr double kLeastCosine = 0.95;
 constexpr double kLeastAgreement = 0.7;
+// Beyond them, a decoder's caches would fill the report.
+constexpr size_t kMostOutputsGated = 8;
 // Many of a language model's next tokens are near ties.
 constexpr double kLeastTokenAgreement = 0.5;
 
@@ -43,6 +46,21 @@ void gate_by_likeness(std::vector<MetricEntry>& metrics, OutputKind kind) {
       return require_at_least(metrics, "sqnr", kLeastSqnrOfValues);
     case OutputKind::kChosenBoxes:
       return;
+  }
+}
+
+// The SQNR of all outputs together is that of the largest.
+void gate_each_output(std::vector<MetricEntry>& metrics, const Model& model, const Trial& trial,
+                      double least) {
+  std::vector<std::string> outputs;
+  for (size_t at = 0; at < trial.outputs.size() && outputs.size() < kMostOutputsGated; ++at) {
+    const Tensor& output = trial.outputs[at];
+    if (is_floating(output.dtype()) && holds_only_numbers(output))
+      outputs.push_back(model.graph.outputs[at]);
+  }
+  if (outputs.size() < 2) return;
+  for (const std::string& output : outputs) {
+    metrics.push_back({.options = {.name = "sqnr", .output = output}, .at_least = least});
   }
 }
 
@@ -82,14 +100,18 @@ bool is_at_chance(const MetricEntry& entry, double score) {
   return entry.chance && metric_traits(entry.options).drop(*entry.chance, score) > 0;
 }
 
-void add_default_gate(std::vector<MetricEntry>& metrics, OutputKind kind, Evidence evidence,
-                      const Trial& trial) {
+void add_default_gate(std::vector<MetricEntry>& metrics, const Model& model, const Trial& trial,
+                      Evidence evidence) {
+  const OutputKind kind = output_kind(model, trial);
   const bool is_comparable = kind != OutputKind::kChosenBoxes && evidence != Evidence::kLabels;
   if (is_comparable && std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype)) {
     require_at_least(metrics, "sqnr", kLeastSqnr);
   }
   const bool has_labels = gate_by_labels(metrics, evidence);
-  if (!has_labels && evidence == Evidence::kOriginal) gate_by_likeness(metrics, kind);
+  const bool goes_by_likeness = !has_labels && evidence == Evidence::kOriginal;
+  if (goes_by_likeness) gate_by_likeness(metrics, kind);
+  if (is_comparable)
+    gate_each_output(metrics, model, trial, goes_by_likeness ? kLeastSqnrOfPart : kLeastSqnr);
   // Where nothing else could show a NaN, an incomparable figure must serve.
   const bool gates_all = is_comparable || (!has_labels && kind != OutputKind::kChosenBoxes);
   for (MetricEntry& entry : metrics) {
@@ -99,7 +121,7 @@ void add_default_gate(std::vector<MetricEntry>& metrics, OutputKind kind, Eviden
 
 MetricEntry gate_on_scores() {
   return {.options = {.name = "sqnr", .output = ScoreProbe::kOutput},
-          .at_least = kLeastSqnrOfScores,
+          .at_least = kLeastSqnrOfPart,
           .has_default_gate = true};
 }
 

@@ -24,8 +24,8 @@ std::optional<double> chance_score(const MetricOptions& metric, const Model& mod
 bool is_at_chance(const MetricEntry& entry, double score);
 
 // Puts gates on `metrics`, whose `chance` is set, and adds any that the gates need.
-void add_default_gate(std::vector<MetricEntry>& metrics, OutputKind kind, Evidence evidence,
-                      const Trial& trial);
+void add_default_gate(std::vector<MetricEntry>& metrics, const Model& model, const Trial& trial,
+                      Evidence evidence);
 
 // For the output of a ScoreProbe.
 MetricEntry gate_on_scores();

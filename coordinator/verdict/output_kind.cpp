@@ -14,15 +14,26 @@ bool is_among(const Node* node, std::initializer_list<std::string_view> ops) {
   return node != nullptr && std::ranges::count(ops, node->op) > 0;
 }
 
+// A router of experts, or a classifier's best five, keeps fewer than a detector does.
+bool chooses_boxes(const Graph& graph, const Node& node) {
+  constexpr int64_t kFewestKept = 32;
+  if (node.op != "TopK") return node.op == "NonMaxSuppression";
+  const auto count = graph.constants.find(node.input(1));
+  return count == graph.constants.end() || count->second.item<int64_t>() >= kFewestKept;
+}
+
 bool suppresses_boxes(const Model& model) {
   bool found = false;
-  for_each_node(model.graph, [&](const Node& node) { found |= node.op == "NonMaxSuppression"; });
+  for_each_node(model.graph, [&](const Node& node) { found |= chooses_boxes(model.graph, node); });
   return found;
 }
 
-const Node* first_suppression(const Model& model) {
-  const auto found = std::ranges::find(model.graph.nodes, "NonMaxSuppression", &Node::op);
-  return found == model.graph.nodes.end() ? nullptr : &*found;
+// The scores by which the main graph first chooses boxes; empty if it does not.
+std::string scores_of_choice(const Model& model) {
+  for (const Node& node : model.graph.nodes) {
+    if (chooses_boxes(model.graph, node)) return node.input(node.op == "TopK" ? 0 : 1);
+  }
+  return "";
 }
 
 // The node that last computed the values of `tensor`, a constant scale or shift aside.
@@ -128,7 +139,7 @@ OutputKind output_kind(const Model& model, const Trial& trial) {
 std::optional<ScoreProbe> ScoreProbe::find(const Model& model, const Trial& trial) {
   constexpr int64_t kFewestBoxes = 16;
   constexpr float kLeastCoordinate = 16;
-  if (first_suppression(model) != nullptr) return ScoreProbe();
+  if (!scores_of_choice(model).empty()) return ScoreProbe();
   const Tensor& output = trial.outputs.front();
   if (output.rank() != 3 || output_kind(model, trial) != OutputKind::kValues) return std::nullopt;
   ScoreProbe probe;
@@ -147,8 +158,8 @@ std::optional<ScoreProbe> ScoreProbe::find(const Model& model, const Trial& tria
 Model ScoreProbe::attach(Model model) const {
   Node node{.name = kOutput, .op = "Identity", .outputs = {kOutput}};
   if (channels_.empty()) {
-    const Node* suppression = first_suppression(model);
-    node.inputs = {suppression != nullptr ? suppression->input(1) : model.graph.outputs.front()};
+    const std::string scores = scores_of_choice(model);
+    node.inputs = {scores.empty() ? model.graph.outputs.front() : scores};
   } else {
     node.op = "Gather";
     node.inputs = {model.graph.outputs.front(), NameMaker(model.graph).make("channels")};

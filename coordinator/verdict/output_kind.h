@@ -14,7 +14,7 @@ enum class OutputKind : uint8_t {
   kEmbedding,       // a vector for each sample, or for each token
   kTokenScores,     // [samples, positions, classes]
   kDecisions,       // integers
-  kChosenBoxes,     // what NonMaxSuppression kept, in no fixed number or order
+  kChosenBoxes,     // what NonMaxSuppression or TopK kept, in no fixed number or order
   kValues,
 };
 
@@ -24,7 +24,7 @@ OutputKind output_kind(const Model& model, const Trial& trial);
 int64_t count_classes(const Model& model, const Trial& trial);
 
 // A detector's coordinates are so large that an output which holds them hides any harm to its
-// scores. This picks the scores out of it, or takes them from before NonMaxSuppression.
+// scores. This picks the scores out of it, or takes them from before boxes are chosen.
 class ScoreProbe {
  public:
   static constexpr const char* kOutput = "the boxes' scores";
@@ -37,7 +37,7 @@ class ScoreProbe {
 
  private:
   int64_t axis_ = 0;
-  std::vector<int64_t> channels_;  // along that; empty for NonMaxSuppression
+  std::vector<int64_t> channels_;  // along that; empty for chosen boxes
 };
 
 }  // namespace wring

@@ -75,7 +75,7 @@ Tensor make_up(const Shape& shape, DType dtype, int64_t rows_of_table, uint64_t 
   std::vector<double> values(element_count(shape), 1);
   for (size_t at = 0; at < values.size(); ++at) {
     const uint64_t bits = random_bits(seed, at);
-    if (is_floating(dtype)) values[at] = static_cast<double>(bits) * 0x1p-63 - 1;
+    if (is_floating(dtype)) values[at] = 1 - static_cast<double>(bits) * 0x1p-64;
     if (rows_of_table > 0) values[at] = static_cast<double>(bits % rows_of_table);
   }
   return cast(Tensor::of(shape, values), dtype);

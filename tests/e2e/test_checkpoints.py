@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from checkout import BUILD
 from PIL import Image
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
 
@@ -243,3 +244,50 @@ def test_the_checkpoints_of_every_release_open(tmp_path, wring, stored):
     messages = wring("run", stored.parent / "recipe.yaml", *arguments).stderr
     assert "going on after" in messages
     assert reused_in(tmp_path / "out").count(True) == int(next(stored.glob("step-*")).stem[-1])
+
+
+@pytest.mark.parametrize(
+    ("job", "was_right"), [("padded", False), ("photos", False), ("named", True)]
+)
+def test_a_step_is_redone_if_its_release_misread_the_data(tmp_path, wring, job, was_right):
+    stored = STORED / "misread-by-format-1"
+    (tmp_path / "out/checkpoints").mkdir(parents=True)
+    shutil.copy(stored / f"{job}.checkpoint", tmp_path / "out/checkpoints/step-1.checkpoint")
+    messages = wring("run", stored / f"{job}.yaml", "--output", "out").stderr
+    assert reused_in(tmp_path / "out") == [was_right]
+    assert ("how data.calibration is read, which was wrong" in messages) != was_right
+
+
+@pytest.mark.parametrize(
+    ("change", "reused"),
+    [
+        ("steps.quantize.weight_bits=8", 2),
+        ("steps.quantize.weight_bits=7", 1),
+        ("steps.prune={keep_macs: 0.5}", 0),
+        ("data.calibration.batch_size=3", 0),
+    ],
+)
+def test_a_released_checkpoint_serves_only_its_own_keys(tmp_path, wring, change, reused):
+    shutil.copytree(STORED / "format-1/training", tmp_path / "out/checkpoints")
+    shutil.copy(STORED / "format-1/calibrating/step-1.checkpoint", tmp_path / "out/checkpoints")
+    arguments = ["--output", "out", "--set", "default_gate=false", "--set", change]
+    wring("run", STORED / "format-1/recipe.yaml", *arguments)
+    assert reused_in(tmp_path / "out").count(True) == reused
+
+
+def test_writing_a_default_out_changes_nothing(tmp_path, wring, chain):
+    wring("run", chain)
+    wring("run", "out/recipe.yaml")
+    assert reused_in(tmp_path / "out") == [True] * 3
+
+
+def test_a_job_that_goes_on_with_other_hardware_says_so(classifier, wring, chain, monkeypatch):
+    def warnings():
+        wring("run", chain)
+        return [line for line in classifier.report()["warnings"] if "other hardware" in line]
+
+    with monkeypatch.context() as patch:
+        patch.setenv("WRING_PROGRAM", str(BUILD / "tests/emulated_wring"))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        assert warnings() == warnings() == []
+    assert len(warnings()) == 1

@@ -86,7 +86,7 @@ def test_the_depth_of_sub_graphs(wring, tmp_path):
 def test_the_pixels_of_an_image(wring, write_recipe, classifier, tmp_path, kind):
     (tmp_path / "images").mkdir()
     path = tmp_path / f"images/vast.{kind}"
-    Image.new("RGB", (8, 8)).save(path)
+    Image.linear_gradient("L").resize((8, 8)).convert("RGB").save(path)
     recipe = write_recipe(MODEL + "data: {eval: images}")
     wring("check", recipe)
 

@@ -58,6 +58,7 @@ def search(tmp_path, wring, write_recipe):
         for split in recipe.pop("without", []):
             del data[split]
         content = {"model": model, "output": name, "data": data, "steps": [{"quantize": options}]}
+        content["default_gate"] = False
         done = wring("run", write_recipe(content | recipe), ranks=ranks, status=status)
         if status == 2:
             return done.stderr
@@ -133,7 +134,7 @@ def test_the_metric_of_a_budget_needs_no_evaluation_set(search, write_model):
     model, options = chain(write_model, {}), {"max_drop": 0.2}
     result = search(model, options, without=["eval"], evaluate="cosine")
     assert "cosine drops by" in result.step["summary"]
-    assert result.report["metrics"] == []
+    assert result.report["measured_on"] == "calibration"
     gate = {"metric": "cosine", "max_drop": 0.2}
     assert "add `eval: PATH`" in search(model, options, status=2, without=["eval"], evaluate=gate)
 

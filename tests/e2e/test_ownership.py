@@ -187,6 +187,11 @@ def test_failed_training_leaves_the_earlier_result(wring, write_recipe, classifi
         assert "out/checkpoints/failed/model.onnx" in done.stdout
         assert classifier.report("out/checkpoints/failed")["exit_status"] == 1
 
+    kept = classifier.result("out/checkpoints/failed")
+    onward = ["--set", "model=out/checkpoints/failed/model.onnx"]
+    assert "this is the input" in wring("run", recipe, *training, *onward, status=1).stderr
+    assert (classifier.result(), classifier.result("out/checkpoints/failed")) == (earlier, kept)
+
 
 def test_predict_and_convert_replace_only_their_own(wring, refused, classifier, tmp_path):
     save_with_data(tmp_path / "model.onnx", tmp_path / "m.onnx", "w.npz")

@@ -48,7 +48,7 @@ def test_the_figures_are_those_of_numpy(wring, write_recipe, write_model, classi
     (layer,) = classifier.report()["steps"][0]["layers"]
     written = np.load(tmp_path / "weights.npz")["y"]
     assert layer["weight_sqnr_db"] == pytest.approx(decibels(w, written), abs=0.01)
-    assert Page(tmp_path / "out").verdict == "Not evaluated"
+    assert Page(tmp_path / "out").verdict == "Passed"
 
 
 def test_a_chain_has_every_section(wring, write_recipe, classifier, tmp_path):

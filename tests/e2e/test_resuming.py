@@ -68,7 +68,7 @@ def test_finished_batches_and_passes_are_not_read_again(tmp_path, wring, recipe,
     steps = [{"search": {"keep_macs": 0.5, "trials": 8, "round": 4}}, {"quantize": {}}]
     caught, expected = catch(recipe | {"steps": steps}, ranks=2)
     caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
-    assert lacks(wring("run", "recipe.yaml").stderr, "searching:")
+    assert lacks(wring("run", "recipe.yaml").stderr, "searching")
     caught.put_back(caught.last_before("choosing ranges"), tmp_path / "out")
     assert "16 batches, going on after" in wring("run", "recipe.yaml").stderr
     assert (result_in(tmp_path / "out"), reused_in(tmp_path / "out")) == (expected, [True, False])
@@ -244,6 +244,7 @@ def test_sigusr1_stops_a_matrix_too(tmp_path, wring, start_wring, write_recipe, 
         "models": [{"name": "m", "model": recipe["model"], "data": recipe["data"], "threads": 1}],
         "recipes": [{"name": "int8", "steps": steps[:1]}, {"name": "qat", "steps": steps}],
     }
+    matrix["models"][0]["default_gate"] = False
     process = start_wring("bench", write_recipe(matrix))
     next(line for line in process.stderr if line.startswith("training: 400 steps"))
     process.send_signal(signal.SIGUSR1)

@@ -194,7 +194,71 @@ def test_a_model_that_gives_no_number_is_refused(run, write_model, tmp_path):
     rows = normal(8, 4)
     rows[:, 1] = np.nan
     np.save(tmp_path / "x.npy", rows)
-    assert "gives only NaN" in run(2, data={"calibration": "x.npy"})
+    assert "8 of the 8 samples" in run(2, data={"calibration": "x.npy"})
+    write_model("g (float[N, 4] x) => (float[N, 4] y) { y = Log(x) }")
+    np.save(tmp_path / "x.npy", -np.abs(normal(8, 4)))
+    assert "gives only NaN" in run(2, data={"eval": "x.npy"}, steps=[])
+
+
+def test_data_that_is_mostly_nan_is_refused(run, fashion, tmp_path):
+    fashion["x"][1:] = np.nan
+    np.save(tmp_path / "x.npy", fashion["x"])
+    assert "127 of the 128" in run(
+        2, data={"calibration": "x.npy"}, steps=[{"prune": {"ratio": 0.3}}]
+    )
+
+
+def test_nan_may_stand_for_a_missing_value(run, write_model, tmp_path):
+    text = """g (float[N, 4] x) => (float[N, 3] y) {
+        missing = IsNaN(x) filled = Where(missing, zero, x) y = MatMul(filled, w)
+    }"""
+    write_model(text, {"w": (4, 3), "zero": np.float32(0)})
+    np.save(tmp_path / "x.npy", np.where(np.eye(4)[np.arange(16) % 4], np.nan, normal(16, 4)))
+    assert run(data={"calibration": "x.npy"})["sqnr_db"] > 30
+
+
+def test_one_steps_budget_does_not_answer_for_another(run, fashion):
+    steps = [{"sparsify": {"ratio": 0.9}}, {"quantize": {"max_drop": 0.5}}]
+    assert (
+        gates(run(3, data={"calibration": "good.npz", "eval": "good.npz"}, steps=steps))["top1"]
+        is False
+    )
+
+
+def test_a_budget_is_not_met_at_chance(run, fashion):
+    data = {"calibration": "raw.npz", "tune": "raw.npz"}
+    message = run(2, data=data, steps=[{"quantize": {"max_drop": 0.02}}])
+    assert "data.tune: the original model scores" in message
+
+
+def test_a_large_output_does_not_hide_a_ruined_one(run, write_model, tmp_path):
+    text = """g (float[N, 64] x) => (float[N, 64] large, float[N, 10] y) {
+        large = Mul(x, thousand) [head] a = MatMul(x, w) y = Softmax(a)
+    }"""
+    write_model(text, {"w": normal(64, 10), "thousand": np.float32(1000)})
+    np.save(tmp_path / "x.npy", normal(64, 64))
+    report = run(3, data={"calibration": "x.npy"}, steps=[{"sparsify": {"ratio": 0.95}}])
+    assert [each["output"] for each in report["metrics"] if each["passed"] is False] == ["y"]
+    assert report["sqnr_db"] > 40
+
+
+def test_boxes_that_change_places_are_no_ruin(run, write_model, tmp_path):
+    text = """g (float[1, 2000, 8] x) => (float[1, 1, 100, 8] y) {
+        a = MatMul(x, w) b = Sigmoid(a) scores = Squeeze(b, two)
+        best, places = TopK(scores, hundred) y = Gather<axis = 1>(x, places)
+    }"""
+    write_model(text, {"w": (8, 1), "two": np.array([2]), "hundred": np.array([100])})
+    np.save(tmp_path / "x.npy", normal(4, 2000, 8))
+    report = run(data={"calibration": "x.npy"})
+    assert report["sqnr_db"] < 3 < report["metrics"][-1]["compressed"]
+
+
+def test_a_model_that_takes_no_made_up_inputs_is_not_called_ruined(run, write_model):
+    text = "g (float[N, 32] x) => (float[N, 4] y) { a = Acosh(x) y = MatMul(a, w) }"
+    write_model(text, {"w": (32, 4)})
+    report = run(steps=["quantize_weights"])
+    assert (report["measured_on"], report["metrics"]) == (None, [])
+    assert "cannot be measured" in report["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ std::optional<double> chance_among(int64_t classes) {
   return near_guessing(Places / static_cast<double>(classes));
 }
 std::optional<double> chance_of_auc(int64_t /*classes*/) { return 0.52; }
+// What naming the commonest class everywhere can reach.
+std::optional<double> chance_of_miou(int64_t classes) { return 1 / static_cast<double>(classes); }
 std::optional<double> chance_of_map(int64_t /*classes*/) { return 0.005; }
 std::optional<double> chance_of_perplexity(int64_t classes) {
   return 0.9 * static_cast<double>(classes);
@@ -56,7 +58,7 @@ constexpr std::array<Registration, 12> kMetrics = {{
      make_perplexity},
     {"rmse", kRegression, make_rmse},
     {"mae", kRegression, make_mae},
-    {"miou", share(0.15), make_miou},
+    {"miou", share(0.15, chance_of_miou), make_miou},
     {"map", share(0.25, chance_of_map), make_map},
     {"agreement", likeness(0), make_agreement},
     {"cosine", likeness(-1), make_cosine},

@@ -1,0 +1,4 @@
+model: padded.onnx
+data:
+  calibration: {path: padded.npz, mask: attention_mask}
+steps: [quantize]

@@ -1,0 +1,4 @@
+model: padded.onnx
+data:
+  calibration: padded.npz
+steps: [quantize]

@@ -1,0 +1,4 @@
+model: photos.onnx
+data:
+  calibration: photos.txt
+steps: [quantize]
