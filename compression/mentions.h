@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "core/graph/selection.h"
 #include "core/settings/settings.h"
-#include "quant/options.h"
 
 // The keys by which any step names layers and tensors.
 namespace wring {

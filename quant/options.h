@@ -4,15 +4,10 @@
 #include <string>
 #include <vector>
 
+#include "core/graph/selection.h"
 #include "quant/formats/grid.h"
 
 namespace wring {
-
-// A name or pattern that the user wrote, and where, for the message if it matches nothing.
-struct Mention {
-  std::string text;
-  std::string where;
-};
 
 // How one layer's weights, and the activations that it reads, are quantized.
 struct LayerSettings {
@@ -26,10 +21,7 @@ struct LayerSettings {
   bool adaround = false;
 };
 
-struct Override {
-  std::vector<Mention> patterns;
-  LayerSettings settings;
-};
+using Override = OverrideOf<LayerSettings>;
 
 // A grid that the user chose, for an activation or a weight.
 struct GivenScale {

@@ -29,7 +29,7 @@ double share_of(const std::map<std::string, double>& shares, const std::string& 
 
 // The number of the override that decides for the layer, counting from 1; 0 if none does.
 size_t source_of_settings(const std::string& layer, const QuantizeOptions& options) {
-  const std::optional<size_t> entry = deciding_override(layer, options);
+  const std::optional<size_t> entry = deciding_override(layer, options.overrides);
   return entry ? *entry + 1 : 0;
 }
 
@@ -66,7 +66,7 @@ void PrecisionLadder::add_wider(const std::vector<LayerSensitivity>& layers) {
   const GraphIndex index(model_.graph);
   std::map<std::string, int64_t> weights;
   for_each_node(model_.graph, [&](const Node& node) {
-    if (const auto layer = find_weights(node, index)) weights[node.name] = layer->weight.size();
+    if (const auto layer = find_layer(node, index)) weights[node.name] = layer->weight.size();
   });
   const std::map<std::string, double> shares = as_shares(weights);
 

@@ -9,6 +9,7 @@
 #include "compression/quantize/quantization.h"
 #include "compression/quantize/quantize_settings.h"
 #include "core/base/error.h"
+#include "core/graph/layer.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
@@ -99,7 +100,7 @@ BlockGrids nearest_grids(const WeightOnlyLayer& layer) {
 // Layers that share weights and read them alike get the same quantizer, so those are stored once.
 Quantizers round_to_nearest(const std::vector<WeightOnlyLayer>& layers, Worker& worker) {
   const auto key_of = [](const WeightOnlyLayer& layer) {
-    return std::tuple(layer.node.inputs[1], layer.node.integer("transB", 0), layer.format);
+    return std::tuple(layer.node.inputs[1], output_axis(layer.node), layer.format);
   };
   std::map<decltype(key_of(layers.front())), size_t> places;
   std::vector<const WeightOnlyLayer*> distinct;

@@ -8,10 +8,10 @@
 
 #include "compression/prune/prune_step.h"
 #include "compression/quantize/quantization.h"
+#include "core/graph/selection.h"
 #include "core/runtime/cost.h"
 #include "quant/layer.h"
 #include "quant/lower/rewriting.h"
-#include "quant/place/selection.h"
 
 namespace wring {
 namespace {
@@ -97,16 +97,12 @@ void SearchChoices::add_layers(const Model& model) {
        plan_quantization(sketch, options, target_, settings_.where).layers) {
     if (layer.compressed) quantized.insert(layer.name);
   }
-  std::vector<Mention> overridden;
-  for (const Override& entry : options.overrides) {
-    std::ranges::copy(entry.patterns, std::back_inserter(overridden));
-  }
-  const Selection settled(model, {.overrides = options.overrides, .exclude = overridden});
+  const Selection<LayerSettings> settled(model, options);
   const GraphIndex index(sketch.graph);
   for_each_node(sketch.graph, [&](const Node& node) {
-    const std::optional<WeightedLayer> layer = find_weights(node, index);
+    const auto layer = find_layer(node, index);
     if (!layer || !quantized.contains(node.name)) return;
-    if (settled.exclusion(node).empty()) {
+    if (!settled.is_overridden(node)) {
       choices_.push_back({node.name,
                           layers_.size(),
                           {settings_.weight_bits.begin(), settings_.weight_bits.end()}});

@@ -10,11 +10,11 @@
 #include "compression/search/search_choices.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/graph/selection.h"
 #include "core/runtime/simplify.h"
 #include "core/settings/settings_document.h"
 #include "quant/formats/weights.h"
 #include "quant/layer.h"
-#include "quant/place/selection.h"
 
 namespace wring {
 namespace {
@@ -41,7 +41,8 @@ std::vector<NamedStep> make_plain_steps(const std::string& text, const Target& t
 }
 
 // Each layer gets its own copy of its weight.
-void round_weights(Model& model, const std::set<std::string>& layers, const Selection& selection) {
+void round_weights(Model& model, const std::set<std::string>& layers,
+                   const Selection<LayerSettings>& selection) {
   widen_to_float32(model);
   simplify(model);
   const Graph original = model.graph;
@@ -49,12 +50,12 @@ void round_weights(Model& model, const std::set<std::string>& layers, const Sele
   NameMaker names(original);
   for_each_graph(model.graph, [&](Graph& graph) {
     for (Node& node : graph.nodes) {
-      const std::optional<WeightedLayer> layer = find_weights(node, index);
+      const std::optional<Layer> layer = find_layer(node, index);
       if (!layer || !layers.contains(node.name)) continue;
       const LayerSettings& settings = selection.settings(node);
       WeightFormat format{.limit = (int64_t{1} << (settings.weight_bits - 1)) - 1,
                           .clips = settings.clip_weights};
-      if (settings.per_channel) format.axis = layer->channel_axis;
+      if (settings.per_channel) format.axis = layer->channel_axis();
       std::string& name = node.inputs[layer->weight_input] = names.make(node.name + "/rounded");
       graph.constants[name] = quantized_values(layer->weight, fit_weights(layer->weight, format));
       graph.constants[name].freeze();
@@ -80,7 +81,8 @@ class CandidateMaker {
     Model model = pruned(tokens, alone);
     // Cutting moves the activations' ranges, so only the winner's are calibrated.
     if (settings_.quantize) {
-      round_weights(model, choices_.quantized_layers(), Selection(model, quantize_options(tokens)));
+      round_weights(model, choices_.quantized_layers(),
+                    Selection<LayerSettings>(model, quantize_options(tokens)));
     }
     return model;
   }

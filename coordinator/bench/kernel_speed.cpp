@@ -50,8 +50,8 @@ Product describe(const Node& node, const GraphIndex& index,
                   node.integers("strides"),
                   node.integers("dilations"),
                   node.integer("group", 1)};
-  if (node.integer("transA", 0) != 0) std::ranges::reverse(product.input);
-  if (node.integer("transB", 0) != 0) std::ranges::reverse(product.weight);
+  if (transposes_operand(node, 0)) std::ranges::reverse(product.input);
+  if (transposes_operand(node, 1)) std::ranges::reverse(product.weight);
   return product;
 }
 

@@ -57,63 +57,35 @@ Tensor with_channels_last(const Tensor& x) {
 }  // namespace
 
 std::optional<LayerMatrix> LayerMatrix::of(const Node& node, const Shape& weight_shape) {
-  const bool is_dense = (node.op == "Gemm" || node.op == "MatMul") && weight_shape.size() == 2;
-  const bool fits = is_dense || (node.op == "Conv" && weight_shape.size() > 2);
-  if (!node.domain.empty() || !fits || element_count(weight_shape) == 0) return std::nullopt;
-  return LayerMatrix(node, weight_shape);
+  const std::optional<WeightMatrix> matrix = WeightMatrix::of(node, weight_shape);
+  return matrix ? std::optional(LayerMatrix(node, *matrix)) : std::nullopt;
 }
 
-LayerMatrix::LayerMatrix(Node node, Shape weight_shape)
-    : node_(std::move(node)),
-      weight_shape_(std::move(weight_shape)),
-      groups_(node_.integer("group", 1)) {}
-
-bool LayerMatrix::stores_outputs_first() const {
-  return is_convolution() || node_.integer("transB", 0) != 0;
-}
-
-int64_t LayerMatrix::outputs() const {
-  return weight_shape_[stores_outputs_first() ? 0 : 1] / groups_;
-}
-
-int64_t LayerMatrix::columns() const {
-  return element_count(weight_shape_) / (outputs() * groups_);
-}
-
-int64_t LayerMatrix::taps() const { return is_convolution() ? columns() / weight_shape_[1] : 1; }
-
-Tensor LayerMatrix::matrix(const Tensor& weight) const {
-  return reshape(stores_outputs_first() ? weight : swap_axes(weight, 0, 1),
-                 {groups_, outputs(), columns()});
-}
-
-Tensor LayerMatrix::weight(const Tensor& matrix) const {
-  return row_major(
-      reshape(stores_outputs_first() ? matrix : swap_axes(matrix, 1, 2), weight_shape_));
-}
+LayerMatrix::LayerMatrix(Node node, WeightMatrix matrix)
+    : WeightMatrix(std::move(matrix)), node_(std::move(node)) {}
 
 Tensor LayerMatrix::input_rows(const Tensor& x) const {
-  const Shape shape{groups_, -1, columns()};
+  const Shape shape{groups(), -1, columns()};
   if (is_convolution()) {
-    const Window window = window_of(node_, x.shape(), weight_shape_);
-    return reshape(patches(x, window, weight_shape_, groups_), shape);
+    const Window window = window_of(node_, x.shape(), weight_shape());
+    return reshape(patches(x, window, weight_shape(), groups()), shape);
   }
-  return reshape(node_.integer("transA", 0) != 0 ? swap_axes(x, 0, 1) : x, shape);
+  return reshape(transposes_operand(node_, 0) ? swap_axes(x, 0, 1) : x, shape);
 }
 
 Tensor LayerMatrix::output_rows(const Tensor& y) const {
   const Tensor rows = is_convolution() ? with_channels_last(y) : y;
-  return swap_axes(reshape(rows, {-1, groups_, outputs()}), 0, 1);
+  return swap_axes(reshape(rows, {-1, groups(), outputs()}), 0, 1);
 }
 
 Shape LayerMatrix::output_shape(const Shape& input) const {
   if (is_convolution()) {
-    Shape shape =
-        windowed_shape(input, spatial_sizes(weight_shape_), window_of(node_, input, weight_shape_));
-    shape[1] = weight_shape_[0];
+    Shape shape = windowed_shape(input, spatial_sizes(weight_shape()),
+                                 window_of(node_, input, weight_shape()));
+    shape[1] = weight_shape()[0];
     return shape;
   }
-  Shape shape = node_.integer("transA", 0) != 0 ? Shape{input[1], input[0]} : input;
+  Shape shape = transposes_operand(node_, 0) ? Shape{input[1], input[0]} : input;
   shape.back() = outputs();
   return shape;
 }
@@ -123,7 +95,7 @@ Tensor LayerMatrix::output_marks(const Tensor& marks, const Shape& input) const 
   PaddingTrace trace;
   // A view with no memory of its own stands in for the output.
   Values outputs = {{broadcast_to(Tensor::scalar(0.0F), output_shape(input))}};
-  mark_outputs(node_, kOldestOpset, {{input, marks}, {weight_shape_}}, outputs, trace);
+  mark_outputs(node_, kOldestOpset, {{input, marks}, {weight_shape()}}, outputs, trace);
   return pooled_marks(outputs[0].marks, {is_convolution() ? 1 : -1});
 }
 

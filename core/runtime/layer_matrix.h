@@ -2,26 +2,17 @@
 
 #include <optional>
 
-#include "core/graph/graph.h"
+#include "core/graph/layer.h"
 
 namespace wring {
 
 // A layer seen as one product for each group of channels, for methods that solve for its weights:
 // output_rows(y)[g] = input_rows(x)[g] * matrix(weight)[g]^T, bias and Gemm's alpha aside.
-// A convolution's columns are in its weight's order: by input channel, then by tap.
-class LayerMatrix {
+class LayerMatrix : public WeightMatrix {
  public:
   // Absent unless `node` is a Conv, a Gemm, or a MatMul whose second input is a matrix.
   // `weight_shape` is that of its second input.
   static std::optional<LayerMatrix> of(const Node& node, const Shape& weight_shape);
-
-  int64_t groups() const { return groups_; }
-  int64_t outputs() const;  // of one group
-  int64_t columns() const;  // of one group
-  int64_t taps() const;     // the columns of one input channel
-
-  Tensor matrix(const Tensor& weight) const;  // [groups, outputs, columns]
-  Tensor weight(const Tensor& matrix) const;  // the reverse; row-major
 
   // [groups, rows, columns] and [groups, rows, outputs]: a row for each place in each sample.
   Tensor input_rows(const Tensor& x) const;
@@ -35,13 +26,10 @@ class LayerMatrix {
   Tensor valid_rows(const Tensor& valid, const Shape& input) const;
 
  private:
-  LayerMatrix(Node node, Shape weight_shape);
+  LayerMatrix(Node node, WeightMatrix matrix);
   bool is_convolution() const { return node_.op == "Conv"; }
-  bool stores_outputs_first() const;
 
   Node node_;
-  Shape weight_shape_;
-  int64_t groups_;
 };
 
 }  // namespace wring

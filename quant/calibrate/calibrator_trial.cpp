@@ -63,8 +63,8 @@ Model with_probes(const PlacementInput& input, TrialsByTensor& trials,
   for_each_graph(model.graph, [&](Graph& graph) {
     for (Node& node : std::exchange(graph.nodes, {})) {
       const auto found = trials.find(node.input(0));
-      const auto layer = find_weights(node, input.index);
-      const auto axis = layer ? data_channel_axis(node, *layer) : std::nullopt;
+      const auto layer = find_layer(node, input.index);
+      const auto axis = layer ? layer->data_axis() : std::nullopt;
       for (Trial& trial : found != trials.end() && axis ? found->second : std::span<Trial>()) {
         const std::string& error =
             trial.errors.emplace_back(add_probe(node, trial.grid, graph, names));

@@ -1,5 +1,6 @@
 #include "quant/formats/block_grid.h"
 
+#include "core/graph/layer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/formats/grid.h"
@@ -90,13 +91,11 @@ BlockGrids fit_block_grids(const Tensor& weights, int64_t taps, const BlockForma
 
 Quantizer block_quantizer(const BlockGrids& grids, const BlockFormat& format, const Node& layer,
                           const Shape& weight_shape) {
-  const bool outputs_first = layer.op == "Conv" || layer.integer("transB", 0) != 0;
-  const int64_t output_axis = outputs_first ? 0 : 1;
-  const int64_t input_axis = 1 - output_axis;
-  Shape shape{weight_shape[output_axis]};
+  const bool outputs_first = output_axis(layer) == 0;
+  Shape shape{weight_shape[output_axis(layer)]};
   if (format.block != 0) {
     shape = weight_shape;
-    shape[input_axis] = -1;
+    shape[input_axis(layer)] = -1;
   }
   const auto laid_out = [&](const Tensor& x) {
     return row_major(reshape(outputs_first ? x : swap_axes(x, 1, 2), shape));
@@ -104,7 +103,7 @@ Quantizer block_quantizer(const BlockGrids& grids, const BlockFormat& format, co
   return {.scale = laid_out(grids.scale),
           .zero_point = laid_out(grids.zero_point),
           .codes = format.codes(),
-          .axis = format.block == 0 ? output_axis : input_axis,
+          .axis = format.block == 0 ? output_axis(layer) : input_axis(layer),
           .ranging = Ranging::kFixed,
           .block = format.block,
           .is_weight_only = true};

@@ -49,7 +49,7 @@ Integers write_matrix(const Node& node, const Tensor& weight, const Quantizer& q
                       const Target& target, Writer& writer) {
   const std::string& name = node.inputs[1];
   Tensor codes = quantized_codes(weight, quantizer);
-  if (node.integer("transB", 0) != 0) codes = swap_axes(codes, 0, 1);
+  if (transposes_operand(node, 1)) codes = swap_axes(codes, 0, 1);
   return {writer.codes(name, codes, DType::kInt8, is_packed(quantizer, target)),
           writer.constant(name + "/scale", quantizer.scale * node.real("alpha", 1)),
           writer.constant(name + "/zero_point", cast(quantizer.zero_point, DType::kInt8))};
@@ -83,7 +83,7 @@ class DynamicLowering {
       return;
     }
     if (!activations_.contains(node.input(0)) || node.op == "ConvTranspose") return;
-    const std::optional<WeightedLayer> layer = find_weights(node, before);
+    const std::optional<Layer> layer = find_layer(node, before);
     const std::optional<Quantizer> quantizer = find_quantizer(before, node.input(1));
     if (!layer || layer->weight_input != 1 || !quantizer) return;
     write_layer(node, weights_of(node, layer->weight, *quantizer, writer), layer->weight.rank(),
@@ -95,7 +95,7 @@ class DynamicLowering {
   const Integers& weights_of(const Node& node, const Tensor& weight, const Quantizer& quantizer,
                              Writer& writer) {
     const auto [entry, is_new] = weights_.try_emplace(
-        {node.inputs[1], node.op == "Conv", node.integer("transB", 0), node.real("alpha", 1)});
+        {node.inputs[1], node.op == "Conv", output_axis(node), node.real("alpha", 1)});
     if (is_new) {
       entry->second = node.op == "Conv" ? write_filters(node.inputs[1], weight, quantizer, writer)
                                         : write_matrix(node, weight, quantizer, target_, writer);
@@ -106,7 +106,7 @@ class DynamicLowering {
   // The node keeps its name, and becomes the integer product.
   void write_layer(Node& node, const Integers& weights, int64_t weight_rank, Writer& writer) const {
     Integers data = activations_.at(node.inputs[0]);
-    if (node.integer("transA", 0) != 0) {
+    if (transposes_operand(node, 0)) {
       data.codes = writer.node("Transpose", {data.codes}, writer.fresh(data.codes + "/transposed"));
     }
     const std::string output = node.outputs[0];

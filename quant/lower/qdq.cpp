@@ -43,11 +43,11 @@ bool make_room_for_bias(Quantizer& weights, float input_scale, const std::vector
 }
 
 void write_integer_bias(Node& node, const GraphIndex& before, Writer& writer) {
-  const std::optional<WeightedLayer> layer = find_weights(node, before);
+  const std::optional<Layer> layer = find_layer(node, before);
   if (!layer || node.input(2).empty()) return;
   const std::optional<Quantizer> data = find_quantizer(before, node.inputs[0]);
   std::optional<Quantizer> weights = find_quantizer(before, node.inputs[1]);
-  const Tensor bias = channel_bias(node, *layer, before);
+  const Tensor bias = layer->bias(before);
   if (!data || !weights || !bias.defined()) return;
 
   const auto input_scale = data->scale.item<float>();

@@ -27,8 +27,6 @@ std::optional<Quantizer> weight_only_quantizer(const std::string& tensor, const 
   return quantizer && quantizer->is_weight_only ? quantizer : std::nullopt;
 }
 
-bool transposes_weights(const Node& layer) { return layer.integer("transB", 0) != 0; }
-
 // 0 if no layer is quantized so.
 int64_t needed_opset(const Model& model) {
   const GraphIndex index(model.graph);
@@ -100,7 +98,7 @@ std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index) {
     parts.push_back({name + "/zero_point", cast(quantizer.zero_point, type)});
   }
   for (auto& [part, values] : parts) {
-    if (transposes_weights(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
+    if (transposes_operand(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
   }
   return parts;
 }
@@ -133,7 +131,7 @@ std::string dequantize_weights(const Node& layer, const std::vector<Part>& parts
   }
   const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
   std::map<std::string, Attribute> attributes{
-      {"axis", transposes_weights(layer) ? 1 - quantizer.axis : quantizer.axis}};
+      {"axis", transposes_operand(layer) ? 1 - quantizer.axis : quantizer.axis}};
   if (quantizer.block != 0) attributes["block_size"] = quantizer.block;
   return writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
 }
@@ -158,7 +156,7 @@ void lower_weight_only(Model& model, const Target& target) {
                                          shared.contains(weights) ? shared.at(weights)
                                                                   : integer_parts(node, before),
                                          before, writer);
-      node.attributes.erase("transB");  // the runtime fuses no Gemm that transposes its weights
+      stop_transposing_weights(node);  // the runtime fuses no Gemm that transposes its weights
     } else if (is_quantizer(node) && weight_only_quantizer(node.outputs[0], before)) {
       const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
       if (readers.size() <= 1) return;

@@ -85,11 +85,10 @@ class Placer {
     return "";
   }
 
-  std::string objection_to_product(const Node& node,
-                                   const std::optional<WeightedLayer>& layer) const {
+  std::string objection_to_product(const Node& node, const std::optional<Layer>& layer) const {
     if (std::string exclusion = in_.selection.exclusion(node); !exclusion.empty()) return exclusion;
     const std::string op =
-        layer && layer->is_depthwise ? "DepthwiseConv" : in_.selection.original_op(node);
+        layer && layer->is_depthwise() ? "DepthwiseConv" : in_.selection.original_op(node);
     if (!is_listed(op)) return op + " is not among the step's ops";
     if (node.op == "ConvTranspose" && !in_.target.has_integer_conv_transpose) {
       return fmt::format("{} has no integer ConvTranspose", in_.target.name);
@@ -113,7 +112,7 @@ class Placer {
   }
 
   void place_product(const Node& node) {
-    const std::optional<WeightedLayer> layer = find_weights(node, index_);
+    const std::optional<Layer> layer = find_layer(node, index_);
     const Names operands =
         layer ? Names{node.inputs[layer->data_input]} : Names{node.inputs[0], node.inputs[1]};
     const std::string objection = objection_to_product(node, layer);
@@ -271,10 +270,10 @@ Placement place_quantizers(const PlacementInput& input) { return Placer(input).p
 WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
   const LayerSettings& settings = input.selection.settings(*placed.node);
   const Target& target = input.target;
-  const WeightedLayer& layer = *placed.layer;
+  const Layer& layer = *placed.layer;
   // A runtime's depthwise kernels serve only one filter a channel.
   const bool is_plain_depthwise =
-      layer.is_depthwise && layer.weight.dim(0) == placed.node->integer("group", 1);
+      layer.is_depthwise() && layer.weight.dim(0) == placed.node->integer("group", 1);
   // With signed data the runtime fuses this product, and then fails on a scale for each row.
   const bool is_fused_first_operand = layer.weight_input == 0 && target.quantizes_float_layers &&
                                       target.activation_type == DType::kInt8;
@@ -284,7 +283,7 @@ WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input
   return {
       .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
                         is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
-      .axis = per_channel ? layer.channel_axis : std::nullopt,
+      .axis = per_channel ? layer.channel_axis() : std::nullopt,
       .clips = settings.clip_weights};
 }
 

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "core/graph/index.h"
+#include "core/graph/selection.h"
 #include "quant/formats/weights.h"
 #include "quant/layer.h"
 #include "quant/options.h"
-#include "quant/place/selection.h"
 #include "quant/target.h"
 
 namespace wring {
@@ -18,8 +18,8 @@ namespace wring {
 // An operator that could run in integers.
 struct PlacedNode {
   const Node* node;
-  std::string left_float;              // the reason, or "" if it is quantized
-  std::optional<WeightedLayer> layer;  // if it is quantized and has weights
+  std::string left_float;      // the reason, or "" if it is quantized
+  std::optional<Layer> layer;  // if it is quantized and has weights
 };
 
 // An activation, or a constant that is used as one, that gets a quantizer.
@@ -41,7 +41,7 @@ struct Placement {
 struct PlacementInput {
   const Model& model;
   const GraphIndex& index;
-  const Selection& selection;
+  const Selection<LayerSettings>& selection;
   const QuantizeOptions& options;
   const Target& target;
   // Tensors that calibration found unfit to quantize, and why. Their layers stay float.

@@ -34,15 +34,11 @@ std::vector<const PlacedNode*> layers_in(const Placement& placement) {
   return layers;
 }
 
-const std::string& weight_name(const PlacedNode& placed) {
-  return placed.node->inputs[placed.layer->weight_input];
-}
-
 Quantizer sketch_weights(const PlacedNode& placed, const PlacementInput& input) {
   const Tensor& weight = placed.layer->weight;
   const WeightFormat format = weight_format(placed, input);
   for (const GivenScale& given : input.options.scales) {
-    if (given.tensor.text != weight_name(placed)) continue;
+    if (given.tensor.text != placed.layer->weight_name()) continue;
     Quantizer quantizer = given_weights(given, weight, format);
     quantizer.ranging = Ranging::kFixed;
     return quantizer;
@@ -56,7 +52,7 @@ void share_weights(const Placement& placement, const PlacementInput& input, Deci
   std::map<std::pair<std::string, WeightFormat>, Quantizer> firsts;
   for (const PlacedNode* placed : layers_in(placement)) {
     Quantizer& own = decisions.weights.at(placed->node->name);
-    own = firsts.try_emplace({weight_name(*placed), weight_format(*placed, input)}, own)
+    own = firsts.try_emplace({placed->layer->weight_name(), weight_format(*placed, input)}, own)
               .first->second;
   }
 }
@@ -66,10 +62,9 @@ Tensor corrected_bias(const PlacedNode& placed, const Quantizer& weights,
                       const Placement& placement, const PlacementInput& input,
                       const Observations& seen) {
   const Node& node = *placed.node;
-  const auto correction = BiasCorrection::find(node, *placed.layer, input.index);
+  const auto correction = BiasCorrection::find(*placed.layer, input.index);
   if (!input.options.bias_correction || !correction) return {};
-  const TensorStats* data =
-      seen.by_channel(node.inputs[0], *data_channel_axis(node, *placed.layer));
+  const TensorStats* data = seen.by_channel(node.inputs[0], *placed.layer->data_axis());
   if (data == nullptr) return {};
   // An Add that runs in integers rounds its constant by more than the correction.
   const Node& reader = correction->reader();
@@ -111,7 +106,7 @@ NoiseByLayer fit_layers(const Placement& placement, const PlacementInput& input,
     noise[node.name] =
         fit[kNoise].defined() ? std::optional(fit[kNoise].item<double>()) : std::nullopt;
     if (!fit[kBias].defined()) continue;
-    const auto correction = BiasCorrection::find(node, *layers[at]->layer, input.index);
+    const auto correction = BiasCorrection::find(*layers[at]->layer, input.index);
     decisions.biases[correction->reader().name] = {correction->reader_input(), fit[kBias]};
   }
   share_weights(placement, input, decisions);

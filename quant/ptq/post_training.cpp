@@ -66,7 +66,7 @@ void check_mentions(const Placement& placement, const QuantizeOptions& options) 
   }
   std::vector<std::string> tensors = activations;
   for (const PlacedNode& placed : placement.nodes) {
-    if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
+    if (placed.layer) tensors.push_back(placed.layer->weight_name());
   }
   const auto check = [](const Mention& tensor, const std::vector<std::string>& known) {
     if (std::ranges::find(known, tensor.text) != known.end()) return;
@@ -94,7 +94,7 @@ std::vector<StatsRequest> requests_for(const Placement& placement, const Placeme
     by_tensor.at(name).channel_spread = true;
   }
   for (const PlacedNode& placed : placement.nodes) {
-    const auto axis = placed.layer ? data_channel_axis(*placed.node, *placed.layer) : std::nullopt;
+    const auto axis = placed.layer ? placed.layer->data_axis() : std::nullopt;
     const auto found = axis ? by_tensor.find(placed.node->inputs[0]) : by_tensor.end();
     if (found == by_tensor.end() || found->second.channel_axis) continue;
     StatsRequest& request = found->second;
@@ -112,7 +112,7 @@ void refuse_non_finite_data(const Placement& placement, const StatsByTensor& sta
   const auto first = std::ranges::find_if(
       placement.nodes, [](const PlacedNode& placed) { return placed.layer.has_value(); });
   if (first == placement.nodes.end()) return;
-  const auto found = stats.find(first->node->inputs[first->layer->data_input]);
+  const auto found = stats.find(first->layer->data_name());
   if (found == stats.end()) return;
   const Histogram& histogram = found->second.histogram;
   if (finite_count(histogram) > 0 || histogram.nans + histogram.infinities == 0) return;
@@ -190,7 +190,7 @@ void note_noise(QuantizedModel& result, const Placement& placement,
     const PlacedNode& placed = placement.nodes[at];
     LayerOutcome& layer = result.layers[at];
     if (!layer.compressed || !placed.layer) continue;
-    layer.input_noise = by_tensor[placed.node->inputs[placed.layer->data_input]];
+    layer.input_noise = by_tensor[placed.layer->data_name()];
     layer.weight_noise = of_weights.at(layer.name);
   }
 }
@@ -233,7 +233,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
                                                    const Target& target, Reuse reuse,
                                                    const Collect& collect, const Divide& divide)
     : target_(as_used(target, options)), named_(without_constants(model)) {
-  const Selection selection(named_, options);
+  const Selection<LayerSettings> selection(named_, options);
   model_ = prepared(std::move(model));
   equalized_ = equalize(model_, options, collect);
   const GraphIndex index(model_.graph);
@@ -255,7 +255,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
 
 QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
                                                 const Divide& divide) const {
-  Selection selection(named_, options);
+  Selection<LayerSettings> selection(named_, options);
   Unfit unfit;
   const GraphIndex index(model_.graph);
   const PlacementInput before{model_, index, selection, options, target_, unfit};
@@ -281,7 +281,7 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
 }
 
 QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) const {
-  const Selection selection(named_, options);
+  const Selection<LayerSettings> selection(named_, options);
   const GraphIndex index(model_.graph);
   const Unfit none;
   const PlacementInput input{model_, index, selection, options, target_, none};

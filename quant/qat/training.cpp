@@ -234,7 +234,7 @@ class GridFinder {
  private:
   bool rounds_weights(const Node& quantizer) const {
     return std::ranges::any_of(index_.uses(quantizer.outputs[0]), [&](const GraphIndex::Use& use) {
-      const std::optional<WeightedLayer> layer = find_weights(*use.node, index_);
+      const std::optional<Layer> layer = find_layer(*use.node, index_);
       return layer && layer->weight_input == use.input;
     });
   }

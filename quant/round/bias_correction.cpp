@@ -42,14 +42,13 @@ Tensor discount_padding(Tensor filters, const Node& conv, const TensorStats& inp
 
 }  // namespace
 
-std::optional<BiasCorrection> BiasCorrection::find(const Node& node, const WeightedLayer& layer,
-                                                   const GraphIndex& index) {
-  if (!data_channel_axis(node, layer)) return std::nullopt;
+std::optional<BiasCorrection> BiasCorrection::find(const Layer& layer, const GraphIndex& index) {
+  if (!layer.data_axis()) return std::nullopt;
+  const Node& node = *layer.node;
   BiasCorrection correction;
-  correction.node_ = &node;
   correction.layer_ = layer;
   correction.reader_ = &node;
-  correction.bias_ = channel_bias(node, layer, index);
+  correction.bias_ = layer.bias(index);
 
   const Node* next = index.sole_consumer(node.outputs[0]);
   if (node.op == "MatMul" && next != nullptr && next->op == "Add") {
@@ -73,11 +72,11 @@ Tensor BiasCorrection::correct(const Quantizer& weights, const TensorStats& inpu
   }
 
   // As [groups, output channels of a group, input channels of a group].
-  const int64_t groups = node_->integer("group", 1);
+  const int64_t groups = layer_.node->integer("group", 1);
   const int64_t inputs = std::ssize(means) / groups;
   Tensor errors = quantized_values(layer_.weight, weights) - layer_.weight;
-  if (node_->op == "Conv") errors = discount_padding(std::move(errors), *node_, input);
-  errors = swap_axes(errors, 0, *layer_.channel_axis);
+  if (layer_.node->op == "Conv") errors = discount_padding(std::move(errors), *layer_.node, input);
+  errors = swap_axes(errors, 0, *layer_.channel_axis());
   std::vector<int64_t> kernel_axes = all_axes(errors);
   kernel_axes.erase(kernel_axes.begin(), kernel_axes.begin() + 2);
   errors = reshape(reduce(ReduceOp::kSum, errors, kernel_axes, false), {groups, -1, inputs});

@@ -13,19 +13,17 @@ namespace wring {
 class BiasCorrection {
  public:
   // Absent if the layer has no bias to correct and can be given none.
-  static std::optional<BiasCorrection> find(const Node& node, const WeightedLayer& layer,
-                                            const GraphIndex& index);
+  static std::optional<BiasCorrection> find(const Layer& layer, const GraphIndex& index);
 
   // The node that reads the bias, the layer or an Add after it, and as which input.
   const Node& reader() const { return *reader_; }
   size_t reader_input() const { return reader_input_; }
 
-  // The new bias; undefined if the input's means, along data_channel_axis(), are not known.
+  // The new bias; undefined if the input's means, along Layer::data_axis(), are not known.
   Tensor correct(const Quantizer& weights, const TensorStats& input) const;
 
  private:
-  const Node* node_ = nullptr;
-  WeightedLayer layer_;
+  Layer layer_;
   const Node* reader_ = nullptr;
   size_t reader_input_ = 2;
   Tensor bias_;

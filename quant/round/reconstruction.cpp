@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "core/runtime/layer_matrix.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -31,18 +30,12 @@ Tensor diagonal_of(const Tensor& squares) {
 }  // namespace
 
 std::string objection_to_solving(const Node& node, const Graph& main, const GraphIndex& index) {
-  const WeightedLayer layer = *find_weights(node, index);
+  const Layer layer = *find_layer(node, index);
   if (node.op == "ConvTranspose") return "it is a ConvTranspose";
   if (layer.weight_input != 1) return "its weights are the first operand";
-  if (!LayerMatrix::of(node, layer.weight.shape())) return "its weights are not a matrix";
+  if (!layer.matrix()) return "its weights are not a matrix";
   if (index.scope(node.outputs[0]) != &main) return "it is inside a branch or loop";
-  const auto is_another_layer = [&](const GraphIndex::Use& use) {
-    return use.node->name != node.name && is_product(*use.node);
-  };
-  if (std::ranges::any_of(index.uses(node.inputs[1]), is_another_layer)) {
-    return "another layer shares its weights";
-  }
-  return "";
+  return layer.is_shared(index) ? "another layer shares its weights" : "";
 }
 
 std::string describe_rounding(const std::string& method, const std::string& objection) {
@@ -50,12 +43,11 @@ std::string describe_rounding(const std::string& method, const std::string& obje
 }
 
 SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool corrects_bias) {
-  const WeightedLayer layer = *find_weights(node, index);
-  SolvableLayer result{node, layer.weight,
-                       node.op == "MatMul" ? full({layer.weight.dim(1)}, 0, DType::kFloat32)
-                                           : channel_bias(node, layer, index)};
-  if (const auto correction = BiasCorrection::find(node, layer, index);
-      correction && corrects_bias) {
+  const Layer layer = *find_layer(node, index);
+  SolvableLayer result{
+      node, layer.weight,
+      node.op == "MatMul" ? full({layer.weight.dim(1)}, 0, DType::kFloat32) : layer.bias(index)};
+  if (const auto correction = BiasCorrection::find(layer, index); correction && corrects_bias) {
     const Node& reader = correction->reader();
     const size_t input = correction->reader_input();
     result.bias = {reader.name, input,
@@ -67,7 +59,7 @@ SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool cor
 
 Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& moments,
                                int64_t first, int64_t count, double damping) {
-  const LayerMatrix matrix = *LayerMatrix::of(layer.node, layer.weight.shape());
+  const WeightMatrix matrix = *WeightMatrix::of(layer.node, layer.weight.shape());
   const int64_t groups = matrix.groups();
   const int64_t columns = matrix.columns();
   const auto own_outputs = [&](const Tensor& all) {

@@ -6,10 +6,9 @@
 
 #include "core/graph/edit.h"
 #include "core/graph/row_rounding.h"
-#include "core/runtime/layer_matrix.h"
+#include "core/graph/selection.h"
 #include "core/runtime/preparation.h"
 #include "quant/layer.h"
-#include "quant/place/selection.h"
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
 
@@ -39,12 +38,6 @@ bool is_table(const std::string& tensor, const GraphIndex& index) {
   });
 }
 
-QuantizeOptions patterns_of(const WeightOnlyOptions& options) {
-  QuantizeOptions patterns{.exclude = options.exclude, .exclude_after = options.exclude_after};
-  for (const auto& entry : options.overrides) patterns.overrides.push_back({entry.patterns});
-  return patterns;
-}
-
 // What can be said before the weights are folded.
 std::string objection_to_source(const Node& node, const GraphIndex& index) {
   if (reads_rounded_table(node, index)) return "quantize_embeddings quantized it with its table";
@@ -59,12 +52,12 @@ std::string objection_to_source(const Node& node, const GraphIndex& index) {
 std::string objection_to_layer(const Node& node, const GraphIndex& index,
                                const WeightOnlyOptions& options) {
   if (node.op == "ConvTranspose") return "quantize_weights does not cover ConvTranspose";
-  const std::optional<WeightedLayer> layer = find_weights(node, index);
+  const std::optional<Layer> layer = find_layer(node, index);
   if (!layer) return node.op == "Conv" ? "its weights are not constant" : "it has no weights";
   if (index.constant(node.inputs[layer->weight_input]) == nullptr) {
     return "an earlier step quantized it";
   }
-  const std::string op = layer->is_depthwise ? "DepthwiseConv" : node.op;
+  const std::string op = layer->is_depthwise() ? "DepthwiseConv" : node.op;
   if (std::ranges::find(options.ops, op) == options.ops.end()) {
     return op + " is not among the step's ops";
   }
@@ -73,7 +66,7 @@ std::string objection_to_layer(const Node& node, const GraphIndex& index,
     return "it does not compute in float32 or float16";
   }
   if (!is_finite(layer->weight)) return "its weights are empty or not finite";
-  return LayerMatrix::of(node, layer->weight.shape()) ? "" : "its weights are not a matrix";
+  return layer->matrix() ? "" : "its weights are not a matrix";
 }
 
 std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t block,
@@ -83,7 +76,7 @@ std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t 
     return fmt::format("{} takes blocks only in matrix products; an override can give it 8 bits",
                        target.name);
   }
-  const int64_t inputs = weight.dim(node.op == "Conv" || node.integer("transB", 0) != 0 ? 1 : 0);
+  const int64_t inputs = weight.dim(input_axis(node));
   if (inputs % block == 0 || target.takes_ragged_blocks) return "";
   return fmt::format(
       "{} takes only whole blocks, and {} does not divide its {} inputs; an override can give it "
@@ -98,15 +91,14 @@ std::string describe(const BlockFormat& format) {
 }
 
 // Returns, by layer, why it is left alone and its weights were not folded.
-std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOptions& options) {
-  const Selection selection(model, patterns_of(options));
+std::map<std::string, std::string> fold_weights(Model& model, const Exclusions& exclusions) {
   merge_shared_weights(model);
   const GraphIndex index(model.graph);
   std::map<std::string, std::string> objections;
   NameSet foldable;
   for_each_node(model.graph, [&](const Node& node) {
     if (!is_product(node)) return;
-    std::string objection = selection.exclusion(node);
+    std::string objection = exclusions.exclusion(node);
     if (objection.empty()) objection = objection_to_source(node, index);
     if (objection.empty()) {
       for (const std::string& name : follow_weight(node, index).nodes) foldable.insert(name);
@@ -127,9 +119,9 @@ std::map<std::string, std::string> fold_weights(Model& model, const WeightOnlyOp
 
 WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
                                 const Target& target) {
-  std::map<std::string, std::string> objections = fold_weights(model, options);
+  const Selection<WeightOnlySettings> selection(model, options);
+  std::map<std::string, std::string> objections = fold_weights(model, selection);
   const GraphIndex index(model.graph);
-  const QuantizeOptions patterns = patterns_of(options);
   WeightOnlyPlan plan;
   for_each_node(model.graph, [&](const Node& node) {
     if (has_unquantizable_weights(node, index)) {
@@ -145,8 +137,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     }
 
     const Tensor& weight = *index.constant(node.inputs[1]);
-    const std::optional<size_t> entry = deciding_override(node.name, patterns);
-    auto [format, uses_gptq] = entry ? options.overrides[*entry].settings : options.settings;
+    auto [format, uses_gptq] = selection.settings(node);
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
     if (node.op == "Conv" && weight.dim(1) < format.block &&

@@ -18,13 +18,8 @@ struct WeightOnlySettings {
 };
 
 struct WeightOnlyOptions {
-  struct Override {
-    std::vector<Mention> patterns;
-    WeightOnlySettings settings;
-  };
-
   WeightOnlySettings settings;
-  std::vector<Override> overrides;  // the last that matches a node decides
+  std::vector<OverrideOf<WeightOnlySettings>> overrides;  // the last that matches a node decides
   std::vector<std::string> ops;
   std::vector<Mention> exclude;
   std::vector<Mention> exclude_after;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/files/onnx.h"
+#include "core/graph/layer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/lower/rewriting.h"
@@ -203,8 +204,8 @@ void round_projection(Node& node, const TiedProjection& projection, const Rounde
 
   // ONNX Runtime multiplies by the codes themselves only if Gemm does not transpose them.
   bool is_transposed = projection.is_transposed;
-  if (projection.input == 1 && node.integer("transB", 0) != 0) {
-    node.attributes.erase("transB");
+  if (projection.input == 1 && transposes_operand(node, 1)) {
+    stop_transposing_weights(node);
     is_transposed = !is_transposed;
   }
   if (is_transposed) {

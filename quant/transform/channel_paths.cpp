@@ -16,10 +16,6 @@ int64_t axes_after_channels(const Node& layer, const Tensor& weight) {
   return layer.op == "Conv" ? weight.rank() - 2 : 0;
 }
 
-int64_t output_axis(const Node& layer) {
-  return layer.op == "Conv" || layer.integer("transB", 0) != 0 ? 0 : 1;
-}
-
 Tensor along_channels(const Tensor& vector, int64_t axes_after) {
   return along_axis(vector, 0, axes_after + 1);
 }
@@ -40,8 +36,8 @@ class PathTracer {
   // Throughout, `after` and the results count a tensor's axes after its channels.
   std::optional<int64_t> start(const Node& node) {
     if (const auto layer = find_scalable_weights(node, index_)) {
-      path_.channels = layer->weight.dim(*layer->channel_axis);
-      take_constant(node, 1, layer->weight.rank() - 1 - *layer->channel_axis);
+      path_.channels = layer->weight.dim(*layer->channel_axis());
+      take_constant(node, 1, layer->weight.rank() - 1 - *layer->channel_axis());
       if (!take_constant(node, 2, 0)) return std::nullopt;
       return axes_after_channels(node, layer->weight);
     }
@@ -164,19 +160,13 @@ std::vector<ChannelPath> find_channel_paths(const Model& model, const GraphIndex
   return paths;
 }
 
-std::optional<WeightedLayer> find_scalable_weights(const Node& node, const GraphIndex& index) {
-  std::optional<WeightedLayer> layer = find_weights(node, index);
-  const bool is_scalable = layer && data_channel_axis(node, *layer) &&
+std::optional<Layer> find_scalable_weights(const Node& node, const GraphIndex& index) {
+  std::optional<Layer> layer = find_layer(node, index);
+  const bool is_scalable = layer && layer->data_axis() &&
                            index.constant(node.inputs[1]) != nullptr &&
                            index.uses(node.inputs[1]).size() == 1 &&
                            layer->weight.dtype() == DType::kFloat32 && layer->weight.size() > 0;
   return is_scalable ? layer : std::nullopt;
-}
-
-Tensor grouped_weights(const Node& node, const Tensor& weight) {
-  if (node.op != "Conv") return unsqueeze(unsqueeze(swap_axes(weight, 0, output_axis(node)), 2), 0);
-  const int64_t groups = node.integer("group", 1);
-  return reshape(weight, {groups, weight.dim(0) / groups, weight.dim(1), -1});
 }
 
 bool is_pinned(const std::string& tensor, const QuantizeOptions& options) {
@@ -262,14 +252,7 @@ void ChannelScaler::replace(const Node& node, size_t input, const Tensor& values
 }
 
 void ChannelScaler::multiply_weights(const Node& reader, const Tensor& factors) {
-  const Tensor& weight = constant(reader, 1);
-  if (reader.op != "Conv") {
-    replace(reader, 1, weight * along_axis(factors, 1 - output_axis(reader), 2));
-    return;
-  }
-  const Tensor grouped = grouped_weights(reader, weight);
-  replace(reader, 1,
-          reshape(grouped * reshape(factors, {grouped.dim(0), 1, -1, 1}), weight.shape()));
+  replace(reader, 1, scale_inputs(reader, constant(reader, 1), factors));
 }
 
 void ChannelScaler::add_to_bias(const Node& layer, const Tensor& addend) {

@@ -39,10 +39,7 @@ std::vector<ChannelPath> find_channel_paths(const Model& model, const GraphIndex
                                             const QuantizeOptions& options);
 
 // The node's weights, if it alone reads them and their input channels can be scaled.
-std::optional<WeightedLayer> find_scalable_weights(const Node& node, const GraphIndex& index);
-
-// Those as [groups, output channels of a group, input channels of a group, taps].
-Tensor grouped_weights(const Node& node, const Tensor& weight);
+std::optional<Layer> find_scalable_weights(const Node& node, const GraphIndex& index);
 
 // Whether `options` gives the tensor a scale or ties it, so that its values must stay as they are.
 bool is_pinned(const std::string& tensor, const QuantizeOptions& options);
@@ -61,7 +58,7 @@ class ChannelScaler {
   Node divide_input(const std::vector<const Node*>& readers, const std::vector<float>& factors);
 
   // Takes `amounts` off the source's bias, and adds what the readers make of them to theirs. All
-  // must be able to have a channel_bias().
+  // must be able to have a Layer::bias().
   void move_bias(const ChannelPath& path, const std::vector<float>& amounts);
 
   Model finish() &&;

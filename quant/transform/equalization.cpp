@@ -108,7 +108,7 @@ const std::string& activated(const ChannelPath& path, const GraphIndex& index) {
 // Padding would stay zero where the values around it have moved.
 bool can_move_bias(const ChannelPath& path, const GraphIndex& index) {
   const auto has_bias = [&](const Node* node) {
-    return channel_bias(*node, *find_weights(*node, index), index).defined();
+    return find_layer(*node, index)->bias(index).defined();
   };
   return has_bias(path.source) && std::ranges::all_of(path.readers, [&](const Node* reader) {
            return has_bias(reader) && reader->inputs[0] == activated(path, index) &&

@@ -79,7 +79,7 @@ class SiteFinder {
           (node.op == "Conv" && in_.options.smooth == Smoothing::kProducts)) {
         return false;
       }
-      const int64_t axis = *data_channel_axis(node, *layer);
+      const int64_t axis = *layer->data_axis();
       if (!site.readers.empty() && axis != site.axis) return false;
       site.axis = axis;
       site.readers.push_back(layers_.at(&node));

@@ -4,6 +4,7 @@
 
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
+#include "core/graph/layer.h"
 #include "core/runtime/simplify/passes.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -182,16 +183,13 @@ class LayerFolder {
 
   std::optional<Output> output_of(const Node& node, const Tensor& weight) const {
     if (weight.size() == 0 || !is_floating(weight.dtype())) return std::nullopt;
-    if (weight.rank() > 2 && is_op(node, "Conv")) return Output{weight.rank(), weight.dim(0)};
-    if (weight.rank() > 2 && is_op(node, "ConvTranspose") && node.integer("group", 1) > 0) {
-      return Output{weight.rank(), weight.dim(1) * node.integer("group", 1)};
-    }
-    if (weight.rank() != 2) return std::nullopt;
-    if (is_op(node, "Gemm")) return Output{2, weight.dim(node.integer("transB", 0) != 0 ? 0 : 1)};
-    if (is_op(node, "MatMul") && known_shape(model_, node.input(0)).value_or(Shape{}).size() == 2) {
-      return Output{2, weight.dim(1)};
-    }
-    return std::nullopt;
+    const bool has_filters =
+        is_op(node, "Conv") || (is_op(node, "ConvTranspose") && node.integer("group", 1) > 0);
+    const bool gives_matrix =
+        is_op(node, "Gemm") ||
+        (is_op(node, "MatMul") && known_shape(model_, node.input(0)).value_or(Shape{}).size() == 2);
+    if (has_filters ? weight.rank() <= 2 : !gives_matrix || weight.rank() != 2) return std::nullopt;
+    return Output{weight.rank(), output_channels(node, weight.shape())};
   }
 
   // What the layer does to its bare product; absent if its bias is not a constant for each channel.
@@ -222,14 +220,7 @@ class LayerFolder {
   }
 
   static Tensor scale_channels(const Node& layer, const Tensor& weight, const PerChannel& scale) {
-    const Tensor factors = cast(Tensor::of(scale), weight.dtype());
-    if (layer.op != "ConvTranspose") {
-      const bool channels_first = layer.op == "Conv" || layer.integer("transB", 0) != 0;
-      return weight * along_axis(factors, channels_first ? 0 : 1, weight.rank());
-    }
-    const int64_t groups = layer.integer("group", 1);
-    const Tensor grouped = reshape(weight, {groups, weight.dim(0) / groups, weight.dim(1), -1});
-    return reshape(grouped * reshape(factors, {groups, 1, -1, 1}), weight.shape());
+    return scale_outputs(layer, weight, cast(Tensor::of(scale), weight.dtype()));
   }
 
   // Returns whether there was any to absorb; if so, Gemm's alpha and beta went with them.

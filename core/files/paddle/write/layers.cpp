@@ -3,6 +3,7 @@
 
 #include "core/base/error.h"
 #include "core/files/paddle/write/builder.h"
+#include "core/graph/layer.h"
 #include "core/tensor/layout.h"
 
 namespace wring::paddle::writing {
@@ -198,13 +199,13 @@ Values write_matmul(Builder& builder) {
 // Paddle's passes fuse and quantize a product only if its weights are stored inputs first.
 Values write_gemm(Builder& builder) {
   const Node& node = builder.node();
-  const bool transposes = node.integer("transB", 0) != 0;
+  const bool transposes = transposes_operand(node, 1);
   const Arrangement swapped{
       "transposed", [](const Tensor& x) { return swap_axes(x, 0, 1); }, {1, 0}};
   const std::optional<Value> stored =
       transposes ? arranged_weights(builder, 1, swapped) : std::nullopt;
   Value y = product(builder, builder.input(0), stored ? *stored : builder.input(1),
-                    node.integer("transA", 0) != 0, transposes && !stored);
+                    transposes_operand(node, 0), transposes && !stored);
   y = affine(builder, y, node.real("alpha", 1), 0);
   if (!builder.has_input(2)) return {y};
   const Value bias = affine(builder, builder.input(2), node.real("beta", 1), 0);
