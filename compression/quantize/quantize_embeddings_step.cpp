@@ -7,7 +7,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
-#include "core/runtime/row_coder.h"
+#include "core/graph/number_formats/logarithmic.h"
 #include "core/settings/settings_enum.h"
 #include "quant/tables/embedding_codes.h"
 #include "quant/tables/embedding_tables.h"
@@ -30,17 +30,21 @@ struct Options {
   bool is_log = false;
   int64_t bits = 8;
   Scales scales = Scales::kAuto;
-  float threshold = RowRounding::kNoThreshold;
+  float threshold = NumberFormat::kNoThreshold;
   std::vector<Mention> tables;
   std::vector<Mention> exclude;
   bool share_tied = true;
   Placing placing = Placing::kAuto;
 };
 
+NumberFormat format_at(int64_t bits, const Options& options) {
+  NumberFormat format = options.is_log ? find_number_format("log8") : table_format(bits);
+  format.threshold = options.threshold;
+  return format;
+}
+
 void require_table_type(const Settings& keys, const Options& options, const Target& target) {
-  RowRounding rounding{.bits = options.bits};
-  if (options.is_log) rounding.dictionary = {0};
-  const DType type = stored_type(rounding);
+  const DType type = format_at(options.bits, options).packed_type();
   if (target.table_types.contains(type)) return;
   keys[options.is_log ? "method" : "bits"].fail(fmt::format(
       "{} takes no table of {}, which this needs; remove this key, or set another `target`",
@@ -99,7 +103,7 @@ void require_matches(const std::vector<Mention>& patterns,
 struct Choice : RoundedTable {
   std::string left_alone;  // the reason; "" if it is quantized
 
-  int64_t coded_bytes() const { return stored_bytes(table.values.shape(), rounding); }
+  int64_t coded_bytes() const { return rounding.format.stored_bytes(table.values.shape()); }
 };
 
 std::vector<TableSurvey> survey_tables(const std::vector<Choice>& choices, bool for_dictionary,
@@ -120,22 +124,23 @@ std::vector<TableSurvey> survey_tables(const std::vector<Choice>& choices, bool 
 }
 
 void fit(Choice& choice, const TableSurvey& survey) {
-  RowRounding& rounding = choice.rounding;
+  TableQuantizer& rounding = choice.rounding;
   if (const std::optional<int64_t> row = survey.first_non_finite_row()) {
     choice.left_alone = fmt::format("row {} holds NaN or infinity, which no code stands for", *row);
     log_warning(
         fmt::format("the table '{}' stays float: {}", choice.table.name, choice.left_alone));
-  } else if (!rounding.dictionary.empty()) {
-    rounding.dictionary = survey.dictionary(rounding.threshold);
+  } else if (rounding.has_codebook()) {
+    // The dictionary ends at the threshold, so nothing needs clipping.
+    rounding.format = logarithmic_format(survey.dictionary(rounding.format.threshold));
   } else if (!rounding.has_row_scales()) {
-    const float magnitude = std::min(survey.greatest_magnitude(), rounding.threshold);
-    rounding.scale = scale_for(Tensor::scalar(magnitude), rounding.bits).item<float>();
+    const Tensor greatest = Tensor::of(std::vector{survey.greatest_magnitude()});
+    rounding.scale = rounding.format.fit(greatest, {0}).scale.item<float>();
   }
 }
 
-std::string describe_format(const RowRounding& rounding) {
-  if (!rounding.dictionary.empty()) return "8 bits, by a logarithmic dictionary";
-  return fmt::format("{} bits, one scale a {}", rounding.bits,
+std::string describe_format(const TableQuantizer& rounding) {
+  if (rounding.has_codebook()) return "8 bits, by a logarithmic dictionary";
+  return fmt::format("{} bits, one scale a {}", rounding.format.bits,
                      rounding.has_row_scales() ? "row" : "table");
 }
 
@@ -181,8 +186,8 @@ OutcomeTable tabulate(const std::vector<Choice>& choices) {
     if (!choice.left_alone.empty()) continue;
     const EmbeddingTable& table = choice.table;
     outcome.rows.push_back({table.name, table.values.shape(), std::ssize(table.lookups),
-                            choice.rounding.bits, table.values.byte_count(), choice.coded_bytes(),
-                            choice.rounding.is_external});
+                            int64_t{choice.rounding.format.bits}, table.values.byte_count(),
+                            choice.coded_bytes(), choice.rounding.is_external});
   }
   return outcome;
 }
@@ -238,16 +243,16 @@ class QuantizeEmbeddingsStep : public Step {
     return choices;
   }
 
-  RowRounding rounding_for(const Tensor& table) const {
-    RowRounding rounding{
-        .bits = options_.bits, .threshold = options_.threshold, .row_rank = table.rank() - 1};
+  TableQuantizer rounding_for(const Tensor& table) const {
     // A lone value takes a byte whatever its bits.
-    if (rounding.bits == 4 && (table.rank() == 1 || table.dim(-1) == 1)) rounding.bits = 8;
+    const bool is_lone = options_.bits == 4 && (table.rank() == 1 || table.dim(-1) == 1);
+    TableQuantizer rounding{.format = format_at(is_lone ? 8 : options_.bits, options_),
+                            .row_rank = table.rank() - 1};
     const bool has_short_rows = table.size() < kShortestRowWithScale * table.dim(0);
-    if (options_.is_log) {
-      rounding.dictionary = {0};
-    } else if (options_.scales == Scales::kAuto ? has_short_rows
-                                                : options_.scales == Scales::kTable) {
+    const bool has_one_scale =
+        options_.scales == Scales::kAuto ? has_short_rows : options_.scales == Scales::kTable;
+    if (rounding.format.has_scales && has_one_scale) {
+      rounding.format.block = NumberFormat::kWholeTensor;
       rounding.scale = 1;
     }
     return rounding;

@@ -10,7 +10,6 @@
 #include "compression/quantize/quantize_settings.h"
 #include "core/base/error.h"
 #include "core/graph/layer.h"
-#include "core/runtime/layer_matrix.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
 #include "quant/round/gptq.h"
@@ -26,34 +25,39 @@ constexpr int64_t kLongestBlock = 256;
 // Each task factors the Gram matrix anew, so only a layer as wide as a vocabulary is split.
 constexpr int64_t kGptqOutputsPerTask = 4096;
 
-BlockFormat usual_format(int bits, const Target& target) {
+NumberFormat format_for(int bits, bool symmetric, int64_t block, bool clips) {
+  NumberFormat format = find_number_format(fmt::format("{}{}", symmetric ? "int" : "uint", bits));
+  format.block = block;
+  format.clips = clips;
+  return format;
+}
+
+NumberFormat usual_format(int bits, const Target& target) {
   const bool is_coarse = bits == 4;
-  return {.bits = bits,
-          .block = target.blocks_at(bits).usual,
-          .symmetric = !is_coarse || target.needs_symmetric_activations,
-          .clips = is_coarse};
+  return format_for(bits, !is_coarse || target.needs_symmetric_activations,
+                    target.blocks_at(bits).usual, /*clips=*/is_coarse);
 }
 
 WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings& base,
                                  const Target& target) {
   const auto bits = static_cast<int>(keys["bits"].integer(4, 8, base.format.bits));
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
-  BlockFormat format = bits == base.format.bits ? base.format : usual_format(bits, target);
-  format.block = keys["block"].integer(0, kLongestBlock, format.block);
-  if (!BlockSizes().allowed.contains(format.block)) {
+  const NumberFormat usual = bits == base.format.bits ? base.format : usual_format(bits, target);
+  const int64_t block = keys["block"].integer(0, kLongestBlock, usual.block);
+  if (!BlockSizes().allowed.contains(block)) {
     keys["block"].fail("give 16, 32, 64, 128 or 256, or 0 for one scale for each output channel");
   }
-  if (const std::set<int64_t>& allowed = target.blocks_at(bits).allowed;
-      !allowed.contains(format.block)) {
+  if (const std::set<int64_t>& allowed = target.blocks_at(bits).allowed; !allowed.contains(block)) {
     keys["block"].fail(fmt::format(
         "{} takes {}-bit weights only with a `block` of {}; give that, or remove this key",
         target.name, bits, fmt::join(allowed, " or ")));
   }
-  format.symmetric = keys["symmetric"].flag(format.symmetric);
-  if (!format.symmetric && target.needs_symmetric_activations) {
+  const bool symmetric = keys["symmetric"].flag(usual.symmetry != Symmetry::kAsymmetric);
+  if (!symmetric && target.needs_symmetric_activations) {
     keys["symmetric"].fail(fmt::format("{} takes no zero points", target.name));
   }
-  format.clips = keys["clip_weights"].flag(format.clips);
+  const NumberFormat format =
+      format_for(bits, symmetric, block, keys["clip_weights"].flag(usual.clips));
   return {format, keys["rounding"].choice({"nearest", "gptq"},
                                           base.uses_gptq ? "gptq" : "nearest") == "gptq"};
 }
@@ -81,26 +85,26 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   return options;
 }
 
-LayerMatrix matrix_of(const WeightOnlyLayer& layer) {
-  return *LayerMatrix::of(layer.node, layer.weight.shape());
+WeightMatrix matrix_of(const WeightOnlyLayer& layer) {
+  return *WeightMatrix::of(layer.node, layer.weight.shape());
 }
 
 using Quantizers = std::map<std::string, Quantizer>;  // by layer
 
-Quantizer quantizer_of(const WeightOnlyLayer& layer, const BlockGrids& grids) {
-  return block_quantizer(grids, layer.format, layer.node, layer.weight.shape());
+Quantizer quantizer_of(const WeightOnlyLayer& layer, const Grids& grids) {
+  return weight_only_quantizer(grids, matrix_of(layer), layer.format);
 }
 
-BlockGrids nearest_grids(const WeightOnlyLayer& layer) {
-  const LayerMatrix matrix = matrix_of(layer);
-  return fit_block_grids(cast(matrix.matrix(layer.weight), DType::kFloat32), matrix.taps(),
-                         layer.format);
+Grids nearest_grids(const WeightOnlyLayer& layer) {
+  const WeightMatrix matrix = matrix_of(layer);
+  return fit_matrix(cast(matrix.matrix(layer.weight), DType::kFloat32), matrix.taps(),
+                    layer.format);
 }
 
 // Layers that share weights and read them alike get the same quantizer, so those are stored once.
 Quantizers round_to_nearest(const std::vector<WeightOnlyLayer>& layers, Worker& worker) {
   const auto key_of = [](const WeightOnlyLayer& layer) {
-    return std::tuple(layer.node.inputs[1], output_axis(layer.node), layer.format);
+    return std::tuple(layer.node.inputs[1], output_axis(layer.node), layer.format.key());
   };
   std::map<decltype(key_of(layers.front())), size_t> places;
   std::vector<const WeightOnlyLayer*> distinct;
@@ -151,7 +155,7 @@ class QuantizeWeightsStep : public Step {
     Quantizers quantizers;
     size_t solved = 0;
     for (const WeightOnlyLayer& layer : plan.layers) {
-      const LayerMatrix matrix = matrix_of(layer);
+      const WeightMatrix matrix = matrix_of(layer);
       const int64_t blocks = block_of(matrix.columns() - 1, matrix.taps(), layer.format) + 1;
       const Shape shape{matrix.groups(), matrix.outputs(), blocks};
       quantizers[layer.node.name] =

@@ -53,11 +53,11 @@ void round_weights(Model& model, const std::set<std::string>& layers,
       const std::optional<Layer> layer = find_layer(node, index);
       if (!layer || !layers.contains(node.name)) continue;
       const LayerSettings& settings = selection.settings(node);
-      WeightFormat format{.limit = (int64_t{1} << (settings.weight_bits - 1)) - 1,
-                          .clips = settings.clip_weights};
-      if (settings.per_channel) format.axis = layer->channel_axis();
+      NumberFormat format = balanced_format((int64_t{1} << (settings.weight_bits - 1)) - 1);
+      if (!settings.per_channel) format.block = NumberFormat::kWholeTensor;
+      format.clips = settings.clip_weights;
       std::string& name = node.inputs[layer->weight_input] = names.make(node.name + "/rounded");
-      graph.constants[name] = quantized_values(layer->weight, fit_weights(layer->weight, format));
+      graph.constants[name] = quantized_values(layer->weight, fit_weights(*layer, format));
       graph.constants[name].freeze();
     }
   });

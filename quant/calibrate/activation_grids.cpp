@@ -62,7 +62,7 @@ class GridChooser {
   }
 
  private:
-  GridFormat format(const std::string& tensor) const {
+  NumberFormat format(const std::string& tensor) const {
     return grid_format(tensors_.at(tensor).settings, in_.target);
   }
 
@@ -93,7 +93,7 @@ class GridChooser {
 
   // With a scale alone, zero keeps the place among the codes that calibration gave it.
   Grid given_grid(const GivenScale& given, const Interval& calibrated) const {
-    const GridFormat own_format = format(given.tensor.text);
+    const NumberFormat own_format = format(given.tensor.text);
     Grid grid = fit_grid(given.range.value_or(calibrated), own_format);
     if (given.range) return grid;
     if (given.scales.size() != 1) {
@@ -143,17 +143,17 @@ RangeQuestion question_about(const std::string& tensor, const LayerSettings& set
     calibrator = seen.calibrators.contains(tensor) ? seen.calibrators.at(tensor)
                                                    : LayerSettings().calibrator;
   }
-  const GridFormat format = grid_format(settings, input.target);
+  const NumberFormat format = grid_format(settings, input.target);
   return {calibrator, format.bits, format.symmetry, settings.percentile,
           relevant_values(tensor, input.index)};
 }
 
 }  // namespace
 
-GridFormat grid_format(const LayerSettings& settings, const Target& target) {
+NumberFormat grid_format(const LayerSettings& settings, const Target& target) {
   const Symmetry asked = settings.symmetric ? Symmetry::kSymmetric : Symmetry::kAsymmetric;
-  return {target.activation_type, settings.activation_bits,
-          target.needs_symmetric_activations ? Symmetry::kSigned : asked};
+  return integer_format(target.activation_type, settings.activation_bits,
+                        target.needs_symmetric_activations ? Symmetry::kSigned : asked);
 }
 
 std::string unfitness(const TensorStats& stats) {

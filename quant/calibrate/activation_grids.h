@@ -8,7 +8,7 @@
 
 namespace wring {
 
-GridFormat grid_format(const LayerSettings& settings, const Target& target);
+NumberFormat grid_format(const LayerSettings& settings, const Target& target);
 
 // Why a tensor cannot be quantized, or "".
 std::string unfitness(const TensorStats& stats);

@@ -11,7 +11,7 @@ namespace wring {
 struct CalibrationInput {
   const TensorStats& stats;
   const Distribution& values;  // of stats.histogram; not all zero
-  GridFormat format;
+  NumberFormat format;
   double percentile;  // in (0, 100]
 };
 

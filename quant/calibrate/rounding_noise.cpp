@@ -7,7 +7,6 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/distribution.h"
-#include "quant/formats/weights.h"
 
 namespace wring {
 namespace {

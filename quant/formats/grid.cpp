@@ -28,12 +28,6 @@ Interval Interval::clamped_to(const Interval& bounds) const {
   return {std::clamp(low, bounds.low, bounds.high), std::clamp(high, bounds.low, bounds.high)};
 }
 
-IntegerRange GridFormat::codes() const {
-  const int64_t count = int64_t{1} << bits;
-  const int64_t lowest = range_of(type).lowest < 0 ? -count / 2 : 0;
-  return {lowest, lowest + count - 1};
-}
-
 Interval Grid::span() const {
   return {static_cast<double>(codes.lowest - zero_point) * scale,
           static_cast<double>(codes.highest - zero_point) * scale};
@@ -61,10 +55,10 @@ Grid as_grid(const Quantizer& quantizer) {
   return {quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes};
 }
 
-Grid fit_grid(Interval range, const GridFormat& format) {
+Grid fit_grid(Interval range, const NumberFormat& format) {
   range = range.hull({0, 0});
   if (range.magnitude() == 0) range = kRangeOfDeadTensor;
-  const IntegerRange codes = format.codes();
+  const IntegerRange codes = format.codes;
   const int64_t steps = codes.highest - codes.lowest;
 
   if (format.symmetry == Symmetry::kSigned ||

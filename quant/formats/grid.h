@@ -20,21 +20,6 @@ struct Interval {
   bool operator==(const Interval&) const = default;
 };
 
-enum class Symmetry : uint8_t {
-  kAsymmetric,
-  kSymmetric,  // about zero; values that are never negative get all the codes
-  kSigned,     // about zero, whatever the values
-};
-
-// The integers that an activation becomes.
-struct GridFormat {
-  DType type = DType::kUInt8;
-  int bits = 8;
-  Symmetry symmetry = Symmetry::kAsymmetric;
-
-  IntegerRange codes() const;
-};
-
 // Code c stands for (c - zero_point) * scale.
 struct Grid {
   float scale = 1;
@@ -51,13 +36,11 @@ struct Grid {
 Quantizer as_quantizer(const Grid& grid, Ranging ranging);
 Grid as_grid(const Quantizer& quantizer);
 
-// No scale is smaller, so that the product of two is a normal float.
-inline constexpr float kSmallestScale = 1e-12F;
-// Training makes none larger, so that every value on a grid is finite.
+// Training makes no scale larger, so that every value on a grid is finite.
 inline constexpr float kLargestScale = 1e30F;
 
-// The finest grid that holds zero exactly and covers `range` to within half a step. Its scale is
-// finite and positive for any finite range, an empty one included.
-Grid fit_grid(Interval range, const GridFormat& format);
+// For an activation: the finest grid of integers that holds zero exactly and covers `range` to
+// within half a step. Its scale is finite and positive for any finite range, an empty one included.
+Grid fit_grid(Interval range, const NumberFormat& format);
 
 }  // namespace wring

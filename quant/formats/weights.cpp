@@ -1,80 +1,81 @@
 #include "quant/formats/weights.h"
 
-#include <algorithm>
-
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "quant/formats/grid.h"
 
 namespace wring {
 namespace {
 
-Tensor apply(MapOp op, const Tensor& x, const Quantizer& quantizer) {
-  const auto aligned = [&](const Tensor& parameter) {
-    if (quantizer.block != 0) {
-      const Tensor blocks = iota(x.dim(quantizer.axis)) / Tensor::scalar(quantizer.block);
-      return take(parameter, blocks, quantizer.axis);
-    }
-    return parameter.rank() == 0 ? parameter : along_axis(parameter, quantizer.axis, x.rank());
-  };
-  return map(op, x, aligned(quantizer.scale), aligned(quantizer.zero_point),
-             bounds_of(quantizer.codes));
-}
-
-std::vector<float> reduce_channels(ReduceOp op, const Tensor& x, const WeightFormat& format) {
-  const auto axes = format.axis ? axes_but(x, *format.axis) : all_axes(x);
-  return reduce(op, x, axes).to_vector<float>();
-}
-
-// For each channel, the best of its full scale and fractions of it down to 30%.
-std::vector<float> clip_scales(const Tensor& weight, const std::vector<float>& full_scales,
-                               const WeightFormat& format) {
-  std::vector<float> best = full_scales;
-  std::vector<float> least_errors(best.size(), std::numeric_limits<float>::infinity());
-  for (int percent = 100; percent >= 30; percent -= 2) {
-    std::vector<float> scales = full_scales;
-    for (float& scale : scales) {
-      scale = std::max(scale * static_cast<float>(percent) / 100, kSmallestScale);
-    }
-    Tensor difference = quantized_values(weight, weight_quantizer(scales, format)) - weight;
-    const std::vector<float> errors =
-        reduce_channels(ReduceOp::kSum, map(MapOp::kSquare, std::move(difference)), format);
-    for (size_t i = 0; i < best.size(); ++i) {
-      if (errors[i] < least_errors[i]) {
-        least_errors[i] = errors[i];
-        best[i] = scales[i];
-      }
-    }
-  }
-  return best;
+// [groups, outputs, columns] as [blocks, entries of a block, taps, groups, outputs], filled up with
+// zeros. With the outputs last, the arithmetic runs in long rows however short a block is.
+Tensor in_blocks(const Tensor& matrix, int64_t taps, int64_t block) {
+  const Tensor columns = permute(matrix, {2, 0, 1});
+  const int64_t count = columns.dim(0);
+  if (block == 0) return reshape(row_major(columns), {1, count, 1, matrix.dim(0), matrix.dim(1)});
+  const int64_t span = block * taps;
+  const Tensor filled =
+      pad(columns, {0, 0, 0}, {(span - count % span) % span, 0, 0}, Tensor::scalar(0.0F));
+  return reshape(row_major(filled), {-1, block, taps, matrix.dim(0), matrix.dim(1)});
 }
 
 }  // namespace
 
-Quantizer fit_weights(const Tensor& weight, const WeightFormat& format) {
-  std::vector<float> scales = reduce_channels(ReduceOp::kMax, weight, format);
-  const std::vector<float> minima = reduce_channels(ReduceOp::kMin, weight, format);
-  for (size_t i = 0; i < scales.size(); ++i) {
-    scales[i] = std::max(std::max(scales[i], -minima[i]) / static_cast<float>(format.limit),
-                         kSmallestScale);
-  }
-  return weight_quantizer(format.clips ? clip_scales(weight, scales, format) : scales, format);
+std::optional<int64_t> scale_axis(const Layer& layer, const NumberFormat& format) {
+  return format.is_per_tensor() ? std::nullopt : layer.channel_axis();
 }
 
-Quantizer weight_quantizer(const std::vector<float>& scales, const WeightFormat& format) {
+Quantizer fit_weights(const Layer& layer, const NumberFormat& format) {
+  const std::optional<int64_t> axis = scale_axis(layer, format);
+  const Grids grids =
+      format.fit(layer.weight, axis ? axes_but(layer.weight, *axis) : all_axes(layer.weight));
+  return weight_quantizer(grids.scale.to_vector<float>(), layer, format);
+}
+
+Quantizer weight_quantizer(const std::vector<float>& scales, const Layer& layer,
+                           const NumberFormat& format) {
   const Tensor scale = scales.size() == 1 ? Tensor::scalar(scales[0]) : Tensor::of(scales);
   return {.scale = scale,
           .zero_point = full(scale.shape(), 0, DType::kFloat32),
-          .codes = {-format.limit, format.limit},
-          .axis = format.axis.value_or(0)};
+          .codes = format.codes,
+          .axis = scale_axis(layer, format).value_or(0),
+          .format = format.name};
 }
 
-Tensor quantized_codes(const Tensor& x, const Quantizer& quantizer) {
-  return apply(MapOp::kQuantize, x, quantizer);
+int64_t block_of(int64_t column, int64_t taps, const NumberFormat& format) {
+  return format.block > 0 ? column / taps / format.block * taps + column % taps : 0;
 }
 
-Tensor quantized_values(const Tensor& x, const Quantizer& quantizer) {
-  return apply(MapOp::kFakeQuantize, x, quantizer);
+Grids fit_matrix(const Tensor& weights, int64_t taps, const NumberFormat& format,
+                 const Tensor& importance) {
+  const Grids grids =
+      format.fit(in_blocks(weights, taps, format.block), {1},
+                 importance.defined() ? in_blocks(importance, taps, format.block) : Tensor());
+  const auto by_output = [&](const Tensor& x) {
+    return permute(reshape(x, {-1, weights.dim(0), weights.dim(1)}), {1, 2, 0});
+  };
+  return {by_output(grids.scale), by_output(grids.zero_point)};
+}
+
+Quantizer weight_only_quantizer(const Grids& grids, const WeightMatrix& matrix,
+                                const NumberFormat& format) {
+  const int64_t outputs = matrix.output_axis();
+  const int64_t axis = format.block == 0 ? outputs : 1 - outputs;
+  Shape shape{-1};
+  if (format.block != 0) {
+    shape = matrix.weight_shape();
+    shape[axis] = -1;
+  }
+  const auto laid_out = [&](const Tensor& x) {
+    return row_major(reshape(outputs == 0 ? x : swap_axes(x, 1, 2), shape));
+  };
+  return {.scale = laid_out(grids.scale),
+          .zero_point = laid_out(grids.zero_point),
+          .codes = format.codes,
+          .axis = axis,
+          .ranging = Ranging::kFixed,
+          .block = format.block,
+          .is_weight_only = true,
+          .format = format.name};
 }
 
 }  // namespace wring

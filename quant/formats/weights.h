@@ -2,26 +2,33 @@
 
 #include <optional>
 
+#include "core/graph/layer.h"
 #include "core/graph/quantizer.h"
 
+// A number format, laid over a layer's weights.
 namespace wring {
 
-struct WeightFormat {
-  int64_t limit = 127;          // codes run from -limit to limit
-  std::optional<int64_t> axis;  // one scale for each entry along it, or one in all
-  bool clips = false;           // to the range of least squared error
+// For a layer that computes in integers, whose format has no blocks and no zero points.
+//
+// The weight's axis that has a scale for each entry, if one does.
+std::optional<int64_t> scale_axis(const Layer& layer, const NumberFormat& format);
+// Its scales are finite and positive even for a filter of zeros.
+Quantizer fit_weights(const Layer& layer, const NumberFormat& format);
+// With these scales: one, or one for each entry along that axis.
+Quantizer weight_quantizer(const std::vector<float>& scales, const Layer& layer,
+                           const NumberFormat& format);
 
-  auto operator<=>(const WeightFormat&) const = default;
-};
-
-// A symmetric quantizer for `weight`, with finite and positive scales even for a filter of zeros.
-Quantizer fit_weights(const Tensor& weight, const WeightFormat& format);
-
-// A symmetric quantizer with these scales: one, or one for each entry along the format's axis.
-Quantizer weight_quantizer(const std::vector<float>& scales, const WeightFormat& format);
-
-// The integers that `x` becomes, as floats; and the values that they stand for.
-Tensor quantized_codes(const Tensor& x, const Quantizer& quantizer);
-Tensor quantized_values(const Tensor& x, const Quantizer& quantizer);
+// For a WeightMatrix, whose grids are [groups, outputs, blocks]. A convolution's blocks are by
+// input channel, then by tap, as its columns are.
+//
+// The block that a column is in.
+int64_t block_of(int64_t column, int64_t taps, const NumberFormat& format);
+// `weights` are float32 [groups, outputs, columns]. If it is defined, `importance` is
+// [groups, 1, columns].
+Grids fit_matrix(const Tensor& weights, int64_t taps, const NumberFormat& format,
+                 const Tensor& importance = {});
+// The grids in the layout of the weight, for a layer that computes in floats.
+Quantizer weight_only_quantizer(const Grids& grids, const WeightMatrix& matrix,
+                                const NumberFormat& format);
 
 }  // namespace wring

@@ -3,7 +3,6 @@
 #include "core/files/onnx.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "quant/formats/weights.h"
 #include "quant/layer.h"
 #include "quant/lower/rewriting.h"
 

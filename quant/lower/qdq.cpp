@@ -10,7 +10,6 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/formats/grid.h"
-#include "quant/formats/weights.h"
 #include "quant/layer.h"
 #include "quant/lower/dynamic.h"
 #include "quant/lower/optimizer_guards.h"

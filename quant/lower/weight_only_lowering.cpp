@@ -5,7 +5,6 @@
 #include "core/files/onnx.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "quant/formats/weights.h"
 #include "quant/layer.h"
 #include "quant/lower/rewriting.h"
 #include "quant/round/weight_only.h"
@@ -15,14 +14,7 @@ namespace {
 
 constexpr int64_t kOpsetWithHalfScales = 19;
 
-DType code_type(IntegerRange codes) {
-  for (const DType type : {DType::kInt4, DType::kUInt4, DType::kInt8}) {
-    if (codes == range_of(type)) return type;
-  }
-  return DType::kUInt8;
-}
-
-std::optional<Quantizer> weight_only_quantizer(const std::string& tensor, const GraphIndex& index) {
+std::optional<Quantizer> find_weight_only(const std::string& tensor, const GraphIndex& index) {
   const std::optional<Quantizer> quantizer = find_quantizer(index, tensor);
   return quantizer && quantizer->is_weight_only ? quantizer : std::nullopt;
 }
@@ -33,7 +25,7 @@ int64_t needed_opset(const Model& model) {
   int64_t opset = 0;
   for_each_node(model.graph, [&](const Node& node) {
     const auto quantizer =
-        is_quantizer(node) ? weight_only_quantizer(node.outputs[0], index) : std::nullopt;
+        is_quantizer(node) ? find_weight_only(node.outputs[0], index) : std::nullopt;
     if (!quantizer) return;
     const bool is_half = index.constant(node.inputs[0])->dtype() == DType::kFloat16;
     opset = std::max(opset, is_half ? kOpsetWithHalfScales : kOldestOpset);
@@ -90,12 +82,12 @@ std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index) {
   const std::string& name = index.producer(layer.inputs[1])->inputs[0];
   const Tensor& weight = *index.constant(name);
   const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
-  const DType type = code_type(quantizer.codes);
+  const NumberFormat format = format_of(quantizer);
   std::vector<Part> parts{
-      {name + "/codes", cast(quantized_codes(cast(weight, DType::kFloat32), quantizer), type)},
+      {name + "/codes", format.pack(quantized_codes(cast(weight, DType::kFloat32), quantizer))},
       {name + "/scale", cast(quantizer.scale, weight.dtype())}};
-  if (quantizer.codes.lowest == 0) {
-    parts.push_back({name + "/zero_point", cast(quantizer.zero_point, type)});
+  if (format.symmetry == Symmetry::kAsymmetric) {
+    parts.push_back({name + "/zero_point", format.pack(quantizer.zero_point)});
   }
   for (auto& [part, values] : parts) {
     if (transposes_operand(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
@@ -147,7 +139,7 @@ void lower_weight_only(Model& model, const Target& target) {
   std::map<std::string, std::vector<Part>> shared;
   std::map<std::string, std::string> dequantized;
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
-    if (is_product(node) && weight_only_quantizer(node.inputs[1], before)) {
+    if (is_product(node) && find_weight_only(node.inputs[1], before)) {
       shield(node, before, writer);
       std::string& weights = node.inputs[1];
       weights = dequantized.contains(weights)
@@ -157,13 +149,13 @@ void lower_weight_only(Model& model, const Target& target) {
                                                                   : integer_parts(node, before),
                                          before, writer);
       stop_transposing_weights(node);  // the runtime fuses no Gemm that transposes its weights
-    } else if (is_quantizer(node) && weight_only_quantizer(node.outputs[0], before)) {
+    } else if (is_quantizer(node) && find_weight_only(node.outputs[0], before)) {
       const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
       if (readers.size() <= 1) return;
       const Node& layer = *readers.front().node;
       // Paddle has no int4 to transpose.
       const bool has_four_bits =
-          is_four_bits(code_type(find_quantizer(before, node.outputs[0])->codes));
+          is_four_bits(format_of(*find_quantizer(before, node.outputs[0])).packed_type());
       if (target.needs_codes_dequantized || (target.loads_paddle_models && has_four_bits)) {
         dequantized[node.outputs[0]] =
             dequantize_weights(layer, integer_parts(layer, before), before, writer);

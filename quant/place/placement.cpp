@@ -267,7 +267,7 @@ class Placer {
 
 Placement place_quantizers(const PlacementInput& input) { return Placer(input).place(); }
 
-WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
+NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
   const LayerSettings& settings = input.selection.settings(*placed.node);
   const Target& target = input.target;
   const Layer& layer = *placed.layer;
@@ -280,11 +280,12 @@ WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input
   const bool per_channel =
       settings.per_channel && !is_fused_first_operand &&
       (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
-  return {
-      .limit = std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
-                        is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit),
-      .axis = per_channel ? layer.channel_axis() : std::nullopt,
-      .clips = settings.clip_weights};
+  NumberFormat format = balanced_format(
+      std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
+               is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit));
+  if (!per_channel || !layer.channel_axis()) format.block = NumberFormat::kWholeTensor;
+  format.clips = settings.clip_weights;
+  return format;
 }
 
 }  // namespace wring

@@ -54,6 +54,6 @@ struct PlacementInput {
 Placement place_quantizers(const PlacementInput& input);
 
 // Of a layer that is quantized.
-WeightFormat weight_format(const PlacedNode& placed, const PlacementInput& input);
+NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input);
 
 }  // namespace wring

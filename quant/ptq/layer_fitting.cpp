@@ -10,20 +10,25 @@
 namespace wring {
 namespace {
 
-Quantizer given_weights(const GivenScale& given, const Tensor& weight, const WeightFormat& format) {
+int64_t scale_count(const Layer& layer, const NumberFormat& format) {
+  const std::optional<int64_t> axis = scale_axis(layer, format);
+  return axis ? layer.weight.dim(*axis) : 1;
+}
+
+Quantizer given_weights(const GivenScale& given, const Layer& layer, const NumberFormat& format) {
   if (given.zero_point.value_or(0) != 0) {
     throw InputError("{}: weights are symmetric, so the zero point must be 0", given.tensor.where);
   }
   if (given.range) {
-    const double scale = given.range->magnitude() / static_cast<double>(format.limit);
-    return weight_quantizer({std::max(static_cast<float>(scale), kSmallestScale)}, format);
+    const double scale = given.range->magnitude() / static_cast<double>(format.codes.highest);
+    return weight_quantizer({std::max(static_cast<float>(scale), kSmallestScale)}, layer, format);
   }
-  const int64_t channels = format.axis ? weight.dim(*format.axis) : 1;
+  const int64_t channels = scale_count(layer, format);
   if (given.scales.size() != 1 && std::ssize(given.scales) != channels) {
     throw InputError("{}: {} scales were given; give one, or one for each of its {} channels",
                      given.tensor.where, given.scales.size(), channels);
   }
-  return weight_quantizer(given.scales, format);
+  return weight_quantizer(given.scales, layer, format);
 }
 
 std::vector<const PlacedNode*> layers_in(const Placement& placement) {
@@ -35,25 +40,24 @@ std::vector<const PlacedNode*> layers_in(const Placement& placement) {
 }
 
 Quantizer sketch_weights(const PlacedNode& placed, const PlacementInput& input) {
-  const Tensor& weight = placed.layer->weight;
-  const WeightFormat format = weight_format(placed, input);
+  const Layer& layer = *placed.layer;
+  const NumberFormat format = weight_format(placed, input);
   for (const GivenScale& given : input.options.scales) {
-    if (given.tensor.text != placed.layer->weight_name()) continue;
-    Quantizer quantizer = given_weights(given, weight, format);
+    if (given.tensor.text != layer.weight_name()) continue;
+    Quantizer quantizer = given_weights(given, layer, format);
     quantizer.ranging = Ranging::kFixed;
     return quantizer;
   }
-  return weight_quantizer(std::vector<float>(format.axis ? weight.dim(*format.axis) : 1, 1),
-                          format);
+  return weight_quantizer(std::vector<float>(scale_count(layer, format), 1), layer, format);
 }
 
 // Layers that read one weight in one format get one quantizer: the first's.
 void share_weights(const Placement& placement, const PlacementInput& input, Decisions& decisions) {
-  std::map<std::pair<std::string, WeightFormat>, Quantizer> firsts;
+  std::map<std::tuple<std::string, int64_t, NumberFormat::Key>, Quantizer> firsts;
   for (const PlacedNode* placed : layers_in(placement)) {
     Quantizer& own = decisions.weights.at(placed->node->name);
-    own = firsts.try_emplace({placed->layer->weight_name(), weight_format(*placed, input)}, own)
-              .first->second;
+    const NumberFormat::Key format = weight_format(*placed, input).key();
+    own = firsts.try_emplace({placed->layer->weight_name(), own.axis, format}, own).first->second;
   }
 }
 
@@ -91,7 +95,7 @@ NoiseByLayer fit_layers(const Placement& placement, const PlacementInput& input,
     const PlacedNode& placed = *layers[at];
     Quantizer weights = decisions.weights.at(placed.node->name);
     if (weights.ranging != Ranging::kFixed) {
-      weights = fit_weights(placed.layer->weight, weight_format(placed, input));
+      weights = fit_weights(*placed.layer, weight_format(placed, input));
     }
     const std::optional<double> noise = weight_noise(placed.layer->weight, weights);
     return Tensors{weights.scale, corrected_bias(placed, weights, placement, input, seen),

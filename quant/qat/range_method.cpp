@@ -1,7 +1,6 @@
 #include "quant/qat/range_method.h"
 
 #include <algorithm>
-#include <bit>
 #include <deque>
 
 #include "core/base/error.h"
@@ -9,7 +8,6 @@
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "quant/formats/weights.h"
 
 namespace wring {
 namespace {
@@ -49,12 +47,8 @@ class ChannelWiseAbsMax final : public WeightAbsMax {
 class FollowingRange : public RangeMethod {
  public:
   explicit FollowingRange(const RangeSetup& setup)
-      : quantizer_(setup.calibrated), bounds_(setup.bounds) {
-    const IntegerRange codes = quantizer_.codes;
-    format_ = {
-        codes.lowest < 0 ? DType::kInt8 : DType::kUInt8,
-        static_cast<int>(std::bit_width(static_cast<uint64_t>(codes.highest - codes.lowest))),
-        is_centred(quantizer_) ? Symmetry::kSigned : Symmetry::kAsymmetric};
+      : quantizer_(setup.calibrated), bounds_(setup.bounds), format_(format_of(quantizer_)) {
+    format_.symmetry = is_centred(quantizer_) ? Symmetry::kSigned : Symmetry::kAsymmetric;
   }
 
   bool follows_extremes() const final { return true; }
@@ -104,7 +98,7 @@ class FollowingRange : public RangeMethod {
   Quantizer quantizer_;
   std::optional<Interval> fitted_to_;  // absent while the grid is the calibrated one
   Interval bounds_;
-  GridFormat format_;
+  NumberFormat format_;
 };
 
 class AbsMax final : public FollowingRange {

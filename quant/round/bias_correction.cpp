@@ -6,7 +6,6 @@
 #include "core/runtime/operators/window.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "quant/formats/weights.h"
 
 namespace wring {
 namespace {

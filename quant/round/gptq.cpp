@@ -39,13 +39,13 @@ Tensor factor_with_damping(const Tensor& curvature) {
 // from the errors after it. That is the paper's update, with no inverse to compute.
 class Sweep {
  public:
-  Sweep(Tensor lower, Tensor weights, BlockGrids grids, std::vector<int64_t> blocks,
-        IntegerRange codes)
+  Sweep(Tensor lower, Tensor weights, Grids grids, std::vector<int64_t> blocks,
+        const NumberFormat& format)
       : lower_(std::move(lower)),
         weights_(std::move(weights)),
         grids_(std::move(grids)),
         blocks_(std::move(blocks)),
-        codes_(bounds_of(codes)),
+        format_(format),
         owed_(full(weights_.shape(), 0, DType::kFloat32)),
         rounded_(Tensor::empty(weights_.shape(), DType::kFloat32)) {}
 
@@ -76,8 +76,8 @@ class Sweep {
     const auto row = [&](const Tensor& x) { return slice(x, 0, column, 1); };
     const auto block = [&](const Tensor& x) { return slice(x, 0, blocks_[column], 1); };
     const float pivot = lower_.values<float>()[column * lower_.dim(0) + column];
-    const Tensor nearest = map(MapOp::kFakeQuantize, row(weights_) + row(owed_) * (1 / pivot),
-                               block(grids_.scale), block(grids_.zero_point), codes_);
+    const Tensor nearest = format_.round(row(weights_) + row(owed_) * (1 / pivot),
+                                         {block(grids_.scale), block(grids_.zero_point)});
     const Tensor is_zero = map(MapOp::kEqual, row(weights_), Tensor::scalar(0.0F));
     assign(row(rounded_), map(MapOp::kSelect, is_zero, row(weights_), nearest));
 
@@ -88,15 +88,15 @@ class Sweep {
 
   Tensor lower_;
   Tensor weights_;
-  BlockGrids grids_;  // [blocks, outputs]
+  Grids grids_;  // [blocks, outputs]
   std::vector<int64_t> blocks_;
-  MapScalars codes_;
+  const NumberFormat& format_;
   Tensor owed_;  // for each column k, the sum over the rounded columns j of L[j, k] * -e[j]
   Tensor rounded_;
 };
 
 GptqResult solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
-                       const BlockFormat& format) {
+                       const NumberFormat& format) {
   const Tensor importance = slice(problem.diagonal(), 0, group, 1);
   const std::vector<float> diagonal = importance.to_vector<float>();
   std::vector<int64_t> columns(diagonal.size());
@@ -114,17 +114,16 @@ GptqResult solve_group(const Reconstruction& problem, int64_t group, int64_t tap
   const Tensor lower = factor_with_damping(
       row_major(take(take(one_group(problem.curvature(), group), order, 0), order, 1)));
   const Tensor weights = row_major(take(transposed(one_group(problem.weights(), group)), order, 0));
-  const BlockGrids grids =
-      fit_block_grids(slice(problem.weights(), 0, group, 1), taps, format, importance);
-  const BlockGrids by_block{transposed(squeeze(grids.scale, 0)),
-                            transposed(squeeze(grids.zero_point, 0))};
-  const Tensor rounded = Sweep(lower, weights, by_block, blocks, format.codes()).run();
+  const Grids grids = fit_matrix(slice(problem.weights(), 0, group, 1), taps, format, importance);
+  const Grids by_block{transposed(squeeze(grids.scale, 0)),
+                       transposed(squeeze(grids.zero_point, 0))};
+  const Tensor rounded = Sweep(lower, weights, by_block, blocks, format).run();
   return {unsqueeze(swap_axes(take(rounded, Tensor::of(places), 0), 0, 1), 0), grids};
 }
 
 }  // namespace
 
-GptqResult gptq(const Reconstruction& problem, int64_t taps, const BlockFormat& format) {
+GptqResult gptq(const Reconstruction& problem, int64_t taps, const NumberFormat& format) {
   Tensors weights;
   Tensors scales;
   Tensors zero_points;

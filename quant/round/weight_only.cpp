@@ -84,9 +84,10 @@ std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t 
       target.name, block, inputs);
 }
 
-std::string describe(const BlockFormat& format) {
+std::string describe(const NumberFormat& format) {
   return fmt::format(
-      "{}-bit {} weights, {}", format.bits, format.symmetric ? "symmetric" : "asymmetric",
+      "{}-bit {} weights, {}", format.bits,
+      format.symmetry == Symmetry::kAsymmetric ? "asymmetric" : "symmetric",
       format.block == 0 ? "per channel" : fmt::format("in blocks of {}", format.block));
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/graph/outcome.h"
-#include "quant/formats/block_grid.h"
+#include "core/graph/quantizer.h"
 #include "quant/options.h"
 #include "quant/target.h"
 
@@ -13,7 +13,7 @@
 namespace wring {
 
 struct WeightOnlySettings {
-  BlockFormat format;
+  NumberFormat format;
   bool uses_gptq = false;
 };
 
@@ -26,11 +26,11 @@ struct WeightOnlyOptions {
   SolverOptions solver;
 };
 
-// A layer that is to be quantized. It has a LayerMatrix.
+// A layer that is to be quantized. It has a WeightMatrix.
 struct WeightOnlyLayer {
   Node node;
   Tensor weight;
-  BlockFormat format;
+  NumberFormat format;
   bool uses_gptq;
   size_t outcome;  // its place among the outcomes
 };

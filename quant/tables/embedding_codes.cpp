@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/runtime/row_coder.h"
+#include "core/graph/number_formats/logarithmic.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -39,17 +39,6 @@ int64_t find_non_finite_row(const Tensor& block) {
   const std::span<const float> values = block.values<float>();
   const auto found = std::ranges::find_if(values, [](float x) { return !std::isfinite(x); });
   return (found - values.begin()) / (block.size() / block.dim(0));
-}
-
-Tensor packed_in_pairs(Tensor codes) {
-  const int64_t half = (codes.dim(-1) + 1) / 2;
-  if (codes.dim(-1) % 2 != 0) {
-    Shape after(codes.rank(), 0);
-    after.back() = 1;
-    codes = pad(codes, Shape(codes.rank(), 0), after, Tensor::scalar(0.0F));
-  }
-  return map(MapOp::kAffine, slice(codes, -1, half, half), {16, 17 * kPackedZero}) +
-         slice(codes, -1, 0, half);
 }
 
 }  // namespace
@@ -98,34 +87,15 @@ std::vector<float> TableSurvey::dictionary(float threshold) const {
   return entries;
 }
 
-DType stored_type(const RowRounding& rounding) {
-  if (!rounding.dictionary.empty() || rounding.bits == 4) return DType::kUInt8;
-  return rounding.bits == 8 ? DType::kInt8 : DType::kInt16;
-}
-
-Shape stored_shape(Shape table, const RowRounding& rounding) {
-  if (rounding.bits == 4) table.back() = (table.back() + 1) / 2;
-  return table;
-}
-
-void encode_rows(const Tensor& table, const RowRounding& rounding, RowRange rows,
+void encode_rows(const Tensor& table, const TableQuantizer& rounding, RowRange rows,
                  const std::function<void(int64_t, const Tensor&, const Tensor&)>& store) {
-  const RowCoder coder(rounding);
+  const NumberFormat& format = rounding.format;
   for (const RowRange part : blocks_of(table, rows)) {
-    auto [codes, scales] = coder.encode(float_rows(table, part));
-    if (rounding.bits == 4) codes = packed_in_pairs(std::move(codes));
-    store(part.first, row_major(cast(std::move(codes), stored_type(rounding))),
-          rounding.has_row_scales() ? row_major(scales) : Tensor());
+    const Tensor values = float_rows(table, part);
+    const Grids grids = rounding.grids(values);
+    store(part.first, row_major(format.pack(format.encode(values, grids))),
+          rounding.has_row_scales() ? row_major(grids.scale) : Tensor());
   }
-}
-
-int64_t stored_bytes(const Shape& table, const RowRounding& rounding) {
-  const size_t codes =
-      element_count(stored_shape(table, rounding)) * size_of(stored_type(rounding));
-  const size_t floats = rounding.has_row_scales()
-                            ? table.front()
-                            : std::max<size_t>(2 * rounding.dictionary.size(), 1);
-  return static_cast<int64_t>(codes + floats * sizeof(float));
 }
 
 }  // namespace wring

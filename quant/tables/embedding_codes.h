@@ -36,19 +36,10 @@ class TableSurvey {
   Tensor has_level_;
 };
 
-// Codes are int8 or int16; or uint8 for a dictionary's entries, and for 4 bits. There, with h half
-// the last axis rounded up, byte j holds code j + 8 in its low half and code j + h + 8 in its high.
-inline constexpr float kPackedZero = 8;
-DType stored_type(const RowRounding& rounding);
-Shape stored_shape(Shape table, const RowRounding& rounding);
-
-// Gives `store` the row-major codes of `rows`, in order and in parts, with float32 scales if each
-// row has its own.
+// Gives `store` the row-major, packed codes of `rows`, in order and in parts, with float32 scales
+// if each row has its own.
 void encode_rows(
-    const Tensor& table, const RowRounding& rounding, RowRange rows,
+    const Tensor& table, const TableQuantizer& rounding, RowRange rows,
     const std::function<void(int64_t first_row, const Tensor& codes, const Tensor& scales)>& store);
-
-// The bytes that the codes and the scales or dictionary take.
-int64_t stored_bytes(const Shape& table, const RowRounding& rounding);
 
 }  // namespace wring

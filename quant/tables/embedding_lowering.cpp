@@ -8,7 +8,6 @@
 #include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/runtime/preparation.h"
-#include "core/runtime/row_coder.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/lower/rewriting.h"
@@ -56,9 +55,9 @@ void add_constants(const StoredTable& table, bool fills, NamedTensors& constants
     constants[name] = fills ? Tensor::empty(shape, dtype) : broadcast_to(full({}, 0, dtype), shape);
     return constants[name];
   };
-  const RowRounding& rounding = table.rounding;
-  const Tensor codes =
-      add(table.codes, stored_shape(table.values.shape(), rounding), stored_type(rounding));
+  const TableQuantizer& rounding = table.rounding;
+  const Tensor codes = add(table.codes, rounding.format.packed_shape(table.values.shape()),
+                           rounding.format.packed_type());
   const Tensor scales = add(table.scales, shape_of_scales(table), DType::kFloat32);
   if (fills) {
     const Tensor rows = as_rows(table.values, rounding.row_rank);
@@ -91,16 +90,16 @@ class Decoder {
 
   // A runtime folds everything here but DequantizeLinear, which takes only int8 in every opset.
   void write_whole(bool is_transposed) {
-    const RowRounding& rounding = table_.rounding;
+    const TableQuantizer& rounding = table_.rounding;
     const auto oriented = [&](const std::string& matrix) {
       return is_transposed ? node("Transpose", {matrix}) : matrix;
     };
-    if (!rounding.dictionary.empty() || rounding.bits > 8 || table_.values.rank() != 2 ||
+    if (rounding.has_codebook() || rounding.format.bits > 8 || table_.values.rank() != 2 ||
         rounding.row_rank != 1) {
       return finish(oriented(floats(table_.codes, table_.scales)));
     }
     std::string codes = table_.codes;
-    if (rounding.bits == 4) {
+    if (rounding.format.bits == 4) {
       codes = cast_to(unpacked(codes), DType::kInt8);
     } else if (!is_transposed && table_.scales.empty()) {
       // ONNX Runtime fuses this form, and fails to load it if the codes are an outer graph's.
@@ -168,12 +167,12 @@ class Decoder {
   }
 
   std::string floats(const std::string& codes, const std::string& row_scales) {
-    const RowRounding& rounding = table_.rounding;
-    if (!rounding.dictionary.empty()) {
+    const TableQuantizer& rounding = table_.rounding;
+    if (rounding.has_codebook()) {
       return node("Gather", {table_.dictionary, cast_to(codes, DType::kInt32)});
     }
     const std::string whole =
-        rounding.bits == 4 ? unpacked(codes) : cast_to(codes, DType::kFloat32);
+        rounding.format.bits == 4 ? unpacked(codes) : cast_to(codes, DType::kFloat32);
     return node("Mul", {whole, row_scales.empty() ? number(rounding.scale) : row_scales});
   }
 
@@ -197,9 +196,9 @@ StoredTables store_tables(Model& model, std::vector<StoredTable>* unfilled) {
     StoredTable& table =
         tables[name] = {*index.constant(name), row_rounding_of(node), names.make(name + "/codes")};
     if (table.rounding.has_row_scales()) table.scales = names.make(name + "/scales");
-    if (!table.rounding.dictionary.empty()) {
+    if (table.rounding.has_codebook()) {
       table.dictionary = names.make(name + "/dictionary");
-      (constants[table.dictionary] = signed_dictionary(table.rounding)).freeze();
+      (constants[table.dictionary] = Tensor::of(table.rounding.format.codebook)).freeze();
     }
     const bool is_deferred =
         unfilled != nullptr && table.rounding.is_external && has_rows_along_first_axis(table);

@@ -11,7 +11,7 @@ namespace wring {
 // A table, and the names of the constants of the main graph that stand for it.
 struct StoredTable {
   Tensor values;
-  RowRounding rounding;
+  TableQuantizer rounding;
   std::string codes;
   std::string scales;      // "" unless each row has its own
   std::string dictionary;  // "" unless it has one

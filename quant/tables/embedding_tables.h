@@ -30,7 +30,7 @@ std::vector<EmbeddingTable> find_tables(const Model& model);
 
 struct RoundedTable {
   EmbeddingTable table;
-  RowRounding rounding;
+  TableQuantizer rounding;
 };
 
 // Rounds what each table's lookups give, and has its projections read the rounded table in place of

@@ -95,7 +95,7 @@ class SiteFinder {
       return placement_.tensors.contains(name);
     };
     return !path.ceiling && in_.selection.exclusion(*path.source).empty() &&
-           (source == layers_.end() || weight_format(*source->second, in_).axis) &&
+           (source == layers_.end() || !weight_format(*source->second, in_).is_per_tensor()) &&
            std::ranges::count_if(path.tensors, is_placed) == 1 &&
            std::ranges::none_of(path.constants,
                                 [&](const ChannelPath::Constant& constant) {
@@ -138,7 +138,7 @@ float median(std::vector<float> magnitudes) {
 class ErrorModel {
  public:
   ErrorModel(const Site& site, const PlacementInput& input, const TensorStats& stats,
-             const Interval& kept, const GridFormat& format)
+             const Interval& kept, const NumberFormat& format)
       : format_(format),
         count_(static_cast<double>(stats.values_per_channel)),
         nonzero_share_(1 - static_cast<double>(stats.histogram.zeros) /
@@ -273,12 +273,14 @@ class ErrorModel {
     return weights / map(MapOp::kMax, sizes * (1.0 / typical), Tensor::scalar(1.0F));
   }
 
-  void add_reader(const PlacedNode& placed, const WeightFormat& format) {
+  void add_reader(const PlacedNode& placed, const NumberFormat& format) {
     const Tensor all = grouped_weights(*placed.node, placed.layer->weight);
-    const Tensor weights = format.axis ? discount_outliers(all) : all;
+    const bool per_channel = !format.is_per_tensor();
+    const int64_t limit = format.codes.highest;
+    const Tensor weights = per_channel ? discount_outliers(all) : all;
     // With a grid for each filter, a weight is large only beside the others of its own.
     const Tensor shares =
-        format.axis ? weights / (reduce(ReduceOp::kAbsMax, weights, {2, 3}) + kSmallestScale)
+        per_channel ? weights / (reduce(ReduceOp::kAbsMax, weights, {2, 3}) + kSmallestScale)
                     : weights;
     const auto magnitudes = reduce(ReduceOp::kAbsMax, shares, {1, 3}).to_vector<float>();
     const auto energies =
@@ -290,13 +292,12 @@ class ErrorModel {
     const int64_t filters = weights.dim(1);
     const int64_t stride = divide_up(filters, kMostFilters);
     const Tensor some = slice(weights, 1, 0, divide_up(filters, stride), stride);
-    readers_.push_back({row_major(reduce(ReduceOp::kAbsMax, some, {3}, false)),
-                        format.axis.has_value(),
+    readers_.push_back({row_major(reduce(ReduceOp::kAbsMax, some, {3}, false)), per_channel,
                         static_cast<double>(filters * weights.dim(3)) /
-                            static_cast<double>(12 * format.limit * format.limit * some.dim(1))});
+                            static_cast<double>(12 * limit * limit * some.dim(1))});
   }
 
-  GridFormat format_;
+  NumberFormat format_;
   double count_;  // of each channel's values
   double nonzero_share_;
   float typical_magnitude_ = 0;

@@ -17,8 +17,16 @@ TensorStats stats_of(const Values& values, int64_t samples = 1) {
   return collector.finish();
 }
 
-Interval calibrate(const std::string& name, const TensorStats& stats, GridFormat format = {},
-                   double percentile = 99.9) {
+NumberFormat bytes(Symmetry symmetry = Symmetry::kAsymmetric, DType type = DType::kUInt8) {
+  return integer_format(type, 8, symmetry);
+}
+
+NumberFormat unsigned_bits(int bits) {
+  return integer_format(DType::kUInt8, bits, Symmetry::kAsymmetric);
+}
+
+Interval calibrate(const std::string& name, const TensorStats& stats,
+                   const NumberFormat& format = bytes(), double percentile = 99.9) {
   return find_calibrator(name).choose({stats, Distribution(stats.histogram), format, percentile});
 }
 
@@ -51,9 +59,9 @@ TEST(Grid, HoldsZeroAndCoversAnyRange) {
   };
   for (int trial = 0; trial < 2000; ++trial) {
     const Interval range{-bound(), bound()};
-    const GridFormat format{random() % 2 == 0 ? DType::kUInt8 : DType::kInt8,
-                            static_cast<int>(2 + random() % 7),
-                            static_cast<Symmetry>(random() % 3)};
+    const DType type = random() % 2 == 0 ? DType::kUInt8 : DType::kInt8;
+    const auto bits = static_cast<int>(2 + random() % 7);
+    const NumberFormat format = integer_format(type, bits, static_cast<Symmetry>(random() % 3));
     const Grid grid = fit_grid(range, format);
     ASSERT_TRUE(std::isfinite(grid.scale) && grid.scale > 0);
     ASSERT_GE(grid.zero_point, grid.codes.lowest);
@@ -64,12 +72,12 @@ TEST(Grid, HoldsZeroAndCoversAnyRange) {
 }
 
 TEST(Grid, PlacesZeroAsEachSymmetryAsks) {
-  EXPECT_EQ(fit_grid({-1, 3}, {}).zero_point, 64);
-  EXPECT_EQ(fit_grid({-1, 3}, {.symmetry = Symmetry::kSymmetric}).zero_point, 128);
-  EXPECT_EQ(fit_grid({0, 3}, {.symmetry = Symmetry::kSymmetric}).zero_point, 0);
-  EXPECT_EQ(fit_grid({0, 3}, {.type = DType::kInt8}).zero_point, -128);
-  EXPECT_EQ(fit_grid({0, 3}, {.type = DType::kInt8, .symmetry = Symmetry::kSigned}).zero_point, 0);
-  EXPECT_LE(fit_grid({0, 6}, {}).span().high, 6);
+  EXPECT_EQ(fit_grid({-1, 3}, bytes()).zero_point, 64);
+  EXPECT_EQ(fit_grid({-1, 3}, bytes(Symmetry::kSymmetric)).zero_point, 128);
+  EXPECT_EQ(fit_grid({0, 3}, bytes(Symmetry::kSymmetric)).zero_point, 0);
+  EXPECT_EQ(fit_grid({0, 3}, bytes(Symmetry::kAsymmetric, DType::kInt8)).zero_point, -128);
+  EXPECT_EQ(fit_grid({0, 3}, bytes(Symmetry::kSigned, DType::kInt8)).zero_point, 0);
+  EXPECT_LE(fit_grid({0, 6}, bytes()).span().high, 6);
 }
 
 TEST(Distribution, PredictsTheErrorOfTheValuesThemselves) {
@@ -78,7 +86,7 @@ TEST(Distribution, PredictsTheErrorOfTheValuesThemselves) {
     const Distribution distribution(stats_of(values).histogram);
     for (const int bits : {2, 4, 8}) {
       for (const double threshold : {1.0, 4.0, 20.0}) {
-        const Grid grid = fit_grid({rectified ? 0 : -threshold, threshold}, {.bits = bits});
+        const Grid grid = fit_grid({rectified ? 0 : -threshold, threshold}, unsigned_bits(bits));
         const auto predicted = distribution.distortion(grid);
         const double exact = exact_error(values, grid);
         EXPECT_NEAR(predicted.rounding_error + predicted.clipping_error, exact, exact * 0.02);
@@ -94,16 +102,16 @@ TEST(Calibrator, MseMatchesASearchOverTheValuesThemselves) {
     double least = std::numeric_limits<double>::infinity();
     for (int percent = 10; percent <= 100; ++percent) {
       least = std::min(
-          least, exact_error(values, fit_grid({0, greatest * percent / 100}, {.bits = bits})));
+          least, exact_error(values, fit_grid({0, greatest * percent / 100}, unsigned_bits(bits))));
     }
-    const Interval chosen = calibrate("mse", stats_of(values), {.bits = bits});
-    EXPECT_LE(exact_error(values, fit_grid(chosen, {.bits = bits})), least * 1.04);
+    const Interval chosen = calibrate("mse", stats_of(values), unsigned_bits(bits));
+    EXPECT_LE(exact_error(values, fit_grid(chosen, unsigned_bits(bits))), least * 1.04);
   }
 }
 
 TEST(Calibrator, HistMatchesTheSortedMagnitudes) {
   Values values = activations(4, false);
-  const Interval chosen = calibrate("hist", stats_of(values), {}, 99);
+  const Interval chosen = calibrate("hist", stats_of(values), bytes(), 99);
   for (float& value : values) value = std::abs(value);
   std::ranges::sort(values);
   EXPECT_NEAR(chosen.high, values[19800], values[19800] * 0.01);
@@ -147,16 +155,16 @@ TEST(Calibrator, ExtremesAndTheirAverages) {
   EXPECT_EQ(calibrate("min_max", stats), (Interval{-8, 6}));
   EXPECT_EQ(calibrate("abs_max", stats), (Interval{-8, 8}));
   EXPECT_EQ(calibrate("avg", stats), (Interval{-3, 4}));
-  EXPECT_EQ(calibrate("avg", stats, {.symmetry = Symmetry::kSymmetric}), (Interval{-6, 6}));
+  EXPECT_EQ(calibrate("avg", stats, bytes(Symmetry::kSymmetric)), (Interval{-6, 6}));
 }
 
 TEST(Calibrator, PtfAndEmdClipAnOutlierWhenBitsAreFew) {
   Values values = activations(6, true);
   values[0] = 64;
   const TensorStats stats = stats_of(values);
-  EXPECT_EQ(calibrate("ptf", stats, {.bits = 4}).high, 16);  // errors: 0.17 at 8, 0.16 at 16
+  EXPECT_EQ(calibrate("ptf", stats, unsigned_bits(4)).high, 16);  // errors: 0.17 at 8, 0.16 at 16
   EXPECT_EQ(calibrate("ptf", stats).high, 64);
-  EXPECT_LT(calibrate("emd", stats, {.bits = 4}).high, 32);
+  EXPECT_LT(calibrate("emd", stats, unsigned_bits(4)).high, 32);
 }
 
 TEST(Calibrator, EveryOneCopesWithAwkwardTensors) {
