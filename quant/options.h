@@ -9,6 +9,8 @@
 
 namespace wring {
 
+enum class RoundingMethod : uint8_t { kNearest, kGptq, kAdaRound };
+
 // How one layer's weights, and the activations that it reads, are quantized.
 struct LayerSettings {
   int weight_bits = 8;
@@ -18,7 +20,7 @@ struct LayerSettings {
   bool symmetric = false;
   std::string calibrator = "mse";
   double percentile = 99.999;
-  bool adaround = false;
+  RoundingMethod rounding = RoundingMethod::kNearest;
 };
 
 using Override = OverrideOf<LayerSettings>;
@@ -35,6 +37,7 @@ struct GivenScale {
 struct SolverOptions {
   int64_t layers_per_round = 4;
   double damping = 0.01;  // added to a Gram matrix's diagonal, as a share of that diagonal's mean
+  int64_t adaround_iterations = 40;
 };
 
 // As a calibrator's name: whichever leaves the least error, for each tensor.
@@ -48,6 +51,12 @@ enum class Equalization : uint8_t {
 
 // Whose inputs may be smoothed.
 enum class Smoothing : uint8_t { kNone, kProducts, kLayers };
+
+struct SmoothingOptions {
+  Smoothing scope = Smoothing::kNone;
+  // Without one, each tensor gets the alpha of least estimated error, or is left as it is.
+  std::optional<double> alpha;
+};
 
 struct QuantizeOptions {
   LayerSettings settings;
@@ -63,11 +72,8 @@ struct QuantizeOptions {
   std::vector<std::vector<Mention>> ties;
   bool bias_correction = true;
   SolverOptions solver;
-  int64_t adaround_iterations = 40;
   Equalization equalize = Equalization::kNone;
-  Smoothing smooth = Smoothing::kProducts;
-  // Without one, each tensor gets the alpha of least estimated error, or is left as it is.
-  std::optional<double> smoothing_alpha;
+  SmoothingOptions smooth{Smoothing::kProducts};
   // Layers' inputs are ranged at inference time, to 8 bits, and nothing is calibrated.
   bool dynamic = false;
 };

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "compression/pipeline.h"
-#include "compression/quantize/adaround_stage.h"
 #include "compression/quantize/layer_sensitivity.h"
 #include "compression/quantize/precision_ladder.h"
 #include "compression/quantize/quantize_settings.h"
+#include "compression/quantize/rounding_stage.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
@@ -83,7 +83,7 @@ class BudgetSearch {
                                                                   context_, Reuse::kOtherOptions);
     }
     QuantizedModel result = candidate.calibration->finish(candidate.options);
-    run_adaround(result, candidate.options, context_);
+    run_rounding(result, candidate.options, context_);
     candidate.verdict = judge(trial, result.model);
     return candidate;
   }
@@ -123,7 +123,7 @@ class BudgetSearch {
     const size_t wider = rank_layers(base, ladder);
     // A rounding that makes up for an earlier layer's error does harm once that layer is raised.
     QuantizedModel solved = base.calibration->finish(base.options);
-    run_adaround(solved, base.options, context_, Aim::kOwnOutput);
+    run_rounding(solved, base.options, context_, Aim::kOwnOutput);
     std::map<Changes, bool> known{{{}, false}};
     const Suffices suffices = [&](const Changes& raised) {
       if (known.contains(raised)) return known.at(raised);

@@ -38,7 +38,10 @@ const LayerSettings& settings_at(size_t source, const QuantizeOptions& options) 
 }
 
 LayerSettings widened(LayerSettings settings) {
-  if (settings.weight_bits < kWidestBits) settings.clip_weights = settings.adaround = false;
+  if (settings.weight_bits < kWidestBits) {
+    settings.clip_weights = false;
+    settings.rounding = RoundingMethod::kNearest;
+  }
   settings.weight_bits = settings.activation_bits = kWidestBits;
   return settings;
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "compression/quantize/adaround_stage.h"
+#include "compression/layerwise/layer_solving.h"
+#include "compression/quantize/rounding_stage.h"
+#include "compression/quantize/weight_rounding.h"
 #include "compression/shared_statistics.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -10,7 +12,6 @@
 #include "worker/worker.h"
 
 namespace wring {
-namespace {
 
 Divide among_ranks(Worker& worker) {
   return [&worker](const std::string& activity, int64_t count,
@@ -19,19 +20,19 @@ Divide among_ranks(Worker& worker) {
   };
 }
 
-}  // namespace
+Collect over_calibration_data(const StepContext& context) {
+  return [&context](const Model& observed, const std::vector<StatsRequest>& requests) {
+    const Dataset& data = *context.calibration;
+    return context.statistics != nullptr
+               ? context.statistics->collect(context.worker, observed, data, requests)
+               : context.worker.collect(observed, data, requests);
+  };
+}
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : method_(
-          std::move(model), options, context.target, reuse,
-          [&](const Model& observed, const std::vector<StatsRequest>& requests) {
-            const Dataset& data = *context.calibration;
-            return context.statistics != nullptr
-                       ? context.statistics->collect(context.worker, observed, data, requests)
-                       : context.worker.collect(observed, data, requests);
-          },
-          among_ranks(context.worker)) {}
+    : method_(std::move(model), options, context.target, reuse, over_calibration_data(context),
+              among_ranks(context.worker)) {}
 
 QuantizedModel Calibration::finish_together(const QuantizeOptions& options, Worker& worker) const {
   return method_.finish(options, among_ranks(worker));
@@ -40,7 +41,7 @@ QuantizedModel Calibration::finish_together(const QuantizeOptions& options, Work
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
   QuantizedModel result = Calibration(std::move(model), options, context, Reuse::kNone)
                               .finish_together(options, context.worker);
-  run_adaround(result, options, context);
+  run_rounding(result, options, context);
   return result;
 }
 
@@ -73,15 +74,15 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
           .sketch(options);
   const auto quantized = std::ranges::count_if(result.layers, &LayerOutcome::compressed);
   if (quantized == 0) refuse_idle_step(result.layers, where);
-  const int rounding_passes = plan_adaround(result, options);
+  const std::vector<RoundingMethod> solved = plan_rounding(result, options);
   model = std::move(result.model);
   const LayerSettings& settings = options.settings;
   return {.summary = fmt::format(
               "{} of {} layers, W{}A{}, {} activations {}{}", quantized, result.layers.size(),
               settings.weight_bits, settings.activation_bits, result.activations.size(),
               options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator,
-              rounding_passes > 0 ? ", AdaRound" : ""),
-          .calibration_passes = passes + rounding_passes,
+              solved.empty() ? "" : ", " + describe_methods(solved)),
+          .calibration_passes = passes + count_rounds(solved.size(), options.solver),
           .layers = std::move(result.layers)};
 }
 

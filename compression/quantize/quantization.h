@@ -8,6 +8,10 @@
 // Post-training quantization with its passes over the data, for the steps that build on it.
 namespace wring {
 
+// Passes over the context's calibration data, and tasks that are dealt among the ranks.
+Collect over_calibration_data(const StepContext& context);
+Divide among_ranks(Worker& worker);
+
 // The passes over the calibration data, after which a model can be quantized in many ways.
 class Calibration {
  public:

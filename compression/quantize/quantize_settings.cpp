@@ -7,6 +7,7 @@
 
 #include "compression/mentions.h"
 #include "core/settings/settings_checks.h"
+#include "core/settings/settings_enum.h"
 #include "quant/calibrate/calibrator.h"
 #include "quant/layer.h"
 
@@ -21,6 +22,9 @@ constexpr double kMostDamping = 100;
 
 // Below this many bits, a weight's few large values are worth clipping to round the rest finer.
 constexpr int kFewestBitsWithoutClipping = 7;
+
+// In the order of RoundingMethod.
+std::vector<std::string> rounding_names() { return {"nearest", "gptq", "adaround"}; }
 
 int read_bits(const Settings& bits, int fallback, const Target& target) {
   const auto value = static_cast<int>(bits.integer(2, 8, fallback));
@@ -77,10 +81,9 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   settings.clip_weights = keys["clip_weights"].flag(
       settings.weight_bits == base.weight_bits ? base.clip_weights
                                                : settings.weight_bits < kFewestBitsWithoutClipping);
-  settings.adaround = keys["rounding"].choice({"nearest", "adaround"},
-                                              base.adaround ? "adaround" : "nearest") == "adaround";
+  settings.rounding = read_rounding(keys["rounding"], base.rounding);
   if (dynamic) {
-    if (settings.adaround) refuse_with_dynamic(keys, {"rounding"});
+    if (settings.rounding != RoundingMethod::kNearest) refuse_with_dynamic(keys, {"rounding"});
     refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
   } else {
     read_activation_settings(keys, target, settings);
@@ -125,20 +128,6 @@ std::vector<std::vector<Mention>> read_ties(const Settings& list) {
   return ties;
 }
 
-void read_adaround_options(const Settings& keys, QuantizeOptions& options) {
-  const bool is_used = options.settings.adaround ||
-                       std::ranges::any_of(options.overrides, [](const Override& entry) {
-                         return entry.settings.adaround;
-                       });
-  if (!is_used) {
-    refuse_solver_keys(keys, "adaround", {"adaround_iterations"});
-    return;
-  }
-  options.solver = read_solver_options(keys);
-  options.adaround_iterations =
-      keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
-}
-
 Equalization read_equalization(const Settings& value, bool dynamic) {
   if (!value.present() || value.is_flag()) {
     return value.flag(false) ? Equalization::kExact : Equalization::kNone;
@@ -149,22 +138,6 @@ Equalization read_equalization(const Settings& value, bool dynamic) {
   }
   if (dynamic) value.fail("`activations: dynamic` calibrates nothing; use `equalize: true`");
   return Equalization::kCalibrated;
-}
-
-void read_smoothing(const Settings& value, QuantizeOptions& options) {
-  if (value.is_number()) {
-    options.smooth = Smoothing::kLayers;
-    options.smoothing_alpha = value.real(0, 1);
-    if (options.smoothing_alpha == 0) {
-      value.fail(
-          "an alpha of 0 would burden the activations and not ease them; write `false` to turn "
-          "smoothing off, or an alpha such as 0.5");
-    }
-  } else if (value.is_flag()) {
-    options.smooth = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
-  } else if (value.is_mapping() || value.is_list() || value.text("products") != "products") {
-    value.fail("write true, false, products, or an alpha from 0 to 1, with no quotes");
-  }
 }
 
 using Keys = std::map<std::string, std::string>;
@@ -181,7 +154,7 @@ Keys layer_keys(const LayerSettings& settings, bool dynamic) {
   Keys keys{{"weight_bits", fmt::to_string(settings.weight_bits)},
             {"per_channel", fmt::to_string(settings.per_channel)},
             {"clip_weights", fmt::to_string(settings.clip_weights)},
-            {"rounding", settings.adaround ? "adaround" : "nearest"}};
+            {"rounding", rounding_names()[static_cast<size_t>(settings.rounding)]}};
   if (dynamic) return keys;
   keys.insert({{"calibrator", settings.calibrator},
                {"percentile", fmt::to_string(settings.percentile)},
@@ -200,17 +173,46 @@ std::string as_mapping(const Override& entry, bool dynamic) {
 
 }  // namespace
 
-SolverOptions read_solver_options(const Settings& keys) {
-  const SolverOptions defaults;
-  return {keys["layers_per_round"].integer(1, kMostLayersPerRound, defaults.layers_per_round),
-          keys["damping"].real(kLeastDamping, kMostDamping, defaults.damping)};
+RoundingMethod read_rounding(const Settings& value, RoundingMethod fallback) {
+  return read_enum(value, rounding_names(), fallback);
 }
 
-void refuse_solver_keys(const Settings& keys, const std::string& rounding,
-                        std::vector<std::string> others) {
-  others.insert(others.end(), {"layers_per_round", "damping"});
-  refuse_keys(keys, others,
-              fmt::format("this serves only `rounding: {}`; add that, or remove this", rounding));
+SmoothingOptions read_smoothing(const Settings& value) {
+  SmoothingOptions options{Smoothing::kProducts};
+  if (value.is_number()) {
+    options.scope = Smoothing::kLayers;
+    options.alpha = value.real(0, 1);
+    if (options.alpha == 0) {
+      value.fail(
+          "an alpha of 0 would burden the activations and not ease them; write `false` to turn "
+          "smoothing off, or an alpha such as 0.5");
+    }
+  } else if (value.is_flag()) {
+    options.scope = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
+  } else if (value.is_mapping() || value.is_list() || value.text("products") != "products") {
+    value.fail("write true, false, products, or an alpha from 0 to 1, with no quotes");
+  }
+  return options;
+}
+
+SolverOptions read_solver_options(const Settings& keys, const std::set<RoundingMethod>& methods) {
+  SolverOptions options;
+  if (methods == std::set{RoundingMethod::kNearest}) {
+    refuse_keys(keys, {"layers_per_round", "damping"},
+                "this serves only `rounding: gptq` or `adaround`; add one, or remove this");
+  } else {
+    options.layers_per_round =
+        keys["layers_per_round"].integer(1, kMostLayersPerRound, options.layers_per_round);
+    options.damping = keys["damping"].real(kLeastDamping, kMostDamping, options.damping);
+  }
+  if (methods.contains(RoundingMethod::kAdaRound)) {
+    options.adaround_iterations =
+        keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
+  } else {
+    refuse_keys(keys, {"adaround_iterations"},
+                "this serves only `rounding: adaround`; add that, or remove this");
+  }
+  return options;
 }
 
 QuantizeOptions read_quantize_options(const Settings& keys, const Target& target) {
@@ -220,10 +222,10 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
   options.ops = read_ops(keys["ops"], options.dynamic, target);
   if (options.dynamic) {
     refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
-    options.smooth = Smoothing::kNone;
+    options.smooth = {};
   } else {
     options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
-    read_smoothing(keys["smooth"], options);
+    options.smooth = read_smoothing(keys["smooth"]);
     options.full = keys["full"].flag(options.full);
     options.attention = keys["attention"].flag(options.attention);
     options.ties = read_ties(keys["tie"]);
@@ -237,7 +239,7 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     options.overrides.push_back(
         {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
   }
-  read_adaround_options(keys, options);
+  options.solver = read_solver_options(keys, methods_in(options));
   for (const std::string& tensor : keys["scales"].keys()) {
     options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
   }
@@ -257,7 +259,7 @@ Keys options_as_keys(const QuantizeOptions& options) {
                          : fmt::to_string(options.equalize == Equalization::kExact);
   if (options.dynamic) return keys;
   keys["bias_correction"] = fmt::to_string(options.bias_correction);
-  if (options.smooth == Smoothing::kLayers && !options.smoothing_alpha) keys["smooth"] = "true";
+  if (options.smooth.scope == Smoothing::kLayers && !options.smooth.alpha) keys["smooth"] = "true";
   return keys;
 }
 

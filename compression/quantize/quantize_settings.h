@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -16,11 +17,17 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
 // The keys that a search may change, with values in YAML that read back as `options`.
 std::map<std::string, std::string> options_as_keys(const QuantizeOptions& options);
 
-// Reads `layers_per_round` and `damping`.
-SolverOptions read_solver_options(const Settings& keys);
+// The keys that both steps which quantize layers have.
+RoundingMethod read_rounding(const Settings& value, RoundingMethod fallback);
+SmoothingOptions read_smoothing(const Settings& value);  // by default, of products
+// For layers that are rounded in these ways. Fails for a key that serves none of them.
+SolverOptions read_solver_options(const Settings& keys, const std::set<RoundingMethod>& methods);
 
-// For a step in which no layer has that `rounding`: fails if those keys, or `others`, are given.
-void refuse_solver_keys(const Settings& keys, const std::string& rounding,
-                        std::vector<std::string> others = {});
+// Those that a step's settings and overrides name.
+std::set<RoundingMethod> methods_in(const auto& options) {
+  std::set<RoundingMethod> methods{options.settings.rounding};
+  for (const auto& entry : options.overrides) methods.insert(entry.settings.rounding);
+  return methods;
+}
 
 }  // namespace wring

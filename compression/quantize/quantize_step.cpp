@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "compression/quantize/accuracy_budget.h"
-#include "compression/quantize/adaround_stage.h"
 #include "compression/quantize/layer_sensitivity.h"
 #include "compression/quantize/quantize_settings.h"
+#include "compression/quantize/rounding_stage.h"
 #include "core/base/error.h"
 #include "core/settings/settings_checks.h"
 
@@ -62,7 +62,7 @@ StepOutcome quantize_with_sensitivity(Model& model, const QuantizeOptions& optio
   const std::vector<LayerSensitivity> layers =
       SensitivityAnalysis(model, samples, context).measure(calibration, options);
   QuantizedModel result = calibration.finish_together(options, context.worker);
-  run_adaround(result, options, context);
+  run_rounding(result, options, context);
   StepOutcome outcome = adopt(std::move(result), model);
   outcome.tables.push_back(sensitivity_table(layers));
   if (layers.empty()) return outcome;

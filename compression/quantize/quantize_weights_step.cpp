@@ -8,11 +8,12 @@
 #include "compression/mentions.h"
 #include "compression/quantize/quantization.h"
 #include "compression/quantize/quantize_settings.h"
+#include "compression/quantize/weight_rounding.h"
 #include "core/base/error.h"
 #include "core/graph/layer.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
-#include "quant/round/gptq.h"
+#include "quant/formats/weights.h"
 #include "quant/round/weight_only.h"
 #include "quant/target.h"
 #include "worker/worker.h"
@@ -21,9 +22,6 @@ namespace wring {
 namespace {
 
 constexpr int64_t kLongestBlock = 256;
-
-// Each task factors the Gram matrix anew, so only a layer as wide as a vocabulary is split.
-constexpr int64_t kGptqOutputsPerTask = 4096;
 
 NumberFormat format_for(int bits, bool symmetric, int64_t block, bool clips) {
   NumberFormat format = find_number_format(fmt::format("{}{}", symmetric ? "int" : "uint", bits));
@@ -58,8 +56,7 @@ WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings&
   }
   const NumberFormat format =
       format_for(bits, symmetric, block, keys["clip_weights"].flag(usual.clips));
-  return {format, keys["rounding"].choice({"nearest", "gptq"},
-                                          base.uses_gptq ? "gptq" : "nearest") == "gptq"};
+  return {format, read_rounding(keys["rounding"], base.rounding)};
 }
 
 WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
@@ -71,17 +68,13 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   options.ops = keys["ops"].texts({"Conv", "Gemm", "MatMul"});
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
-  bool uses_gptq = options.settings.uses_gptq;
   for (const Settings& entry : keys["overrides"].items()) {
     const std::vector<Mention> patterns = read_match(entry);
     options.overrides.push_back({patterns, read_settings(entry, options.settings, target)});
-    uses_gptq = uses_gptq || options.overrides.back().settings.uses_gptq;
   }
-  if (uses_gptq) {
-    options.solver = read_solver_options(keys);
-  } else {
-    refuse_solver_keys(keys, "gptq");
-  }
+  // Left out of the filled-in recipe unless it is given, so that earlier jobs still match theirs.
+  if (keys["smooth"].present()) options.smooth = read_smoothing(keys["smooth"]);
+  options.solver = read_solver_options(keys, methods_in(options));
   return options;
 }
 
@@ -152,24 +145,31 @@ class QuantizeWeightsStep : public Step {
   StepPlan plan(Model& model, const Target& target) const override {
     WeightOnlyPlan plan = plan_weight_only(model, options_, target);
     if (plan.layers.empty()) refuse_idle_step(plan.outcomes, where_);
+    int passes = 0;
+    const auto count_pass = [&](const Model&, const std::vector<StatsRequest>&) {
+      ++passes;
+      return StatsByTensor();
+    };
+    smooth_weight_only(model, plan, options_, count_pass, in_turn);
     Quantizers quantizers;
-    size_t solved = 0;
+    std::vector<RoundingMethod> solved;
     for (const WeightOnlyLayer& layer : plan.layers) {
       const WeightMatrix matrix = matrix_of(layer);
       const int64_t blocks = block_of(matrix.columns() - 1, matrix.taps(), layer.format) + 1;
       const Shape shape{matrix.groups(), matrix.outputs(), blocks};
       quantizers[layer.node.name] =
           quantizer_of(layer, {full(shape, 1, DType::kFloat32), full(shape, 0, DType::kFloat32)});
-      if (!layer.uses_gptq) continue;
-      ++solved;
-      plan.outcomes[layer.outcome].detail += describe_rounding("GPTQ", "");
+      if (layer.rounding == RoundingMethod::kNearest) continue;
+      solved.push_back(layer.rounding);
+      plan.outcomes[layer.outcome].detail += describe_rounding(layer.rounding, "");
     }
     insert_weight_quantizers(model, quantizers);
-    return {.summary = fmt::format(
-                "{} of {} layers, {}-bit weights, {}", plan.layers.size(), plan.outcomes.size(),
-                options_.settings.format.bits,
-                solved == 0 ? "rounded to the nearest" : fmt::format("{} rounded by GPTQ", solved)),
-            .calibration_passes = count_rounds(solved, options_.solver),
+    return {.summary = fmt::format("{} of {} layers, {}-bit weights, {}", plan.layers.size(),
+                                   plan.outcomes.size(), options_.settings.format.bits,
+                                   solved.empty() ? "rounded to the nearest"
+                                                  : fmt::format("{} rounded by {}", solved.size(),
+                                                                describe_methods(solved))),
+            .calibration_passes = passes + count_rounds(solved.size(), options_.solver),
             .layers = std::move(plan.outcomes),
             // The first gave such a target blocks that it cannot take.
             .revision = target.takes_ragged_blocks ? 1 : 2};
@@ -177,40 +177,43 @@ class QuantizeWeightsStep : public Step {
 
   StepOutcome run(Model& model, const StepContext& context) const override {
     WeightOnlyPlan plan = plan_weight_only(model, options_, context.target);
+    smooth_weight_only(model, plan, options_, over_calibration_data(context),
+                       among_ranks(context.worker));
     std::vector<WeightOnlyLayer> nearest;
     std::vector<WeightOnlyLayer> solved;
     for (const WeightOnlyLayer& layer : plan.layers) {
-      (layer.uses_gptq ? solved : nearest).push_back(layer);
+      (layer.rounding == RoundingMethod::kNearest ? nearest : solved).push_back(layer);
+    }
+    // AdaRound aims at the float model's outputs. GPTQ by itself spares the pass through that.
+    std::optional<Model> reference;
+    if (std::ranges::count(solved, RoundingMethod::kAdaRound, &WeightOnlyLayer::rounding) > 0) {
+      reference = model;
     }
     insert_weight_quantizers(model, round_to_nearest(nearest, context.worker));
-    if (!solved.empty()) run_gptq(model, solved, plan.outcomes, context);
+    if (!solved.empty())
+      solve(model, reference ? &*reference : nullptr, solved, plan.outcomes, context);
     note_noise(model, plan, context.worker);
     return {.layers = std::move(plan.outcomes)};
   }
 
  private:
-  void run_gptq(Model& model, const std::vector<WeightOnlyLayer>& layers,
-                std::vector<LayerOutcome>& outcomes, const StepContext& context) const {
+  void solve(Model& model, const Model* reference, const std::vector<WeightOnlyLayer>& layers,
+             std::vector<LayerOutcome>& outcomes, const StepContext& context) const {
     const GraphIndex index(model.graph);
-    std::vector<SolvableLayer> solvable;
-    solvable.reserve(layers.size());
+    std::vector<LayerToRound> jobs;
+    jobs.reserve(layers.size());
     for (const WeightOnlyLayer& layer : layers) {
-      solvable.push_back(solvable_layer(layer.node, index, /*corrects_bias=*/true));
+      jobs.push_back({solvable_layer(layer.node, index, /*corrects_bias=*/true), layer.rounding,
+                      layer.format});
     }
-    const auto solve = [&](size_t layer, int64_t /*first*/, const Reconstruction& problem) {
-      const auto [weights, grids] =
-          gptq(problem, matrix_of(layers[layer]).taps(), layers[layer].format);
-      return Tensors{weights, grids.scale, grids.zero_point};
-    };
-    const std::vector<LayerSolution> solutions = solve_layers(
-        model, nullptr, solvable, {kGptqOutputsPerTask, solve}, options_.solver, context);
+    const std::vector<RoundedLayer> rounded =
+        round_layers(model, reference, jobs, options_.solver, context);
 
     Quantizers quantizers;
     for (size_t i = 0; i < layers.size(); ++i) {
-      const auto& [weight, grids, failure] = solutions[i];
-      set_constant_input(model, layers[i].node.name, 1, weight);
-      quantizers[layers[i].node.name] = quantizer_of(layers[i], {grids[0], grids[1]});
-      outcomes[layers[i].outcome].detail += describe_rounding("GPTQ", failure);
+      set_constant_input(model, layers[i].node.name, 1, rounded[i].weight);
+      quantizers[layers[i].node.name] = quantizer_of(layers[i], rounded[i].grids);
+      outcomes[layers[i].outcome].detail += rounded[i].remark;
     }
     insert_weight_quantizers(model, quantizers);
   }

@@ -26,7 +26,7 @@ bool clip_weights(QuantizeOptions& options) {
 }
 
 bool smooth(QuantizeOptions& options) {
-  return !options.dynamic && change(options.smooth, Smoothing::kLayers);
+  return !options.dynamic && change(options.smooth.scope, Smoothing::kLayers);
 }
 
 bool equalize(QuantizeOptions& options) {
@@ -40,7 +40,8 @@ bool measure_calibrators(QuantizeOptions& options) {
 }
 
 bool round_adaptively(QuantizeOptions& options) {
-  return !options.dynamic && change_every_layer(options, &LayerSettings::adaround, true);
+  return !options.dynamic &&
+         change_every_layer(options, &LayerSettings::rounding, RoundingMethod::kAdaRound);
 }
 
 }  // namespace

@@ -79,6 +79,31 @@ void check_mentions(const Placement& placement, const QuantizeOptions& options) 
   }
 }
 
+// It refers to all that it is given.
+SmoothingProblem smoothing_problem(const Placement& placement, const PlacementInput& in,
+                                   const Observations& seen) {
+  SmoothingProblem problem{in.model,
+                           in.index,
+                           in.selection,
+                           in.options.smooth,
+                           in.options.bias_correction,
+                           pinned_tensors(in.options)};
+  for (const PlacedNode& placed : placement.nodes) {
+    if (placed.layer) problem.layers[placed.node] = weight_format(placed, in);
+  }
+  for (const auto& entry : placement.tensors) {
+    const PlacedTensor& placed = entry.second;
+    const auto kept = [&entry, &in, &seen](int extra_bits) {
+      LayerSettings finer = entry.second.settings;
+      finer.activation_bits += extra_bits;
+      return calibrated_range(entry.first, finer, in, seen);
+    };
+    problem.activations[entry.first] = {placed.readers.size(), placed.replaces_float,
+                                        grid_format(placed.settings, in.target), kept};
+  }
+  return problem;
+}
+
 std::vector<StatsRequest> requests_for(const Placement& placement, const PlacementInput& in,
                                        Reuse reuse) {
   const bool wants_all = reuse == Reuse::kOtherOptions;
@@ -90,8 +115,9 @@ std::vector<StatsRequest> requests_for(const Placement& placement, const Placeme
                        .sample_extremes = wants_all || calibrator == kMeasuredCalibrator ||
                                           find_calibrator(calibrator).needs_sample_extremes};
   }
-  for (const std::string& name : smoothable_tensors(placement, in)) {
-    by_tensor.at(name).channel_spread = true;
+  const Observations unseen;
+  for (const SmoothingSite& site : find_smoothing_sites(smoothing_problem(placement, in, unseen))) {
+    by_tensor.at(site.tensor).channel_spread = true;
   }
   for (const PlacedNode& placed : placement.nodes) {
     const auto axis = placed.layer ? placed.layer->data_axis() : std::nullopt;
@@ -215,8 +241,9 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
     result.layers.push_back(
         {placed.node->name, placed.node->op, quantized,
          quantized ? describe(placed, placement, decisions) : placed.left_float});
-    if (placed.layer && in.selection.settings(*placed.node).adaround) {
-      result.awaiting_adaround.insert(placed.node->name);
+    const RoundingMethod rounding = in.selection.settings(*placed.node).rounding;
+    if (placed.layer && rounding != RoundingMethod::kNearest) {
+      result.awaiting_rounding[placed.node->name] = rounding;
     }
   }
   return result;
@@ -261,7 +288,7 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
   const PlacementInput before{model_, index, selection, options, target_, unfit};
   const Placement planned = place_quantizers(before);
   Observations seen = seen_;
-  const Smoothed smoothed = smooth(planned, before, divide, seen);
+  const Smoothed smoothed = smooth(smoothing_problem(planned, before, seen), divide, seen);
   for (const std::string& node : smoothed.added_nodes) {
     selection.exclude(node, "it smooths a layer's input");
   }

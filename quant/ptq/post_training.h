@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -17,8 +16,8 @@ struct QuantizedModel {
   std::map<std::string, Grid> activations;
   std::vector<TensorOutcome> tensors;  // the activations that were calibrated
   Model float_model;                   // what the quantizers were put into, with no bias corrected
-  std::set<std::string>
-      awaiting_adaround;  // layers that ask for it, and so far have nearest rounding
+  // The layers that ask for another rounding, and so far have the nearest.
+  std::map<std::string, RoundingMethod> awaiting_rounding;
 };
 
 // Which options a calibration is to serve, beside its own.

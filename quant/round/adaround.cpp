@@ -7,6 +7,7 @@
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "quant/formats/weights.h"
 
 namespace wring {
 namespace {
@@ -32,18 +33,19 @@ constexpr float kSmallestGain = 1e-6F;
 // Beyond this, trying every pair of flips takes longer than it is worth.
 constexpr size_t kMostColumnsForPairs = 256;
 
-// The problem, in steps of the grid. Each weight becomes floor + room * h, with h from 0 to 1.
+// The problem, in units of each output's greatest scale. Each weight becomes floor + room * h, with
+// h from 0 to 1.
 struct Choices {
   const Reconstruction& problem;
   Tensor weights;
   Tensor slope;
   Tensor floor;
-  Tensor room;  // 1, or 0 for a weight that is on the grid or beyond its end
+  Tensor room;  // to the next value; 0 for a weight that is on the grid or beyond its end
 
-  Tensor codes(const Tensor& h) const { return map(MapOp::kMultiplyAdd, room, h, floor); }
-  // Half the error's gradient with respect to the codes.
+  Tensor values(const Tensor& h) const { return map(MapOp::kMultiplyAdd, room, h, floor); }
+  // Half the error's gradient with respect to the values.
   Tensor gradient(const Tensor& h) const {
-    return matmul(codes(h) - weights, problem.curvature()) - slope;
+    return matmul(values(h) - weights, problem.curvature()) - slope;
   }
 };
 
@@ -62,15 +64,17 @@ Tensor push_outwards(const Tensor& h, double progress) {
          centred;
 }
 
-// Returns h, rounded. It starts where the codes are the float weights.
+// Returns h, rounded. It starts where the values are the float weights.
 Tensor relax(const Choices& choices, int64_t iterations) {
-  const Tensor fraction = map(MapOp::kClamp, choices.weights - choices.floor, {0, 1});
+  const Tensor room = map(MapOp::kMax, choices.room, Tensor::scalar(kSmallestScale));
+  const Tensor fraction = map(MapOp::kClamp, (choices.weights - choices.floor) / room, {0, 1});
   const Tensor start = affine(fraction, 1 / kStretch, kOvershoot / kStretch);
   Tensor logits = map(MapOp::kLog, start / affine(start, -1, 1));
   // Kept to where h is not yet rectified, a weight that has reached an end can still leave it.
   const double reach = std::log((1 + kOvershoot) / kOvershoot);
 
-  const Tensor diagonal = row_major(choices.problem.diagonal());
+  // The error and the regularizer are both divided by the room, which Adam does not notice.
+  const Tensor diagonal = room * row_major(choices.problem.diagonal());
   Tensor mean = full(logits.shape(), 0, DType::kFloat32);
   Tensor square = full(logits.shape(), 0, DType::kFloat32);
   for (int64_t step = 1; step <= iterations; ++step) {
@@ -92,7 +96,7 @@ Tensor relax(const Choices& choices, int64_t iterations) {
   return cast(map(MapOp::kLess, Tensor::scalar(0.0F), logits), DType::kFloat32);
 }
 
-// Improves one output's codes by exact steps. `moves` is what a flip would add to each code.
+// Improves one output's values by exact steps. `moves` is what a flip would add to each.
 class Descent {
  public:
   Descent(std::span<float> moves, std::span<float> gradient, std::span<const float> curvature,
@@ -109,7 +113,8 @@ class Descent {
  private:
   // What flipping it would add to the error.
   float cost(size_t column) const {
-    return 2 * moves_[column] * gradient_[column] + diagonal_[column];
+    const float move = moves_[column];
+    return 2 * move * gradient_[column] + move * move * diagonal_[column];
   }
 
   std::span<const float> coupling(size_t column) const {
@@ -163,6 +168,7 @@ class Descent {
   std::span<const float> diagonal_;
 };
 
+// Returns where the weights go up, as bool.
 Tensor descend(const Choices& choices, const Tensor& h) {
   Tensor moves = row_major(affine(h, -2, 1) * choices.room);
   Tensor gradient = row_major(choices.gradient(h));
@@ -177,19 +183,42 @@ Tensor descend(const Choices& choices, const Tensor& h) {
             diagonal.values<float>().subspan(group * columns, columns))
         .run();
   }
-  return affine(std::move(moves), -0.5, 0.5);
+  return map(MapOp::kLess, std::move(moves), Tensor::scalar(0.0F));
+}
+
+// [groups, outputs, blocks], so that it broadcasts to the columns.
+Tensor by_column(const Tensor& grid, int64_t columns, int64_t taps, const NumberFormat& format) {
+  if (grid.dim(2) == 1) return grid;
+  std::vector<int64_t> blocks(columns);
+  for (int64_t column = 0; column < columns; ++column)
+    blocks[column] = block_of(column, taps, format);
+  return row_major(take(grid, Tensor::of(blocks), 2));
 }
 
 }  // namespace
 
-Tensor adaround(const Reconstruction& problem, const Tensor& scale, IntegerRange codes,
-                int64_t iterations) {
-  const MapScalars ends = bounds_of(codes);
-  const Tensor weights = problem.weights() / scale;
-  const Tensor floor = map(MapOp::kClamp, map(MapOp::kFloor, weights), ends);
-  const Choices choices{problem, weights, problem.slope() / scale, floor,
-                        map(MapOp::kClamp, map(MapOp::kCeil, weights), ends) - floor};
-  return choices.codes(descend(choices, relax(choices, iterations)));
+Tensor adaround(const Reconstruction& problem, int64_t taps, const NumberFormat& format,
+                const Grids& grids, int64_t iterations) {
+  const int64_t columns = problem.weights().dim(2);
+  const Grids spread{by_column(grids.scale, columns, taps, format),
+                     by_column(grids.zero_point, columns, taps, format)};
+  const Tensor unit = reduce(ReduceOp::kMax, grids.scale, {2});
+  const Grids relative{spread.scale / unit, spread.zero_point};
+  const Tensor weights = problem.weights() / unit;
+
+  const Tensor nearest = format.encode(weights, relative);
+  const Tensor rounded = format.decode(nearest, relative);
+  const auto neighbour = [&](const Tensor& moves, double step) {
+    return map(MapOp::kClamp, nearest + cast(moves, DType::kFloat32) * step,
+               bounds_of(format.codes));
+  };
+  const Tensor below = neighbour(map(MapOp::kLess, weights, rounded), -1);
+  const Tensor above = neighbour(map(MapOp::kLess, rounded, weights), 1);
+  const Tensor floor = format.decode(below, relative);
+  const Choices choices{problem, weights, problem.slope() / unit, floor,
+                        format.decode(above, relative) - floor};
+  const Tensor goes_up = descend(choices, relax(choices, iterations));
+  return format.decode(map(MapOp::kSelect, goes_up, above, below), spread);
 }
 
 }  // namespace wring

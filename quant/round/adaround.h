@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/graph/number_format.h"
 #include "quant/round/reconstruction.h"
 
 namespace wring {
@@ -10,8 +11,9 @@ namespace wring {
 // at a time, or in short rows two, until no flip helps. A weight that is on the grid, as zero is,
 // stays.
 //
-// `scale` is of a symmetric grid, and broadcasts to [groups, outputs, 1]. Returns the codes.
-Tensor adaround(const Reconstruction& problem, const Tensor& scale, IntegerRange codes,
-                int64_t iterations);
+// The format's codes rise with their values. `grids` are [groups, outputs, blocks]. Returns the
+// weights, on them.
+Tensor adaround(const Reconstruction& problem, int64_t taps, const NumberFormat& format,
+                const Grids& grids, int64_t iterations);
 
 }  // namespace wring

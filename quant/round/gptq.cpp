@@ -8,6 +8,7 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/linear_algebra.h"
 #include "core/tensor/math.h"
+#include "quant/formats/weights.h"
 
 namespace wring {
 namespace {
@@ -39,10 +40,11 @@ Tensor factor_with_damping(const Tensor& curvature) {
 // from the errors after it. That is the paper's update, with no inverse to compute.
 class Sweep {
  public:
-  Sweep(Tensor lower, Tensor weights, Grids grids, std::vector<int64_t> blocks,
+  Sweep(Tensor lower, Tensor weights, Tensor aims, Grids grids, std::vector<int64_t> blocks,
         const NumberFormat& format)
       : lower_(std::move(lower)),
         weights_(std::move(weights)),
+        aims_(std::move(aims)),
         grids_(std::move(grids)),
         blocks_(std::move(blocks)),
         format_(format),
@@ -67,7 +69,7 @@ class Sweep {
     round_columns(first + early, count - early);
     const Tensor coupling = swap_axes(slice(late(lower_), 1, first, early), 0, 1);
     const Tensor owed = slice(owed_, 0, first, early);
-    assign(owed, matmul(coupling, late(weights_) - late(rounded_)) + owed);
+    assign(owed, matmul(coupling, late(aims_) - late(rounded_)) + owed);
     round_columns(first, early);
   }
 
@@ -76,18 +78,19 @@ class Sweep {
     const auto row = [&](const Tensor& x) { return slice(x, 0, column, 1); };
     const auto block = [&](const Tensor& x) { return slice(x, 0, blocks_[column], 1); };
     const float pivot = lower_.values<float>()[column * lower_.dim(0) + column];
-    const Tensor nearest = format_.round(row(weights_) + row(owed_) * (1 / pivot),
+    const Tensor nearest = format_.round(row(aims_) + row(owed_) * (1 / pivot),
                                          {block(grids_.scale), block(grids_.zero_point)});
     const Tensor is_zero = map(MapOp::kEqual, row(weights_), Tensor::scalar(0.0F));
     assign(row(rounded_), map(MapOp::kSelect, is_zero, row(weights_), nearest));
 
     const Tensor coupling = swap_axes(slice(row(lower_), 1, first, column - first), 0, 1);
     const Tensor owed = slice(owed_, 0, first, column - first);
-    assign(owed, map(MapOp::kMultiplyAdd, coupling, row(weights_) - row(rounded_), owed));
+    assign(owed, map(MapOp::kMultiplyAdd, coupling, row(aims_) - row(rounded_), owed));
   }
 
   Tensor lower_;
   Tensor weights_;
+  Tensor aims_;  // the weights of least error, which e is measured from
   Grids grids_;  // [blocks, outputs]
   std::vector<int64_t> blocks_;
   const NumberFormat& format_;
@@ -95,10 +98,9 @@ class Sweep {
   Tensor rounded_;
 };
 
-GptqResult solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
-                       const NumberFormat& format) {
-  const Tensor importance = slice(problem.diagonal(), 0, group, 1);
-  const std::vector<float> diagonal = importance.to_vector<float>();
+Tensor solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
+                   const NumberFormat& format, const Grids& grids) {
+  const std::vector<float> diagonal = one_group(problem.diagonal(), group).to_vector<float>();
   std::vector<int64_t> columns(diagonal.size());
   std::iota(columns.begin(), columns.end(), 0);
   std::ranges::stable_sort(columns, {}, [&](int64_t column) { return diagonal[column]; });
@@ -109,31 +111,30 @@ GptqResult solve_group(const Reconstruction& problem, int64_t group, int64_t tap
     blocks[place] = block_of(columns[place], taps, format);
   }
   const Tensor order = Tensor::of(columns);
-  const auto transposed = [](const Tensor& x) { return row_major(swap_axes(x, 0, 1)); };
+  const auto own = [&](const Tensor& x) { return row_major(swap_axes(one_group(x, group), 0, 1)); };
+  const auto in_order = [&](const Tensor& x) { return row_major(take(own(x), order, 0)); };
 
   const Tensor lower = factor_with_damping(
       row_major(take(take(one_group(problem.curvature(), group), order, 0), order, 1)));
-  const Tensor weights = row_major(take(transposed(one_group(problem.weights(), group)), order, 0));
-  const Grids grids = fit_matrix(slice(problem.weights(), 0, group, 1), taps, format, importance);
-  const Grids by_block{transposed(squeeze(grids.scale, 0)),
-                       transposed(squeeze(grids.zero_point, 0))};
-  const Tensor rounded = Sweep(lower, weights, by_block, blocks, format).run();
-  return {unsqueeze(swap_axes(take(rounded, Tensor::of(places), 0), 0, 1), 0), grids};
+  const Tensor weights = in_order(problem.weights());
+  const Tensor slope = one_group(problem.slope(), group);
+  const bool has_slope = reduce(ReduceOp::kAbsMax, slope, {0, 1}).item<float>() > 0;
+  const Tensor aims =
+      has_slope ? weights + cholesky_solve(lower, in_order(problem.slope())) : weights;
+  const Tensor rounded =
+      Sweep(lower, weights, aims, {own(grids.scale), own(grids.zero_point)}, blocks, format).run();
+  return unsqueeze(swap_axes(take(rounded, Tensor::of(places), 0), 0, 1), 0);
 }
 
 }  // namespace
 
-GptqResult gptq(const Reconstruction& problem, int64_t taps, const NumberFormat& format) {
+Tensor gptq(const Reconstruction& problem, int64_t taps, const NumberFormat& format,
+            const Grids& grids) {
   Tensors weights;
-  Tensors scales;
-  Tensors zero_points;
   for (int64_t group = 0; group < problem.weights().dim(0); ++group) {
-    const GptqResult part = solve_group(problem, group, taps, format);
-    weights.push_back(part.weights);
-    scales.push_back(part.grids.scale);
-    zero_points.push_back(part.grids.zero_point);
+    weights.push_back(solve_group(problem, group, taps, format, grids));
   }
-  return {concatenate(weights, 0), {concatenate(scales, 0), concatenate(zero_points, 0)}};
+  return concatenate(weights, 0);
 }
 
 }  // namespace wring

@@ -38,8 +38,14 @@ std::string objection_to_solving(const Node& node, const Graph& main, const Grap
   return layer.is_shared(index) ? "another layer shares its weights" : "";
 }
 
-std::string describe_rounding(const std::string& method, const std::string& objection) {
-  return objection.empty() ? "; " + method : "; nearest rounding, since " + objection;
+const char* title_of(RoundingMethod method) {
+  if (method == RoundingMethod::kNearest) return "nearest rounding";
+  return method == RoundingMethod::kGptq ? "GPTQ" : "AdaRound";
+}
+
+std::string describe_rounding(RoundingMethod method, const std::string& objection) {
+  return objection.empty() ? std::string("; ") + title_of(method)
+                           : "; nearest rounding, since " + objection;
 }
 
 SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool corrects_bias) {

@@ -5,6 +5,7 @@
 
 #include "core/graph/index.h"
 #include "core/stats/layer_moments.h"
+#include "quant/options.h"
 
 // Choosing a layer's rounded weights so that its output, not each weight, changes least.
 namespace wring {
@@ -27,8 +28,11 @@ struct SolvableLayer {
 // Why a layer with constant weights cannot be solved for, or "".
 std::string objection_to_solving(const Node& node, const Graph& main, const GraphIndex& index);
 
+// As the papers spell it.
+const char* title_of(RoundingMethod method);
+
 // The end of a layer's detail in the report: the method, or the objection to it if there is one.
-std::string describe_rounding(const std::string& method, const std::string& objection);
+std::string describe_rounding(RoundingMethod method, const std::string& objection);
 
 // For a node that there is no objection to.
 SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool corrects_bias);

@@ -11,6 +11,7 @@
 #include "quant/layer.h"
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
+#include "quant/transform/smoothing.h"
 
 namespace wring {
 namespace {
@@ -116,6 +117,12 @@ std::map<std::string, std::string> fold_weights(Model& model, const Exclusions& 
   return objections;
 }
 
+std::map<std::string, const Node*> nodes_by_name(const Graph& graph) {
+  std::map<std::string, const Node*> nodes;
+  for_each_node(graph, [&](const Node& node) { nodes[node.name] = &node; });
+  return nodes;
+}
+
 }  // namespace
 
 WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
@@ -123,7 +130,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
   const Selection<WeightOnlySettings> selection(model, options);
   std::map<std::string, std::string> objections = fold_weights(model, selection);
   const GraphIndex index(model.graph);
-  WeightOnlyPlan plan;
+  WeightOnlyPlan plan{selection};
   for_each_node(model.graph, [&](const Node& node) {
     if (has_unquantizable_weights(node, index)) {
       plan.outcomes.push_back({node.name, node.op, false,
@@ -138,7 +145,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     }
 
     const Tensor& weight = *index.constant(node.inputs[1]);
-    auto [format, uses_gptq] = selection.settings(node);
+    auto [format, rounding] = selection.settings(node);
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
     if (node.op == "Conv" && weight.dim(1) < format.block &&
@@ -151,15 +158,52 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
       return;
     }
     std::string detail = describe(format);
-    if (uses_gptq) {
+    if (rounding != RoundingMethod::kNearest) {
       objection = objection_to_solving(node, model.graph, index);
-      uses_gptq = objection.empty();
-      if (!uses_gptq) detail += describe_rounding("GPTQ", objection);
+      if (!objection.empty()) {
+        detail += describe_rounding(rounding, objection);
+        rounding = RoundingMethod::kNearest;
+      }
     }
-    plan.layers.push_back({node, weight, format, uses_gptq, plan.outcomes.size()});
+    plan.layers.push_back({node, weight, format, rounding, plan.outcomes.size()});
     plan.outcomes.push_back({node.name, node.op, true, detail});
   });
   return plan;
+}
+
+void smooth_weight_only(Model& model, WeightOnlyPlan& plan, const WeightOnlyOptions& options,
+                        const Collect& collect, const Divide& divide) {
+  if (options.smooth.scope == Smoothing::kNone) return;
+  const GraphIndex index(model.graph);
+  SmoothingProblem problem{model, index, plan.exclusions, options.smooth,
+                           options.settings.rounding != RoundingMethod::kNearest};
+  std::map<std::string, const Node*> nodes = nodes_by_name(model.graph);
+  for (const WeightOnlyLayer& layer : plan.layers) {
+    problem.layers[nodes.at(layer.node.name)] = layer.format;
+    ++problem.activations[layer.node.inputs[0]].readers;
+  }
+  std::vector<StatsRequest> requests;
+  for (const SmoothingSite& site : find_smoothing_sites(problem)) {
+    requests.push_back({.tensor = site.tensor, .channel_axis = site.axis, .channel_spread = true});
+  }
+  if (requests.empty()) return;
+  Observations seen{.stats = collect(model, requests)};
+  for (const StatsRequest& request : requests) {
+    if (seen.stats.contains(request.tensor))
+      seen.channel_axes[request.tensor] = *request.channel_axis;
+  }
+
+  Smoothed smoothed = smooth(problem, divide, seen);
+  model = std::move(smoothed.model);
+  const GraphIndex after(model.graph);
+  nodes = nodes_by_name(model.graph);
+  for (WeightOnlyLayer& layer : plan.layers) {
+    layer.node = *nodes.at(layer.node.name);
+    layer.weight = *after.constant(layer.node.inputs[1]);
+    if (smoothed.remarks.contains(layer.node.name)) {
+      plan.outcomes[layer.outcome].detail += "; " + smoothed.remarks.at(layer.node.name);
+    }
+  }
 }
 
 void insert_weight_quantizers(Model& model, const std::map<std::string, Quantizer>& quantizers) {

@@ -6,6 +6,7 @@
 
 #include "core/graph/outcome.h"
 #include "core/graph/quantizer.h"
+#include "quant/observations.h"
 #include "quant/options.h"
 #include "quant/target.h"
 
@@ -14,7 +15,7 @@ namespace wring {
 
 struct WeightOnlySettings {
   NumberFormat format;
-  bool uses_gptq = false;
+  RoundingMethod rounding = RoundingMethod::kNearest;
 };
 
 struct WeightOnlyOptions {
@@ -23,6 +24,7 @@ struct WeightOnlyOptions {
   std::vector<std::string> ops;
   std::vector<Mention> exclude;
   std::vector<Mention> exclude_after;
+  SmoothingOptions smooth;
   SolverOptions solver;
 };
 
@@ -31,13 +33,14 @@ struct WeightOnlyLayer {
   Node node;
   Tensor weight;
   NumberFormat format;
-  bool uses_gptq;
+  RoundingMethod rounding;
   size_t outcome;  // its place among the outcomes
 };
 
 struct WeightOnlyPlan {
+  Exclusions exclusions;
   std::vector<WeightOnlyLayer> layers;  // in execution order
-  // For every layer with weights. For GPTQ's, the detail does not yet say how they were rounded.
+  // For every layer with weights. For those that will be solved, the detail does not yet say how.
   std::vector<LayerOutcome> outcomes;
 };
 
@@ -45,6 +48,10 @@ struct WeightOnlyPlan {
 // Throws InputError if the options name what the model lacks.
 WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
                                 const Target& target);
+
+// Smooths the layers' inputs as `options` asks, in at most one pass, and brings `plan` up to date.
+void smooth_weight_only(Model& model, WeightOnlyPlan& plan, const WeightOnlyOptions& options,
+                        const Collect& collect, const Divide& divide);
 
 // Puts a quantizer on the weights of each layer that `quantizers` names. Layers that share their
 // weights and the storage of their scales share one.

@@ -141,8 +141,8 @@ class PathTracer {
   ChannelPath path_;
 };
 
-bool is_pinned(const ChannelPath& path, const QuantizeOptions& options) {
-  const auto pinned = [&](const std::string& tensor) { return wring::is_pinned(tensor, options); };
+bool is_pinned(const ChannelPath& path, const std::set<std::string>& tensors) {
+  const auto pinned = [&](const std::string& tensor) { return tensors.contains(tensor); };
   return std::ranges::any_of(path.tensors, pinned) || pinned(path.source->input(1)) ||
          std::ranges::any_of(path.readers,
                              [&](const Node* node) { return pinned(node->inputs[1]); });
@@ -151,11 +151,11 @@ bool is_pinned(const ChannelPath& path, const QuantizeOptions& options) {
 }  // namespace
 
 std::vector<ChannelPath> find_channel_paths(const Model& model, const GraphIndex& index,
-                                            const QuantizeOptions& options) {
+                                            const std::set<std::string>& pinned) {
   std::vector<ChannelPath> paths;
   for_each_node(model.graph, [&](const Node& node) {
     std::optional<ChannelPath> path = PathTracer(model, index, node).trace();
-    if (path && !is_pinned(*path, options)) paths.push_back(*std::move(path));
+    if (path && !is_pinned(*path, pinned)) paths.push_back(*std::move(path));
   });
   return paths;
 }
@@ -169,11 +169,13 @@ std::optional<Layer> find_scalable_weights(const Node& node, const GraphIndex& i
   return is_scalable ? layer : std::nullopt;
 }
 
-bool is_pinned(const std::string& tensor, const QuantizeOptions& options) {
-  const auto names_it = [&](const Mention& mention) { return mention.text == tensor; };
-  return std::ranges::any_of(options.scales, names_it, &GivenScale::tensor) ||
-         std::ranges::any_of(options.ties,
-                             [&](const auto& tie) { return std::ranges::any_of(tie, names_it); });
+std::set<std::string> pinned_tensors(const QuantizeOptions& options) {
+  std::set<std::string> tensors;
+  for (const GivenScale& given : options.scales) tensors.insert(given.tensor.text);
+  for (const std::vector<Mention>& tie : options.ties) {
+    for (const Mention& member : tie) tensors.insert(member.text);
+  }
+  return tensors;
 }
 
 ChannelScaler::ChannelScaler(const Model& model, const GraphIndex& index)

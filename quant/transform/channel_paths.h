@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,16 +34,15 @@ struct ChannelPath {
   std::optional<float> ceiling;
 };
 
-// In the execution order of their sources. They may overlap. None holds a tensor that `options`
-// gives a scale or ties.
+// In the execution order of their sources. They may overlap. None holds a pinned tensor.
 std::vector<ChannelPath> find_channel_paths(const Model& model, const GraphIndex& index,
-                                            const QuantizeOptions& options);
+                                            const std::set<std::string>& pinned);
 
 // The node's weights, if it alone reads them and their input channels can be scaled.
 std::optional<Layer> find_scalable_weights(const Node& node, const GraphIndex& index);
 
-// Whether `options` gives the tensor a scale or ties it, so that its values must stay as they are.
-bool is_pinned(const std::string& tensor, const QuantizeOptions& options);
+// Those that `options` gives a scale or ties, so that their values must stay as they are.
+std::set<std::string> pinned_tensors(const QuantizeOptions& options);
 
 // Makes a rescaled copy of a model. The model and its index must outlive it.
 class ChannelScaler {

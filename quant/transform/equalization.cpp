@@ -152,7 +152,7 @@ StatsByTensor observe(const Model& model, const GraphIndex& index,
 Remarks equalize(Model& model, const QuantizeOptions& options, const Collect& collect) {
   if (options.equalize == Equalization::kNone) return {};
   const GraphIndex index(model.graph);
-  std::vector<ChannelPath> paths = find_channel_paths(model, index, options);
+  std::vector<ChannelPath> paths = find_channel_paths(model, index, pinned_tensors(options));
   std::erase_if(paths, [](const ChannelPath& path) { return !is_product(*path.source); });
   const bool is_calibrated = options.equalize == Equalization::kCalibrated;
   const StatsByTensor stats =

@@ -10,7 +10,6 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/activation_grids.h"
-#include "quant/transform/channel_paths.h"
 
 namespace wring {
 namespace {
@@ -33,93 +32,6 @@ constexpr int kBitsGained = 2;
 // Of a layer's output channels, to estimate the weights' error from.
 constexpr int64_t kMostFilters = 256;
 
-// A tensor that can be smoothed.
-struct Site {
-  std::string tensor;
-  int64_t axis = 0;
-  std::vector<const PlacedNode*> readers;
-  std::optional<ChannelPath> fold;  // without one, it takes a Mul
-};
-
-class SiteFinder {
- public:
-  SiteFinder(const Placement& placement, const PlacementInput& input)
-      : placement_(placement), in_(input) {
-    for (const PlacedNode& placed : placement.nodes) {
-      if (placed.layer) layers_[placed.node] = &placed;
-    }
-    // Of several, the last begins nearest to the tensor.
-    for (const ChannelPath& path : find_channel_paths(in_.model, in_.index, in_.options)) {
-      if (can_fold(path)) folds_[path.readers[0]->inputs[0]] = path;
-    }
-  }
-
-  std::vector<Site> find() const {
-    std::vector<Site> sites;
-    for (const auto& [tensor, placed] : placement_.tensors) {
-      Site site{tensor};
-      if (!find_readers(site) || site.readers.size() != placed.readers.size()) continue;
-      if (const auto fold = folds_.find(tensor); fold != folds_.end()) site.fold = fold->second;
-      if (site.fold || !(placed.replaces_float || follows_convolution(tensor))) {
-        sites.push_back(std::move(site));
-      }
-    }
-    return sites;
-  }
-
- private:
-  // False unless there are some, and all can be smoothed along one axis.
-  bool find_readers(Site& site) const {
-    if (is_pinned(site.tensor, in_.options) || in_.index.constant(site.tensor)) return false;
-    for (const GraphIndex::Use& use : in_.index.uses(site.tensor)) {
-      const Node& node = *use.node;
-      if (!layers_.contains(&node) || use.input != 0) continue;
-      const auto layer = find_scalable_weights(node, in_.index);
-      if (!layer || is_pinned(node.inputs[1], in_.options) ||
-          (node.op == "Conv" && in_.options.smooth == Smoothing::kProducts)) {
-        return false;
-      }
-      const int64_t axis = *layer->data_axis();
-      if (!site.readers.empty() && axis != site.axis) return false;
-      site.axis = axis;
-      site.readers.push_back(layers_.at(&node));
-    }
-    return !site.readers.empty();
-  }
-
-  // No other grid may be the worse for it, and no excluded layer changes.
-  bool can_fold(const ChannelPath& path) const {
-    const std::string& tensor = path.readers[0]->inputs[0];
-    const auto source = layers_.find(path.source);
-    const auto is_placed = [&](const std::string& name) {
-      return placement_.tensors.contains(name);
-    };
-    return !path.ceiling && in_.selection.exclusion(*path.source).empty() &&
-           (source == layers_.end() || !weight_format(*source->second, in_).is_per_tensor()) &&
-           std::ranges::count_if(path.tensors, is_placed) == 1 &&
-           std::ranges::none_of(path.constants,
-                                [&](const ChannelPath::Constant& constant) {
-                                  return is_placed(constant.node->inputs[constant.input]);
-                                }) &&
-           std::ranges::all_of(path.readers, [&](const Node* reader) {
-             return layers_.contains(reader) && reader->inputs[0] == tensor;
-           });
-  }
-
-  // A Mul there would part the convolution from the quantizer that runtimes fuse with it.
-  bool follows_convolution(const std::string& tensor) const {
-    const Node* node = in_.index.producer(tensor);
-    if (node != nullptr && clamp_bounds(*node, in_.index))
-      node = in_.index.producer(node->inputs[0]);
-    return layers_.contains(node) && node->op == "Conv";
-  }
-
-  const Placement& placement_;
-  const PlacementInput& in_;
-  std::map<const Node*, const PlacedNode*> layers_;
-  std::map<std::string, ChannelPath> folds_;
-};
-
 struct Strength {
   double alpha;
   float floor;
@@ -132,14 +44,22 @@ float median(std::vector<float> magnitudes) {
   return magnitudes.empty() ? 0 : magnitudes[magnitudes.size() / 2];
 }
 
+// [groups, outputs, inputs], none negative, as [groups, outputs, blocks].
+Tensor reduce_blocks(ReduceOp op, const Tensor& x, int64_t block) {
+  if (block <= 0) return reduce(op, x, {2});
+  const Tensor filled =
+      pad(x, {0, 0, 0}, {0, 0, round_up(x.dim(2), block) - x.dim(2)}, Tensor::scalar(0.0F));
+  return reduce(op, reshape(filled, {x.dim(0), x.dim(1), -1, block}), {3}, false);
+}
+
 // Estimates the squared error that rounding a tensor and its readers' weights leaves in their
 // outputs, taking each rounding as independent and uniform noise. A few filters with outlying
 // outputs must not decide for all, so those count for less.
 class ErrorModel {
  public:
-  ErrorModel(const Site& site, const PlacementInput& input, const TensorStats& stats,
-             const Interval& kept, const NumberFormat& format)
-      : format_(format),
+  ErrorModel(const SmoothingSite& site, const SmoothingProblem& problem, const TensorStats& stats,
+             const Interval& kept)
+      : format_(problem.activations.at(site.tensor).format),
         count_(static_cast<double>(stats.values_per_channel)),
         nonzero_share_(1 - static_cast<double>(stats.histogram.zeros) /
                                static_cast<double>(finite_count(stats.histogram))) {
@@ -150,16 +70,18 @@ class ErrorModel {
       powers_.push_back(stats.channel_square_sums[channel].value() / count_);
       means_.push_back(stats.channel_sums[channel].value() / count_);
       // Bias correction removes what the mean contributes.
-      const double corrected = input.options.bias_correction ? std::pow(means_.back(), 2) : 0;
+      const double corrected = problem.corrects_bias ? std::pow(means_.back(), 2) : 0;
       variances_.push_back(std::max(0.0, powers_.back() - corrected));
     }
     weight_magnitudes_.resize(ranges_.size());
     weight_energies_.resize(ranges_.size());
-    for (const PlacedNode* reader : site.readers)
-      add_reader(*reader, weight_format(*reader, input));
+    for (const Node* reader : site.readers) {
+      add_reader(grouped_weights(*reader, *problem.index.constant(reader->inputs[1])),
+                 problem.layers.at(reader));
+    }
     typical_magnitude_ = median(magnitudes_);
     typical_weight_ = median(weight_magnitudes_);
-    find_bursts();
+    if (format_) find_bursts();
   }
 
   bool has_bursts() const { return !bursts_.empty(); }
@@ -187,27 +109,22 @@ class ErrorModel {
   }
 
   double error(const std::vector<float>& factors) const {
-    const Grid grid = fit_grid(range(factors), format_);
-    const double step = grid.scale;
-    double total = 0;
+    double total = format_ ? activation_error(factors) : 0;
     std::vector<float> variances(factors.size());
     for (size_t channel = 0; channel < factors.size(); ++channel) {
-      const double square = std::pow(factors[channel], 2);
-      const double noise = nonzero_share_ * step * step * square / 12;
-      total += weight_energies_[channel] * (std::min(noise, powers_[channel]) +
-                                            unseen_error(channel, factors[channel], grid.span()));
-      total += weight_energies_[channel] * burst_error(factors[channel], grid.span());
-      variances[channel] = static_cast<float>(variances_[channel] / square);
+      variances[channel] = static_cast<float>(variances_[channel] / std::pow(factors[channel], 2));
     }
     for (const Reader& reader : readers_) {
       const Shape by_group{reader.peaks.dim(0), 1, reader.peaks.dim(2)};
-      Tensor ranges = reduce(ReduceOp::kMax, reader.peaks * Tensor::of(by_group, factors), {2});
-      if (!reader.per_channel) {
+      Tensor ranges =
+          reduce_blocks(ReduceOp::kMax, reader.peaks * Tensor::of(by_group, factors), reader.block);
+      if (reader.block == NumberFormat::kWholeTensor) {
         ranges = broadcast_to(reduce(ReduceOp::kMax, ranges, {0, 1}), ranges.shape());
       }
       const Tensor errors =
-          ranges * ranges * reduce(ReduceOp::kSum, Tensor::of(by_group, variances), {2});
-      total += reader.noise * reduce(ReduceOp::kSum, errors, {0, 1}).item<double>();
+          ranges * ranges *
+          reduce_blocks(ReduceOp::kSum, Tensor::of(by_group, variances), reader.block);
+      total += reader.noise * reduce(ReduceOp::kSum, errors, {0, 1, 2}).item<double>();
     }
     return total;
   }
@@ -215,7 +132,7 @@ class ErrorModel {
  private:
   struct Reader {
     Tensor peaks;  // greatest magnitudes, as [groups, some outputs of a group, inputs of a group]
-    bool per_channel;
+    int64_t block;
     double noise;  // for a range and an input variance of 1, over the filters that one stands for
   };
 
@@ -224,6 +141,19 @@ class ErrorModel {
     double peak;
     double variance;
   };
+
+  double activation_error(const std::vector<float>& factors) const {
+    const Grid grid = fit_grid(range(factors), *format_);
+    const double step = grid.scale;
+    double total = 0;
+    for (size_t channel = 0; channel < factors.size(); ++channel) {
+      const double noise = nonzero_share_ * step * step * std::pow(factors[channel], 2) / 12;
+      total += weight_energies_[channel] * (std::min(noise, powers_[channel]) +
+                                            unseen_error(channel, factors[channel], grid.span()));
+      total += weight_energies_[channel] * burst_error(factors[channel], grid.span());
+    }
+    return total;
+  }
 
   void find_bursts() {
     const double reach = kBurstReach * std::log(count_ + 1);
@@ -273,10 +203,9 @@ class ErrorModel {
     return weights / map(MapOp::kMax, sizes * (1.0 / typical), Tensor::scalar(1.0F));
   }
 
-  void add_reader(const PlacedNode& placed, const NumberFormat& format) {
-    const Tensor all = grouped_weights(*placed.node, placed.layer->weight);
+  void add_reader(const Tensor& all, const NumberFormat& format) {
     const bool per_channel = !format.is_per_tensor();
-    const int64_t limit = format.codes.highest;
+    const int64_t limit = (format.codes.highest - format.codes.lowest) / 2;
     const Tensor weights = per_channel ? discount_outliers(all) : all;
     // With a grid for each filter, a weight is large only beside the others of its own.
     const Tensor shares =
@@ -292,13 +221,13 @@ class ErrorModel {
     const int64_t filters = weights.dim(1);
     const int64_t stride = divide_up(filters, kMostFilters);
     const Tensor some = slice(weights, 1, 0, divide_up(filters, stride), stride);
-    readers_.push_back({row_major(reduce(ReduceOp::kAbsMax, some, {3}, false)), per_channel,
+    readers_.push_back({row_major(reduce(ReduceOp::kAbsMax, some, {3}, false)), format.block,
                         static_cast<double>(filters * weights.dim(3)) /
                             static_cast<double>(12 * limit * limit * some.dim(1))});
   }
 
-  NumberFormat format_;
-  double count_;  // of each channel's values
+  std::optional<NumberFormat> format_;  // of the tensor, unless it stays float
+  double count_;                        // of each channel's values
   double nonzero_share_;
   float typical_magnitude_ = 0;
   float typical_weight_ = 0;
@@ -336,16 +265,15 @@ std::optional<Strength> best_strength(const ErrorModel& errors, size_t channels)
 enum ChoicePart : uint8_t { kFactors, kAlpha, kLow, kHigh };
 
 // Those parts, the last two being the smoothed tensor's range; or nothing, to leave it alone.
-Tensors choose_factors(const Site& site, const Placement& placement, const PlacementInput& input,
+Tensors choose_factors(const SmoothingSite& site, const SmoothingProblem& problem,
                        const Observations& seen) {
   const TensorStats* stats = seen.by_channel(site.tensor, site.axis);
   if (stats == nullptr || !has_channel_spread(*stats) || !unfitness(*stats).empty()) return {};
-  const LayerSettings& settings = placement.tensors.at(site.tensor).settings;
-  LayerSettings finer = settings;
-  finer.activation_bits += kBitsGained;
-  const ErrorModel errors(site, input, *stats, calibrated_range(site.tensor, finer, input, seen),
-                          grid_format(settings, input.target));
-  const std::optional<double>& alpha = input.options.smoothing_alpha;
+  const SmoothingProblem::Activation& activation = problem.activations.at(site.tensor);
+  const ErrorModel errors(
+      site, problem, *stats,
+      activation.format ? activation.kept(kBitsGained) : Interval::everything());
+  const std::optional<double>& alpha = problem.options.alpha;
   const std::optional<Strength> strength =
       alpha ? Strength{*alpha, kLowFloor} : best_strength(errors, stats->channel_sums.size());
   const std::vector<float> factors = strength ? errors.factors(*strength) : std::vector<float>();
@@ -372,40 +300,29 @@ TensorStats divided(const TensorStats& stats, const std::vector<float>& factors)
 
 }  // namespace
 
-std::vector<std::string> smoothable_tensors(const Placement& placement,
-                                            const PlacementInput& input) {
-  std::vector<std::string> tensors;
-  if (input.options.smooth == Smoothing::kNone) return tensors;
-  for (const Site& site : SiteFinder(placement, input).find()) tensors.push_back(site.tensor);
-  return tensors;
-}
-
-Smoothed smooth(const Placement& placement, const PlacementInput& input, const Divide& divide,
-                Observations& seen) {
-  if (input.options.smooth == Smoothing::kNone) return {input.model};
-  const std::vector<Site> sites = SiteFinder(placement, input).find();
+Smoothed smooth(const SmoothingProblem& problem, const Divide& divide, Observations& seen) {
+  if (problem.options.scope == Smoothing::kNone) return {problem.model};
+  const std::vector<SmoothingSite> sites = find_smoothing_sites(problem);
   const std::vector<Tensors> choices = divide("smoothing", std::ssize(sites), [&](int64_t at) {
-    return choose_factors(sites[at], placement, input, seen);
+    return choose_factors(sites[at], problem, seen);
   });
 
   Smoothed result;
-  ChannelScaler scaler(input.model, input.index);
+  ChannelScaler scaler(problem.model, problem.index);
   for (size_t at = 0; at < sites.size(); ++at) {
-    const Site& site = sites[at];
+    const SmoothingSite& site = sites[at];
     const Tensors& choice = choices[at];
     if (choice.empty()) continue;
     const std::vector<float> factors = choice[kFactors].to_vector<float>();
-    std::vector<const Node*> readers;
-    for (const PlacedNode* reader : site.readers) {
-      readers.push_back(reader->node);
-      result.remarks[reader->node->name] = fmt::format(
+    for (const Node* reader : site.readers) {
+      result.remarks[reader->name] = fmt::format(
           "smoothed with alpha {}{}", choice[kAlpha].item<double>(), site.fold ? "" : ", by a Mul");
     }
     std::string tensor = site.tensor;
     if (site.fold) {
       scaler.divide(*site.fold, factors);
     } else {
-      const Node mul = scaler.divide_input(readers, factors);
+      const Node mul = scaler.divide_input(site.readers, factors);
       result.added_nodes.push_back(mul.name);
       tensor = mul.outputs[0];
     }

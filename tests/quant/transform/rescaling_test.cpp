@@ -101,9 +101,9 @@ TEST(Smoothing, ChangesNoFloatResult) {
     QuantizeOptions options{.ops = layer_ops(), .bias_correction = false};
     const PostTrainingQuantization method(model, options, find_target("onnxruntime"),
                                           Reuse::kOtherOptions, collect_on(seen));
-    options.smooth = Smoothing::kLayers;
+    options.smooth.scope = Smoothing::kLayers;
     for (const double alpha : {0.0, 0.5, 1.0}) {
-      options.smoothing_alpha = alpha;
+      options.smooth.alpha = alpha;
       const QuantizedModel result = method.finish(options);
       EXPECT_EQ(count_remarks(result, "smoothed"), smoothed);
       EXPECT_EQ(count_remarks(result, "by a Mul"), by_mul);
@@ -119,12 +119,10 @@ TEST(Reuse, GivesWhatTheOptionsWouldByThemselves) {
     const Model model = parse(each.graph);
     const NamedTensors inputs = random_inputs(model);
     const Target target = find_target("onnxruntime");
-    const QuantizeOptions plain{
-        .ops = layer_ops(), .bias_correction = false, .smooth = Smoothing::kNone};
+    const QuantizeOptions plain{.ops = layer_ops(), .bias_correction = false, .smooth = {}};
     const QuantizeOptions other{.settings = {.weight_bits = 5, .calibrator = "avg"},
                                 .ops = layer_ops(),
-                                .smooth = Smoothing::kLayers,
-                                .smoothing_alpha = 0.5};
+                                .smooth = {Smoothing::kLayers, 0.5}};
     const auto outputs = [&](const QuantizeOptions& first, Reuse reuse) {
       const PostTrainingQuantization method(model, first, target, reuse, collect_on(inputs));
       return Executor(method.finish(other).model, host()).run(inputs);

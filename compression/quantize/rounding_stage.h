@@ -3,11 +3,11 @@
 #include "compression/step.h"
 #include "quant/ptq/post_training.h"
 
-// `rounding: adaround`, the last stage of post-training quantization.
+// GPTQ and AdaRound, the last stage of post-training quantization.
 namespace wring {
 
-// Says in each layer's detail how it will be rounded, and returns the passes that will take.
-int plan_adaround(QuantizedModel& result, const QuantizeOptions& options);
+// Says in each layer's detail how it will be rounded. Returns the method of each that is solved.
+std::vector<RoundingMethod> plan_rounding(QuantizedModel& result, const QuantizeOptions& options);
 
 // What a layer's rounding tries to reproduce.
 enum class Aim : uint8_t {
@@ -17,10 +17,10 @@ enum class Aim : uint8_t {
 
 // A collective. Moves the weights of the layers that ask for it onto their grids, and corrects
 // their biases anew. It makes no pass if none asks.
-void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
+void run_rounding(QuantizedModel& result, const QuantizeOptions& options,
                   const StepContext& context, Aim aim = Aim::kFloatModel);
 
-// A quick estimate of what run_adaround() would make of `result`: each layer takes its weights and
+// A quick estimate of what run_rounding() would make of `result`: each layer takes its weights and
 // bias from `solved`, if it has the same grid there. That was solved for Aim::kOwnOutput.
 void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, const Model& solved);
 

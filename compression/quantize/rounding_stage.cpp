@@ -1,29 +1,30 @@
-#include "compression/quantize/adaround_stage.h"
+#include "compression/quantize/rounding_stage.h"
 
 #include <algorithm>
 
-#include "compression/layerwise/layer_solving.h"
+#include "compression/quantize/weight_rounding.h"
 #include "core/graph/edit.h"
 #include "core/tensor/layout.h"
-#include "core/tensor/math.h"
-#include "quant/round/adaround.h"
 
 namespace wring {
 namespace {
 
-// Enough for the products to run at full speed.
-constexpr int64_t kAdaRoundOutputsPerTask = 256;
-
-// The layers to solve, and beside each its grid.
+// The layers to solve, and beside each its quantizer's node.
 struct Chosen {
-  std::vector<SolvableLayer> layers;
-  std::vector<Quantizer> grids;
+  std::vector<LayerToRound> layers;
   std::vector<std::string> quantizer_nodes;
 };
 
-void note_rounding(QuantizedModel& result, const std::string& layer, const std::string& objection) {
-  std::ranges::find(result.layers, layer, &LayerOutcome::name)->detail +=
-      describe_rounding("AdaRound", objection);
+void add_to_detail(QuantizedModel& result, const std::string& layer, const std::string& remark) {
+  std::ranges::find(result.layers, layer, &LayerOutcome::name)->detail += remark;
+}
+
+Grids grids_of(const Quantizer& quantizer, const WeightMatrix& matrix) {
+  const Shape shape{matrix.groups(), matrix.outputs(), 1};
+  const auto by_output = [&](const Tensor& x) {
+    return x.rank() == 0 ? row_major(broadcast_to(x, shape)) : reshape(x, shape);
+  };
+  return {by_output(quantizer.scale), by_output(quantizer.zero_point)};
 }
 
 // Notes the layers that ask and cannot be served.
@@ -35,10 +36,11 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
 
   Chosen chosen;
   for_each_node(result.float_model.graph, [&](const Node& node) {
-    if (!result.awaiting_adaround.contains(node.name)) return;
+    if (!result.awaiting_rounding.contains(node.name)) return;
+    const RoundingMethod method = result.awaiting_rounding.at(node.name);
     const std::string objection = objection_to_solving(node, result.float_model.graph, floats);
     if (!objection.empty()) {
-      note_rounding(result, node.name, objection);
+      add_to_detail(result, node.name, describe_rounding(method, objection));
       return;
     }
     SolvableLayer layer = solvable_layer(node, floats, options.bias_correction);
@@ -48,8 +50,9 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
       if (find_quantizer(quantized, reader.input(layer.bias->input))) layer.bias.reset();
     }
     const std::string& weight = counterparts.at(node.name)->inputs[1];
-    chosen.layers.push_back(std::move(layer));
-    chosen.grids.push_back(*find_quantizer(quantized, weight));
+    const Quantizer quantizer = *find_quantizer(quantized, weight);
+    chosen.layers.push_back({std::move(layer), method, format_of(quantizer),
+                             grids_of(quantizer, *find_layer(node, floats)->matrix())});
     chosen.quantizer_nodes.push_back(quantized.producer(weight)->name);
   });
   return chosen;
@@ -57,31 +60,25 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
 
 }  // namespace
 
-int plan_adaround(QuantizedModel& result, const QuantizeOptions& options) {
-  const Chosen chosen = choose_layers(result, options);
-  for (const SolvableLayer& layer : chosen.layers) note_rounding(result, layer.node.name, "");
-  return count_rounds(chosen.layers.size(), options.solver);
+std::vector<RoundingMethod> plan_rounding(QuantizedModel& result, const QuantizeOptions& options) {
+  std::vector<RoundingMethod> methods;
+  for (const LayerToRound& job : choose_layers(result, options).layers) {
+    add_to_detail(result, job.layer.node.name, describe_rounding(job.method, ""));
+    methods.push_back(job.method);
+  }
+  return methods;
 }
 
-void run_adaround(QuantizedModel& result, const QuantizeOptions& options,
+void run_rounding(QuantizedModel& result, const QuantizeOptions& options,
                   const StepContext& context, Aim aim) {
   const Chosen chosen = choose_layers(result, options);
   if (chosen.layers.empty()) return;
-  const auto solve = [&](size_t layer, int64_t first, const Reconstruction& problem) {
-    const Shape& shape = problem.weights().shape();
-    const Quantizer& grid = chosen.grids[layer];
-    const Tensor scale = grid.scale.rank() == 0
-                             ? grid.scale
-                             : slice(reshape(grid.scale, {shape[0], -1, 1}), 1, first, shape[1]);
-    return Tensors{adaround(problem, scale, grid.codes, options.adaround_iterations) * scale};
-  };
   const Model* reference = aim == Aim::kFloatModel ? &result.float_model : nullptr;
-  const std::vector<LayerSolution> solutions =
-      solve_layers(result.model, reference, chosen.layers, {kAdaRoundOutputsPerTask, solve},
-                   options.solver, context);
-  for (size_t i = 0; i < solutions.size(); ++i) {
-    set_constant_input(result.model, chosen.quantizer_nodes[i], 0, solutions[i].weight);
-    note_rounding(result, chosen.layers[i].node.name, solutions[i].failure);
+  const std::vector<RoundedLayer> rounded =
+      round_layers(result.model, reference, chosen.layers, options.solver, context);
+  for (size_t i = 0; i < rounded.size(); ++i) {
+    set_constant_input(result.model, chosen.quantizer_nodes[i], 0, rounded[i].weight);
+    add_to_detail(result, chosen.layers[i].layer.node.name, rounded[i].remark);
   }
   remove_unused(result.model);
 }
@@ -94,11 +91,12 @@ void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, con
     return found == solved.graph.nodes.end() ? "" : found->input(input);
   };
   for (size_t i = 0; i < chosen.layers.size(); ++i) {
-    const SolvableLayer& layer = chosen.layers[i];
+    const SolvableLayer& layer = chosen.layers[i].layer;
     const std::string weight = input_of(layer.node.name, 1);
     const std::optional<Quantizer> grid = find_quantizer(index, weight);
-    if (!grid || grid->scale.to_vector<float>() != chosen.grids[i].scale.to_vector<float>())
-      continue;
+    if (!grid) continue;
+    const Tensor scale = grids_of(*grid, *WeightMatrix::of(layer.node, layer.weight.shape())).scale;
+    if (scale.to_vector<float>() != chosen.layers[i].grids.scale.to_vector<float>()) continue;
     set_constant_input(result.model, chosen.quantizer_nodes[i], 0,
                        *index.constant(index.producer(weight)->inputs[0]));
     if (!layer.bias) continue;
