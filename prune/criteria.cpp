@@ -7,6 +7,7 @@
 
 #include "core/base/error.h"
 #include "core/graph/index.h"
+#include "core/graph/layer.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layers.h"
@@ -95,8 +96,8 @@ Reading find_reading(const Node& layer, const std::string& constant, const Graph
        node = index.producer(source)) {
     source = node->input(0);
   }
-  if (source == constant) return {1, layer.integer("transB", 0) != 0 ? -1 : -2};
-  return {0, layer.integer("transA", 0) != 0 ? 0 : -1};
+  if (source == constant) return {1, transposes_operand(layer, 1) ? -1 : -2};
+  return {0, transposes_operand(layer, 0) ? 0 : -1};
 }
 
 }  // namespace

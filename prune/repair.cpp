@@ -192,12 +192,11 @@ void LayerFit::store(const Tensor& matrix, Model& model) const {
 Shape LayerFit::probe_weight_shape() const {
   Shape shape = original_.shape();
   if (source_.is_transposed) std::ranges::reverse(shape);
-  const bool outputs_first = node_.op == "Conv" || node_.integer("transB", 0) != 0;
   if (substitutes_) {
     std::ranges::fill(shape, 1);
-    shape[outputs_first ? 0 : 1] = matrix_.groups();
+    shape[output_axis(node_)] = matrix_.groups();
   }
-  shape[outputs_first ? 1 : 0] = substitutes_ ? channels() : refitted_inputs() / matrix_.groups();
+  shape[input_axis(node_)] = substitutes_ ? channels() : refitted_inputs() / matrix_.groups();
   return shape;
 }
 
@@ -230,7 +229,7 @@ std::string LayerFit::add_probes(Model& current, Model& original) const {
   original.graph.nodes.push_back(probe);
 
   int64_t axis = node_.op == "MatMul" ? -1 : 1;
-  if (node_.integer("transA", 0) != 0) axis = 0;
+  if (transposes_operand(node_, 0)) axis = 0;
   current.graph.constants[chosen] = Tensor::of(refitted_);
   current.graph.nodes.push_back(
       {input, "Gather", {node_.input(0), chosen}, {input}, {{"axis", axis}}});

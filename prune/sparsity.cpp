@@ -10,6 +10,7 @@
 
 #include "core/base/error.h"
 #include "core/graph/index.h"
+#include "core/graph/layer.h"
 #include "core/graph/quantizer.h"
 
 namespace wring {
@@ -44,13 +45,9 @@ std::string trace_constant(const GraphIndex& index, const std::string& tensor, i
 
 // Each input that may be a weight, with the axis that is summed over.
 std::map<size_t, int64_t> weight_inputs(const Node& node) {
-  if (node.op == "Conv") return {{1, 1}};
-  if (node.op == "ConvTranspose") return {{1, 0}};
+  if (node.op == "Conv" || node.op == "ConvTranspose") return {{1, input_axis(node)}};
   if (node.op == "MatMul") return {{0, -1}, {1, -2}};
-  if (node.op == "Gemm") {
-    return {{0, node.integer("transA", 0) != 0 ? 0 : 1},
-            {1, node.integer("transB", 0) != 0 ? 1 : 0}};
-  }
+  if (node.op == "Gemm") return {{0, input_axis(node, 0)}, {1, input_axis(node, 1)}};
   if (node.op == "RNN" || node.op == "GRU" || node.op == "LSTM") return {{1, 2}, {2, 2}};
   return {};
 }

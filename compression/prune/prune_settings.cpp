@@ -5,9 +5,9 @@
 #include "compression/mentions.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/graph/selection.h"
 #include "core/settings/settings_checks.h"
 #include "core/settings/settings_enum.h"
-#include "quant/place/selection.h"
 
 namespace wring {
 namespace {
@@ -120,7 +120,7 @@ std::vector<size_t> matching_groups(const Mention& pattern, const Model& model,
     if (std::ranges::any_of(names_of(groups[group]), fits)) matches.push_back(group);
   }
   if (!matches.empty()) return matches;
-  const Selection any_node(model, {.exclude = {pattern}});  // throws if it matches none at all
+  matching_nodes(model.graph, pattern);  // throws if it matches none at all
   throw InputError(
       "{}: '{}' matches no layer that makes channels; name the layer whose outputs you mean. "
       "`wring inspect` lists the groups",
@@ -195,7 +195,7 @@ std::vector<std::string> find_exclusions(const Model& model, const ChannelGroups
       keep_whole(group, fmt::format("excluded by '{}'", pattern.text));
     }
   }
-  const Selection tail(model, {.exclude_after = selection.exclude_after});
+  const Exclusions tail(model.graph, {}, selection.exclude_after);
   for (size_t group = 0; group < all.size(); ++group) {
     for (const std::string& name : names_of(all[group])) keep_whole(group, tail.exclusion({name}));
     keep_whole(group, all[group].whole_because);

@@ -11,10 +11,10 @@
 #include "core/base/text.h"
 #include "core/graph/index.h"
 #include "core/graph/mask.h"
+#include "core/graph/selection.h"
 #include "core/settings/settings_checks.h"
 #include "prune/budget.h"
 #include "prune/sparsity.h"
-#include "quant/place/selection.h"
 
 namespace wring {
 namespace {
@@ -120,8 +120,8 @@ class SparsifyStep : public Step {
   explicit SparsifyStep(const Settings& keys)
       : rule_(read_rule(keys, false)),
         ops_(read_ops(keys["ops"])),
-        exclusions_{.exclude = read_mentions(keys["exclude"]),
-                    .exclude_after = read_mentions(keys["exclude_after"])},
+        exclude_(read_mentions(keys["exclude"])),
+        exclude_after_(read_mentions(keys["exclude_after"])),
         where_(keys.where()) {
     for (const Settings& entry : keys["overrides"].items()) {
       const std::vector<Mention> patterns = read_match(entry);
@@ -174,7 +174,7 @@ class SparsifyStep : public Step {
   void apply_overrides(const Model& model, std::vector<SparseWeight>& weights) const {
     for (const auto& [patterns, rule] : overrides_) {
       for (const Mention& pattern : patterns) {
-        const Selection matches(model, {.exclude = {pattern}});
+        const Exclusions matches(model.graph, {pattern}, {});
         bool has_effect = false;
         for (SparseWeight& weight : weights) {
           if (matches.exclusion(*weight.layer).empty()) continue;
@@ -201,11 +201,11 @@ class SparsifyStep : public Step {
     std::vector<SparseWeight> weights = find_sparse_weights(model);
     for (SparseWeight& weight : weights) weight.rule = rule_;
     apply_overrides(model, weights);
-    const Selection selection(model, exclusions_);
+    const Exclusions exclusions(model.graph, exclude_, exclude_after_);
     const GraphIndex index(model.graph);
     for (SparseWeight& weight : weights) {
       std::string& reason = weight.dense_because;
-      if (reason.empty()) reason = selection.exclusion(*weight.layer);
+      if (reason.empty()) reason = exclusions.exclusion(*weight.layer);
       if (reason.empty()) reason = why_unwanted(weight, *index.constant(weight.constant));
     }
     check_rules(model, weights);
@@ -264,7 +264,8 @@ class SparsifyStep : public Step {
 
   SparsityRule rule_;
   std::vector<std::string> ops_;
-  QuantizeOptions exclusions_;
+  std::vector<Mention> exclude_;
+  std::vector<Mention> exclude_after_;
   std::string where_;
   std::vector<std::pair<std::vector<Mention>, SparsityRule>> overrides_;  // the last decides
   std::optional<TrainingSettings> training_;

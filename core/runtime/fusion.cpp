@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/graph/layer.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/operators/products.h"
 #include "core/runtime/registry.h"
@@ -156,8 +157,8 @@ class FusedProduct {
   std::optional<Shape> least_result_shape(const Tensor& a, const Tensor& b) const {
     if (a.dtype() != DType::kFloat32 || a.rank() < 2 || b.rank() < 2) return std::nullopt;
     if (node_.op == "Gemm") {
-      return Shape{a.dim(node_.integer("transA", 0) != 0 ? 1 : 0),
-                   b.dim(node_.integer("transB", 0) != 0 ? 0 : 1)};
+      return Shape{a.dim(transposes_operand(node_, 0) ? 1 : 0),
+                   b.dim(transposes_operand(node_, 1) ? 0 : 1)};
     }
     if (node_.op == "MatMul") {
       Shape shape = broadcast_shapes({a.shape().begin(), a.shape().end() - 2},

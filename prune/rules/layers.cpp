@@ -1,6 +1,7 @@
 // Convolutions, products, and the normalizations and windows that keep channels apart.
 #include <algorithm>
 
+#include "core/graph/layer.h"
 #include "core/graph/quantizer.h"
 #include "prune/rules/rules.h"
 
@@ -232,9 +233,9 @@ bool matmul(Flow& flow) {
 bool gemm(Flow& flow) {
   const Node& node = flow.node();
   const Axes a = flow.take(0, 2);
-  Axes y = product(flow, a, flow.take(1, 2),
-                   {node.integer("transA", 0) != 0 ? "km" : "mk",
-                    node.integer("transB", 0) != 0 ? "nk" : "kn", "mn"});
+  Axes y = product(
+      flow, a, flow.take(1, 2),
+      {transposes_operand(node, 0) ? "km" : "mk", transposes_operand(node, 1) ? "nk" : "kn", "mn"});
   if (!node.input(2).empty()) {
     std::optional<Axes> bias = flow.take(2);
     if (!bias || bias->size() > 2) return false;

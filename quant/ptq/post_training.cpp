@@ -66,7 +66,7 @@ void check_mentions(const Placement& placement, const QuantizeOptions& options) 
   }
   std::vector<std::string> tensors = activations;
   for (const PlacedNode& placed : placement.nodes) {
-    if (placed.layer) tensors.push_back(placed.node->inputs[placed.layer->weight_input]);
+    if (placed.layer) tensors.push_back(placed.layer->weight_name());
   }
   const auto check = [](const Mention& tensor, const std::vector<std::string>& known) {
     if (std::ranges::find(known, tensor.text) != known.end()) return;
@@ -77,6 +77,31 @@ void check_mentions(const Placement& placement, const QuantizeOptions& options) 
   for (const std::vector<Mention>& tie : options.ties) {
     for (const Mention& member : tie) check(member, activations);
   }
+}
+
+// It refers to all that it is given.
+SmoothingProblem smoothing_problem(const Placement& placement, const PlacementInput& in,
+                                   const Observations& seen) {
+  SmoothingProblem problem{in.model,
+                           in.index,
+                           in.selection,
+                           in.options.smooth,
+                           in.options.bias_correction,
+                           pinned_tensors(in.options)};
+  for (const PlacedNode& placed : placement.nodes) {
+    if (placed.layer) problem.layers[placed.node] = weight_format(placed, in);
+  }
+  for (const auto& entry : placement.tensors) {
+    const PlacedTensor& placed = entry.second;
+    const auto kept = [&entry, &in, &seen](int extra_bits) {
+      LayerSettings finer = entry.second.settings;
+      finer.activation_bits += extra_bits;
+      return calibrated_range(entry.first, finer, in, seen);
+    };
+    problem.activations[entry.first] = {placed.readers.size(), placed.replaces_float,
+                                        grid_format(placed.settings, in.target), kept};
+  }
+  return problem;
 }
 
 std::vector<StatsRequest> requests_for(const Placement& placement, const PlacementInput& in,
@@ -90,11 +115,12 @@ std::vector<StatsRequest> requests_for(const Placement& placement, const Placeme
                        .sample_extremes = wants_all || calibrator == kMeasuredCalibrator ||
                                           find_calibrator(calibrator).needs_sample_extremes};
   }
-  for (const std::string& name : smoothable_tensors(placement, in)) {
-    by_tensor.at(name).channel_spread = true;
+  const Observations unseen;
+  for (const SmoothingSite& site : find_smoothing_sites(smoothing_problem(placement, in, unseen))) {
+    by_tensor.at(site.tensor).channel_spread = true;
   }
   for (const PlacedNode& placed : placement.nodes) {
-    const auto axis = placed.layer ? data_channel_axis(*placed.node, *placed.layer) : std::nullopt;
+    const auto axis = placed.layer ? placed.layer->data_axis() : std::nullopt;
     const auto found = axis ? by_tensor.find(placed.node->inputs[0]) : by_tensor.end();
     if (found == by_tensor.end() || found->second.channel_axis) continue;
     StatsRequest& request = found->second;
@@ -112,7 +138,7 @@ void refuse_non_finite_data(const Placement& placement, const StatsByTensor& sta
   const auto first = std::ranges::find_if(
       placement.nodes, [](const PlacedNode& placed) { return placed.layer.has_value(); });
   if (first == placement.nodes.end()) return;
-  const auto found = stats.find(first->node->inputs[first->layer->data_input]);
+  const auto found = stats.find(first->layer->data_name());
   if (found == stats.end()) return;
   const Histogram& histogram = found->second.histogram;
   if (finite_count(histogram) > 0 || histogram.nans + histogram.infinities == 0) return;
@@ -190,7 +216,7 @@ void note_noise(QuantizedModel& result, const Placement& placement,
     const PlacedNode& placed = placement.nodes[at];
     LayerOutcome& layer = result.layers[at];
     if (!layer.compressed || !placed.layer) continue;
-    layer.input_noise = by_tensor[placed.node->inputs[placed.layer->data_input]];
+    layer.input_noise = by_tensor[placed.layer->data_name()];
     layer.weight_noise = of_weights.at(layer.name);
   }
 }
@@ -215,8 +241,9 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
     result.layers.push_back(
         {placed.node->name, placed.node->op, quantized,
          quantized ? describe(placed, placement, decisions) : placed.left_float});
-    if (placed.layer && in.selection.settings(*placed.node).adaround) {
-      result.awaiting_adaround.insert(placed.node->name);
+    const RoundingMethod rounding = in.selection.settings(*placed.node).rounding;
+    if (placed.layer && rounding != RoundingMethod::kNearest) {
+      result.awaiting_rounding[placed.node->name] = rounding;
     }
   }
   return result;
@@ -233,7 +260,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
                                                    const Target& target, Reuse reuse,
                                                    const Collect& collect, const Divide& divide)
     : target_(as_used(target, options)), named_(without_constants(model)) {
-  const Selection selection(named_, options);
+  const Selection<LayerSettings> selection(named_, options);
   model_ = prepared(std::move(model));
   equalized_ = equalize(model_, options, collect);
   const GraphIndex index(model_.graph);
@@ -255,13 +282,13 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
 
 QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
                                                 const Divide& divide) const {
-  Selection selection(named_, options);
+  Selection<LayerSettings> selection(named_, options);
   Unfit unfit;
   const GraphIndex index(model_.graph);
   const PlacementInput before{model_, index, selection, options, target_, unfit};
   const Placement planned = place_quantizers(before);
   Observations seen = seen_;
-  const Smoothed smoothed = smooth(planned, before, divide, seen);
+  const Smoothed smoothed = smooth(smoothing_problem(planned, before, seen), divide, seen);
   for (const std::string& node : smoothed.added_nodes) {
     selection.exclude(node, "it smooths a layer's input");
   }
@@ -281,7 +308,7 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
 }
 
 QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) const {
-  const Selection selection(named_, options);
+  const Selection<LayerSettings> selection(named_, options);
   const GraphIndex index(model_.graph);
   const Unfit none;
   const PlacementInput input{model_, index, selection, options, target_, none};

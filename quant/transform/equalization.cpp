@@ -108,7 +108,7 @@ const std::string& activated(const ChannelPath& path, const GraphIndex& index) {
 // Padding would stay zero where the values around it have moved.
 bool can_move_bias(const ChannelPath& path, const GraphIndex& index) {
   const auto has_bias = [&](const Node* node) {
-    return channel_bias(*node, *find_weights(*node, index), index).defined();
+    return find_layer(*node, index)->bias(index).defined();
   };
   return has_bias(path.source) && std::ranges::all_of(path.readers, [&](const Node* reader) {
            return has_bias(reader) && reader->inputs[0] == activated(path, index) &&
@@ -152,7 +152,7 @@ StatsByTensor observe(const Model& model, const GraphIndex& index,
 Remarks equalize(Model& model, const QuantizeOptions& options, const Collect& collect) {
   if (options.equalize == Equalization::kNone) return {};
   const GraphIndex index(model.graph);
-  std::vector<ChannelPath> paths = find_channel_paths(model, index, options);
+  std::vector<ChannelPath> paths = find_channel_paths(model, index, pinned_tensors(options));
   std::erase_if(paths, [](const ChannelPath& path) { return !is_product(*path.source); });
   const bool is_calibrated = options.equalize == Equalization::kCalibrated;
   const StatsByTensor stats =

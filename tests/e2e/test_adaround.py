@@ -185,7 +185,7 @@ def test_check_counts_the_passes(wring, write_recipe, classifier):
     ("options", "message"),
     [
         ({"rounding": "adarond"}, "did you mean 'adaround'"),
-        ({"damping": 0.1}, "serves only `rounding: adaround`"),
+        ({"damping": 0.1}, "serves only `rounding: gptq` or `adaround`"),
         (ADAROUND | {"layers_per_round": 0}, "layers_per_round"),
         (ADAROUND | {"activations": "dynamic"}, "does not go with `activations: dynamic`"),
     ],

@@ -1,12 +1,9 @@
 // Operators that round onto a grid of integer codes, and back.
-#include "core/base/arithmetic.h"
-#include "core/base/error.h"
 #include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
+#include "core/graph/row_rounding.h"
 #include "core/runtime/registry.h"
-#include "core/runtime/row_coder.h"
 #include "core/tensor/autodiff.h"
-#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
@@ -19,21 +16,7 @@ struct Granularity {
 
   // A scale or zero point as float32 that broadcasts to `x`; zero if it is absent.
   Tensor spread(const Tensor& parameter, const Tensor& x) const {
-    if (!parameter.defined()) return Tensor::scalar(0.0F);
-    const Tensor values = cast(parameter, DType::kFloat32);
-    if (values.size() == 1) return reshape(values, {});
-    if (block_size == 0 && values.shape() == Shape{x.dim(axis)}) {
-      return along_axis(values, axis, x.rank());
-    }
-    if (block_size > 0) {
-      Shape blocks = x.shape();
-      blocks[normalize_axis(axis, x.rank())] = divide_up(x.dim(axis), block_size);
-      if (values.shape() == blocks) {
-        return take(values, iota(x.dim(axis)) / Tensor::scalar(block_size), axis);
-      }
-    }
-    throw InputError("a scale or zero point of shape {} does not fit axis {} of the input",
-                     to_string(values.shape()), axis);
+    return parameter.defined() ? spread_over(x, parameter, axis, block_size) : Tensor::scalar(0.0F);
   }
 };
 
@@ -106,7 +89,9 @@ Kernel build_dynamic_quantize_linear(NodeReader& /*node*/) {
 Kernel build_quantizer(NodeReader& node) {
   const Granularity granularity{node.get<int64_t>("axis", 0), node.get<int64_t>("block_size", 0)};
   node.flag("weight_only", false);  // concerns only writing
-  const IntegerRange codes{node.require<int64_t>("lowest"), node.require<int64_t>("highest")};
+  const NumberFormat format =
+      format_of({.codes = {node.require<int64_t>("lowest"), node.require<int64_t>("highest")},
+                 .format = node.get<std::string>("format", "")});
   const bool is_dynamic =
       static_cast<Ranging>(node.get<int64_t>("ranging", 0)) == Ranging::kDynamic;
   return [=](Tensors& inputs) {
@@ -115,9 +100,7 @@ Kernel build_quantizer(NodeReader& node) {
     auto [scale, zero] =
         is_dynamic ? dynamic_grid(x)
                    : std::pair(granularity.spread(inputs[1], x), granularity.spread(inputs[2], x));
-    return single(cast(map(MapOp::kFakeQuantize, std::move(x), std::move(scale), std::move(zero),
-                           bounds_of(codes)),
-                       dtype));
+    return single(cast(format.round(std::move(x), {std::move(scale), std::move(zero)}), dtype));
   };
 }
 
@@ -125,8 +108,9 @@ Kernel build_row_rounding(NodeReader& node) {
   for (const auto& [name, value] : node.node().attributes) {
     std::visit([&]<typename T>(const T&) { node.find<T>(name); }, value);
   }
-  return [coder = RowCoder(row_rounding_of(node.node()))](Tensors& inputs) {
-    const Tensor rounded = cast(coder.decode(coder.encode(detach(inputs[0]))), inputs[0].dtype());
+  return [table = row_rounding_of(node.node())](Tensors& inputs) {
+    const Tensor rows = cast(detach(inputs[0]), DType::kFloat32);
+    const Tensor rounded = cast(table.format.round(rows, table.grids(rows)), inputs[0].dtype());
     return single(with_gradient(rounded, inputs, single));  // straight through
   };
 }

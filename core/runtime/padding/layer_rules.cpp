@@ -1,6 +1,7 @@
 // Marks through the operators that combine elements: products, windows and reductions.
 #include <algorithm>
 
+#include "core/graph/layer.h"
 #include "core/runtime/operators/einsum.h"
 #include "core/runtime/operators/window.h"
 #include "core/runtime/padding/marks.h"
@@ -40,8 +41,8 @@ Tensor mark_product(const MarkedStep& step) {
   Tensor right = step.inputs[second].marks;
   if (left.defined() && left_is_vector) left = unsqueeze(left, 0);
   if (right.defined() && right_is_vector) right = unsqueeze(right, 1);
-  if (left.defined() && step.node.integer("transA", 0) != 0) left = swap_axes(left, 0, 1);
-  if (right.defined() && step.node.integer("transB", 0) != 0) right = swap_axes(right, 0, 1);
+  if (left.defined() && transposes_operand(step.node, 0)) left = swap_axes(left, 0, 1);
+  if (right.defined() && transposes_operand(step.node, 1)) right = swap_axes(right, 0, 1);
   Tensor marks = least_marks(multiplied(step, left, -1, right), multiplied(step, right, -2, left));
   if (marks.defined() && left_is_vector) marks = squeeze(marks, -2);
   if (marks.defined() && right_is_vector) marks = squeeze(marks, -1);

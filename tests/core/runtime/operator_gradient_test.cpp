@@ -307,7 +307,7 @@ TEST(OperatorGradient, PassesStraightThroughAQuantizer) {
 
 TEST(OperatorGradient, PassesStraightThroughATablesRounding) {
   Model model = Case{"float[3] a", "y = Identity(a)"}.model();
-  model.graph.nodes = {row_rounding_node("rounding", "a", "y", {.bits = 4})};
+  model.graph.nodes = {row_rounding_node("rounding", "a", "y", {table_format(4)})};
   Tensors leaves = {track(Tensor::of(std::vector<float>{-1, 0.01F, 2}))};
   const Tensor rounded = function_of(model)(leaves)[0];
   EXPECT_EQ(rounded.to_vector<float>()[1], 0);
