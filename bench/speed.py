@@ -4,6 +4,7 @@ wring's time is its whole process, mpirun included. A peer's time leaves out Pyt
 imports, but its memory includes them.
 """
 
+import json
 import statistics
 import sys
 from collections.abc import Callable
@@ -69,6 +70,18 @@ def quantize(most_of_forward: float, folder: Path, wring: Wring, results: Result
         results.at_least(f"speed over {peer}", seconds[peer] / seconds["wring"], least)
     over_forward = seconds["wring"] / seconds["ORT forward pass"]
     results.at_most("time over the forward pass", over_forward, most_of_forward)
+
+
+def verdict(folder: Path, wring: Wring, results: Results) -> None:
+    """What measuring the result adds to a run that has no evaluation data."""
+    shares = []
+    for _ in range(RUNS):
+        whole = time_wring(wring, quantize_recipe(folder) | {"default_gate": True}).seconds
+        report = json.loads((wring.scratch / "wring/report.json").read_text())
+        check = report["timings"]["evaluation"]
+        results.rows.append({"seconds": whole, "check": check, "samples": report["eval_samples"]})
+        shares.append(check / (whole - check))
+    results.at_most("the check's time over the rest", statistics.median(shares), 0.05)
 
 
 def jpeg(folder: Path, wring: Wring, results: Results) -> None:
@@ -196,6 +209,7 @@ CASES: dict[str, Callable[[Path, Wring, Results], None]] = {
     "quantize-resnet50": partial(quantize, 1.3),
     "quantize-mobilenet_v1": partial(quantize, 1.6),
     "quantize-distilbert": partial(quantize, 1.3),
+    "verdict-resnet18": verdict,
     "jpeg-resnet50": jpeg,
     "percentile-resnet18": partial(percentile, 4),
     "percentile-mobilenet_v1": partial(percentile, 12),

@@ -60,9 +60,12 @@ class Wring:
     ranks: int
 
     def command(self, name: str, recipe: Recipe) -> list[str]:
-        """The command that runs `recipe` from the start, into the scratch folder's `name`."""
+        """The command that runs `recipe` from the start, into the scratch folder's `name`.
+
+        It has no default gate, since some benchmarks have random weights or ruin a model.
+        """
         path, output = self.scratch / f"{name}.yaml", self.scratch / name
-        path.write_text(yaml.safe_dump(recipe, sort_keys=False))
+        path.write_text(yaml.safe_dump({"default_gate": False} | recipe, sort_keys=False))
         shutil.rmtree(output, ignore_errors=True)
         launcher = [str(REPOSITORY / "launch/local"), "-n", str(self.ranks)]
         return [*launcher, "run", str(path), "--output", str(output)]
