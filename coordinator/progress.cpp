@@ -24,13 +24,21 @@ size_t bar_width(const std::string& activity) {
   return std::clamp<int64_t>(terminal.ws_col - std::ssize(activity) - kFigures, 1, kWidest);
 }
 
+// What a workload counts, in a user's words.
+struct Unit {
+  const char* name;
+  int64_t samples = 1;  // in each
+};
+
+Unit unit_of(const Workload& workload) {
+  if (workload.layers > 0) return {"layer", workload.samples / workload.layers};
+  return {workload.is_tasks ? "task" : "sample"};
+}
+
 class Progress {
  public:
-  Progress(std::string activity, int64_t samples, int64_t earlier, std::string unit)
-      : activity_(std::move(activity)),
-        samples_(samples),
-        earlier_(earlier),
-        unit_(std::move(unit)) {
+  Progress(std::string activity, int64_t samples, int64_t earlier, Unit unit)
+      : activity_(std::move(activity)), samples_(samples), earlier_(earlier), unit_(unit) {
     if (isatty(STDERR_FILENO) == 0) return;
     namespace option = indicators::option;
     bar_.emplace(
@@ -51,7 +59,8 @@ class Progress {
     } else if (since_line_.seconds() >= kSecondsBetweenLines && done > earlier_ &&
                done < samples_) {
       since_line_ = {};
-      log_info(fmt::format("{}: {} of {} {}, about {:.0f} s left", activity_, done, samples_, unit_,
+      log_info(fmt::format("{}: {} of {}, about {:.0f} s left", activity_, done / unit_.samples,
+                           count_of(samples_ / unit_.samples, unit_.name),
                            since_start_.seconds() * (samples_ - done) / (done - earlier_)));
     }
   }
@@ -61,7 +70,7 @@ class Progress {
   int64_t samples_;
   int64_t earlier_;  // done before this run
   int64_t shown_ = 0;
-  std::string unit_;
+  Unit unit_;
   Stopwatch since_start_;
   Stopwatch since_line_;
   std::optional<indicators::ProgressBar> bar_;
@@ -70,14 +79,13 @@ class Progress {
 }  // namespace
 
 ShowProgress announce_pass(const Workload& workload, int64_t samples_done) {
-  const auto& [activity, batches, samples, is_tasks] = workload;
-  const std::string amount =
-      is_tasks ? count_of(batches, "task")
-               : count_of(samples, "sample") + " in " + count_of(batches, "batch", "batches");
-  log_info(fmt::format("{}: {}{}", activity, amount,
-                       samples_done > 0 ? fmt::format(", going on after {}", samples_done) : ""));
-  const auto progress =
-      std::make_shared<Progress>(activity, samples, samples_done, is_tasks ? "tasks" : "samples");
+  const auto& [activity, batches, samples, is_tasks, layers] = workload;
+  const Unit unit = unit_of(workload);
+  std::string amount = count_of(samples / unit.samples, unit.name);
+  if (!is_tasks) amount += (layers > 0 ? " on " : " in ") + count_of(batches, "batch", "batches");
+  if (samples_done > 0) amount += fmt::format(", going on after {}", samples_done / unit.samples);
+  log_info(fmt::format("{}: {}", activity, amount));
+  const auto progress = std::make_shared<Progress>(activity, samples, samples_done, unit);
   return [progress](int64_t done) { progress->show(done); };
 }
 

@@ -183,10 +183,10 @@ Tensor LayerFit::as_matrix(const Tensor& stored) const {
   return matrix_.matrix(cast(source_.is_transposed ? transposed(stored) : stored, DType::kFloat32));
 }
 
-void LayerFit::store(const Tensor& matrix, Model& model) const {
+void LayerFit::store(const Tensor& matrix, ConstantEditor& constants) const {
   const Tensor weight = matrix_.weight(matrix);
-  replace(model, source_.name, source_.is_transposed ? transposed(weight) : weight,
-          original_.dtype());
+  constants.set(source_.name,
+                cast(source_.is_transposed ? transposed(weight) : weight, original_.dtype()));
 }
 
 Shape LayerFit::probe_weight_shape() const {
@@ -201,8 +201,7 @@ Shape LayerFit::probe_weight_shape() const {
   return shape;
 }
 
-std::string LayerFit::add_probes(Model& current, Model& original) const {
-  NameMaker names(current.graph);
+std::string LayerFit::add_probes(Model& current, Model& original, NameMaker& names) const {
   Node probe = node_;
   probe.name = names.make(node_.name + "/probe");
   probe.outputs = {probe.name};
@@ -297,25 +296,22 @@ Tensors LayerFit::substitute(const LayerMoments& moments) const {
   return {concatenate(changes, 0), concatenate(shifts, 0)};
 }
 
-void LayerFit::apply(const Tensors& solution, Model& model) const {
+void LayerFit::apply(const Tensors& solution, ConstantEditor& constants) const {
   store(scatter(ScatterOp::kAdd, as_matrix(original_), refitted_columns(), solution[kChange], 2),
-        model);
+        constants);
   if (intercept_.factor == 0) return;
 
   const Tensor shift = reshape(solution[kShift], {-1}) * intercept_.factor;
-  if (!intercept_.constant.empty()) {
-    const Tensor bias = model.graph.constants.at(intercept_.constant);
-    replace(model, intercept_.constant, cast(bias, DType::kFloat32) + shift, bias.dtype());
-    return;
+  if (intercept_.constant.empty()) {
+    constants.set_input(node_.name, 2, cast(shift, original_.dtype()));
+  } else {
+    const Tensor bias = constants.get(intercept_.constant);
+    constants.set(intercept_.constant, cast(cast(bias, DType::kFloat32) + shift, bias.dtype()));
   }
-  const std::string bias = NameMaker(model.graph).make(node_.name + "/bias");
-  replace(model, bias, shift, original_.dtype());
-  Node& node = *std::ranges::find(model.graph.nodes, node_.name, &Node::name);
-  node.inputs = {node.input(0), node.input(1), bias};
 }
 
-void LayerFit::disconnect(Model& model) const {
-  store(as_matrix(model.graph.constants.at(source_.name)) * marks(kept_), model);
+void LayerFit::disconnect(ConstantEditor& constants) const {
+  store(as_matrix(constants.get(source_.name)) * marks(kept_), constants);
 }
 
 }  // namespace wring

@@ -6,7 +6,7 @@
 #include <variant>
 #include <vector>
 
-#include "core/graph/index.h"
+#include "core/graph/edit.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/stats/layer_moments.h"
 
@@ -34,17 +34,18 @@ class LayerFit {
   double share_unrepaired() const;
 
   // Gives both models a node of one name, which is returned, and whose moments solve() takes. In
-  // `current` it reads the refitted channels; in `original` it makes what they should give.
-  std::string add_probes(Model& current, Model& original) const;
+  // `current` it reads the refitted channels; in `original` it makes what they should give. Each
+  // may be any part of its model that has the layer's input.
+  std::string add_probes(Model& current, Model& original, NameMaker& names) const;
   Shape probe_weight_shape() const;
 
   // Empty if the moments are.
   Tensors solve(const LayerMoments& moments) const;
 
   // Writes the weights and the bias, which it may have to add to the node.
-  void apply(const Tensors& solution, Model& model) const;
+  void apply(const Tensors& solution, ConstantEditor& constants) const;
   // Zeroes the weights of the inputs that go.
-  void disconnect(Model& model) const;
+  void disconnect(ConstantEditor& constants) const;
 
  private:
   // A constant that only this layer reads.
@@ -74,7 +75,7 @@ class LayerFit {
   // Int64 [groups, outputs, n]: the columns of the refitted channels.
   Tensor refitted_columns() const;
   Tensor as_matrix(const Tensor& stored) const;
-  void store(const Tensor& matrix, Model& model) const;
+  void store(const Tensor& matrix, ConstantEditor& constants) const;
 
   Node node_;
   Source source_;

@@ -96,7 +96,8 @@ std::vector<TensorStats> collect_records(const Pass& pass, const Model& model, c
 
 Tensors add_up(const Pass& pass, const std::string& activity, const Dataset& data,
                const std::vector<Shape>& shapes, DType dtype,
-               const std::function<void(const Batch&, const Worker::AddTerm&)>& process) {
+               const std::function<void(const Batch&, const Worker::AddTerm&)>& process,
+               const ReadBatch& held) {
   std::vector<TensorSum> sums(shapes.begin(), shapes.end());
   std::vector<std::mutex> mutexes(sums.size());
   const Worker::AddTerm add = [&](size_t total, const Tensor& term) {
@@ -109,7 +110,11 @@ Tensors add_up(const Pass& pass, const std::string& activity, const Dataset& dat
         std::ranges::transform(shapes, sums.begin(),
                                [](const Shape& shape) { return TensorSum(shape); });
       });
-  pass.run(activity, data, total, [&](int, const Batch& batch) { process(batch, add); });
+  if (held) {
+    pass.run_held(activity, data, held, &total, [&](const Batch& batch) { process(batch, add); });
+  } else {
+    pass.run(activity, data, total, [&](int, const Batch& batch) { process(batch, add); });
+  }
   Tensors totals;
   for (TensorSum& sum : sums) totals.push_back(std::exchange(sum, TensorSum()).value(dtype));
   return totals;
@@ -150,6 +155,10 @@ Worker::Worker(Team& team, Device& device, int threads, AnnouncePass announce)
 
 Pass Worker::pass() { return {team_, journal_, announce_, device_, threads_}; }
 
+AnnouncePass Worker::exchange_announcer(AnnouncePass announce) {
+  return std::exchange(announce_, std::move(announce));
+}
+
 std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dataset& data,
                                                    const std::vector<StatsRequest>& requests) {
   const std::vector<StatsRequest> combined = combine_requests(requests);
@@ -169,13 +178,19 @@ std::map<std::string, TensorStats> Worker::collect(const Model& model, const Dat
 
 Tensors Worker::sum(const std::string& activity, const Dataset& data,
                     const std::vector<Shape>& shapes, DType dtype,
-                    const std::function<void(const Batch&, const AddTerm&)>& process) {
+                    const std::function<void(const Batch&, const AddTerm&)>& process,
+                    const ReadBatch& held) {
   Tensors totals;
   team_.guard([&] {
     totals = recall(journal_, fmt::format("{}, sums of {}", activity, shapes),
-                    [&] { return add_up(pass(), activity, data, shapes, dtype, process); });
+                    [&] { return add_up(pass(), activity, data, shapes, dtype, process, held); });
   });
   return totals;
+}
+
+void Worker::visit(const std::string& activity, const Dataset& data, const ReadBatch& held,
+                   const std::function<void(const Batch&)>& process) {
+  team_.guard([&] { pass().run_held(activity, data, held, nullptr, process); });
 }
 
 }  // namespace wring

@@ -13,12 +13,11 @@
 #include "core/stats/metric.h"
 #include "core/stats/tensor_stats.h"
 #include "worker/pass/journal.h"
-#include "worker/pass/progress.h"
+#include "worker/pass/pass.h"
 
 namespace wring {
 
 class Team;
-struct Pass;
 
 // A model's outputs for each batch of a data set, on the host.
 using Predictions = std::vector<MarkedTensors>;
@@ -53,10 +52,16 @@ class Worker {
                                              const std::vector<StatsRequest>& requests);
 
   // One pass, which adds up whatever `process` makes of each batch, as TensorSum does. Threads call
-  // `process` at once. Returns a host tensor of `dtype` for each of `shapes`.
+  // `process` at once. Returns a host tensor of `dtype` for each of `shapes`. Given `held`, it
+  // deals and reads the batches as visit() does.
   using AddTerm = std::function<void(size_t total, const Tensor& term)>;
   Tensors sum(const std::string& activity, const Dataset& data, const std::vector<Shape>& shapes,
-              DType dtype, const std::function<void(const Batch&, const AddTerm&)>& process);
+              DType dtype, const std::function<void(const Batch&, const AddTerm&)>& process,
+              const ReadBatch& held = {});
+
+  // A pass that leaves something of each batch with its rank; see Pass::run_held.
+  void visit(const std::string& activity, const Dataset& data, const ReadBatch& held,
+             const std::function<void(const Batch&)>& process);
 
   // Runs `count` independent tasks side by side, and returns their results in order, on the host.
   // Each runs on one thread of one rank, with single-threaded kernels, and has a worker that goes
@@ -83,6 +88,8 @@ class Worker {
   Device& device() const { return device_; }
   // Of its passes and tasks; those of a task's own worker are part of the task.
   Journal& journal() { return journal_; }
+  // Returns the one that it had.
+  AnnouncePass exchange_announcer(AnnouncePass announce);
   // For the passes of training.h.
   Pass pass();
 

@@ -5,14 +5,11 @@
 
 #include "core/base/arithmetic.h"
 #include "core/base/random.h"
-#include "core/graph/edit.h"
-#include "core/runtime/executor.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
-#include "worker/pass/padding.h"
 
 namespace wring {
 namespace {
@@ -24,8 +21,10 @@ constexpr int64_t kFewestRows = 32768;
 // A Gram matrix is symmetric, so it is summed in strips of this height that end at the diagonal.
 constexpr int64_t kStripHeight = 512;
 
-const Node& node_named(const Model& model, const std::string& name) {
-  return *std::ranges::find(model.graph.nodes, name, &Node::name);
+std::unordered_map<std::string, const Node*> nodes_by_name(const Model& model) {
+  std::unordered_map<std::string, const Node*> nodes;
+  for (const Node& node : model.graph.nodes) nodes[node.name] = &node;
+  return nodes;
 }
 
 // One from each of `count` equal stretches of `rows`.
@@ -42,9 +41,9 @@ std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t cou
 // One layer's part in a pass: which sums are its own, and what it adds to them.
 class LayerSums {
  public:
-  LayerSums(const Model& model, const MomentsRequest& request, bool has_reference, int64_t samples,
+  LayerSums(const Node& node, const Shape& weight_shape, bool has_reference, int64_t samples,
             uint64_t seed, std::vector<Shape>& shapes)
-      : matrix_(*LayerMatrix::of(node_named(model, request.layer), request.weight_shape)),
+      : matrix_(*LayerMatrix::of(node, weight_shape)),
         seed_(seed),
         samples_(samples),
         has_reference_(has_reference),
@@ -60,9 +59,9 @@ class LayerSums {
     }
   }
 
-  void add(const Batch& batch, const MarkedTensor& marked, const Tensor& output,
+  void add(const Batch& batch, const Value& marked, const Tensor& output,
            const Worker::AddTerm& add_term) const {
-    const Tensor& input = marked.value;
+    const Tensor& input = marked.tensor;
     // After a data-dependent selection, the two models' rows may not correspond.
     if (has_reference_ && output.shape() != matrix_.output_shape(input.shape())) return;
     const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
@@ -142,36 +141,49 @@ class LayerSums {
 
 }  // namespace
 
-std::vector<LayerMoments> gather_moments(const Model& model, const Model* reference,
+std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
                                          const std::vector<MomentsRequest>& requests,
-                                         const Dataset& data, uint64_t seed, Worker& worker) {
+                                         uint64_t seed) {
+  std::optional<Model>& reference = slices.reference;
+  const auto nodes = nodes_by_name(slices.model);
   std::vector<Shape> shapes;
   std::vector<LayerSums> layers;
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;
-  for (const MomentsRequest& request : requests) {
-    layers.emplace_back(model, request, reference != nullptr, data.sample_count(), seed, shapes);
-    inputs.push_back(node_named(model, request.layer).inputs[0]);
-    if (reference != nullptr) outputs.push_back(node_named(*reference, request.layer).outputs[0]);
+  std::vector<size_t> places;  // of each request, in `layers`
+  std::map<std::string, size_t> products_by_input;
+  slices.model.graph.outputs.clear();
+  for (const auto& [layer, weight_shape] : requests) {
+    const Node& node = *nodes.at(layer);
+    // Products of one input, as a query's, a key's and a value's are, have the same moments.
+    places.push_back(node.op == "MatMul" && !reference
+                         ? products_by_input.emplace(node.inputs[0], layers.size()).first->second
+                         : layers.size());
+    if (places.back() < layers.size()) continue;
+    layers.emplace_back(node, weight_shape, reference.has_value(), sweep.sample_count(), seed,
+                        shapes);
+    slices.model.graph.outputs.push_back(node.inputs[0]);
   }
-  Device& device = worker.device();
-  const Executor executor(with_outputs(model, inputs), device);
-  const PaddingFinder padding(model);
-  std::optional<Executor> reference_executor;
-  if (reference != nullptr) reference_executor.emplace(with_outputs(*reference, outputs), device);
+  if (reference) {
+    const auto counterparts = nodes_by_name(*reference);
+    reference->graph.outputs.clear();
+    for (const MomentsRequest& request : requests) {
+      reference->graph.outputs.push_back(counterparts.at(request.layer)->outputs[0]);
+    }
+  }
 
-  const auto process = [&](const Batch& batch, const Worker::AddTerm& add_term) {
-    PaddingTrace trace = padding.trace(batch);
-    const std::vector<MarkedTensor> x = executor.run(batch.inputs, trace);
-    const Tensors y =
-        reference_executor ? reference_executor->run(batch.inputs) : Tensors(x.size());
-    for (size_t i = 0; i < layers.size(); ++i) layers[i].add(batch, x[i], y[i], add_term);
+  const auto observe = [&](const Batch& batch, const Values& x, const Values& y,
+                           const Worker::AddTerm& add_term) {
+    for (size_t i = 0; i < layers.size(); ++i) {
+      layers[i].add(batch, x[i], y.empty() ? Tensor() : y[i].tensor, add_term);
+    }
   };
-  Tensors sums = worker.sum("observing layers", data, shapes, DType::kFloat32, process);
+  Tensors sums = sweep.sum(slices, shapes, observe);
 
+  std::vector<LayerMoments> distinct;
+  distinct.reserve(layers.size());
+  for (const LayerSums& layer : layers) distinct.push_back(layer.finish(sums));
   std::vector<LayerMoments> moments;
-  moments.reserve(layers.size());
-  for (const LayerSums& layer : layers) moments.push_back(layer.finish(sums));
+  moments.reserve(places.size());
+  for (const size_t place : places) moments.push_back(distinct[place]);
   return moments;
 }
 

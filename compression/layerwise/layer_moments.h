@@ -4,24 +4,24 @@
 #include <vector>
 
 #include "core/stats/layer_moments.h"
-#include "worker/worker.h"
+#include "worker/sweep.h"
 
 namespace wring {
 
-// A node of the main graph that has a LayerMatrix.
+// A node of a sweep's slice that has a LayerMatrix.
 struct MomentsRequest {
   std::string layer;
   Shape weight_shape;
 };
 
-// A collective of `worker`: one pass over the data, which runs `model` only as far as the last of
-// the layers. With a `reference`, y is the output of its node of the same name.
+// A collective: one pass over the stored activations, which runs the `slices` of the sweep's stop.
+// With a reference, y is the output of its node of the same name.
 //
 // Padding counts in nothing. A layer with far more rows than columns gives a seeded sample of them,
 // drawn evenly from all batches. Each layer takes about 14 bytes for each entry of its Gram matrix,
 // so ask for a few at a time.
-std::vector<LayerMoments> gather_moments(const Model& model, const Model* reference,
+std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
                                          const std::vector<MomentsRequest>& requests,
-                                         const Dataset& data, uint64_t seed, Worker& worker);
+                                         uint64_t seed);
 
 }  // namespace wring

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "compression/layerwise/layer_moments.h"
+#include "compression/layerwise/spill.h"
 #include "core/base/arithmetic.h"
 #include "core/base/log.h"
 #include "core/graph/downstream.h"
@@ -58,36 +59,44 @@ Tensors join_outputs(size_t layer, const std::vector<Task>& tasks, std::vector<T
   return joined;
 }
 
+std::vector<Stop> stops_of(const std::vector<SolvableLayer>& layers, const SolverOptions& options) {
+  std::vector<Stop> stops(count_rounds(layers.size(), options));
+  for (size_t at = 0; at < layers.size(); ++at) {
+    stops[at / options.layers_per_round].push_back(layers[at].node.name);
+  }
+  return stops;
+}
+
 class Rounds {
  public:
   Rounds(Model& model, const Model* reference, const std::vector<SolvableLayer>& layers,
          const LayerSolver& solver, const SolverOptions& options, const StepContext& context)
-      : model_(model),
-        working_(model),
-        reference_(reference),
+      : constants_(model),
+        sweep_("solving", model, reference, stops_of(layers, options), *context.calibration,
+               context.worker),
         layers_(layers),
         solver_(solver),
         options_(options),
         context_(context) {
     // Until it is solved a layer is float, or later ones would make up for errors that will go.
     for (const SolvableLayer& layer : layers) {
-      set_constant_input(working_, layer.node.name, 1, layer.weight);
+      sweep_.constants().set_input(layer.node.name, 1, layer.weight);
       if (const auto& bias = layer.bias) {
-        set_constant_input(working_, bias->reader, bias->input, bias->values);
+        sweep_.constants().set_input(bias->reader, bias->input, bias->values);
       }
     }
   }
 
   std::vector<LayerSolution> solve() && {
-    while (solutions_.size() < layers_.size()) {
+    for (size_t stop = 0; solutions_.size() < layers_.size(); ++stop) {
       const auto rest = std::span(layers_).subspan(solutions_.size());
       const auto round = rest.first(std::min<size_t>(options_.layers_per_round, rest.size()));
       // As a whole, so that the journal does not keep the moments.
-      const std::vector<Result> results = recall(context_.worker.journal(), "a round of solving",
-                                                 [&] { return solve_round(round); });
+      const std::vector<Result> results = recall(
+          context_.worker.journal(), "a round of solving", [&] { return solve_round(stop, round); },
+          [&](std::vector<Result>& solved) { put_away(round, solved); });
       for (size_t layer = 0; layer < round.size(); ++layer) adopt(round[layer], results[layer]);
     }
-    remove_unused(model_);
     return std::move(solutions_);
   }
 
@@ -95,20 +104,21 @@ class Rounds {
   // The solver's tensors and the bias's shift; and whether the layer had any input to go by.
   using Result = std::pair<Tensors, bool>;
 
-  std::vector<Result> solve_round(std::span<const SolvableLayer> round) {
+  std::vector<Result> solve_round(size_t stop, std::span<const SolvableLayer> round) {
     const size_t done = solutions_.size();
-    log_info(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
-                         layers_.size()));
+    log_debug(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
+                          layers_.size()));
     std::vector<MomentsRequest> requests;
     std::set<std::string> names;
     for (const SolvableLayer& layer : round) {
       requests.push_back({layer.node.name, layer.weight.shape()});
       names.insert(layer.node.name);
     }
-    std::vector<LayerMoments> moments = gather_moments(
-        working_, reference_, requests, *context_.calibration, context_.seed, context_.worker);
+    Sweep::Slices slices = sweep_.move_to(stop);
     // Only the first in line makes up for earlier rounds' errors; the next would do so again.
-    const std::set<std::string> later = nodes_after(working_.graph, names);
+    const std::set<std::string> later = nodes_after(slices.model.graph, names);
+    std::vector<LayerMoments> moments =
+        gather_moments(sweep_, std::move(slices), requests, context_.seed);
     for (size_t layer = 0; layer < round.size(); ++layer) {
       if (later.contains(round[layer].node.name)) moments[layer].cross = Tensor();
     }
@@ -131,14 +141,29 @@ class Rounds {
     return by_layer;
   }
 
+  // Each matrix becomes a view of the weight as the model will hold it, so one copy serves both.
+  void put_away(std::span<const SolvableLayer> round, std::vector<Result>& results) {
+    std::vector<Tensor*> tensors;
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      Tensors& own = results[layer].first;
+      own.front() = matrix_of(round[layer]).weight(cast(own.front(), round[layer].weight.dtype()));
+      for (Tensor& tensor : own) tensors.push_back(&tensor);
+    }
+    spill_.move_out(tensors);
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      Tensor& weight = results[layer].first.front();
+      weight = matrix_of(round[layer]).matrix(weight);
+    }
+  }
+
   void adopt(const SolvableLayer& layer, const Result& solved) {
     const auto& [result, had_input] = solved;
-    const Tensor weight = matrix_of(layer).weight(cast(result.front(), layer.weight.dtype()));
-    set_constant_input(working_, layer.node.name, 1, weight);
+    const Tensor weight = matrix_of(layer).weight(result.front());
+    sweep_.constants().set_input(layer.node.name, 1, weight);
     if (const auto& bias = layer.bias) {
       const Tensor shifted = cast(bias->values, DType::kFloat32) + reshape(result.back(), {-1});
-      for (Model* model : {&working_, &model_}) {
-        set_constant_input(*model, bias->reader, bias->input, cast(shifted, bias->values.dtype()));
+      for (ConstantEditor* constants : {&sweep_.constants(), &constants_}) {
+        constants->set_input(bias->reader, bias->input, cast(shifted, bias->values.dtype()));
       }
     }
     solutions_.push_back({weight, {result.begin() + 1, result.end() - 1}});
@@ -146,9 +171,9 @@ class Rounds {
     solutions_.back().failure = "the calibration data gave it no input, or one that is not finite";
   }
 
-  Model& model_;
-  Model working_;
-  const Model* reference_;
+  ConstantEditor constants_;  // of the caller's model
+  Sweep sweep_;
+  Spill spill_;
   const std::vector<SolvableLayer>& layers_;
   const LayerSolver& solver_;
   const SolverOptions& options_;
@@ -166,7 +191,10 @@ std::vector<LayerSolution> solve_layers(Model& model, const Model* reference,
                                         const std::vector<SolvableLayer>& layers,
                                         const LayerSolver& solver, const SolverOptions& options,
                                         const StepContext& context) {
-  return Rounds(model, reference, layers, solver, options, context).solve();
+  std::vector<LayerSolution> solutions =
+      Rounds(model, reference, layers, solver, options, context).solve();
+  remove_unused(model);
+  return solutions;
 }
 
 }  // namespace wring

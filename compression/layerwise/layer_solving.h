@@ -8,9 +8,9 @@
 #include "quant/options.h"
 #include "quant/round/reconstruction.h"
 
-// Solves for rounded weights layer by layer, in rounds. A round is one pass over the data, which
-// gathers the moments of a few layers, and then their solutions side by side on the ranks. Each
-// layer sees the input that the rounds before have left it.
+// Solves for rounded weights in one sweep over the model, in rounds. A round gathers the moments of
+// a few layers, and then finds their solutions side by side on the ranks. Each layer sees the input
+// that the rounds before have left it.
 namespace wring {
 
 struct LayerSolver {

@@ -85,17 +85,51 @@ RepairPlan plan_repair(const Model& model, const ChannelGroups& groups, const Ke
   return plan;
 }
 
-// One pass. Returns a solution for each fit.
-std::vector<Tensors> solve_stage(const Stage& stage, Model current, Model original, uint64_t seed,
-                                 const Dataset& data, Worker& worker) {
+// Returns a solution for each fit.
+std::vector<Tensors> solve_stage(const Stage& stage, Sweep& sweep, size_t stop, uint64_t seed,
+                                 Worker& worker) {
+  Sweep::Slices slices = sweep.move_to(stop);
+  NameMaker names(slices.model.graph);
   std::vector<MomentsRequest> requests;
   for (const LayerFit& fit : stage) {
-    requests.push_back({fit.add_probes(current, original), fit.probe_weight_shape()});
+    requests.push_back(
+        {fit.add_probes(slices.model, slices.reference.value(), names), fit.probe_weight_shape()});
   }
   const std::vector<LayerMoments> moments =
-      gather_moments(current, &original, requests, data, seed, worker);
+      gather_moments(sweep, std::move(slices), requests, seed);
   return worker.map("repairing", std::ssize(stage),
                     [&](int64_t fit, Worker& /*alone*/) { return stage[fit].solve(moments[fit]); });
+}
+
+void refit_stages(RepairPlan& plan, Model& model, uint64_t seed, const Dataset& data,
+                  Worker& worker) {
+  std::vector<Stop> stops;
+  for (const Stage& stage : plan.stages) {
+    std::ranges::transform(stage, std::back_inserter(stops.emplace_back()), &LayerFit::layer);
+  }
+  // Its own copy becomes as the cut model will be, up to the layers that are not yet refitted.
+  Sweep sweep("repairing", model, &model, stops, data, worker);
+  ConstantEditor constants(model);
+  auto layer = plan.layers.begin();
+  for (size_t at = 0; at < plan.stages.size(); ++at) {
+    const Stage& stage = plan.stages[at];
+    // As a whole, so that the journal does not keep the moments.
+    const std::vector<Tensors> solutions = recall(worker.journal(), "a stage of repair", [&] {
+      return solve_stage(stage, sweep, at, random_bits(seed, at), worker);
+    });
+    for (size_t fit = 0; fit < stage.size(); ++fit) {
+      layer = std::ranges::find(layer, plan.layers.end(), stage[fit].layer(), &RepairedLayer::name);
+      if (solutions[fit].empty()) {
+        layer->reason = "the calibration data gave it no inputs, or some that are not finite";
+      } else {
+        layer->refitted = stage[fit].refitted_inputs();
+        layer->is_substituted = stage[fit].substitutes();
+        stage[fit].apply(solutions[fit], constants);
+        stage[fit].apply(solutions[fit], sweep.constants());
+      }
+      stage[fit].disconnect(sweep.constants());
+    }
+  }
 }
 
 }  // namespace
@@ -104,31 +138,11 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
                                   const RepairOptions& options, const Dataset& data,
                                   Worker& worker) {
   RepairPlan plan = plan_repair(model, groups, kept, options, &data);
-  const Model original = model;
+  const size_t constants = model.graph.constants.size();
   const NamedTensors masks = find_masks(model);
-  Model current = model;  // as the cut model will be, up to the layers that are not yet refitted
-  for (size_t at = 0; at < plan.stages.size(); ++at) {
-    const Stage& stage = plan.stages[at];
-    // As a whole, so that the journal does not keep the moments.
-    const std::vector<Tensors> solutions = recall(worker.journal(), "a stage of repair", [&] {
-      return solve_stage(stage, current, original, random_bits(options.seed, at), data, worker);
-    });
-    for (size_t fit = 0; fit < stage.size(); ++fit) {
-      RepairedLayer& layer =
-          *std::ranges::find(plan.layers, stage[fit].layer(), &RepairedLayer::name);
-      if (solutions[fit].empty()) {
-        layer.reason = "the calibration data gave it no inputs, or some that are not finite";
-      } else {
-        layer.refitted = stage[fit].refitted_inputs();
-        layer.is_substituted = stage[fit].substitutes();
-        stage[fit].apply(solutions[fit], model);
-        stage[fit].apply(solutions[fit], current);
-      }
-      stage[fit].disconnect(current);
-    }
-  }
+  refit_stages(plan, model, options.seed, data, worker);
   if (!masks.empty()) add_masks(model, masks);
-  if (model.graph.constants.size() != original.graph.constants.size()) groups = find_groups(model);
+  if (model.graph.constants.size() != constants) groups = find_groups(model);
   return std::move(plan.layers);
 }
 

@@ -25,7 +25,7 @@ struct RepairedLayer {
   bool is_substituted = false;  // see LayerFit
 };
 
-// Refits each layer that loses inputs, a run of layers in each pass over `data`. A later pass also
+// Refits each layer that loses inputs, a run of layers at each stop of one sweep. A later run also
 // makes up for what the earlier layers lost. The model stays uncut, but may gain biases, so
 // `groups` is found again, with the same numbering. Returns the layers in execution order. A
 // collective of `worker`, which may be a task's.

@@ -123,6 +123,22 @@ void replace_constants(Model& model, const NamedTensors& replacements) {
   });
 }
 
+ConstantEditor::ConstantEditor(Model& model) : graph_(model.graph), names_(model.graph) {
+  for (Node& node : graph_.nodes) nodes_[node.name] = &node;
+}
+
+void ConstantEditor::set(const std::string& constant, const Tensor& values) {
+  (graph_.constants[constant] = row_major(values)).freeze();
+}
+
+void ConstantEditor::set_input(const std::string& node, size_t input, const Tensor& values) {
+  std::vector<std::string>& inputs = nodes_.at(node)->inputs;
+  inputs.resize(std::max(inputs.size(), input + 1));
+  std::string& name = inputs[input];
+  name = names_.make(name.empty() ? node + "/bias" : name + "/solved");
+  set(name, values);
+}
+
 void remove_unused(Model& model) {
   Names needed;
   keep_needed(model.graph, needed);

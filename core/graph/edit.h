@@ -3,7 +3,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "core/graph/graph.h"
+#include "core/graph/index.h"
 
 namespace wring {
 
@@ -14,6 +14,23 @@ void redirect_inputs(Graph& graph,
 
 // Gives the named constants, at any depth, new values, which are frozen and row-major.
 void replace_constants(Model& model, const NamedTensors& replacements);
+
+// Changes the main graph's constants one by one, each at a cost that does not grow with the model.
+// They become frozen and row-major. While it is in use, no node may be added or removed.
+class ConstantEditor {
+ public:
+  explicit ConstantEditor(Model& model);
+
+  const Tensor& get(const std::string& constant) const { return graph_.constants.at(constant); }
+  void set(const std::string& constant, const Tensor& values);
+  // Makes the named node read a new constant, so that no other reader is affected.
+  void set_input(const std::string& node, size_t input, const Tensor& values);
+
+ private:
+  Graph& graph_;
+  NameMaker names_;
+  std::unordered_map<std::string, Node*> nodes_;
+};
 
 // Removes, at any depth, the nodes, constants and types that no output depends on. Inputs stay.
 void remove_unused(Model& model);

@@ -108,4 +108,18 @@ std::vector<int64_t> deal_to(int rank, std::span<const int64_t> counts, Backlog&
   return own;
 }
 
+std::vector<int64_t> deal_by_number(int rank, std::span<const RankLoad> ranks, Backlog& backlog) {
+  std::vector<int64_t> own;
+  if (backlog.count() == 0) return own;
+  std::vector<int64_t> threads(ranks.size());
+  std::ranges::transform(ranks, threads.begin(), &RankLoad::threads);
+  Backlog one_each{.end = std::reduce(threads.begin(), threads.end())};
+  const std::vector<int64_t> seats = deal_to(rank, threads, one_each);
+  while (backlog.count() > 0) {
+    const int64_t batch = backlog.take();
+    if (std::ranges::binary_search(seats, batch % one_each.end)) own.push_back(batch);
+  }
+  return own;
+}
+
 }  // namespace wring

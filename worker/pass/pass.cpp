@@ -18,7 +18,6 @@
 namespace wring {
 namespace {
 
-using Read = std::function<Batch(int64_t number)>;
 using Process = std::function<void(int thread, const Batch&)>;
 
 // One thread uploads or scores its batch while the GPU computes the other's. More take only memory.
@@ -59,7 +58,7 @@ class Seats {
 // Threads that read and process a hand's batches, until one fails or this is destroyed.
 class ComputeThreads {
  public:
-  ComputeThreads(const Pass& pass, Hand& hand, bool reads_ahead, const Read& read,
+  ComputeThreads(const Pass& pass, Hand& hand, bool reads_ahead, const ReadBatch& read,
                  const Process& process)
       : hand_(hand), read_(read), process_(process) {
     // With a GPU every thread still reads and decodes batches, but they take turns to run them.
@@ -99,7 +98,7 @@ class ComputeThreads {
   }
 
   Hand& hand_;
-  const Read& read_;
+  const ReadBatch& read_;
   const Process& process_;
   std::optional<Seats> seats_;
   std::vector<std::jthread> threads_;  // last, so that they are joined first
@@ -119,24 +118,31 @@ void process_or_locate(const Process& process, const Dataset& data, int thread,
   }
 }
 
+enum class Dealing : uint8_t { kByPace, kByNumber };
+
 // The team's thread, in a pass: in each round the ranks report, and then deal or checkpoint.
 class Rounds {
  public:
-  Rounds(const Pass& pass, Workload workload, const PassTotal& total)
+  // With no `total`, it stays out of the journal.
+  Rounds(const Pass& pass, Workload workload, const PassTotal* total,
+         Dealing dealing = Dealing::kByPace)
       : pass_(pass),
         workload_(std::move(workload)),
         total_(total),
-        backlog_{.end = workload_.batches},
-        scope_(pass.journal, fmt::format("{}, {} batches", workload_.activity, workload_.batches),
-               [this] { return encode(unfinished_, backlog_.next, samples_, total_.save()); }) {
-    if (const std::optional<JournalEntry> earlier = scope_.take_earlier()) {
+        dealing_(dealing),
+        backlog_{.end = workload_.batches} {
+    if (total == nullptr) return;
+    scope_.emplace(pass.journal,
+                   fmt::format("{}, {} batches", workload_.activity, workload_.batches),
+                   [this] { return encode(unfinished_, backlog_.next, samples_, total_->save()); });
+    if (const std::optional<JournalEntry> earlier = scope_->take_earlier()) {
       std::string state;
       decode(earlier->state, backlog_.leftovers, backlog_.next, earlier_samples_, state);
-      total.restore(state);
+      total->restore(state);
     }
   }
 
-  void run(const Read& read, const Process& process) {
+  void run(const ReadBatch& read, const Process& process) {
     const ShowProgress show =
         pass_.announce ? pass_.announce(workload_, earlier_samples_) : [](int64_t) {};
     const ComputeThreads compute(pass_, hand_, pass_.threads == 1 && !workload_.is_tasks, read,
@@ -148,13 +154,16 @@ class Rounds {
           report(hand_.wait(backlog_.count() > 0 ? pass_.threads : 1, patience));
       show(samples_);
       if (standing.undealt == 0 && std::ranges::none_of(standing.ranks, &RankLoad::held)) break;
-      if (need != CheckpointNeed::kNone) checkpoint(need);
-      hand_.add(deal_to(pass_.team.rank(), count_deal(standing), backlog_));
+      if (total_ != nullptr && need != CheckpointNeed::kNone) checkpoint(need);
+      if (total_ == nullptr && need == CheckpointNeed::kInterrupted) pass_.journal.save(need);
+      const int rank = pass_.team.rank();
+      hand_.add(dealing_ == Dealing::kByPace ? deal_to(rank, count_deal(standing), backlog_)
+                                             : deal_by_number(rank, standing.ranks, backlog_));
       standing.undealt = backlog_.count();
       patience = seconds_to_next_round(standing);
     }
     if (!workload_.is_tasks) pass_.team.add_pass_seconds(clock_.seconds());
-    total_.gather(true);
+    if (total_ != nullptr) total_->gather(true);
   }
 
  private:
@@ -194,36 +203,47 @@ class Rounds {
       samples_ += done;
     }
     std::ranges::sort(unfinished_, std::greater());
-    total_.gather(false);
+    total_->gather(false);
     pass_.journal.save(need);
     hand_.release();
   }
 
   const Pass& pass_;
   Workload workload_;
-  const PassTotal& total_;
+  const PassTotal* total_;
+  Dealing dealing_;
   Backlog backlog_;
   Hand hand_;
   Stopwatch clock_;
   int64_t earlier_samples_ = 0;      // of the checkpoint that the pass goes on from
   int64_t samples_ = 0;              // finished, with those
   std::vector<int64_t> unfinished_;  // at the last checkpoint, as Backlog::leftovers
-  Journal::Scope scope_;
+  std::optional<Journal::Scope> scope_;
 };
 
 }  // namespace
 
 void Pass::run(const std::string& activity, const Dataset& data, const PassTotal& total,
                const std::function<void(int, const Batch&)>& process) const {
-  Rounds(*this, {activity, data.batch_count(), data.sample_count()}, total)
+  Rounds(*this, {activity, data.batch_count(), data.sample_count()}, &total)
       .run(
           [&](int64_t number) { return data.read(number); },
           [&](int thread, const Batch& batch) { process_or_locate(process, data, thread, batch); });
 }
 
+void Pass::run_held(const std::string& activity, const Dataset& data, const ReadBatch& read,
+                    const PassTotal* total,
+                    const std::function<void(const Batch&)>& process) const {
+  const Process on_any_thread = [&](int /*thread*/, const Batch& batch) { process(batch); };
+  Rounds(*this, {activity, data.batch_count(), data.sample_count()}, total, Dealing::kByNumber)
+      .run(read, [&](int thread, const Batch& batch) {
+        process_or_locate(on_any_thread, data, thread, batch);
+      });
+}
+
 void Pass::run_tasks(const std::string& activity, int64_t count, const PassTotal& total,
                      const std::function<void(int64_t)>& process) const {
-  Rounds(*this, {activity, count, count, /*is_tasks=*/true}, total)
+  Rounds(*this, {activity, count, count, /*is_tasks=*/true}, &total)
       .run([](int64_t task) { return Batch{.index = task, .samples = 1}; },
            [&](int, const Batch& task) { process(task.index); });
 }

@@ -21,6 +21,8 @@ struct PassTotal {
   std::function<void(std::string_view)> restore;  // on every rank, before any batch
 };
 
+using ReadBatch = std::function<Batch(int64_t number)>;
+
 // How one rank goes through its share of a data set.
 struct Pass {
   Team& team;
@@ -35,7 +37,13 @@ struct Pass {
   void run(const std::string& activity, const Dataset& data, const PassTotal& total,
            const std::function<void(int thread, const Batch& batch)>& process) const;
 
-  // The same for `count` tasks. These are long, so they go on while `total` is gathered, and one
+  // The same, for batches of which the ranks hold something from pass to pass: each goes to the
+  // same rank every time, and `read` gives it. With no `total`, the pass only makes what they hold.
+  // No checkpoint has that, so such a pass always goes through every batch.
+  void run_held(const std::string& activity, const Dataset& data, const ReadBatch& read,
+                const PassTotal* total, const std::function<void(const Batch&)>& process) const;
+
+  // As run(), for `count` tasks. These are long, so they go on while `total` is gathered, and one
   // whose result is in a checkpoint may yet be run again.
   void run_tasks(const std::string& activity, int64_t count, const PassTotal& total,
                  const std::function<void(int64_t task)>& process) const;

@@ -12,6 +12,8 @@ struct Workload {
   int64_t batches = 0;
   int64_t samples = 0;
   bool is_tasks = false;
+  // If not 0, it is a whole sweep over that many layers, and `samples` are just shares of the work.
+  int64_t layers = 0;
 };
 
 // Called now and then, on the team's thread, with the samples that all ranks have finished.

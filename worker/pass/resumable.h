@@ -9,13 +9,20 @@
 namespace wring {
 
 // What `work` gives, or gave before the checkpoint. The journal keeps the result until the step
-// ends, and forgets those that `work` itself recalled.
+// ends, and forgets those that `work` itself recalled. Either way, `settle` is first given the
+// result, to change how it is held.
 template <typename Work, typename Result = std::invoke_result_t<Work>>
-Result recall(Journal& journal, std::string label, const Work& work) {
-  if (!journal.is_active()) return work();
+Result recall(Journal& journal, std::string label, const Work& work,
+              const std::function<void(std::type_identity_t<Result>&)>& settle = {}) {
+  const auto settled = [&](Result result) {
+    if (settle) settle(result);
+    return result;
+  };
+  if (!journal.is_active()) return settled(work());
   Journal::Scope scope(journal, std::move(label));
   const std::optional<JournalEntry> earlier = scope.take_earlier();
-  Result result = earlier && earlier->is_finished ? decoded<Result>(earlier->state) : work();
+  Result result =
+      settled(earlier && earlier->is_finished ? decoded<Result>(earlier->state) : work());
   scope.finish([result] { return encode(result); });
   return result;
 }

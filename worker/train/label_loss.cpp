@@ -29,7 +29,7 @@ enum class Ending : uint8_t { kNone, kSoftmax, kSigmoid, kProbabilities };
 bool is_distance(LossKind kind) { return kind == LossKind::kMse || kind == LossKind::kL1; }
 
 // The tensor that a loss reads in place of an output.
-struct Scores {
+struct LogitSource {
   std::string tensor;
   Ending ending = Ending::kNone;  // what turns it into the output
   std::optional<int64_t> softmax_axis;
@@ -64,7 +64,7 @@ bool holds_probabilities(const GraphIndex& index, const std::string& tensor) {
 }
 
 // Looks for a last Softmax, LogSoftmax or Sigmoid, behind nodes that only hand its values on.
-Scores find_logits(const Model& model, const std::string& output) {
+LogitSource find_logits(const Model& model, const std::string& output) {
   const GraphIndex index(model.graph);
   std::vector<int64_t> order;
   for (const Node* node = index.producer(output); node != nullptr;
@@ -181,8 +181,8 @@ class LabelLoss {
       throw InputError("output '{}' is {}, which has no gradient; name the scores with `output`",
                        options_.output, name_of(model.types.at(options_.output).dtype));
     }
-    scores_ =
-        is_distance(options_.kind) ? Scores{options_.output} : find_logits(model, options_.output);
+    scores_ = is_distance(options_.kind) ? LogitSource{options_.output}
+                                         : find_logits(model, options_.output);
     label_input_ = find_label_input(model, options_, options_.output);
   }
 
@@ -408,7 +408,7 @@ class LabelLoss {
 
   LabelLossOptions options_;
   double weight_;
-  Scores scores_;
+  LogitSource scores_;
   std::string label_input_;
 };
 

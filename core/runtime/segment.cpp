@@ -1,0 +1,46 @@
+#include "core/runtime/segment.h"
+
+#include "core/runtime/limits.h"
+#include "core/tensor/storage.h"
+
+namespace wring {
+
+BatchOrigin::BatchOrigin(int64_t weight_bytes, const NamedTensors& inputs, PaddingTrace trace)
+    : padding(std::move(trace)), bytes(weight_bytes), iteration_limit(most_iterations(inputs)) {
+  for (const auto& [name, input] : inputs) bytes += input.byte_count();
+}
+
+Segment::Segment(Model slice, int64_t weight_bytes, Device& device)
+    : device_(device),
+      inputs_(slice.graph.inputs),
+      plan_(prepare_plan(with_borrowed_constants(std::move(slice)), device, {}, weight_bytes)) {}
+
+Values Segment::run(const Fetch& fetch, BatchOrigin origin) const {
+  Values arguments(inputs_.size());
+  for (size_t at = 0; at < inputs_.size(); ++at) {
+    if (plan_.arguments[at].slot == Plan::kNoSlot) continue;
+    Value& value = arguments[at] = fetch(inputs_[at]);
+    if (value.tensor.defined()) value.tensor = place(value.tensor, device_);
+    if (!value.sequence) continue;
+    for (Tensor& item : *value.sequence) item = place(item, device_);
+  }
+  const MemoryAllowance allowance = allowance_for_run(origin.bytes, {});
+  const MarkedObserver nobody;
+  RunContext context({}, origin.padding, nobody);
+  context.iteration_limit = origin.iteration_limit;
+  return plan_.run(arguments, context);
+}
+
+Model with_borrowed_constants(Model model) {
+  for_each_graph(model.graph, [](Graph& graph) {
+    for (auto& [name, value] : graph.constants) {
+      const std::shared_ptr<Storage> own = value.storage();
+      if (&own->device() != &host()) continue;
+      value = {std::make_shared<Storage>(own, own->data(), own->bytes()), value.dtype(),
+               value.shape(), value.strides(), value.offset()};
+    }
+  });
+  return model;
+}
+
+}  // namespace wring
