@@ -20,6 +20,7 @@ class Sharing {
       rungs_.push_back(std::ssize(ladders_.back()) - 1);
       counts_.push_back(ladders_.back().back());
     }
+    cost_ = budget.cost(counts_);
     descend();
     give_back();
     while (miss() > 0 && move_nearer()) {
@@ -45,15 +46,21 @@ class Sharing {
     return ladder;
   }
 
-  double cost() const { return static_cast<double>(budget_.cost(counts_)); }
+  double cost() const { return static_cast<double>(cost_); }
+
+  int64_t cost_around(size_t group) const {
+    return budget_.cost_around ? budget_.cost_around(counts_, group) : budget_.cost(counts_);
+  }
 
   bool can_move(size_t group, int64_t rungs) const {
     return rungs_[group] + rungs >= 0 && rungs_[group] + rungs < std::ssize(ladders_[group]);
   }
 
   void move(size_t group, int64_t rungs) {
+    cost_ -= cost_around(group);
     rungs_[group] += rungs;
     counts_[group] = ladders_[group][rungs_[group]];
+    cost_ += cost_around(group);
   }
 
   // Of the group's next rung down; the lower, the sooner it is taken. Infinite if it saves nothing.
@@ -140,6 +147,7 @@ class Sharing {
   std::vector<std::vector<int64_t>> ladders_;
   std::vector<int64_t> rungs_;
   UnitCounts counts_;
+  int64_t cost_ = 0;
 };
 
 }  // namespace

@@ -52,6 +52,9 @@ struct Budget {
   double target = 0;
   std::vector<Leeway> leeway;     // by group
   std::vector<LossCurve> losses;  // by group; with none, all groups lose about the same share
+  // The cost, less any part that does not change with that group's count. With it, a move takes no
+  // longer in a larger model.
+  std::function<int64_t(const UnitCounts&, size_t group)> cost_around;
 };
 
 // Counts whose cost is within the tolerance of the target, or else as near as it can find. Units go

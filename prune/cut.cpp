@@ -328,8 +328,8 @@ CutCost::CutCost(const Model& model, const ChannelGroups& groups,
                  const std::map<std::string, int64_t>& multiply_adds) {
   const CutPlan& plan = *groups.plan;
   // The first term holds all that no cut changes.
-  const auto add_term = [&](std::vector<Term>& terms, int64_t uncut,
-                            const std::vector<Lane>& lanes) {
+  const auto add_term = [&](Sum& sum, int64_t uncut, const std::vector<Lane>& lanes) {
+    std::vector<Term>& terms = sum.terms;
     Term term{uncut};
     for (const Lane lane : lanes) {
       std::map<int32_t, double> lengths;
@@ -342,6 +342,7 @@ CutCost::CutCost(const Model& model, const ChannelGroups& groups,
         } else {
           const auto units = static_cast<double>(groups.groups[group].units);
           extent.shares.emplace_back(group, part / length / units);
+          sum.terms_of_group[group].insert(terms.size());
         }
       }
       if (!extent.shares.empty()) term.extents.push_back(std::move(extent));
@@ -353,7 +354,7 @@ CutCost::CutCost(const Model& model, const ChannelGroups& groups,
     }
   };
 
-  multiply_adds_.emplace_back();
+  multiply_adds_ = parameters_ = {{Term()}, std::vector<std::set<size_t>>(groups.groups.size())};
   for (const auto& [node, count] : multiply_adds) {
     const auto lanes = plan.trace.products.find(node);
     add_term(multiply_adds_, count,
@@ -362,36 +363,42 @@ CutCost::CutCost(const Model& model, const ChannelGroups& groups,
   std::map<std::string, std::vector<Lane>> axes;
   for (const auto& [source, place] : plan.trace.constants)
     axes[place.constant].push_back(place.lane);
-  parameters_.push_back({count_parameters(model)});
+  parameters_.terms.front().uncut = count_parameters(model);
   for (const auto& [name, lanes] : axes) {
     const int64_t count = count_parameters(model.graph.constants.at(name));
-    parameters_.front().uncut -= count;
+    parameters_.terms.front().uncut -= count;
     add_term(parameters_, count, lanes);
   }
 }
 
-int64_t CutCost::total(const std::vector<Term>& terms, const std::vector<int64_t>& counts) {
+int64_t CutCost::Sum::total(const std::vector<int64_t>& counts, std::optional<size_t> group) const {
   int64_t sum = 0;
-  for (const Term& term : terms) {
+  const auto add = [&](const Term& term) {
     auto cost = static_cast<double>(term.uncut);
     for (const Extent& extent : term.extents) {
       double fraction = extent.fixed;
-      for (const auto& [group, share] : extent.shares) {
-        fraction += static_cast<double>(counts.at(group)) * share;
+      for (const auto& [owner, share] : extent.shares) {
+        fraction += static_cast<double>(counts.at(owner)) * share;
       }
       cost *= fraction;
     }
     sum += std::llround(cost);
+  };
+  if (group) {
+    for (const size_t term : terms_of_group[*group]) add(terms[term]);
+  } else {
+    std::ranges::for_each(terms, add);
   }
   return sum;
 }
 
-int64_t CutCost::multiply_adds(const std::vector<int64_t>& counts) const {
-  return total(multiply_adds_, counts);
+int64_t CutCost::multiply_adds(const std::vector<int64_t>& counts,
+                               std::optional<size_t> group) const {
+  return multiply_adds_.total(counts, group);
 }
 
-int64_t CutCost::parameters(const std::vector<int64_t>& counts) const {
-  return total(parameters_, counts);
+int64_t CutCost::parameters(const std::vector<int64_t>& counts, std::optional<size_t> group) const {
+  return parameters_.total(counts, group);
 }
 
 }  // namespace wring

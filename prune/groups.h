@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -112,9 +114,10 @@ class CutCost {
   CutCost(const Model& model, const ChannelGroups& groups,
           const std::map<std::string, int64_t>& multiply_adds);
 
-  int64_t multiply_adds(const std::vector<int64_t>& counts) const;
+  // With a `group`, of only the layers whose size it has a part in.
+  int64_t multiply_adds(const std::vector<int64_t>& counts, std::optional<size_t> group = {}) const;
   // As count_parameters, but blind to the few int32 shape constants that a cut replaces.
-  int64_t parameters(const std::vector<int64_t>& counts) const;
+  int64_t parameters(const std::vector<int64_t>& counts, std::optional<size_t> group = {}) const;
 
  private:
   // The fraction of an axis that stays: fixed + the sum of counts[group] * share.
@@ -126,10 +129,15 @@ class CutCost {
     int64_t uncut = 0;
     std::vector<Extent> extents;
   };
-  static int64_t total(const std::vector<Term>& terms, const std::vector<int64_t>& counts);
+  struct Sum {
+    std::vector<Term> terms;
+    std::vector<std::set<size_t>> terms_of_group;
 
-  std::vector<Term> multiply_adds_;
-  std::vector<Term> parameters_;
+    int64_t total(const std::vector<int64_t>& counts, std::optional<size_t> group) const;
+  };
+
+  Sum multiply_adds_;
+  Sum parameters_;
 };
 
 }  // namespace wring

@@ -38,28 +38,33 @@ UnitCounts counts_of(const KeptUnits& kept) {
   return counts;
 }
 
-LayerOutcome describe_group(const Model& model, const Group& group, bool pruned,
-                            std::string detail) {
-  const auto& filter = *std::ranges::find(group.members, MemberRole::kFilter, &Member::role);
-  const auto node = std::ranges::find(model.graph.nodes, filter.node, &Node::name);
-  return {group.name, node->op, pruned, std::move(detail)};
+// Each group's name, and the operator that makes its channels.
+std::vector<LayerOutcome> name_groups(const Model& model, const ChannelGroups& groups) {
+  std::unordered_map<std::string, std::string> ops;
+  for (const Node& node : model.graph.nodes) ops[node.name] = node.op;
+  std::vector<LayerOutcome> layers;
+  for (const Group& group : groups.groups) {
+    const auto& filter = *std::ranges::find(group.members, MemberRole::kFilter, &Member::role);
+    layers.push_back({group.name, ops.at(filter.node)});
+  }
+  return layers;
 }
 
 // `reason` is asked of the groups that stay whole.
 StepOutcome describe_cut(const Model& model, const ChannelGroups& groups, const UnitCounts& counts,
                          const std::function<std::string(size_t group)>& reason) {
-  StepOutcome outcome;
+  StepOutcome outcome{.layers = name_groups(model, groups)};
   OutcomeTable table{"groups", {"name", "kind", "units", "kept"}};
   for (size_t at = 0; at < counts.size(); ++at) {
     const Group& group = groups.groups[at];
     const bool pruned = counts[at] < group.units;
     const bool is_heads = group.kind == GroupKind::kHeads;
     const int64_t width = is_heads ? 1 : group.width;
-    outcome.layers.push_back(
-        describe_group(model, group, pruned,
-                       pruned ? fmt::format("keeps {} of {} {}", counts[at] * width,
-                                            group.units * width, is_heads ? "heads" : "channels")
-                              : reason(at)));
+    outcome.layers[at].compressed = pruned;
+    outcome.layers[at].detail =
+        pruned ? fmt::format("keeps {} of {} {}", counts[at] * width, group.units * width,
+                             is_heads ? "heads" : "channels")
+               : reason(at);
     table.rows.push_back({group.name, name_of(group.kind), group.units, counts[at]});
   }
   outcome.summary =
@@ -115,9 +120,10 @@ class Pruning {
       plan.summary_without_data = describe_plan(
           choose_method(settings_, false, choose_criterion(settings_, false)), counts);
     }
+    plan.layers = name_groups(model_, groups_);
     for (size_t group = 0; group < choices_.size(); ++group) {
-      const std::string& reason = choices_[group].whole_because;
-      plan.layers.push_back(describe_group(model_, groups_.groups[group], reason.empty(), reason));
+      plan.layers[group].detail = choices_[group].whole_because;
+      plan.layers[group].compressed = choices_[group].whole_because.empty();
     }
     apply(kept);
     return plan;
@@ -183,16 +189,17 @@ class Pruning {
                      settings_.where, groups_.groups[shown].name, choices_[shown].whole_because);
   }
 
-  int64_t budgeted_cost(const UnitCounts& counts) const {
-    return settings_.budget_key == "keep_params" ? cost_.parameters(counts)
-                                                 : cost_.multiply_adds(counts);
+  int64_t budgeted_cost(const UnitCounts& counts, std::optional<size_t> group = {}) const {
+    return settings_.budget_key == "keep_params" ? cost_.parameters(counts, group)
+                                                 : cost_.multiply_adds(counts, group);
   }
 
   UnitCounts choose_counts(std::vector<LossCurve> losses) const {
     return share_budget(
         groups_,
         {[this](const UnitCounts& counts) { return budgeted_cost(counts); },
-         settings_.keep * static_cast<double>(budgeted_cost(uncut_)), leeway_, std::move(losses)});
+         settings_.keep * static_cast<double>(budgeted_cost(uncut_)), leeway_, std::move(losses),
+         [this](const UnitCounts& counts, size_t group) { return budgeted_cost(counts, group); }});
   }
 
   // Relative to the budget, and 0 within its tolerance.
