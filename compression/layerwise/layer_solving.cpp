@@ -6,11 +6,11 @@
 #include <span>
 
 #include "compression/layerwise/layer_moments.h"
-#include "compression/layerwise/spill.h"
 #include "core/base/arithmetic.h"
 #include "core/base/log.h"
 #include "core/graph/downstream.h"
 #include "core/graph/edit.h"
+#include "core/graph/spill.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"

@@ -1,5 +1,7 @@
-#include "compression/layerwise/spill.h"
+#include "core/graph/spill.h"
 
+#include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/tensor/layout.h"
 
 namespace wring {
@@ -14,9 +16,17 @@ constexpr size_t kSpillAlignment = 64;
 void Spill::move_out(const std::vector<Tensor*>& tensors) {
   int64_t bytes = 0;
   for (const Tensor* tensor : tensors) bytes += tensor->byte_count();
-  if (bytes < kLeastSpilledBytes) return;
-  if (!file_) file_.emplace("cannot keep the solved layers in", "free some there");
+  if (bytes < kLeastSpilledBytes || has_failed_) return;
+  try {
+    write_and_map(tensors);
+  } catch (const Error& error) {
+    has_failed_ = true;
+    log_warning(error.what());
+  }
+}
 
+void Spill::write_and_map(const std::vector<Tensor*>& tensors) {
+  if (!file_) file_.emplace("weights stay in memory, since they cannot go to", "ignore this");
   const size_t first = file_->size();
   std::vector<size_t> starts;
   for (const Tensor* tensor : tensors) {

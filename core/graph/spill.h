@@ -7,16 +7,18 @@
 
 namespace wring {
 
-// Moves finished layers' tensors to the temporary folder, so that private memory does not grow with
-// the model.
+// Moves weights to the temporary folder, so that private memory does not grow with the model.
 class Spill {
  public:
   // Makes each a row-major view of a mapped file, which may outlive this. If they are small
-  // together, they stay as they are.
+  // together, they stay as they are. So do all, with one warning, once the folder has failed.
   void move_out(const std::vector<Tensor*>& tensors);
 
  private:
+  void write_and_map(const std::vector<Tensor*>& tensors);
+
   std::optional<ScratchFile> file_;
+  bool has_failed_ = false;
 };
 
 }  // namespace wring
