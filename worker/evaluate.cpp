@@ -3,6 +3,7 @@
 #include <cmath>
 #include <optional>
 
+#include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
@@ -35,14 +36,31 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
   return scorers;
 }
 
+// Copies of the weights are kept if they save time, unless they would take much memory to save
+// little.
+WeightCopies choose_copies(const Model& model, const Dataset& data) {
+  constexpr int64_t kMostParametersKept = 100'000'000;
+  constexpr int64_t kRowsThatRepayACopy = 256;
+  if (data.batch_count() == 1) return WeightCopies::kPerUse;
+  if (count_parameters(model) <= kMostParametersKept) return WeightCopies::kKept;
+  // Each integer is a token, and so a row of every product; floats have a row's features last.
+  const Batch first = data.read(0);
+  for (const auto& [name, input] : first.inputs) {
+    const int64_t width = is_floating(input.dtype()) && input.rank() > 0 ? input.dim(-1) : 1;
+    if (input.size() >= kRowsThatRepayACopy * width) return WeightCopies::kPerUse;
+  }
+  return WeightCopies::kKept;
+}
+
 // A model that gives its outputs by name, on the host.
 class Predictor {
  public:
-  Predictor(const Candidate& candidate, Device& device)
+  Predictor(const Candidate& candidate, Device& device, WeightCopies copies)
       : known_(candidate.predictions),
         names_(candidate.model->graph.outputs),
         padding_(*candidate.model) {
-    if (known_ == nullptr) executor_.emplace(*candidate.model, device);
+    if (known_ == nullptr)
+      executor_.emplace(*candidate.model, device, std::vector<std::string>(), copies);
   }
 
   MarkedTensors operator()(const Batch& batch) const {
@@ -92,9 +110,10 @@ bool has_margin(const Scorer& scorer, Margins margins) {
 std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
                                   const Candidate* compressed, const Dataset& data,
                                   const std::vector<Scorer>& scorers, Margins margins) {
-  const Predictor predict_baseline(baseline, pass.device);
+  const WeightCopies copies = choose_copies(*baseline.model, data);
+  const Predictor predict_baseline(baseline, pass.device, copies);
   std::optional<Predictor> predict_compressed;
-  if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device);
+  if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device, copies);
 
   const std::vector<States> empty(scorers.size(), {.blocks = PairedBlocks(data.sample_count())});
   std::vector<std::vector<States>> by_thread(pass.threads, empty);
@@ -201,7 +220,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
     const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
     if (scorers.empty()) return;
     const Batch batch = data.read(0);
-    const MarkedTensors outputs = Predictor({&model}, device_)(batch);
+    const MarkedTensors outputs = Predictor({&model}, device_, WeightCopies::kPerUse)(batch);
     std::vector<MetricInput> examples;
     for (const Scorer& scorer : scorers) {
       MetricState discarded;

@@ -56,7 +56,7 @@ void Sweep::advance() {
     segments.emplace_back(std::move(slice), track.weights, worker_.device());
   }
   std::optional<PaddingFinder> padding;
-  if (is_first) padding.emplace(with_borrowed_constants(tracks_.front().segmenter.model()));
+  if (is_first) padding.emplace(tracks_.front().segmenter.model());
 
   const auto enter_model = [&](size_t at, const Batch& batch) {
     const BatchOrigin origin(tracks_[at].weights, batch.inputs,

@@ -160,7 +160,8 @@ std::map<std::string, int64_t> count_multiply_adds(const Model& model, const Nam
     completed_by.back() = &node;
   });
   std::unordered_map<std::string, Shape> latest;
-  Executor(counted, host(), observed).run(inputs, [&](size_t position, const Tensor& value) {
+  const Executor executor(counted, host(), observed, WeightCopies::kPerUse);
+  executor.run(inputs, [&](size_t position, const Tensor& value) {
     latest[observed[position]] = value.shape();
     const Node* node = completed_by[position];
     if (node == nullptr) return;

@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/graph/index.h"
+#include "core/runtime/late_weights.h"
 #include "core/runtime/limits.h"
 #include "core/runtime/plan.h"
 #include "core/runtime/preparation.h"
@@ -103,17 +104,22 @@ std::vector<std::string> unsupported_nodes(const Model& model) {
 }
 
 Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-                  int64_t weight_bytes, const NodeKernels& replaced) {
+                  int64_t weight_bytes, const NodeKernels& replaced, WeightCopies copies) {
   const FoldingRules rules{
       .kept = {observed.begin(), observed.end()},
       .may_fold = [&](const Node& node) { return !replaced.contains(node.name); }};
   Model prepared = needed_part(model, rules.kept);
   refuse_if_any(list_problems(prepared));
+  std::optional<NameSet> late_weights;
   {
     const MemoryAllowance allowance = allowance_for_constants(weight_bytes);
-    evaluate_constants(prepared, rules);
+    if (copies == WeightCopies::kPerUse && &device == &host()) {
+      late_weights = evaluate_all_but_weights(prepared, rules);
+    } else {
+      evaluate_constants(prepared, rules);
+    }
   }
-  return make_plan(prepared, device, observed, replaced);
+  return make_plan(prepared, device, observed, replaced, late_weights);
 }
 
 struct Executor::State {
@@ -124,10 +130,11 @@ struct Executor::State {
   Plan plan;
 };
 
-Executor::Executor(const Model& model, Device& device, const std::vector<std::string>& observed)
+Executor::Executor(const Model& model, Device& device, const std::vector<std::string>& observed,
+                   WeightCopies copies)
     : state_(std::make_unique<State>(State{&device, model.graph.inputs, weight_bytes(model)})) {
   require_defined(model, observed);
-  state_->plan = prepare_plan(model, device, observed, state_->weight_bytes);
+  state_->plan = prepare_plan(model, device, observed, state_->weight_bytes, {}, copies);
   for (const std::string& name : model.graph.inputs) {
     state_->inputs.push_back({name, model.types.at(name).dtype, known_shape(model, name)});
   }

@@ -22,13 +22,21 @@ std::vector<std::string> unsupported_nodes(const Model& model);
 using Observer = std::function<void(size_t observed, const Tensor& value)>;
 using MarkedObserver = std::function<void(size_t observed, const MarkedTensor& tensor)>;
 
+// How long the CPU's dequantized, widened and packed copies of a weight last. No result depends on
+// it.
+enum class WeightCopies : uint8_t {
+  kKept,    // the quickest over many batches
+  kPerUse,  // only while the layer runs, so that memory follows the widest layer
+};
+
 // A model made ready to run on one device: constants folded and placed, operators fused, buffers
 // freed at their last use. It holds no reference to the model. Threads may run it at once.
 class Executor {
  public:
   // `observed` names inputs and computed tensors, in any sub-graph; nothing is fused across them.
   // Throws as require_supported does, and for constants past the limit in limits.h.
-  Executor(const Model& model, Device& device, const std::vector<std::string>& observed = {});
+  Executor(const Model& model, Device& device, const std::vector<std::string>& observed = {},
+           WeightCopies copies = WeightCopies::kKept);
   ~Executor();
   Executor(Executor&&) noexcept;
 

@@ -47,7 +47,7 @@ class Frame {
     values.reserve(operands.size());
     for (const Plan::Operand& operand : operands) {
       if (operand.slot == Plan::kNoSlot) {
-        values.push_back({operand.constant});
+        values.push_back({operand.is_lent ? borrowed(operand.constant) : operand.constant});
       } else if (operand.is_last_use) {
         values.push_back(std::move(slots_[operand.slot]));
       } else {
@@ -60,6 +60,7 @@ class Frame {
   void write(const std::vector<Plan::Result>& results, Values values) {
     values.resize(results.size());
     for (size_t i = 0; i < results.size(); ++i) {
+      if (results[i].is_weight && values[i].tensor.defined()) values[i].tensor.freeze();
       if (context_.observe && values[i].tensor.defined()) {
         for (size_t position : results[i].observed) {
           context_.observe(position, {values[i].tensor, values[i].marks});

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/runtime/preparation.h"
 #include "core/runtime/value.h"
 
 namespace wring {
@@ -16,11 +17,13 @@ struct Plan {
     int slot = kNoSlot;
     bool is_last_use = false;  // the value is moved out, so that a kernel may work in place
     Tensor constant;
+    bool is_lent = false;  // the kernel gets borrowed(constant)
   };
 
   struct Result {
     int slot = kNoSlot;            // none if nothing reads it
     std::vector<size_t> observed;  // its positions in the executor's list
+    bool is_weight = false;        // it is frozen, as it would be if it had been folded
   };
 
   struct Step {
@@ -49,15 +52,21 @@ using NodeKernels = std::map<std::string, ValueKernel>;
 // Prunes a copy of the model, folds its constants and plans it. Throws as Executor does. The limit
 // on those goes by `weight_bytes`.
 Plan prepare_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-                  int64_t weight_bytes, const NodeKernels& replaced = {});
+                  int64_t weight_bytes, const NodeKernels& replaced = {},
+                  WeightCopies copies = WeightCopies::kKept);
 
-// Plans the main graph of a model that is pruned and has only supported nodes.
+// Plans the main graph of a model that is pruned and has only supported nodes. With
+// `late_weights`, from evaluate_all_but_weights, it keeps no copies of weights.
 Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-               const NodeKernels& replaced);
+               const NodeKernels& replaced, const std::optional<NameSet>& late_weights);
 
 // The input `name` of a run, as a plan takes it.
 Value argument(const std::string& name, const Tensor& value, Device& device,
                const PaddingTrace& trace);
+
+// The same constant, on the same host memory; but what a device derives from it, such as packed
+// weights, lasts only as long as this view.
+Tensor borrowed(const Tensor& constant);
 
 // `x` on `device`, unless it is a few integers: shapes and indices are read by the host.
 Tensor place(const Tensor& x, Device& device);

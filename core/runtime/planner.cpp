@@ -3,9 +3,11 @@
 
 #include "core/base/error.h"
 #include "core/runtime/fusion.h"
+#include "core/runtime/late_weights.h"
 #include "core/runtime/plan.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/storage.h"
 
 namespace wring {
 namespace {
@@ -18,6 +20,7 @@ struct Context {
   Device& device;
   GraphIndex index;
   const NodeKernels& replaced;
+  const std::optional<NameSet>& late_weights;
   NameSet observed;
   NameSet unfused;  // the observed tensors, and the outputs of replaced nodes
   std::unordered_map<std::string, std::vector<size_t>> observed_positions;
@@ -113,6 +116,7 @@ class Planner {
     for (const std::string& name : names) {
       Plan::Result& result = list.emplace_back(Plan::Result{slot_of(name)});
       if (context_.observed.contains(name)) result.observed = context_.observed_positions.at(name);
+      result.is_weight = context_.late_weights && context_.late_weights->contains(name);
     }
     return list;
   }
@@ -129,7 +133,11 @@ class Planner {
     if (const Tensor* constant = context_.index.constant(source.name)) {
       Tensor& placed = context_.placed_constants[source.name];
       if (!placed.defined()) placed = place_frozen(*constant);
-      return {.constant = placed};
+      // A loop's body would make its copies again in every iteration, and a convolution's are small
+      // beside the time that they take.
+      const bool keeps_none =
+          context_.late_weights && &graph_ == &context_.model.graph && placed.rank() <= 2;
+      return {.constant = placed, .is_lent = keeps_none && is_large_weight(placed)};
     }
     const auto [entry, is_new] = slots_.emplace(source.name, static_cast<int>(slots_.size()));
     return {.slot = entry->second, .is_last_use = is_new};
@@ -150,9 +158,9 @@ class Planner {
 }  // namespace
 
 Plan make_plan(const Model& model, Device& device, const std::vector<std::string>& observed,
-               const NodeKernels& replaced) {
-  Context context{
-      model, device, GraphIndex(model.graph), replaced, {observed.begin(), observed.end()}};
+               const NodeKernels& replaced, const std::optional<NameSet>& late_weights) {
+  Context context{model,    device,       GraphIndex(model.graph),
+                  replaced, late_weights, {observed.begin(), observed.end()}};
   context.unfused = context.observed;
   for_each_node(model.graph, [&](const Node& node) {
     if (replaced.contains(node.name))
@@ -167,6 +175,13 @@ Value argument(const std::string& name, const Tensor& value, Device& device,
   const auto marks = trace.inputs.find(name);
   const bool is_marked = marks != trace.inputs.end() && value.size() > 0;
   return {.tensor = place(value, device), .marks = is_marked ? marks->second : Tensor()};
+}
+
+Tensor borrowed(const Tensor& constant) {
+  const std::shared_ptr<Storage>& own = constant.storage();
+  if (&own->device() != &host()) return constant;
+  return {std::make_shared<Storage>(own, own->data(), own->bytes()), constant.dtype(),
+          constant.shape(), constant.strides(), constant.offset()};
 }
 
 Tensor place(const Tensor& x, Device& device) {

@@ -1,9 +1,18 @@
 #include "core/runtime/segment.h"
 
 #include "core/runtime/limits.h"
-#include "core/tensor/storage.h"
 
 namespace wring {
+namespace {
+
+Model with_borrowed_constants(Model model) {
+  for_each_graph(model.graph, [](Graph& graph) {
+    for (auto& [name, value] : graph.constants) value = borrowed(value);
+  });
+  return model;
+}
+
+}  // namespace
 
 BatchOrigin::BatchOrigin(int64_t weight_bytes, const NamedTensors& inputs, PaddingTrace trace)
     : padding(std::move(trace)), bytes(weight_bytes), iteration_limit(most_iterations(inputs)) {
@@ -29,18 +38,6 @@ Values Segment::run(const Fetch& fetch, BatchOrigin origin) const {
   RunContext context({}, origin.padding, nobody);
   context.iteration_limit = origin.iteration_limit;
   return plan_.run(arguments, context);
-}
-
-Model with_borrowed_constants(Model model) {
-  for_each_graph(model.graph, [](Graph& graph) {
-    for (auto& [name, value] : graph.constants) {
-      const std::shared_ptr<Storage> own = value.storage();
-      if (&own->device() != &host()) continue;
-      value = {std::make_shared<Storage>(own, own->data(), own->bytes()), value.dtype(),
-               value.shape(), value.strides(), value.offset()};
-    }
-  });
-  return model;
 }
 
 }  // namespace wring

@@ -36,8 +36,4 @@ class Segment {
   Plan plan_;
 };
 
-// The same model, on the same memory; but what a device derives from its constants, such as packed
-// weights, lasts only as long as this copy and what is planned from it.
-Model with_borrowed_constants(Model model);
-
 }  // namespace wring

@@ -154,7 +154,7 @@ PaddingFinder::Axes PaddingFinder::try_axes(const Placings& placings,
 
   NamedTensors ones;
   for (const auto& [name, value] : inputs) ones[name] = full(value.shape(), 1, value.dtype());
-  const Executor executor(model_, host());
+  const Executor executor(model_, host(), {}, WeightCopies::kPerUse);
   const auto count_doubts = [&] {
     PaddingTrace trace;
     for (const auto& [name, placing] : placings) {

@@ -56,7 +56,7 @@ size_t checked_steps(const Model& model, const std::vector<std::string>& observe
   const NamedTensors inputs = random_inputs(model);
   EXPECT_TRUE(agree(Executor(model, host(), observed).run(inputs),
                     Executor(model, host(), computed_tensors(model)).run(inputs), tolerance));
-  return make_plan(model, host(), observed, {}).steps.size();
+  return make_plan(model, host(), observed, {}, std::nullopt).steps.size();
 }
 
 TEST(Fusion, EveryActivationIsOneStepAloneOrAfterAProduct) {
