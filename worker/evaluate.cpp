@@ -39,9 +39,10 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
 // Copies of the weights are kept if they save time, unless they would take much memory to save
 // little.
 WeightCopies choose_copies(const Model& model, const Dataset& data) {
+  constexpr int64_t kBatchesThatRepayNone = 2;
   constexpr int64_t kMostParametersKept = 100'000'000;
   constexpr int64_t kRowsThatRepayACopy = 256;
-  if (data.batch_count() == 1) return WeightCopies::kPerUse;
+  if (data.batch_count() <= kBatchesThatRepayNone) return WeightCopies::kPerUse;
   if (count_parameters(model) <= kMostParametersKept) return WeightCopies::kKept;
   // Each integer is a token, and so a row of every product; floats have a row's features last.
   const Batch first = data.read(0);

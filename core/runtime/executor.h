@@ -22,7 +22,7 @@ std::vector<std::string> unsupported_nodes(const Model& model);
 using Observer = std::function<void(size_t observed, const Tensor& value)>;
 using MarkedObserver = std::function<void(size_t observed, const MarkedTensor& tensor)>;
 
-// How long the CPU's dequantized, widened and packed copies of a weight last. No result depends on
+// How long the CPU's dequantized, widened and packed copies of a matrix last. No result depends on
 // it.
 enum class WeightCopies : uint8_t {
   kKept,    // the quickest over many batches
