@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+
+#include "core/base/scratch_file.h"
+#include "core/tensor/tensor.h"
+
+namespace wring {
+
+// Moves weights to the temporary folder, so that private memory does not grow with the model.
+class Spill {
+ public:
+  // Makes each a row-major view of a mapped file, which may outlive this. If they are small
+  // together, they stay as they are. So do all, with one warning, once the folder has failed.
+  void move_out(const std::vector<Tensor*>& tensors);
+
+ private:
+  void write_and_map(const std::vector<Tensor*>& tensors);
+
+  std::optional<ScratchFile> file_;
+  bool has_failed_ = false;
+};
+
+}  // namespace wring
