@@ -52,7 +52,8 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
     const std::string& weight = counterparts.at(node.name)->inputs[1];
     const Quantizer quantizer = *find_quantizer(quantized, weight);
     chosen.layers.push_back({std::move(layer), method, format_of(quantizer),
-                             grids_of(quantizer, *find_layer(node, floats)->matrix())});
+                             grids_of(quantizer, *find_layer(node, floats)->matrix()),
+                             /*has_rounded_input=*/true});
     chosen.quantizer_nodes.push_back(quantized.producer(weight)->name);
   });
   return chosen;

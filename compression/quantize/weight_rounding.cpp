@@ -19,6 +19,10 @@ constexpr int64_t kGptqOutputsPerTask = 4096;
 // Enough for the products to run at full speed.
 constexpr int64_t kAdaRoundOutputsPerTask = 256;
 
+// Where its input is rounded too, GPTQ overfits scarce data so far as to lose to the nearest
+// rounding. This much more damping, times columns over rows, prevents that.
+constexpr double kDampingOfRoundedInput = 0.25;
+
 // Where to clip goes by how much each column's input matters.
 Grids fit_to_problem(const Reconstruction& problem, int64_t taps, const NumberFormat& format) {
   Tensors scales;
@@ -42,9 +46,10 @@ Tensors round_outputs(const LayerToRound& job, int64_t first, const Reconstructi
   const bool is_given = job.grids.scale.defined();
   const Grids grids = is_given ? Grids{own(job.grids.scale), own(job.grids.zero_point)}
                                : fit_to_problem(problem, taps, job.format);
+  const double damping = job.has_rounded_input ? kDampingOfRoundedInput * problem.scarcity() : 0;
   const Tensor weights =
       job.method == RoundingMethod::kGptq
-          ? gptq(problem, taps, job.format, grids)
+          ? gptq(problem, taps, job.format, grids, damping)
           : adaround(problem, taps, job.format, grids, options.adaround_iterations);
   return is_given ? Tensors{weights} : Tensors{weights, grids.scale, grids.zero_point};
 }

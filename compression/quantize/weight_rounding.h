@@ -15,6 +15,7 @@ struct LayerToRound {
   RoundingMethod method;  // not the nearest
   NumberFormat format;
   Grids grids;  // [groups, outputs, blocks]; if they are undefined, they are fitted to the data
+  bool has_rounded_input = false;
 };
 
 struct RoundedLayer {

@@ -22,9 +22,10 @@ constexpr double kLastExtraDamping = 1e6;
 Tensor one_group(const Tensor& x, int64_t group) { return squeeze(slice(x, 0, group, 1), 0); }
 
 // Rounding in the sums can leave a matrix just short of positive definite.
-Tensor factor_with_damping(const Tensor& curvature) {
+Tensor factor_with_damping(const Tensor& curvature, double damping) {
   const int64_t size = curvature.dim(0);
   const Tensor diagonal = slice(reshape(curvature, {-1}), 0, 0, size, size + 1);
+  if (damping > 0) assign(diagonal, diagonal + damping);
   for (double extra = kFirstExtraDamping; extra < kLastExtraDamping;) {
     if (Tensor lower = cholesky(curvature); lower.defined()) return lower;
     assign(diagonal, diagonal + extra);
@@ -99,7 +100,7 @@ class Sweep {
 };
 
 Tensor solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
-                   const NumberFormat& format, const Grids& grids) {
+                   const NumberFormat& format, const Grids& grids, double extra_damping) {
   const std::vector<float> diagonal = one_group(problem.diagonal(), group).to_vector<float>();
   std::vector<int64_t> columns(diagonal.size());
   std::iota(columns.begin(), columns.end(), 0);
@@ -115,7 +116,8 @@ Tensor solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
   const auto in_order = [&](const Tensor& x) { return row_major(take(own(x), order, 0)); };
 
   const Tensor lower = factor_with_damping(
-      row_major(take(take(one_group(problem.curvature(), group), order, 0), order, 1)));
+      row_major(take(take(one_group(problem.curvature(), group), order, 0), order, 1)),
+      extra_damping);
   const Tensor weights = in_order(problem.weights());
   const Tensor slope = one_group(problem.slope(), group);
   const bool has_slope = !getenv("NOSLOPE") && reduce(ReduceOp::kAbsMax, slope, {0, 1}).item<float>() > 0;
@@ -129,10 +131,10 @@ Tensor solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
 }  // namespace
 
 Tensor gptq(const Reconstruction& problem, int64_t taps, const NumberFormat& format,
-            const Grids& grids) {
+            const Grids& grids, double extra_damping) {
   Tensors weights;
   for (int64_t group = 0; group < problem.weights().dim(0); ++group) {
-    weights.push_back(solve_group(problem, group, taps, format, grids));
+    weights.push_back(solve_group(problem, group, taps, format, grids, extra_damping));
   }
   return concatenate(weights, 0);
 }

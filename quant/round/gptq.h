@@ -11,6 +11,6 @@ namespace wring {
 //
 // `grids` are [groups, outputs, blocks]. Returns the weights, on them.
 Tensor gptq(const Reconstruction& problem, int64_t taps, const NumberFormat& format,
-            const Grids& grids);
+            const Grids& grids, double extra_damping);
 
 }  // namespace wring

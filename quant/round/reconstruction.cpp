@@ -99,9 +99,9 @@ Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& m
   curvature_ = row_major(curvature_);
   const Tensor unit = map(MapOp::kMax, mean(diagonal(), {2}), least + kSmallestMeanSquare);
   curvature_ = row_major(std::move(curvature_) / unit);
-  const double scarcity = static_cast<double>(columns) / static_cast<double>(moments.rows);
-  slope_ = row_major(std::move(slope_) / (unit * (1 + kSlopeShrinkage * scarcity)));
-  assign(diagonal(), map(MapOp::kRelu, diagonal()) * (1 + kShrinkage * scarcity) + damping);
+  scarcity_ = static_cast<double>(columns) / static_cast<double>(moments.rows);
+  slope_ = row_major(std::move(slope_) / (unit * (1 + kSlopeShrinkage * scarcity_)));
+  assign(diagonal(), map(MapOp::kRelu, diagonal()) * (1 + kShrinkage * scarcity_) + damping);
 }
 
 Tensor Reconstruction::diagonal() const { return diagonal_of(curvature_); }

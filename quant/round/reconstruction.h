@@ -54,10 +54,14 @@ class Reconstruction {
   const Tensor& slope() const { return slope_; }          // as the weights
   Tensor diagonal() const;                                // of the curvature: [groups, 1, columns]
 
+  // Columns for each row of data; 0 if there were none.
+  double scarcity() const { return scarcity_; }
+
   // What to add to the bias, [groups, outputs, 1], if the weights become `rounded`.
   Tensor bias_shift(const Tensor& rounded) const;
 
  private:
+  double scarcity_ = 0;
   Tensor weights_;
   Tensor curvature_;
   Tensor slope_;

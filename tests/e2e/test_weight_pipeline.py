@@ -115,3 +115,16 @@ def test_smoothing_spares_the_weights_of_large_inputs(run, write_model, normaliz
     detail = result.layers["y"]["detail"]
     assert "smoothed with alpha" in detail
     assert detail.endswith("by a Mul") != normalizes
+
+
+@pytest.mark.parametrize(
+    ("step", "keys"),
+    [
+        ("quantize", {"rounding": "gptq"}),
+        ("quantize_weights", {"rounding": "adaround", "smooth": 0.5}),
+    ],
+)
+def test_the_same_bytes_at_any_rank_count(quantize, chain, step, keys):
+    steps = [{step: FOUR_BITS[step] | keys}]
+    files = {quantize(*chain, steps=steps, ranks=ranks).path.read_bytes() for ranks in (None, 2)}
+    assert len(files) == 1
