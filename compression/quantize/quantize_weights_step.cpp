@@ -10,6 +10,7 @@
 #include "compression/quantize/quantize_settings.h"
 #include "compression/quantize/weight_rounding.h"
 #include "core/base/error.h"
+#include "core/graph/edit.h"
 #include "core/graph/layer.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
@@ -210,8 +211,9 @@ class QuantizeWeightsStep : public Step {
         round_layers(model, reference, jobs, options_.solver, context);
 
     Quantizers quantizers;
+    ConstantEditor editor(model);
     for (size_t i = 0; i < layers.size(); ++i) {
-      set_constant_input(model, layers[i].node.name, 1, rounded[i].weight);
+      editor.set_input(layers[i].node.name, 1, rounded[i].weight);
       quantizers[layers[i].node.name] = quantizer_of(layers[i], rounded[i].grids);
       outcomes[layers[i].outcome].detail += rounded[i].remark;
     }

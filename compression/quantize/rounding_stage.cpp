@@ -1,6 +1,6 @@
 #include "compression/quantize/rounding_stage.h"
 
-#include <algorithm>
+#include <map>
 
 #include "compression/quantize/weight_rounding.h"
 #include "core/graph/edit.h"
@@ -15,8 +15,11 @@ struct Chosen {
   std::vector<std::string> quantizer_nodes;
 };
 
-void add_to_detail(QuantizedModel& result, const std::string& layer, const std::string& remark) {
-  std::ranges::find(result.layers, layer, &LayerOutcome::name)->detail += remark;
+// Of each layer, by its name.
+std::map<std::string, std::string*> details_of(QuantizedModel& result) {
+  std::map<std::string, std::string*> details;
+  for (LayerOutcome& layer : result.layers) details.emplace(layer.name, &layer.detail);
+  return details;
 }
 
 Grids grids_of(const Quantizer& quantizer, const WeightMatrix& matrix) {
@@ -34,13 +37,14 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
   std::map<std::string, const Node*> counterparts;
   for_each_node(result.model.graph, [&](const Node& node) { counterparts[node.name] = &node; });
 
+  const auto details = details_of(result);
   Chosen chosen;
   for_each_node(result.float_model.graph, [&](const Node& node) {
     if (!result.awaiting_rounding.contains(node.name)) return;
     const RoundingMethod method = result.awaiting_rounding.at(node.name);
     const std::string objection = objection_to_solving(node, result.float_model.graph, floats);
     if (!objection.empty()) {
-      add_to_detail(result, node.name, describe_rounding(method, objection));
+      *details.at(node.name) += describe_rounding(method, objection);
       return;
     }
     SolvableLayer layer = solvable_layer(node, floats, options.bias_correction);
@@ -62,9 +66,10 @@ Chosen choose_layers(QuantizedModel& result, const QuantizeOptions& options) {
 }  // namespace
 
 std::vector<RoundingMethod> plan_rounding(QuantizedModel& result, const QuantizeOptions& options) {
+  const auto details = details_of(result);
   std::vector<RoundingMethod> methods;
   for (const LayerToRound& job : choose_layers(result, options).layers) {
-    add_to_detail(result, job.layer.node.name, describe_rounding(job.method, ""));
+    *details.at(job.layer.node.name) += describe_rounding(job.method, "");
     methods.push_back(job.method);
   }
   return methods;
@@ -77,9 +82,11 @@ void run_rounding(QuantizedModel& result, const QuantizeOptions& options,
   const Model* reference = aim == Aim::kFloatModel ? &result.float_model : nullptr;
   const std::vector<RoundedLayer> rounded =
       round_layers(result.model, reference, chosen.layers, options.solver, context);
+  const auto details = details_of(result);
+  ConstantEditor editor(result.model);
   for (size_t i = 0; i < rounded.size(); ++i) {
-    set_constant_input(result.model, chosen.quantizer_nodes[i], 0, rounded[i].weight);
-    add_to_detail(result, chosen.layers[i].layer.node.name, rounded[i].remark);
+    editor.set_input(chosen.quantizer_nodes[i], 0, rounded[i].weight);
+    *details.at(chosen.layers[i].layer.node.name) += rounded[i].remark;
   }
   remove_unused(result.model);
 }
@@ -87,10 +94,12 @@ void run_rounding(QuantizedModel& result, const QuantizeOptions& options,
 void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, const Model& solved) {
   const Chosen chosen = choose_layers(result, options);
   const GraphIndex index(solved.graph);
+  std::map<std::string, const Node*> nodes;
+  for (const Node& node : solved.graph.nodes) nodes[node.name] = &node;
   const auto input_of = [&](const std::string& node, size_t input) {
-    const auto found = std::ranges::find(solved.graph.nodes, node, &Node::name);
-    return found == solved.graph.nodes.end() ? "" : found->input(input);
+    return nodes.contains(node) ? nodes.at(node)->input(input) : "";
   };
+  ConstantEditor editor(result.model);
   for (size_t i = 0; i < chosen.layers.size(); ++i) {
     const SolvableLayer& layer = chosen.layers[i].layer;
     const std::string weight = input_of(layer.node.name, 1);
@@ -98,11 +107,11 @@ void borrow_rounding(QuantizedModel& result, const QuantizeOptions& options, con
     if (!grid) continue;
     const Tensor scale = grids_of(*grid, *WeightMatrix::of(layer.node, layer.weight.shape())).scale;
     if (scale.to_vector<float>() != chosen.layers[i].grids.scale.to_vector<float>()) continue;
-    set_constant_input(result.model, chosen.quantizer_nodes[i], 0,
-                       *index.constant(index.producer(weight)->inputs[0]));
+    editor.set_input(chosen.quantizer_nodes[i], 0,
+                     *index.constant(index.producer(weight)->inputs[0]));
     if (!layer.bias) continue;
     if (const Tensor* bias = index.constant(input_of(layer.bias->reader, layer.bias->input))) {
-      set_constant_input(result.model, layer.bias->reader, layer.bias->input, *bias);
+      editor.set_input(layer.bias->reader, layer.bias->input, *bias);
     }
   }
   remove_unused(result.model);

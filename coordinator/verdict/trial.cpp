@@ -50,7 +50,7 @@ std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, i
 
 Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Batch batch = data.read(0);
-  const Executor executor(model, device);
+  const Executor executor(model, device, {}, WeightCopies::kPerUse);
   if (const std::optional<NamedTensors> inputs = first_rows(model, batch, kTrialRows)) {
     try {
       return {*inputs, kTrialRows, executor.run(*inputs)};

@@ -120,7 +120,7 @@ Tensor solve_group(const Reconstruction& problem, int64_t group, int64_t taps,
       extra_damping);
   const Tensor weights = in_order(problem.weights());
   const Tensor slope = one_group(problem.slope(), group);
-  const bool has_slope = !getenv("NOSLOPE") && reduce(ReduceOp::kAbsMax, slope, {0, 1}).item<float>() > 0;
+  const bool has_slope = reduce(ReduceOp::kAbsMax, slope, {0, 1}).item<float>() > 0;
   const Tensor aims =
       has_slope ? weights + cholesky_solve(lower, in_order(problem.slope())) : weights;
   const Tensor rounded =

@@ -110,14 +110,4 @@ Tensor Reconstruction::bias_shift(const Tensor& rounded) const {
   return mean_drift_ - reduce(ReduceOp::kSum, (rounded - weights_) * input_means_, {2});
 }
 
-void set_constant_input(Model& model, const std::string& node, size_t input, const Tensor& values) {
-  Node& reader = *std::ranges::find(model.graph.nodes, node, &Node::name);
-  reader.inputs.resize(std::max(reader.inputs.size(), input + 1));
-  const std::string& old = reader.inputs[input];
-  const std::string name =
-      NameMaker(model.graph).make(old.empty() ? node + "/bias" : old + "/solved");
-  (model.graph.constants[name] = row_major(values)).freeze();
-  reader.inputs[input] = name;
-}
-
 }  // namespace wring

@@ -69,7 +69,4 @@ class Reconstruction {
   Tensor mean_drift_;  // how far the float weights' output falls short, for errors before the layer
 };
 
-// Makes the named node of the main graph read a new constant, so that no other reader is affected.
-void set_constant_input(Model& model, const std::string& node, size_t input, const Tensor& values);
-
 }  // namespace wring

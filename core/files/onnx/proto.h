@@ -13,6 +13,7 @@
 
 #include "core/base/mapped_file.h"
 #include "core/graph/graph.h"
+#include "core/graph/spill.h"
 
 // Between wring's values and ONNX's messages. Only this folder includes it.
 namespace wring {
@@ -50,6 +51,7 @@ class TensorFiles {
   std::shared_ptr<const MappedFile> file_;
   std::set<std::string> locations_;
   std::map<std::string, std::shared_ptr<const MappedFile>> external_files_;
+  Spill spill_;
 };
 
 std::optional<DType> find_dtype(int64_t onnx_code);

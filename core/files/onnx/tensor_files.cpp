@@ -321,7 +321,10 @@ Tensor TensorFiles::read_mapped(const TensorProto& proto, const Shape& shape, DT
                     "of {}; save it in a file of its own, and it will be mapped",
                     proto.name(), *location, size_of(dtype)));
   }
-  return from_stored_bytes(bytes.substr(offset, length), shape, dtype, file);
+  Tensor tensor = from_stored_bytes(bytes.substr(offset, length), shape, dtype, file);
+  // It had to be aligned or unpacked.
+  if (tensor.address() != bytes.data() + offset) spill_.move_out({&tensor});
+  return tensor;
 }
 
 Tensor TensorFiles::read_values(const TensorProto& proto) {
