@@ -5,6 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/tensor/autodiff.h"
+#include "core/tensor/class_axis.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -46,7 +47,7 @@ LossSum l2(const Operands& operands, const DistillationOptions& options) {
 }
 
 int64_t class_axis(const Tensor& scores, const DistillationOptions& options) {
-  return options.class_axis.value_or(scores.rank() > 3 ? 1 : -1);
+  return options.class_axis.value_or(usual_class_axis(scores.shape()));
 }
 
 std::string misfit_scores(const Operands& operands, const DistillationOptions& options) {

@@ -13,7 +13,7 @@ namespace wring {
 struct DistillationOptions {
   double temperature = 1;
   double teacher_temperature = 1;
-  std::optional<int64_t> class_axis;  // absent: 1 for images, otherwise the last
+  std::optional<int64_t> class_axis;  // absent: usual_class_axis()
   double alpha = 1;                   // dkd's weight of the teacher's best class
   double beta = 1;                    // and of the other classes
   bool relative = false;              // l2 over the teacher's own sum of squares

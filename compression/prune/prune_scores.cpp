@@ -9,6 +9,7 @@
 #include "core/graph/mask.h"
 #include "core/runtime/simplify.h"
 #include "core/tensor/autodiff.h"
+#include "core/tensor/class_axis.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -43,7 +44,7 @@ Tensor probe(const Comparison& comparison, const Tensor& output, const Tensor& v
   const Tensor values = cast(output, DType::kFloat32);
   Tensor weights = map(MapOp::kSign, random_uniform(values.shape(), seed, values.device()) + -0.5);
   if (comparison.loss->reads_logits) {
-    const int64_t axis = comparison.options.class_axis.value_or(values.rank() == 4 ? 1 : -1);
+    const int64_t axis = comparison.options.class_axis.value_or(usual_class_axis(values.shape()));
     const Tensor shares = softmax(detach(values), axis);
     weights = weights * map(MapOp::kSqrt, shares);
     weights = weights - shares * reduce(ReduceOp::kSum, weights, {axis});

@@ -7,6 +7,7 @@
 
 #include "compression/scoring.h"
 #include "core/base/context.h"
+#include "core/base/digest.h"
 #include "core/base/mapped_file.h"
 #include "core/base/random.h"
 
@@ -15,31 +16,38 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 constexpr double kWorstNoise = 1e30;  // JSON has no infinity
 constexpr const char* kRemedy = "remove `file` to measure afresh";
 
-std::string digest_of_weights(const Model& model, const ChannelGroups& groups) {
+// As a file of that format has it.
+std::string digest_of_weights(const Model& model, const ChannelGroups& groups,
+                              int format = kFormat) {
   std::set<std::string> constants;
   for (const Group& group : groups.groups) {
     for (const Member& member : group.members) constants.insert(member.constant);
   }
   uint64_t digest = 0;
   for (const std::string& name : constants) {
-    for (const float value : model.graph.constants.at(name).to_vector<float>()) {
-      digest = random_bits(digest, std::bit_cast<uint32_t>(value));
+    const std::vector<float> values = model.graph.constants.at(name).to_vector<float>();
+    if (format == 1) {
+      for (const float value : values) digest = random_bits(digest, std::bit_cast<uint32_t>(value));
+    } else {
+      const std::span bytes = std::as_bytes(std::span(values));
+      digest = digest_of({reinterpret_cast<const char*>(bytes.data()), bytes.size()}, digest);
     }
   }
-  return fmt::format("{:016x}", digest);
+  return digest_text(digest);
 }
 
 Sensitivity parse(const Json& file) {
-  if (file.at("format") != kFormat) {
-    throw InputError("it has format {}, and this version of wring reads {}; {}",
+  if (file.at("format") != 1 && file.at("format") != kFormat) {
+    throw InputError("it has format {}, and this version of wring reads up to {}; {}",
                      file.at("format").dump(), kFormat, kRemedy);
   }
   Sensitivity result{
       .model = file.at("model"), .criterion = file.at("criterion"), .metric = file.at("metric")};
+  result.format = file.at("format");
   for (const Json& group : file.at("groups")) {
     Sensitivity::Curve& curve = result.curves[group.at("name")];
     curve.units = group.at("units");
@@ -129,7 +137,7 @@ GroupTrials::GroupTrials(const Model& model, const ChannelGroups& groups,
 }
 
 void GroupTrials::check_weights() const {
-  if (earlier_ && earlier_->model != digest_of_weights(model_, groups_)) {
+  if (earlier_ && earlier_->model != digest_of_weights(model_, groups_, earlier_->format)) {
     throw InputError("{}: it was made for another model, of the same shape but other weights; {}",
                      earlier_->where, kRemedy);
   }
@@ -138,10 +146,9 @@ void GroupTrials::check_weights() const {
 Sensitivity GroupTrials::run(const UnitScores& scores, Criterion criterion,
                              const StepContext& context) const {
   const std::string name = criterion_names()[static_cast<size_t>(criterion)];
-  Sensitivity result = earlier_ ? *earlier_
-                                : Sensitivity{.model = digest_of_weights(model_, groups_),
-                                              .criterion = name,
-                                              .metric = context.scoring_metric.name};
+  Sensitivity result =
+      earlier_.value_or(Sensitivity{.criterion = name, .metric = context.scoring_metric.name});
+  result.model = digest_of_weights(model_, groups_);
   if (result.criterion != name) {
     throw InputError("{}: it was made with `criterion: {}`, not {}; set that, or {}", result.where,
                      result.criterion, name, kRemedy);

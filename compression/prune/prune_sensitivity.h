@@ -22,6 +22,7 @@ struct Sensitivity {
     std::map<int64_t, Point> points;  // by the units kept
   };
   std::string where;  // of the file that it was read from
+  int format = 0;     // of that file, which decides how `model` was computed
   std::string model;  // a digest of the weights
   std::string criterion;
   std::string metric;                   // of the drops

@@ -1,5 +1,6 @@
 """Which checkpoints a run uses, and what it does with bad ones."""
 
+import json
 import os
 import resource
 import shutil
@@ -273,6 +274,17 @@ def test_a_released_checkpoint_serves_only_its_own_keys(tmp_path, wring, change,
     arguments = ["--output", "out", "--set", "default_gate=false", "--set", change]
     wring("run", STORED / "format-1/recipe.yaml", *arguments)
     assert reused_in(tmp_path / "out").count(True) == reused
+
+
+def test_a_released_sensitivity_file_opens(tmp_path, wring):
+    stored = STORED / "format-1/prune.sensitivity.json"
+    step = f"steps=[{{prune: {{keep_macs: 0.5, criterion: l1, sensitivity: {stored}}}}}]"
+    arguments = ["--output", "out", "--set", "default_gate=false", "--set", step]
+    wring("run", STORED / "format-1/recipe.yaml", *arguments)
+    before, after = (
+        json.loads(path.read_text()) for path in (stored, tmp_path / "out" / stored.name)
+    )
+    assert (before["format"], after["format"], after["groups"]) == (1, 2, before["groups"])
 
 
 def test_writing_a_default_out_changes_nothing(tmp_path, wring, chain):

@@ -177,7 +177,7 @@ def test_sensitivity_spares_what_matters_and_is_reused(prune, write_model):
     file = first.folder / "prune.sensitivity.json"
     saved = json.loads(file.read_text())
     point = next(group for group in saved["groups"] if group["name"] == "faint")["points"][1]
-    assert (saved["format"], point["kept"]) == (1, 6)
+    assert (saved["format"], point["kept"]) == (2, 6)
     assert -10 * np.log10(point["noise"]) == pytest.approx(first.sqnr(model, data), abs=0.01)
 
     again = options | {"sensitivity": file}
@@ -189,8 +189,8 @@ def test_sensitivity_spares_what_matters_and_is_reused(prune, write_model):
     assert "other weights" in prune(retrained, again, status=2)
     wider = write_model(text, weights | {"w3": (6, 14), "w4": (14, 4)}, "wider.onnx")
     assert "another model, which has a group 'faint'" in prune(wider, again, status=2)
-    file.write_text(json.dumps(saved | {"format": 2}))
-    assert "format 2" in prune(model, again, status=2)
+    file.write_text(json.dumps(saved | {"format": 3}))
+    assert "format 3" in prune(model, again, status=2)
     file.write_text(json.dumps(saved)[:-9])
     assert "not a whole sensitivity file" in prune(model, again, status=2)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/tensor/class_axis.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -20,9 +21,8 @@ Shape without_axis(Shape shape, int64_t axis) {
 
 int64_t find_class_axis(const Shape& shape, const Tensor& labels) {
   const int64_t last = std::ssize(shape) - 1;
-  const bool is_image = shape.size() > 3 && (shape[1] > 1 || shape[2] > 1);
-  const int64_t usual = is_image ? 1 : last;
-  const int64_t other = is_image ? last : 1;
+  const int64_t usual = usual_class_axis(shape);
+  const int64_t other = usual == last ? 1 : last;
   if (shape.size() < 3 || !labels.defined()) return usual;
   const auto fits = [&](int64_t axis) {
     return without_ones(without_axis(shape, axis)) == without_ones(labels.shape());
