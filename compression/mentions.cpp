@@ -2,6 +2,23 @@
 
 namespace wring {
 
+Key mentions_key(std::string name, std::string meaning, Fallback fallback) {
+  return {std::move(name), takes::list_of(takes::text()), std::move(fallback), std::move(meaning)};
+}
+
+Key overrides_key(KeyTable table, std::string meaning) {
+  const KeyTable match{
+      "Every override",
+      {mentions_key(
+          "match",
+          "Patterns of the layers that it is for. The last override that matches a layer decides.",
+          Fallback::required())}};
+  return {"overrides",
+          takes::list_of(takes::mapping({match, std::move(table)})),
+          {},
+          std::move(meaning)};
+}
+
 std::vector<Mention> read_mentions(const Settings& list) {
   list.texts();  // so that the filled-in recipe shows the key
   std::vector<Mention> mentions;

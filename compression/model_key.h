@@ -2,11 +2,21 @@
 
 #include "core/base/context.h"
 #include "core/files/model_file.h"
+#include "core/settings/key_table.h"
 #include "core/settings/settings.h"
 
 namespace wring {
 
-// The value of any key that names a model: a path, or {path, params}.
+// Of any key that names a model.
+inline KeyType model_key_type() {
+  return takes::path() |
+         takes::mapping({{"A model's files",
+                          {{"path", takes::path(), Fallback::required(),
+                            "An ONNX file, or a [Paddle](paddle.md) program, prefix or folder."},
+                           {"params", takes::path(), Fallback::varies("Found from `path`"),
+                            "Paddle's parameters."}}}});
+}
+
 inline ModelFile read_model_key(const Settings& key) {
   const std::filesystem::path path = key.is_mapping() ? key["path"].path() : key.path();
   const bool has_params = key.is_mapping() && key["params"].present();

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 
+#include "compression/prune/prune_keys.h"
 #include "compression/prune/prune_step.h"
 #include "compression/prune/sparsify_step.h"
 #include "compression/prune/subnet_step.h"
 #include "compression/quantize/quantize_embeddings_step.h"
+#include "compression/quantize/quantize_keys.h"
 #include "compression/quantize/quantize_step.h"
 #include "compression/quantize/quantize_weights_step.h"
+#include "compression/search/search_keys.h"
 #include "compression/search/search_step.h"
 #include "compression/train/distill_step.h"
+#include "compression/train/train_keys.h"
 #include "compression/train/train_step.h"
 #include "core/base/text.h"
 
@@ -19,26 +23,35 @@ namespace {
 struct StepKind {
   std::string kind;
   std::unique_ptr<Step> (*make)(const Settings&, const Target&);
+  std::vector<KeyTable> (*keys)();
+  std::string purpose;  // for the manual
   std::string remedy;
 };
 
 const std::vector<StepKind>& registry() {
   static const std::vector<StepKind> kKinds{
-      {"prune", make_prune_step,
+      {"prune", make_prune_step, prune_keys, "[Removes channels and heads](prune.md).",
        "remove less, `exclude` the worst layers, or add a `distill` step"},
-      {"quantize", make_quantize_step,
+      {"quantize", make_quantize_step, quantize_keys,
+       "[Quantizes weights and activations](quantize.md).",
        "give it `max_drop` to find the layers to spare, `exclude` the worst, try `calibrator: "
        "hist` or `activations: dynamic`, or use `quantize_weights`"},
-      {"quantize_embeddings", make_quantize_embeddings_step,
-       "give it more `bits`, or `exclude` a table"},
-      {"quantize_weights", make_quantize_weights_step,
+      {"quantize_embeddings", make_quantize_embeddings_step, quantize_embeddings_keys,
+       "[Quantizes embedding tables](embeddings.md).", "give it more `bits`, or `exclude` a table"},
+      {"quantize_weights", make_quantize_weights_step, quantize_weights_keys,
+       "[Quantizes weights alone](weights.md).",
        "give it more `bits`, a smaller `block`, or `rounding: gptq` with calibration data"},
-      {"train", make_train_step, "check the labels, train for longer, or lower `learning_rate`"},
-      {"distill", make_distill_step, "train for longer, on more data, or lower `learning_rate`"},
-      {"sparsify", make_sparsify_step,
+      {"train", make_train_step, train_keys,
+       "[Trains on labels](train.md); after `quantize`, [with its rounding](qat.md).",
+       "check the labels, train for longer, or lower `learning_rate`"},
+      {"distill", make_distill_step, distill_keys, "[Trains towards a teacher](distill.md).",
+       "train for longer, on more data, or lower `learning_rate`"},
+      {"sparsify", make_sparsify_step, sparsify_keys, "[Zeroes weights](sparsify.md).",
        "lower `ratio`, `exclude` the worst layers, or add a `distill` step"},
-      {"subnet", make_subnet_step, "keep wider layers, or add a `train` or `distill` step"},
-      {"search", make_search_step, "loosen its limit, or add a `distill` step"}};
+      {"subnet", make_subnet_step, subnet_keys, "[Slices weights](sparsify.md#the-subnet-step).",
+       "keep wider layers, or add a `train` or `distill` step"},
+      {"search", make_search_step, search_keys, "[Searches channels and bits](search.md).",
+       "loosen its limit, or add a `distill` step"}};
   return kKinds;
 }
 
@@ -48,6 +61,24 @@ std::vector<std::string> step_kinds() {
   std::vector<std::string> kinds;
   for (const StepKind& entry : registry()) kinds.push_back(entry.kind);
   return kinds;
+}
+
+const Key& steps_key() {
+  static const Key kSteps = [] {
+    const KeyTable shared{
+        "Every step",
+        {{"name", takes::text(), Fallback::varies("Its kind"), "For `--set` and the report."}}};
+    KeyTable kinds{"Steps"};
+    for (const StepKind& entry : registry()) {
+      kinds.keys.push_back(
+          {entry.kind, takes::mapping({shared}) | takes::mapping(entry.keys()), {}, entry.purpose});
+    }
+    return Key{"steps",
+               takes::list_of(takes::one_key_of(kinds)),
+               {},
+               "[The steps](recipes.md#steps), which run in order."};
+  }();
+  return kSteps;
 }
 
 std::string remedy_for(const std::string& kind) {

@@ -101,10 +101,13 @@ class Step {
 
 std::vector<std::string> step_kinds();
 
+// A list of steps, each with the keys of its kind.
+const Key& steps_key();
+
 // What to try when a step of that kind has lost too much.
 std::string remedy_for(const std::string& kind);
 
-// Reads the step's own keys, `name` aside, from `settings`. `kind` is one of step_kinds().
+// Reads the step's own keys, `name` aside, from `settings`, which lies under steps_key().
 std::unique_ptr<Step> make_step(const std::string& kind, const Settings& settings,
                                 const Target& target);
 

@@ -15,9 +15,6 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kMostCommunicators = 16;
-constexpr int64_t kLargestGroup = 1 << 20;
-
 std::vector<std::string> distinct_across_ranks(Team& team, const std::string& own) {
   std::vector<std::string> distinct;
   for (std::string& value : team.all_gather(own)) {
@@ -121,21 +118,20 @@ bool chooses_nccl(Team& team, const DeviceChoice& choice, const HardwareRequest&
 HardwareRequest read_hardware_request(const Settings& recipe) {
   const Settings communication = recipe["communication"];
   HardwareRequest request;
-  request.device = recipe["device"].choice({"auto", "cpu", "cuda"}, request.device);
+  request.device = recipe["device"].choice();
   request.device_where = recipe["device"].where();
-  request.tf32 = recipe["tf32"].flag(request.tf32);
-  request.library = communication["library"].choice({"auto", "mpi", "nccl"}, request.library);
+  request.tf32 = recipe["tf32"].flag();
+  request.library = communication["library"].choice();
   request.library_where = communication["library"].where();
 
   ReducerOptions& reducer = request.reducer;
-  reducer.communicators =
-      communication["communicators"].integer(1, kMostCommunicators, reducer.communicators);
-  reducer.hierarchical = communication["hierarchical"].flag(reducer.hierarchical);
+  reducer.communicators = communication["communicators"].integer();
+  reducer.hierarchical = communication["hierarchical"].flag();
   if (const Settings size = communication["group_size"]; size.present()) {
     if (!reducer.hierarchical) size.fail("it has no effect without `hierarchical: true`");
-    reducer.group_size = size.integer(1, kLargestGroup);
+    reducer.group_size = size.integer();
   }
-  reducer.timeout_seconds = communication["timeout"].real(0.001, 1e6, reducer.timeout_seconds);
+  reducer.timeout_seconds = communication["timeout"].real();
   return request;
 }
 

@@ -18,16 +18,14 @@ std::optional<int64_t> read_align(const Settings& value, std::optional<int64_t> 
   if (text == "auto") return std::nullopt;
   if (text.find_first_of("0123456789") == std::string::npos)
     value.fail("give a number of channels, or auto");
-  return value.integer(1, 4096);
+  return value.integer();
 }
 
-// Absent for "auto".
+// Absent for "auto", which is the last choice.
 template <typename Enum>
-std::optional<Enum> read_or_auto(const Settings& value, std::vector<std::string> names,
-                                 std::optional<Enum> fallback = {}) {
-  const auto automatic = static_cast<Enum>(names.size());
-  names.emplace_back("auto");
-  const Enum chosen = read_enum(value, names, fallback.value_or(automatic));
+std::optional<Enum> read_or_auto(const Settings& value, std::optional<Enum> fallback = {}) {
+  const auto automatic = static_cast<Enum>(value.choices().size() - 1);
+  const Enum chosen = read_enum(value, fallback);
   return chosen == automatic ? std::nullopt : std::optional(chosen);
 }
 
@@ -56,11 +54,11 @@ void read_amount(const Settings& keys, PruneSettings& settings) {
   settings.budget_key = given;
   settings.keep = read_share(keys[given], kDefaultKeep);
   if (settings.keep == 0) keys[given].fail("this is the share that stays, so it must be above 0");
-  settings.max_ratio = read_share(keys["max_ratio"], kDefaultMaxRatio);
+  settings.max_ratio = read_share(keys["max_ratio"]);
 
   const Settings sensitivity = keys["sensitivity"];
   settings.allocation =
-      read_or_auto(keys["allocation"], allocation_names(),
+      read_or_auto(keys["allocation"],
                    sensitivity.present() ? std::optional(Allocation::kSensitivity) : std::nullopt);
   if (settings.allocation != Allocation::kSensitivity) {
     refuse_keys(keys, {"sensitivity"},
@@ -68,13 +66,9 @@ void read_amount(const Settings& keys, PruneSettings& settings) {
     return;
   }
   if (sensitivity.is_flag()) sensitivity.fail("to measure it, write `allocation: sensitivity`");
-  const Settings own = sensitivity.expand_as_value_of("file");
+  const Settings own = sensitivity.expanded();
   if (own["file"].present()) settings.sensitivity.earlier = read_sensitivity(own["file"]);
-  if (!own["ratios"].present()) {
-    for (const std::string& ratio : own["ratios"].texts({"0.25", "0.5", "0.75"})) {
-      settings.sensitivity.ratios.push_back(std::stod(ratio));
-    }
-  }
+  if (!own["ratios"].present()) settings.sensitivity.ratios = own["ratios"].reals();
   for (const Settings& item : own["ratios"].items()) {
     settings.sensitivity.ratios.push_back(read_removed_share(item));
     if (settings.sensitivity.ratios.back() == 0) item.fail("a ratio of 0 would measure nothing");
@@ -86,8 +80,7 @@ void read_repair(const Settings& keys, PruneSettings& settings) {
   const Settings repair = keys["repair"];
   if (repair.is_flag() || (!repair.present() && settings.masks_only)) {
     settings.repair = repair.flag(false);
-  } else if (const std::string word = repair.choice({"auto", "true", "false"}, "auto");
-             word != "auto") {
+  } else if (const std::string word = repair.choice(); word != "auto") {
     settings.repair = word == "true";
   }
   if (settings.repair == false) {
@@ -97,10 +90,8 @@ void read_repair(const Settings& keys, PruneSettings& settings) {
   }
   constexpr unsigned kMegabyteBits = 20;
   RepairOptions& options = settings.repair_options;
-  options.passes = static_cast<int>(keys["repair_passes"].integer(1, 10'000, options.passes));
-  options.most_bytes =
-      keys["repair_memory"].integer(1, 1'000'000, options.most_bytes >> kMegabyteBits)
-      << kMegabyteBits;
+  options.passes = static_cast<int>(keys["repair_passes"].integer());
+  options.most_bytes = keys["repair_memory"].integer() << kMegabyteBits;
 }
 
 // The group's own name, and those of the nodes whose outputs it would cut.
@@ -164,8 +155,7 @@ void keep_unnormalized_whole(const std::vector<Group>& groups, const std::string
 std::vector<std::string> allocation_names() { return {"uniform", "global", "sensitivity"}; }
 
 PruneSettings read_prune_settings(const Settings& keys) {
-  PruneSettings settings =
-      read_prune_method(keys, keys["mode"].choice({"cut", "mask"}, "cut") == "mask");
+  PruneSettings settings = read_prune_method(keys, keys["mode"].choice() == "mask");
   read_amount(keys, settings);
   return settings;
 }
@@ -173,9 +163,9 @@ PruneSettings read_prune_settings(const Settings& keys) {
 PruneSettings read_prune_method(const Settings& keys, bool masks_only) {
   PruneSettings settings{
       .selection = read_selection(keys), .masks_only = masks_only, .where = keys.where()};
-  settings.criterion = read_or_auto<Criterion>(keys["criterion"], criterion_names());
+  settings.criterion = read_or_auto<Criterion>(keys["criterion"]);
   if (settings.criterion.value_or(Criterion::kTaylor) == Criterion::kTaylor) {
-    settings.use_labels = keys["use_labels"].flag(settings.use_labels);
+    settings.use_labels = keys["use_labels"].flag();
   } else {
     refuse_keys(keys, {"use_labels"}, "only `criterion: taylor` reads labels; remove this");
   }

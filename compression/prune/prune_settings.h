@@ -14,7 +14,6 @@
 namespace wring {
 
 inline constexpr double kDefaultKeep = 0.5;
-inline constexpr double kDefaultMaxRatio = 0.9;
 
 enum class Allocation : uint8_t { kUniform, kGlobal, kSensitivity };
 std::vector<std::string> allocation_names();  // in that order

@@ -362,7 +362,7 @@ std::map<std::string, int64_t> multiply_adds_on(const Model& model, const Datase
 std::unique_ptr<Step> make_prune_step(const Settings& settings, const Target& /*target*/) {
   const Settings masks = settings["masks"];
   if (!masks.present()) return std::make_unique<PruneStep>(read_prune_settings(settings));
-  const bool restores = masks.choice({"cut", "restore"}) == "restore";
+  const bool restores = masks.choice() == "restore";
   for (const std::string& key : settings.keys()) {
     if (key == "masks" || key == "name" || !settings[key].present()) continue;
     settings[key].fail(

@@ -21,7 +21,6 @@ namespace {
 
 using enum SparsityRule::Kind;
 
-constexpr double kDefaultRatio = 0.5;
 constexpr int64_t kLongestRun = 256;
 
 SparsityRule read_pattern(const Settings& value) {
@@ -43,27 +42,18 @@ SparsityRule read_rule(const Settings& keys, bool is_required) {
   const std::string given = sole_key(keys, {"ratio", "threshold", "pattern"}, "what to zero");
   if (given.empty() && is_required) keys.fail("give a `ratio`, a `threshold` or a `pattern`");
   if (given.empty() || given == "ratio") {
-    const bool is_global = keys["scope"].choice({"layer", "global"}, "layer") == "global";
-    return {is_global ? kGlobalRatio : kRatio, read_removed_share(keys["ratio"], kDefaultRatio)};
+    const bool is_global = keys["scope"].choice() == "global";
+    return {is_global ? kGlobalRatio : kRatio, read_removed_share(keys["ratio"])};
   }
   if (keys["scope"].present()) keys["scope"].fail("this applies only with `ratio`");
   if (given == "pattern") return read_pattern(keys["pattern"]);
-  return {kThreshold, keys["threshold"].real(0, 1e30)};
+  return {kThreshold, keys["threshold"].real()};
 }
 
 std::string describe(const SparsityRule& rule) {
   if (rule.kind == kPattern) return fmt::format("{}:{}", rule.kept, rule.run);
   if (rule.kind == kThreshold) return fmt::format("threshold {:g}", rule.amount);
   return fmt::format("{}ratio {:g}", rule.kind == kGlobalRatio ? "global " : "", rule.amount);
-}
-
-std::vector<std::string> read_ops(const Settings& list) {
-  std::vector<std::string> ops{"Conv",   "DepthwiseConv", "ConvTranspose", "Gemm",
-                               "MatMul", "RNN",           "GRU",           "LSTM"};
-  std::vector<std::string> known = ops;
-  known.emplace_back("PointwiseConv");
-  for (const Settings& item : list.items()) item.choice(known);
-  return list.texts(ops);
 }
 
 // The names in `ops` that select the layer.
@@ -119,7 +109,7 @@ class SparsifyStep : public Step {
  public:
   explicit SparsifyStep(const Settings& keys)
       : rule_(read_rule(keys, false)),
-        ops_(read_ops(keys["ops"])),
+        ops_(read_choices(keys["ops"])),
         exclude_(read_mentions(keys["exclude"])),
         exclude_after_(read_mentions(keys["exclude_after"])),
         where_(keys.where()) {
@@ -160,11 +150,11 @@ class SparsifyStep : public Step {
       return;
     }
     training_ = read_training_settings(keys);
-    schedule_.rounds = keys["rounds"].integer(1, 1'000'000, 20);
-    schedule_.ramp = keys["ramp"].real(0, 1, 0.5);
+    schedule_.rounds = keys["rounds"].integer();
+    schedule_.ramp = keys["ramp"].real();
     const Settings initial = keys["initial_ratio"];
     if (rule_.kind == kRatio || rule_.kind == kGlobalRatio) {
-      initial_ratio_ = read_removed_share(initial, 0);
+      initial_ratio_ = read_removed_share(initial);
       if (initial_ratio_ > rule_.amount) initial.fail("this must not be above `ratio`");
     } else if (initial.present()) {
       initial.fail("this applies only with `ratio`");

@@ -23,7 +23,7 @@ void read_requests(const std::string& pattern, const Settings& entry,
                    std::vector<SliceRequest>& requests) {
   const size_t known = requests.size();
   const auto add = [&](SliceRequest::Axis axis, const Settings& value) {
-    requests.push_back({pattern, axis, value.real(0, 1, 1), value.where()});
+    requests.push_back({pattern, axis, value.real(1), value.where()});
   };
   if (entry.is_mapping()) {
     if (entry["output"].present()) add(kOutput, entry["output"]);

@@ -53,25 +53,25 @@ void require_table_type(const Settings& keys, const Options& options, const Targ
 
 Options read_table_options(const Settings& keys, const Target& target) {
   Options options;
-  options.is_log = keys["method"].choice({"abs_max", "log"}, "abs_max") == "log";
-  options.bits = keys["bits"].integer(4, 16, options.bits);
+  options.is_log = keys["method"].choice() == "log";
+  options.bits = keys["bits"].integer();
   if (options.bits != 8 && (options.is_log || (options.bits != 4 && options.bits != 16))) {
     keys["bits"].fail(options.is_log ? "`method: log` always takes 8 bits; remove one of them"
                                      : "a table takes 4, 8 or 16 bits");
   }
   require_table_type(keys, options, target);
   if (!options.is_log) {
-    options.scales = read_enum(keys["scale"], {"auto", "row", "table"}, options.scales);
+    options.scales = read_enum<Scales>(keys["scale"]);
   } else if (keys["scale"].present()) {
     keys["scale"].fail("`method: log` has a dictionary in place of scales; remove one of them");
   }
   if (keys["threshold"].present()) {
-    options.threshold = static_cast<float>(keys["threshold"].real(1e-30, 1e30));
+    options.threshold = static_cast<float>(keys["threshold"].real());
   }
   options.tables = read_mentions(keys["tables"]);
   options.exclude = read_mentions(keys["exclude"]);
-  options.share_tied = keys["share_tied"].flag(options.share_tied);
-  options.placing = read_enum(keys["storage"], {"auto", "inline", "external"}, options.placing);
+  options.share_tied = keys["share_tied"].flag();
+  options.placing = read_enum<Placing>(keys["storage"]);
   return options;
 }
 

@@ -6,28 +6,19 @@
 #include <algorithm>
 
 #include "compression/mentions.h"
+#include "compression/quantize/quantize_keys.h"
 #include "core/settings/settings_checks.h"
 #include "core/settings/settings_enum.h"
-#include "quant/calibrate/calibrator.h"
 #include "quant/layer.h"
 
 namespace wring {
 namespace {
 
-constexpr double kLargestBound = 1e30;
-constexpr int64_t kMostIterations = 100'000;
-constexpr int64_t kMostLayersPerRound = 1'000'000;
-constexpr double kLeastDamping = 1e-6;
-constexpr double kMostDamping = 100;
-
 // Below this many bits, a weight's few large values are worth clipping to round the rest finer.
 constexpr int kFewestBitsWithoutClipping = 7;
 
-// In the order of RoundingMethod.
-std::vector<std::string> rounding_names() { return {"nearest", "gptq", "adaround"}; }
-
 int read_bits(const Settings& bits, int fallback, const Target& target) {
-  const auto value = static_cast<int>(bits.integer(2, 8, fallback));
+  const auto value = static_cast<int>(bits.integer(fallback));
   if (value < target.fewest_bits) {
     bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
   }
@@ -43,8 +34,7 @@ void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& n
 // "asymmetric", "symmetric" or "dynamic".
 std::string read_activations(const Settings& value, bool symmetric, const Target& target) {
   const std::string kind =
-      value.choice({"asymmetric", "symmetric", "dynamic"},
-                   symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
+      value.choice(symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
   if (kind == "dynamic" && !target.has_dynamic_activations) {
     value.fail(fmt::format(
         "{} cannot range activations at inference time; calibrate them, or set `target` to "
@@ -60,10 +50,8 @@ std::string read_activations(const Settings& value, bool symmetric, const Target
 }
 
 void read_activation_settings(const Settings& keys, const Target& target, LayerSettings& settings) {
-  std::vector<std::string> calibrators = calibrator_names();
-  calibrators.emplace_back(kMeasuredCalibrator);
-  settings.calibrator = keys["calibrator"].choice(calibrators, settings.calibrator);
-  settings.percentile = keys["percentile"].real(0, 100, settings.percentile);
+  settings.calibrator = keys["calibrator"].choice(settings.calibrator);
+  settings.percentile = keys["percentile"].real(settings.percentile);
   if (settings.percentile < 50) {
     keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
   }
@@ -94,24 +82,24 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
 std::vector<std::string> read_ops(const Settings& list, bool dynamic, const Target& target) {
   std::vector<std::string> known = layer_ops();
   if (!dynamic) known.insert(known.end(), target.integer_ops.begin(), target.integer_ops.end());
-  for (const Settings& item : list.items()) item.choice(known);
-  return list.texts(layer_ops());
+  for (const Settings& item : list.items()) item.choice_among(known);
+  return list.texts();
 }
 
 // A scale or a list of them, {scale, zero_point}, or {min, max}.
 GivenScale read_given_scale(const std::string& tensor, const Settings& value) {
   GivenScale given{.tensor = {tensor, value.where()}};
   if (value.is_mapping() && (value["min"].present() || value["max"].present())) {
-    const double low = value["min"].real(-kLargestBound, kLargestBound);
-    given.range = {low, value["max"].real(low, kLargestBound)};
+    const double low = value["min"].real();
+    given.range = {low, value["max"].real_within(low, kLargestGivenValue)};
     return given;
   }
   for (const Settings& item : (value.is_mapping() ? value["scale"] : value).items()) {
-    given.scales.push_back(static_cast<float>(item.real(kSmallestScale, kLargestBound)));
+    given.scales.push_back(static_cast<float>(item.real()));
   }
   if (given.scales.empty()) value.fail("give a scale, {scale, zero_point} or {min, max}");
   if (value.is_mapping() && value["zero_point"].present()) {
-    given.zero_point = value["zero_point"].integer(-128, 255);
+    given.zero_point = value["zero_point"].integer();
   }
   return given;
 }
@@ -130,7 +118,7 @@ std::vector<std::vector<Mention>> read_ties(const Settings& list) {
 
 Equalization read_equalization(const Settings& value, bool dynamic) {
   if (!value.present() || value.is_flag()) {
-    return value.flag(false) ? Equalization::kExact : Equalization::kNone;
+    return value.flag() ? Equalization::kExact : Equalization::kNone;
   }
   if (value.text() != "calibrated") {
     value.fail(fmt::format("expected true, false or calibrated, with no quotes, but got '{}'",
@@ -174,14 +162,14 @@ std::string as_mapping(const Override& entry, bool dynamic) {
 }  // namespace
 
 RoundingMethod read_rounding(const Settings& value, RoundingMethod fallback) {
-  return read_enum(value, rounding_names(), fallback);
+  return read_enum<RoundingMethod>(value, fallback);
 }
 
 SmoothingOptions read_smoothing(const Settings& value) {
   SmoothingOptions options{Smoothing::kProducts};
   if (value.is_number()) {
     options.scope = Smoothing::kLayers;
-    options.alpha = value.real(0, 1);
+    options.alpha = value.real();
     if (options.alpha == 0) {
       value.fail(
           "an alpha of 0 would burden the activations and not ease them; write `false` to turn "
@@ -189,7 +177,7 @@ SmoothingOptions read_smoothing(const Settings& value) {
     }
   } else if (value.is_flag()) {
     options.scope = value.flag() ? Smoothing::kLayers : Smoothing::kNone;
-  } else if (value.is_mapping() || value.is_list() || value.text("products") != "products") {
+  } else if (value.is_mapping() || value.is_list() || value.text() != "products") {
     value.fail("write true, false, products, or an alpha from 0 to 1, with no quotes");
   }
   return options;
@@ -201,13 +189,11 @@ SolverOptions read_solver_options(const Settings& keys, const std::set<RoundingM
     refuse_keys(keys, {"layers_per_round", "damping"},
                 "this serves only `rounding: gptq` or `adaround`; add one, or remove this");
   } else {
-    options.layers_per_round =
-        keys["layers_per_round"].integer(1, kMostLayersPerRound, options.layers_per_round);
-    options.damping = keys["damping"].real(kLeastDamping, kMostDamping, options.damping);
+    options.layers_per_round = keys["layers_per_round"].integer();
+    options.damping = keys["damping"].real();
   }
   if (methods.contains(RoundingMethod::kAdaRound)) {
-    options.adaround_iterations =
-        keys["adaround_iterations"].integer(0, kMostIterations, options.adaround_iterations);
+    options.adaround_iterations = keys["adaround_iterations"].integer();
   } else {
     refuse_keys(keys, {"adaround_iterations"},
                 "this serves only `rounding: adaround`; add that, or remove this");
@@ -224,10 +210,10 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
     options.smooth = {};
   } else {
-    options.bias_correction = keys["bias_correction"].flag(options.bias_correction);
+    options.bias_correction = keys["bias_correction"].flag();
     options.smooth = read_smoothing(keys["smooth"]);
-    options.full = keys["full"].flag(options.full);
-    options.attention = keys["attention"].flag(options.attention);
+    options.full = keys["full"].flag();
+    options.attention = keys["attention"].flag();
     options.ties = read_ties(keys["tie"]);
   }
   options.equalize = read_equalization(keys["equalize"], options.dynamic);

@@ -12,9 +12,6 @@
 namespace wring {
 namespace {
 
-constexpr double kLargestDrop = 1e30;
-constexpr int64_t kSensitivitySamples = 64;
-
 // What the step does beyond quantizing as it is told.
 struct Analysis {
   std::optional<AccuracyBudget> budget;
@@ -22,10 +19,7 @@ struct Analysis {
 };
 
 std::vector<const Remedy*> read_remedies(const Settings& list) {
-  std::vector<std::string> names;
-  for (const Remedy& remedy : remedies()) names.push_back(remedy.name);
-  for (const Settings& item : list.items()) item.choice(names);
-  const std::vector<std::string> allowed = list.texts(names);
+  const std::vector<std::string> allowed = read_choices(list);
   std::vector<const Remedy*> chosen;
   for (const Remedy& remedy : remedies()) {
     if (std::ranges::count(allowed, remedy.name) > 0) chosen.push_back(&remedy);
@@ -39,7 +33,7 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
     refuse_keys(keys, {"max_float", "remedies"},
                 "this serves only `max_drop`; add that, or remove this");
   }
-  const bool reports = keys["sensitivity"].flag(false);
+  const bool reports = keys["sensitivity"].flag();
   if (!has_budget && !reports) {
     refuse_keys(keys, {"sensitivity_samples"},
                 "this serves only `max_drop` and `sensitivity: true`; add one, or remove this");
@@ -50,9 +44,9 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
         "`max_drop` and `sensitivity` leave layers float, whose tensors this may name; remove one "
         "of them");
   }
-  const int64_t samples = keys["sensitivity_samples"].integer(1, INT32_MAX, kSensitivitySamples);
+  const int64_t samples = keys["sensitivity_samples"].integer();
   if (!has_budget) return {.sensitivity_samples = samples};
-  return {.budget = {{keys["max_drop"].real(0, kLargestDrop), read_share(keys["max_float"], 1),
+  return {.budget = {{keys["max_drop"].real(), read_share(keys["max_float"]),
                       read_remedies(keys["remedies"]), samples, reports}}};
 }
 

@@ -11,6 +11,7 @@
 #include "compression/quantize/weight_rounding.h"
 #include "core/base/error.h"
 #include "core/graph/layer.h"
+#include "core/settings/settings_checks.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
 #include "quant/formats/weights.h"
@@ -20,8 +21,6 @@
 
 namespace wring {
 namespace {
-
-constexpr int64_t kLongestBlock = 256;
 
 NumberFormat format_for(int bits, bool symmetric, int64_t block, bool clips) {
   NumberFormat format = find_number_format(fmt::format("{}{}", symmetric ? "int" : "uint", bits));
@@ -38,10 +37,10 @@ NumberFormat usual_format(int bits, const Target& target) {
 
 WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings& base,
                                  const Target& target) {
-  const auto bits = static_cast<int>(keys["bits"].integer(4, 8, base.format.bits));
+  const auto bits = static_cast<int>(keys["bits"].integer(base.format.bits));
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
   const NumberFormat usual = bits == base.format.bits ? base.format : usual_format(bits, target);
-  const int64_t block = keys["block"].integer(0, kLongestBlock, usual.block);
+  const int64_t block = keys["block"].integer(usual.block);
   if (!BlockSizes().allowed.contains(block)) {
     keys["block"].fail("give 16, 32, 64, 128 or 256, or 0 for one scale for each output channel");
   }
@@ -62,10 +61,7 @@ WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings&
 WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   WeightOnlyOptions options;
   options.settings = read_settings(keys, {usual_format(8, target)}, target);
-  for (const Settings& item : keys["ops"].items()) {
-    item.choice({"Conv", "DepthwiseConv", "Gemm", "MatMul"});
-  }
-  options.ops = keys["ops"].texts({"Conv", "Gemm", "MatMul"});
+  options.ops = read_choices(keys["ops"]);
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {

@@ -15,16 +15,14 @@ namespace {
 
 using enum Measure;
 
-constexpr int64_t kMostTrials = 100'000;
-
 SearchOptions read_controller(const Settings& keys) {
   SearchOptions options;
-  options.controller = read_enum(keys["controller"], controller_names(), options.controller);
-  options.trials = keys["trials"].integer(1, kMostTrials, options.trials);
-  options.round = keys["round"].integer(1, kMostTrials, options.round);
+  options.controller = read_enum<ControllerKind>(keys["controller"]);
+  options.trials = keys["trials"].integer();
+  options.round = keys["round"].integer();
   const auto read_own = [&](const char* key, ControllerKind owner, double& value) {
     if (options.controller == owner) {
-      value = keys[key].real(0, 1000, value);
+      value = keys[key].real();
     } else if (keys[key].present()) {
       keys[key].fail(fmt::format("this applies only with `controller: {}`",
                                  controller_names()[static_cast<size_t>(owner)]));
@@ -40,11 +38,11 @@ std::vector<Limit> read_limits(const Settings& keys) {
   for (const Measure measure : {kMultiplyAdds, kParameters, kSize, kAverageBits}) {
     const Settings value = keys[measure_keys()[static_cast<size_t>(measure)]];
     if (!value.present()) continue;
-    const double most = measure == kAverageBits ? value.real(2, 8) : read_share(value);
+    const double most = measure == kAverageBits ? value.real() : read_share(value);
     limits.push_back({measure, most, value.where()});
   }
   if (!limits.empty()) return limits;
-  return {{kMultiplyAdds, keys["keep_macs"].real(0, 1, kDefaultKeep), keys["keep_macs"].where()}};
+  return {{kMultiplyAdds, keys["keep_macs"].real(kDefaultKeep), keys["keep_macs"].where()}};
 }
 
 std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const Target& target) {
@@ -56,7 +54,7 @@ std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const T
   }
   std::set<int> bits;
   for (const Settings& item : list.items()) {
-    bits.insert(static_cast<int>(item.integer(target.fewest_bits, 8)));
+    bits.insert(static_cast<int>(item.integer_within(target.fewest_bits, 8)));
   }
   std::vector<std::string> defaults;
   for (int width = std::max(4, target.fewest_bits); width <= 8; ++width) {
@@ -64,7 +62,7 @@ std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const T
     defaults.push_back(std::to_string(width));
     if (!list.present()) bits.insert(width);
   }
-  list.texts(defaults);
+  if (!list.present()) list.fill_in(defaults);
   if (bits.size() < 2) list.fail("give at least two widths to choose from, such as [4, 8]");
   return {bits.begin(), bits.end()};
 }
@@ -88,11 +86,10 @@ std::vector<std::string> measure_keys() {
 }
 
 SearchSettings read_search_settings(const Settings& keys, const Target& target) {
-  SearchSettings settings{
-      .search = read_controller(keys),
-      .by_metric = keys["objective"].choice({"sqnr", "metric"}, "sqnr") == "metric",
-      .limits = read_limits(keys),
-      .where = keys.where()};
+  SearchSettings settings{.search = read_controller(keys),
+                          .by_metric = keys["objective"].choice() == "metric",
+                          .limits = read_limits(keys),
+                          .where = keys.where()};
   const auto limits = [&](Measure measure) {
     return std::ranges::count(settings.limits, measure, &Limit::measure) > 0;
   };
@@ -119,7 +116,7 @@ SearchSettings read_search_settings(const Settings& keys, const Target& target) 
                 "a search cuts channels, and chooses how many itself; remove this");
     settings.prune = read_prune_method(prune);
     settings.prune_keys = SettingsDocument::filled_in(prune);
-    settings.prune->max_ratio = read_share(keys["max_ratio"], kDefaultMaxRatio);
+    settings.prune->max_ratio = read_share(keys["max_ratio"]);
   } else if (keys["max_ratio"].present()) {
     keys["max_ratio"].fail("this search prunes nothing; add `keep_macs`, or `prune: {}`");
   }

@@ -25,6 +25,7 @@ constexpr const char* kStepsFile = "steps.yaml";
 void read_plain_steps(const std::string& text,
                       const std::function<void(const std::string& kind, const Settings&)>& read) {
   SettingsDocument(text, "the search's plain steps", "/").read([&](const Settings& steps) {
+    steps.declare(steps_key());
     for (const Settings& item : steps.items()) {
       const std::string kind = item.keys().front();
       read(kind, item[kind]);

@@ -1,9 +1,9 @@
 #include "compression/train/distill_step.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "compression/model_key.h"
+#include "compression/train/train_keys.h"
 #include "compression/train/training.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
@@ -16,12 +16,6 @@
 
 namespace wring {
 namespace {
-
-constexpr double kLargestWeight = 1e9;
-constexpr double kLargestConstant = std::numeric_limits<float>::max();
-constexpr double kLowestTemperature = 0.01;
-constexpr double kHighestTemperature = 1000;
-constexpr int64_t kMostAxes = 8;
 
 // What feeds one of a teacher's inputs.
 struct Feed {
@@ -48,12 +42,12 @@ Feed read_feed(const Settings& value) {
   if (value.is_mapping()) return {value["array"].text(), true};
   Feed feed{value.text()};
   if (value.is_flag()) feed.constant = value.flag() ? 1 : 0;
-  if (value.is_number()) feed.constant = value.real(-kLargestConstant, kLargestConstant);
+  if (value.is_number()) feed.constant = value.real();
   return feed;
 }
 
 Teacher read_teacher(const Settings& item, size_t number) {
-  const Settings keys = item.expand_as_value_of("model");
+  const Settings keys = item.expanded();
   Teacher teacher{
       .name = keys["name"].text(number == 1 ? "teacher" : fmt::format("teacher{}", number)),
       .where = item.where()};
@@ -87,19 +81,16 @@ DistillationOptions read_loss_options(const Settings& keys, const DistillationLo
   const auto takes = [&](const std::string& key) {
     return std::ranges::count(loss.options, key) > 0;
   };
-  const auto real = [&](const std::string& key, double lowest, double highest, double fallback) {
-    return takes(key) ? keys[key].real(lowest, highest, fallback) : fallback;
-  };
   DistillationOptions options;
-  options.temperature =
-      real("temperature", kLowestTemperature, kHighestTemperature, options.temperature);
-  options.teacher_temperature =
-      real("teacher_temperature", kLowestTemperature, kHighestTemperature, options.temperature);
-  options.alpha = real("alpha", 0, kLargestWeight, options.alpha);
-  options.beta = real("beta", 0, kLargestWeight, options.beta);
-  if (takes("relative")) options.relative = keys["relative"].flag(options.relative);
+  if (takes("temperature")) options.temperature = keys["temperature"].real();
+  if (takes("teacher_temperature")) {
+    options.teacher_temperature = keys["teacher_temperature"].real(options.temperature);
+  }
+  if (takes("alpha")) options.alpha = keys["alpha"].real();
+  if (takes("beta")) options.beta = keys["beta"].real();
+  if (takes("relative")) options.relative = keys["relative"].flag();
   if (takes("class_axis") && keys["class_axis"].present()) {
-    options.class_axis = keys["class_axis"].integer(-kMostAxes, kMostAxes);
+    options.class_axis = keys["class_axis"].integer();
   }
   return options;
 }
@@ -116,24 +107,19 @@ std::vector<std::string> read_operands(const Settings& list, const DistillationL
 }
 
 LossEntry read_loss(const Settings& item, const std::vector<Teacher>& teachers) {
-  const Settings keys = item.expand_as_value_of("kind");
-  const DistillationLoss& loss =
-      find_distillation_loss(keys["kind"].choice(distillation_loss_names()));
+  const Settings keys = item.expanded();
+  const DistillationLoss& loss = find_distillation_loss(keys["kind"].choice());
   const bool needs_names = loss.operands > 1 || keys["teacher_tensor"].present();
   LossEntry entry{
       .wanted = {&loss, read_operands(keys["tensor"], loss, needs_names),
                  read_operands(keys["teacher_tensor"], loss, false), read_loss_options(keys, loss)},
-      .weight = keys["weight"].real(0, kLargestWeight, 1),
+      .weight = keys["weight"].real(),
       .where = item.where()};
   if (keys["teacher"].present()) {
     std::vector<std::string> names;
     std::ranges::transform(teachers, std::back_inserter(names), &Teacher::name);
-    // Not choice(), whose values go into the schema: these are the user's own names.
     entry.teacher = keys["teacher"].text();
-    if (std::ranges::count(names, entry.teacher) == 0) {
-      keys["teacher"].fail(
-          fmt::format("unknown value '{}'; {}", entry.teacher, suggest(entry.teacher, names)));
-    }
+    keys["teacher"].choice_among(names);
   }
   return entry;
 }
@@ -144,13 +130,13 @@ double read_label_weight(const Settings& keys) {
       "loss", "output", "labels", "ignore_label", "class_axis", "next_token", "label_smoothing"};
   const bool describes_labels =
       std::ranges::any_of(label_keys, [&](const std::string& key) { return keys[key].present(); });
-  return keys["label_weight"].real(0, kLargestWeight, describes_labels ? 1 : 0);
+  return keys["label_weight"].real(describes_labels ? 1 : 0);
 }
 
 // An epoch of a calibration set is too short to win much back.
 TrainingSettings default_settings() {
   TrainingSettings settings;
-  settings.loop.iterations = 500;
+  settings.loop.iterations = kDistillationSteps;
   settings.quantizers.weight_ranges = "fixed";
   settings.quantizers.activation_ranges = "fixed";
   return settings;

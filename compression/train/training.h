@@ -28,7 +28,7 @@ struct TrainingSettings {
 // In the order of OptimizerKind.
 std::vector<std::string> optimizer_names();
 
-// Reads the shared keys. Those that are absent take their values from `defaults`.
+// Reads the shared keys. `defaults` gives the length of the run and the range methods.
 TrainingSettings read_training_settings(const Settings& keys, TrainingSettings defaults = {});
 
 // The model with its parameters, and its batch norms and quantizers as TrainingNodes, but no loss.

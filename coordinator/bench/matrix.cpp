@@ -4,6 +4,7 @@
 #include <set>
 
 #include "coordinator/job/classes.h"
+#include "coordinator/recipe/recipe_keys.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/settings/settings_document.h"
@@ -153,6 +154,39 @@ std::string key_of_split(const Settings& recipe, const char* split) {
 
 }  // namespace
 
+const Key& matrix_key() {
+  static const Key kMatrix = [] {
+    const KeyTable entry{"An entry of a matrix",
+                         {{"name", takes::text(), Fallback::required(),
+                           "Beside it stand any [keys of a recipe](#top-level) but `output`."}}};
+    const KeyTable sweep{"A recipe of a matrix",
+                         {{"sweep",
+                           takes::by_name(takes::list_of(takes::text())),
+                           {},
+                           "Keys as `--set` writes them, each with a list of values. Every "
+                           "combination is a case."}}};
+    return Key{
+        "",
+        takes::mapping(
+            {{"A matrix",
+              {{"models", takes::list_of(takes::mapping({entry})), Fallback::required(),
+                "The [matrix](matrix.md) runs each with each of `recipes`."},
+               {"recipes", takes::list_of(takes::mapping({entry, sweep})), Fallback::required(),
+                "The ways to compress them."},
+               {"skip",
+                takes::list_of(takes::text()),
+                {},
+                "Globs on the cases' names, such as `resnet18/int8/target=arm,calibrator=hist`. A "
+                "swept list or mapping goes by its place: `#2`."},
+               {"timing", takes::flag(), true,
+                "Whether to [time the kernels](matrix.md#speed) of cases that have `data.eval`."},
+               {"output", takes::path(), Fallback::varies("`out/<matrix's name>`"),
+                "The output folder."},
+               version_key()}}})};
+  }();
+  return kMatrix;
+}
+
 std::string Case::name() const {
   return model + "/" + recipe + (settings.empty() ? "" : "/" + settings);
 }
@@ -162,6 +196,7 @@ Matrix read_matrix(const RecipeSource& source) {
   if (!source.output.empty()) document.set_text("output", source.output, source.working_folder);
   Matrix matrix{source};
   document.read([&](const Settings& keys) {
+    keys.declare(matrix_key());
     if (const std::vector<std::string> written = keys.keys();
         std::ranges::count(written, "model") > std::ranges::count(written, "models") &&
         !keys["recipes"].present()) {
@@ -169,7 +204,7 @@ Matrix read_matrix(const RecipeSource& source) {
     }
     check_version(keys["version"]);
     matrix.output = keys["output"].path(source.default_output());
-    matrix.times_kernels = keys["timing"].flag(matrix.times_kernels);
+    matrix.times_kernels = keys["timing"].flag();
     matrix.cases = read_cases(keys);
     name_folders(matrix.cases);
     remove_skipped(matrix.cases, keys["skip"]);

@@ -41,4 +41,7 @@ struct CaseRecipe {
 // Throws InputError.
 CaseRecipe read_case(const Matrix& matrix, const Case& entry);
 
+// The top level of a matrix's file.
+const Key& matrix_key();
+
 }  // namespace wring

@@ -1,16 +1,19 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
+#include "coordinator/bench/matrix.h"
 #include "coordinator/checkpoint/interrupt.h"
 #include "coordinator/commands.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/logging.h"
 #include "coordinator/recipe/recipe.h"
+#include "coordinator/recipe/recipe_keys.h"
 #include "core/base/error.h"
 #include "core/base/printable.h"
 #include "core/base/text.h"
 #include "core/files/model_file.h"
 #include "core/files/onnx.h"
+#include "core/settings/key_reference.h"
 #include "core/tensor/cuda/gpu.h"
 #include "core/tensor/device.h"
 #include "worker/comm/team.h"
@@ -23,6 +26,7 @@ struct Arguments {
   std::string text;
   RecipeArguments recipe;
   bool only_checks = false;
+  bool wants_markdown = false;
   std::string model;
   std::string params;
   std::string output_model;
@@ -86,7 +90,8 @@ void add_commands(CLI::App& app, Arguments& arguments) {
       ->required();
   convert.add_option("--output-params", arguments.output_params, "Where Paddle's parameters go")
       ->type_name("FILE");
-  app.add_subcommand("schema", "Print the JSON Schema of recipes, for editors");
+  app.add_subcommand("schema", "Print the JSON Schema of recipes, for editors")
+      ->add_flag("--markdown", arguments.wants_markdown, "Print the manual's page of keys instead");
 }
 
 [[noreturn]] void reject_command(CLI::App& app) {
@@ -121,6 +126,16 @@ Arguments parse_arguments(int argc, const char* const* argv) {
   return arguments;
 }
 
+std::string page_of_keys() {
+  return "# Keys\n\n"
+         "Every key of a [recipe](recipes.md) and of a [matrix](matrix.md). A flag is `true` or "
+         "`false`.\n"
+         "A key with no default is unset, or an empty list.\n\n"
+         "This page is made from the tables that wring reads recipes by. After changing one, run\n"
+         "`build/wring schema --markdown > docs/keys.md`.\n" +
+         markdown_reference(recipe_key().type | matrix_key().type);
+}
+
 ExitStatus dispatch(Team& team, const Arguments& arguments) {
   if (arguments.command == "run") return run_recipe(team, arguments.recipe);
   const auto model = [&] { return locate_model(arguments.model, arguments.params); };
@@ -137,7 +152,9 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
   } else if (arguments.command == "convert") {
     if (team.is_coordinator()) convert(model(), arguments.output_model, arguments.output_params);
   } else if (arguments.command == "schema") {
-    if (team.is_coordinator()) print_output(recipe_schema());
+    if (team.is_coordinator()) {
+      print_output(arguments.wants_markdown ? page_of_keys() : json_schema(recipe_key().type));
+    }
   } else if (team.is_coordinator()) {
     print_output(arguments.command == "inspect" ? describe_model(model()) : arguments.text);
   }

@@ -1,9 +1,9 @@
 #include "coordinator/recipe/recipe.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "compression/model_key.h"
+#include "coordinator/recipe/recipe_keys.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/settings/settings_document.h"
@@ -12,13 +12,10 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kRecipeVersion = 1;
-constexpr int64_t kMostThreads = 1024;
-
 // A step is a mapping with one key, its kind.
 std::string read_step_kind(const Settings& item) {
   const std::vector<std::string> kinds = step_kinds();
-  const std::vector<std::string> keys = item.expand_as_key().keys();
+  const std::vector<std::string> keys = item.expanded().keys();
   if (keys.empty()) item.fail("a step is empty; write its kind, one of " + join(kinds));
 
   const auto kind = std::ranges::find_first_of(keys, kinds);
@@ -58,6 +55,7 @@ std::vector<NamedStep> read_steps(const Settings& list, const Target& target) {
 }
 
 Recipe read_keys(const Settings& settings, const std::string& default_output) {
+  settings.declare(recipe_key());
   Recipe recipe;
   check_version(settings["version"]);
   recipe.model = read_model_key(settings["model"]);
@@ -66,12 +64,12 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.target = &read_target(settings["target"], *recipe.output_files.format);
   recipe.hardware = read_hardware_request(settings);
   recipe.checkpoint = read_checkpoint_options(settings["checkpoint"]);
-  recipe.seed = settings["seed"].integer(0, std::numeric_limits<int64_t>::max(), 0);
-  if (settings["threads"].present()) recipe.threads = settings["threads"].integer(1, kMostThreads);
+  recipe.seed = settings["seed"].integer();
+  if (settings["threads"].present()) recipe.threads = settings["threads"].integer();
   recipe.splits = read_splits(settings["data"], recipe.seed);
   recipe.steps = read_steps(settings["steps"], *recipe.target);
   recipe.metrics = read_metrics(settings);
-  recipe.has_default_gate = settings["default_gate"].flag(recipe.has_default_gate);
+  recipe.has_default_gate = settings["default_gate"].flag();
   return recipe;
 }
 
@@ -100,7 +98,7 @@ Recipe read_edited(const RecipeSource& source, SettingsDocument& document, const
 }  // namespace
 
 void check_version(const Settings& version) {
-  const int64_t number = version.integer(1, std::numeric_limits<int64_t>::max(), kRecipeVersion);
+  const int64_t number = version.integer();
   if (number != kRecipeVersion) {
     version.fail(fmt::format("this wring reads recipes of version {}, not {}; upgrade wring",
                              kRecipeVersion, number));
@@ -122,17 +120,6 @@ Recipe read_recipe(const RecipeSource& source) {
 
 Recipe read_recipe(const RecipeSource& source, SettingsDocument& document) {
   return read_edited(source, document, {});
-}
-
-std::string recipe_schema() {
-  std::vector<SettingsDocument::Example> steps;
-  for (const std::string& kind : step_kinds()) {
-    steps.push_back({{{"model"}, "model.onnx"}, {{"steps", kind}, ""}});
-  }
-  std::vector<SettingsDocument::Example> targets;
-  for (const std::string& target : target_names()) targets.push_back({{{"target"}, target}});
-  return SettingsDocument::json_schema([](const Settings& keys) { read_keys(keys, "out"); }, steps,
-                                       targets);
 }
 
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records) {

@@ -84,9 +84,6 @@ Recipe read_recipe(const RecipeSource& source);
 // The same, with `document` in the place of the source's text.
 Recipe read_recipe(const RecipeSource& source, SettingsDocument& document);
 
-// A JSON Schema of what read_recipe accepts, for editors.
-std::string recipe_schema();
-
 // The filled-in recipe with what its steps' searches settled on in their place, which writes the
 // same model to a folder beside the recipe's own. Empty if no step searched.
 std::string plain_recipe(const Recipe& recipe, const std::vector<StepRecord>& records);

@@ -9,16 +9,14 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kMostKept = 1000;
-
 // Seconds, or numbers with units: "90", "10m", "1h30m", "2 min".
-double read_duration(const Settings& value, const std::string& fallback) {
+double read_duration(const Settings& value) {
   static const std::map<std::string, double> kUnits{
       {"ms", 1e-3}, {"s", 1},       {"sec", 1},     {"second", 1},   {"seconds", 1},
       {"m", 60},    {"min", 60},    {"minute", 60}, {"minutes", 60}, {"h", 3600},
       {"hr", 3600}, {"hour", 3600}, {"hours", 3600}};
-  if (value.is_number()) return value.real(0, HUGE_VAL);
-  std::string text = value.text(fallback);
+  if (value.is_number()) return value.real();
+  std::string text = value.text();
   std::erase(text, ' ');
   const char* const end = text.data() + text.size();
   double seconds = 0;
@@ -44,10 +42,10 @@ double read_duration(const Settings& value, const std::string& fallback) {
 CheckpointOptions read_checkpoint_options(const Settings& value) {
   if (value.is_flag() && !value.flag()) return {.is_enabled = false};
   if (value.is_flag()) return {};
-  const Settings keys = value.expand_as_value_of("every");
+  const Settings keys = value.expanded();
   CheckpointOptions options;
-  options.every_seconds = read_duration(keys["every"], "10m");
-  options.keep = keys["keep"].integer(1, kMostKept, options.keep);
+  options.every_seconds = read_duration(keys["every"]);
+  options.keep = keys["keep"].integer();
   return options;
 }
 

@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 
 #include "coordinator/recipe/recipe.h"
 #include "core/settings/settings_enum.h"
@@ -9,22 +8,13 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kLongestSide = 1 << 15;
-constexpr int64_t kLargestInteger = std::numeric_limits<int64_t>::max();
-constexpr double kLargestReal = std::numeric_limits<double>::max();
-
 std::array<int64_t, 2> read_height_and_width(const Settings& value) {
   const std::vector<Settings> sides = value.items();
   if (sides.empty() || sides.size() > 2) value.fail("expected one size, or [height, width]");
-  return {sides.front().integer(1, kLongestSide), sides.back().integer(1, kLongestSide)};
+  return {sides.front().integer(), sides.back().integer()};
 }
 
-std::vector<double> read_per_channel(const Settings& value) {
-  std::vector<double> numbers;
-  for (const Settings& item : value.items())
-    numbers.push_back(item.real(-kLargestReal, kLargestReal));
-  return numbers;
-}
+std::vector<double> read_per_channel(const Settings& value) { return value.reals(); }
 
 // `result` with the keys of `settings` applied. A key set to null gives up what it inherited.
 Preprocess read_preprocess(const Settings& settings, Preprocess result) {
@@ -39,14 +29,11 @@ Preprocess read_preprocess(const Settings& settings, Preprocess result) {
     return read_height_and_width(value).front();
   });
   update("crop", result.crop, read_height_and_width);
-  update("channels", result.channels, [](const Settings& value) {
-    return read_enum(value, {"rgb", "bgr", "gray"}, Channels::kRgb);
-  });
-  update("layout", result.layout, [](const Settings& value) {
-    return read_enum(value, {"nchw", "nhwc"}, ImageLayout::kNchw);
-  });
-  update("scale", result.scale,
-         [](const Settings& value) { return value.real(-kLargestReal, kLargestReal); });
+  update("channels", result.channels,
+         [](const Settings& value) { return read_enum<Channels>(value); });
+  update("layout", result.layout,
+         [](const Settings& value) { return read_enum<ImageLayout>(value); });
+  update("scale", result.scale, [](const Settings& value) { return value.real(); });
   update("exif", result.exif, [](const Settings& value) { return value.flag(); });
   update("mean", result.mean, read_per_channel);
   update("std", result.std, read_per_channel);
@@ -55,11 +42,9 @@ Preprocess read_preprocess(const Settings& settings, Preprocess result) {
   }
 
   if (written.empty()) return result;  // and keeps images' defaults out of other recipes
-  result.fit = read_enum(settings["fit"], {"stretch", "letterbox"}, result.fit);
-  result.pad_value = settings["pad_value"].real(0, 255, result.pad_value);
-  result.interpolation =
-      read_enum(settings["interpolation"], {"bilinear", "bicubic", "lanczos", "nearest"},
-                result.interpolation);
+  result.fit = read_enum<Fit>(settings["fit"], result.fit);
+  result.pad_value = settings["pad_value"].real(result.pad_value);
+  result.interpolation = read_enum<Interpolation>(settings["interpolation"], result.interpolation);
   return result;
 }
 
@@ -69,7 +54,7 @@ void flatten(const Settings& value, const Shape& shape, size_t axis, std::vector
     value.fail("the lists of a constant must all have the same length and depth");
   }
   if (is_leaf) {
-    numbers.push_back(value.is_flag() ? value.flag() : value.real(-kLargestReal, kLargestReal));
+    numbers.push_back(value.is_flag() ? value.flag() : value.real());
     return;
   }
   for (const Settings& item : value.items()) flatten(item, shape, axis + 1, numbers);
@@ -124,26 +109,26 @@ DatasetOptions read_shared_keys(const Settings& settings, DatasetOptions options
 
 DatasetOptions read_split(const Settings& split, DatasetOptions options) {
   if (split.is_list()) split.fail("a split has one path; put the files in a folder, and name that");
-  options.path = split.expand_as_value_of("path")["path"].path();
+  options.path = split.expanded()["path"].path();
   if (split["labels"].present()) options.labels = split["labels"].path();
   if (const Settings order = split["label_order"]; order.present()) {
-    options.label_order = read_enum(order, {"bytewise", "numeric"}, NameOrder::kBytewise);
+    options.label_order = read_enum<NameOrder>(order);
     if (options.labels.empty()) {
       order.fail("this is the order of a `labels` file; for class folders, give `data.classes`");
     }
   }
   if (split["batch_size"].present()) {
-    options.batch_size = split["batch_size"].integer(1, kLargestInteger);
+    options.batch_size = split["batch_size"].integer();
   }
-  if (split["limit"].present()) options.limit = split["limit"].integer(1, kLargestInteger);
+  if (split["limit"].present()) options.limit = split["limit"].integer();
   return read_shared_keys(split, std::move(options));
 }
 
 void read_training_keys(const Settings& settings, Split& split) {
-  split.shuffle = settings["shuffle"].flag(split.shuffle);
+  split.shuffle = settings["shuffle"].flag();
   settings["augment"].texts();  // so that the filled-in recipe shows the key
   for (const Settings& item : settings["augment"].items()) {
-    (item.choice({"crop", "flip"}) == "crop" ? split.augment.crop : split.augment.flip) = true;
+    (item.choice() == "crop" ? split.augment.crop : split.augment.flip) = true;
   }
 }
 

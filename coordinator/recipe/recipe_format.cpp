@@ -33,13 +33,10 @@ ModelFile Recipe::model_in(const fs::path& folder) const {
 }
 
 ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
-  std::vector<std::string> choices;
-  for (const FileFormat* format : file_formats()) choices.push_back(format->name);
-  std::ranges::sort(choices);
-  const FileFormat& format = **std::ranges::find(
-      file_formats(), recipe["format"].choice(choices, input.name), &FileFormat::name);
+  const FileFormat& format =
+      **std::ranges::find(file_formats(), recipe["format"].choice(input.name), &FileFormat::name);
 
-  const Settings names = recipe["output_files"].expand_as_value_of("model");
+  const Settings names = recipe["output_files"].expanded();
   ModelFile file{&format, read_file_name(names["model"], format.usual_file)};
   for (const FileFormat* other : file_formats()) {
     if (other == &format || file.path.extension() != other->usual_file.extension()) continue;
@@ -57,7 +54,7 @@ ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
 }
 
 const Target& read_target(const Settings& value, const FileFormat& format) {
-  const std::string chosen = value.choice(target_names(), format.usual_target);
+  const std::string chosen = value.choice(format.usual_target);
   const Target& target = find_target(chosen);
   if (!format.ignores_zero_points || target.loads_paddle_models) return target;
   std::vector<std::string> fitting = target_names();

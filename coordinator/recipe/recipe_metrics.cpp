@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <limits>
 
 #include "coordinator/recipe/recipe.h"
 #include "core/base/log.h"
@@ -53,27 +52,24 @@ std::vector<std::string> read_command(const Settings& command) {
 
 // Only the keys that the metric uses are read, so any other is rejected.
 MetricOptions read_options(const Settings& entry) {
-  constexpr int64_t kLargestLabel = std::numeric_limits<int32_t>::max();
   MetricOptions options;
-  options.name =
-      entry["metric"].choice(metric_names(), entry["command"].present() ? "command" : "top1");
+  options.name = entry["metric"].choice(entry["command"].present() ? "command" : "top1");
   if (options.name == "command") {
     options.command = read_command(entry["command"]);
-    options.higher_is_better = entry["higher_is_better"].flag(options.higher_is_better);
-    options.timeout = entry["timeout"].real(0.1, 1e9, options.timeout);
+    options.higher_is_better = entry["higher_is_better"].flag();
+    options.timeout = entry["timeout"].real();
     return options;
   }
   if (entry["command"].present()) entry["command"].fail("only `metric: command` runs a command");
   if (entry["output"].present()) options.output = entry["output"].text();
   if (options.name == "map") {
-    options.box_format =
-        entry["box_format"].choice({"auto", "yolo", "yolov5", "decoded"}, options.box_format);
+    options.box_format = entry["box_format"].choice();
   }
   if (metric_traits(options).needs_labels) {
-    options.labels = entry["labels"].text(options.labels);
-    options.label_offset = entry["label_offset"].integer(-kLargestLabel, kLargestLabel, 0);
+    options.labels = entry["labels"].text();
+    options.label_offset = entry["label_offset"].integer();
     if (entry["ignore_label"].present()) {
-      options.ignore_label = entry["ignore_label"].integer(-kLargestLabel, kLargestLabel);
+      options.ignore_label = entry["ignore_label"].integer();
     }
   }
   return options;
@@ -87,8 +83,7 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
                     "least that it may be, as in `at_least: 20`",
                     options.name));
   }
-  constexpr double kLargest = std::numeric_limits<double>::max();
-  const double limit = gate.real(-kLargest, kLargest);
+  const double limit = gate.real();
   // These scores are shares, or a cosine.
   if (limit >= 1 && options.name != "command" && metric_traits(options).higher_is_better) {
     log_warning(
@@ -100,8 +95,7 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
 
 std::optional<double> read_bound(const Settings& bound, const MetricOptions& options) {
   if (!bound.present()) return std::nullopt;
-  constexpr double kLargest = std::numeric_limits<double>::max();
-  const double limit = bound.real(-kLargest, kLargest);
+  const double limit = bound.real();
   if (limit > 1 && std::isfinite(metric_traits(options).span)) {
     bound.fail(fmt::format("{} is at most 1; for {}%, write {}", options.name, limit, limit / 100));
   }
@@ -119,7 +113,7 @@ std::vector<MetricEntry> read_metrics(const Settings& recipe) {
   std::vector<MetricEntry> entries;
   for (const Settings& item : (metrics.present() ? metrics : evaluate).items()) {
     if (item.is_mapping() && item.keys().empty()) continue;
-    const Settings entry = item.expand_as_value_of("metric");
+    const Settings entry = item.expanded();
     const MetricOptions options = read_options(entry);
     entries.push_back({options, read_gate(entry["max_drop"], options),
                        read_gate(entry["max_relative_drop"], options),

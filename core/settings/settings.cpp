@@ -5,17 +5,17 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
-#include <limits>
+#include <stdexcept>
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/settings/key_table.h"
 #include "core/settings/settings_value.h"
 
 namespace wring {
 namespace {
 
 using Kind = SettingsValue::Kind;
-using enum Questions::Kind;
 
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text) {
@@ -53,12 +53,10 @@ std::optional<bool> parse_flag(std::string text) {
   return std::nullopt;
 }
 
-template <typename Number>
-std::string describe_range(const char* noun, Number lowest, Number highest) {
-  const bool has_lowest = lowest > std::numeric_limits<Number>::lowest();
-  const bool has_highest = highest < std::numeric_limits<Number>::max();
-  if (has_highest) return fmt::format("{} from {} to {}", noun, lowest, highest);
-  return has_lowest ? fmt::format("{} of at least {}", noun, lowest) : noun;
+// Reading a key as what it is not declared to be is a fault of the program.
+void require_declared(bool is_declared, const SettingsValue& value, const char* form) {
+  if (is_declared) return;
+  throw std::logic_error(fmt::format("'{}' is not declared as {}", value.dotted_name(), form));
 }
 
 std::string describe_content(const SettingsValue& value) {
@@ -97,16 +95,6 @@ std::filesystem::path resolve(const std::filesystem::path& folder,
 
 }  // namespace
 
-void Questions::merge(const Questions& other) {
-  kinds |= other.kinds;
-  for (const std::string& choice : other.choices) {
-    if (std::ranges::find(choices, choice) == choices.end()) choices.push_back(choice);
-  }
-  lowest = std::min(lowest, other.lowest);
-  highest = std::max(highest, other.highest);
-  if (!other.shorthand_for.empty()) shorthand_for = other.shorthand_for;
-}
-
 SettingsValue* SettingsValue::find(std::string_view wanted) {
   const auto found = std::ranges::find(children, wanted, &SettingsValue::key);
   return found == children.end() ? nullptr : &*found;
@@ -136,69 +124,65 @@ std::string SettingsValue::dotted_name() const {
 
 Settings::Settings(std::shared_ptr<SettingsValue> value) : value_(std::move(value)) {}
 
-Settings Settings::view(SettingsValue& other) const {
+void Settings::declare(const Key& key) const { value_->declaration = &key; }
+
+const Key& Settings::declaration() const {
+  require_declared(value_->declaration != nullptr, *value_, "a key");
+  return *value_->declaration;
+}
+
+Settings Settings::view(SettingsValue& other, const Key* key) const {
+  other.declaration = key;
   other.asked = true;
   return Settings(std::shared_ptr<SettingsValue>(value_, &other));
 }
 
 Settings Settings::operator[](const std::string& key) const {
   require_mapping(*this, *value_);
-  if (SettingsValue* child = value_->find(key)) return view(*child);
+  const Key* declared = value_->declaration == nullptr ? nullptr : declaration().type.find(key);
+  if (SettingsValue* child = value_->find(key)) return view(*child, declared);
   SettingsValue& absent = value_->add(key);
   absent.written = false;
-  return view(absent);
+  return view(absent, declared);
 }
 
 bool Settings::present() const { return value_->kind != Kind::kNull; }
 bool Settings::is_mapping() const { return value_->kind == Kind::kMapping; }
 
-bool Settings::is_list() const {
-  value_->questions.note(kIsList);
-  return value_->kind == Kind::kList;
-}
+bool Settings::is_list() const { return value_->kind == Kind::kList; }
 
 bool Settings::is_number() const {
-  value_->questions.note(kIsNumber);
   return value_->kind == Kind::kScalar && !value_->quoted && parse_real(value_->scalar);
 }
 
 bool Settings::is_flag() const {
-  value_->questions.note(kIsFlag);
   return value_->kind == Kind::kScalar && !value_->quoted && parse_flag(value_->scalar).has_value();
 }
 
-Settings Settings::expand_as_value_of(const std::string& key) const {
-  value_->questions.shorthand_for = key;
+Settings Settings::expanded() const {
+  const KeyType& type = declaration().type;
+  require_declared(type.is_one_key || !type.short_for.empty(), *value_, "a shorthand");
   if (value_->kind != Kind::kScalar) return *this;
   value_->kind = Kind::kMapping;
-  if (value_->find(key) == nullptr) {
-    SettingsValue& child = value_->add(key);
-    child.kind = Kind::kScalar;
-    child.scalar = value_->scalar;
-    child.quoted = value_->quoted;
-  }
-  return *this;
-}
-
-Settings Settings::expand_as_key() const {
-  value_->questions.note(kStandsForKey);
-  if (value_->kind != Kind::kScalar) return *this;
-  value_->kind = Kind::kMapping;
-  if (value_->find(value_->scalar) == nullptr) value_->add(value_->scalar);
+  const std::string& key = type.is_one_key ? value_->scalar : type.short_for;
+  if (value_->find(key) != nullptr) return *this;
+  SettingsValue& child = value_->add(key);
+  if (type.is_one_key) return *this;
+  child.kind = Kind::kScalar;
+  child.scalar = value_->scalar;
+  child.quoted = value_->quoted;
   return *this;
 }
 
 std::vector<Settings> Settings::items() const {
-  value_->questions.note(kItems);
   if (!present()) return {};
   if (value_->kind != Kind::kList) return {*this};
   std::vector<Settings> items;
-  for (SettingsValue& child : value_->children) items.push_back(view(child));
+  for (SettingsValue& child : value_->children) items.push_back(view(child, value_->declaration));
   return items;
 }
 
 std::vector<std::string> Settings::keys() const {
-  value_->questions.note(kKeys);
   require_mapping(*this, *value_);
   std::vector<std::string> keys;
   for (const SettingsValue& child : value_->children) {
@@ -210,22 +194,28 @@ std::vector<std::string> Settings::keys() const {
 const std::string& Settings::scalar(const std::string& expected) const {
   if (value_->kind == Kind::kScalar) return value_->scalar;
   if (present()) fail(fmt::format("expected {}, but got {}", expected, describe_content(*value_)));
-  value_->questions.note(kRequired);
   fail(fmt::format("this is required, but {}; give {}", value_->written ? "empty" : "missing",
                    expected));
 }
 
 std::string Settings::text(std::optional<std::string> fallback) const {
-  value_->questions.note(kText);
+  if (!fallback) fallback = declaration().fallback.scalar;
   if (present() || !fallback) return scalar("a name or other text");
   value_->filled_scalar = fallback;
   return *std::move(fallback);
 }
 
-std::string Settings::choice(const std::vector<std::string>& choices,
-                             std::optional<std::string> fallback) const {
-  value_->questions.merge({1U << kChoice, choices});
-  if (!present() && fallback) return text(std::move(fallback));
+const std::vector<std::string>& Settings::choices() const {
+  require_declared(!declaration().type.choices.empty(), *value_, "a choice");
+  return declaration().type.choices;
+}
+
+std::string Settings::choice(std::optional<std::string> fallback) const {
+  if (!present() && (fallback || declaration().fallback.scalar)) return text(std::move(fallback));
+  return choice_among(choices());
+}
+
+std::string Settings::choice_among(const std::vector<std::string>& choices) const {
   const std::string& chosen = scalar("one of " + join(choices));
   if (std::ranges::find(choices, chosen) == choices.end()) {
     fail(fmt::format("unknown value '{}'; {}", chosen, suggest(chosen, choices)));
@@ -234,7 +224,9 @@ std::string Settings::choice(const std::vector<std::string>& choices,
 }
 
 bool Settings::flag(std::optional<bool> fallback) const {
-  value_->questions.note(kFlag);
+  const Key& key = declaration();
+  require_declared(key.type.is_flag, *value_, "a flag");
+  if (!fallback && key.fallback.scalar) fallback = parse_flag(*key.fallback.scalar);
   const std::optional<bool> flag =
       !present() && fallback ? fallback : parse_flag(scalar("true or false"));
   if (!flag) fail("expected true or false, but got " + describe_content(*value_));
@@ -242,28 +234,37 @@ bool Settings::flag(std::optional<bool> fallback) const {
   return *flag;
 }
 
-int64_t Settings::integer(int64_t lowest, int64_t highest, std::optional<int64_t> fallback) const {
-  value_->questions.merge(
-      {1U << kInteger, {}, static_cast<double>(lowest), static_cast<double>(highest)});
-  std::optional<int64_t> number = fallback;
-  if (present() || !fallback) {
-    const std::string expected = describe_range("a whole number", lowest, highest);
-    number = parse_integer(scalar(expected));
-    if (!number || *number < lowest || *number > highest) {
-      fail(fmt::format("expected {}, but got {}", expected, describe_content(*value_)));
-    }
+int64_t Settings::integer(std::optional<int64_t> fallback) const {
+  const Key& key = declaration();
+  require_declared(key.type.whole.has_value(), *value_, "a whole number");
+  if (!fallback && key.fallback.scalar) fallback = parse_integer(*key.fallback.scalar);
+  if (present() || !fallback)
+    return integer_within(key.type.whole->lowest, key.type.whole->highest);
+  value_->filled_scalar = std::to_string(*fallback);
+  return *fallback;
+}
+
+int64_t Settings::integer_within(int64_t lowest, int64_t highest) const {
+  const std::string expected = describe_bounds(KeyType::Bounds<int64_t>{lowest, highest});
+  const std::optional<int64_t> number = parse_integer(scalar(expected));
+  if (!number || *number < lowest || *number > highest) {
+    fail(fmt::format("expected {}, but got {}", expected, describe_content(*value_)));
   }
   value_->filled_scalar = std::to_string(*number);
   return *number;
 }
 
-double Settings::real(double lowest, double highest, std::optional<double> fallback) const {
-  value_->questions.merge({1U << kReal, {}, lowest, highest});
-  if (!present() && fallback) {
-    value_->filled_scalar = fmt::format("{}", *fallback);
-    return *fallback;
-  }
-  const std::string expected = describe_range("a number", lowest, highest);
+double Settings::real(std::optional<double> fallback) const {
+  const Key& key = declaration();
+  require_declared(key.type.real.has_value(), *value_, "a number");
+  if (!fallback && key.fallback.scalar) fallback = parse_real(*key.fallback.scalar);
+  if (present() || !fallback) return real_within(key.type.real->lowest, key.type.real->highest);
+  value_->filled_scalar = fmt::format("{}", *fallback);
+  return *fallback;
+}
+
+double Settings::real_within(double lowest, double highest) const {
+  const std::string expected = describe_bounds(KeyType::Bounds<double>{lowest, highest});
   const std::optional<double> number = parse_real(scalar(expected));
   if (!number || std::isnan(*number) || *number < lowest || *number > highest) {
     fail(fmt::format("expected {}, but got {}", expected, describe_content(*value_)));
@@ -272,8 +273,8 @@ double Settings::real(double lowest, double highest, std::optional<double> fallb
 }
 
 std::filesystem::path Settings::path(std::optional<std::string> fallback) const {
-  value_->questions.note(kText);
-  value_->questions.note(kPath);
+  require_declared(declaration().type.is_path, *value_, "a path");
+  value_->is_path = true;
   const std::string written = !present() && fallback ? *std::move(fallback) : scalar("a path");
   if (written.empty()) fail("the path is empty; name a file or folder");
   std::filesystem::path resolved = resolve(folder(), expand_home(written));
@@ -283,15 +284,23 @@ std::filesystem::path Settings::path(std::optional<std::string> fallback) const 
 
 std::filesystem::path Settings::folder() const { return value_->source->folder; }
 
-std::vector<std::string> Settings::texts(const std::vector<std::string>& fallback) const {
-  value_->questions.note(kItems);
-  if (!present()) {
-    fill_in(fallback);
-    return fallback;
-  }
+std::vector<std::string> Settings::texts() const {
   std::vector<std::string> texts;
+  if (!present()) {
+    texts = declaration().fallback.list.value_or(texts);
+    fill_in(texts);
+  }
   for (const Settings& item : items()) texts.push_back(item.text());
   return texts;
+}
+
+std::vector<double> Settings::reals() const {
+  std::vector<double> numbers;
+  if (!present()) {
+    for (const std::string& text : texts()) numbers.push_back(parse_real(text).value());
+  }
+  for (const Settings& item : items()) numbers.push_back(item.real());
+  return numbers;
 }
 
 void Settings::fill_in(const std::vector<std::string>& texts) const { value_->filled_list = texts; }

@@ -21,13 +21,18 @@ std::string sole_key(const Settings& keys, std::vector<std::string> names, const
   return names.empty() ? "" : names.front();
 }
 
+std::vector<std::string> read_choices(const Settings& list) {
+  for (const Settings& item : list.items()) item.choice();
+  return list.texts();
+}
+
 double read_share(const Settings& value, std::optional<double> fallback) {
   using Limits = std::numeric_limits<double>;
-  const double number = value.is_number() ? value.real(Limits::lowest(), Limits::max()) : 0;
+  const double number = value.is_number() ? value.real_within(Limits::lowest(), Limits::max()) : 0;
   if (number > 1 && number <= 100) {
     value.fail(fmt::format("this is a fraction; for {:g}%, write {:g}", number, number / 100));
   }
-  return value.real(0, 1, fallback);
+  return value.real(fallback);
 }
 
 double read_removed_share(const Settings& value, std::optional<double> fallback) {

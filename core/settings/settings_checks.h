@@ -16,7 +16,10 @@ void refuse_keys(const Settings& keys, const std::vector<std::string>& names,
 // The one of `names` that is present, or "". Each of them says `what`.
 std::string sole_key(const Settings& keys, std::vector<std::string> names, const char* what);
 
-// From 0 to 1. The message for a percentage says what to write.
+// A list of the declared choices.
+std::vector<std::string> read_choices(const Settings& list);
+
+// Of a key that is declared from 0 to 1. The message for a percentage says what to write.
 double read_share(const Settings& value, std::optional<double> fallback = {});
 // The same, but below 1.
 double read_removed_share(const Settings& value, std::optional<double> fallback = {});

@@ -51,14 +51,6 @@ class SettingsDocument {
   static std::string as_yaml(const Settings& part, const NamePath& name_path, bool only_written);
   static std::string as_lines(const Settings& part, const NamePath& name_path, bool only_written);
 
-  // A JSON Schema that allows the keys and values which `reader` asks for. It explores outwards
-  // from `starts`, which must hold any key that the reader finds by keys() and does not treat as
-  // the user's own name. `variants` are settings that change what other keys allow.
-  using Example = std::vector<std::pair<std::vector<std::string>, std::string>>;  // "" is {}
-  static std::string json_schema(const std::function<void(const Settings&)>& reader,
-                                 const std::vector<Example>& starts,
-                                 const std::vector<Example>& variants);
-
  private:
   std::shared_ptr<SettingsValue> root_;
 };

@@ -15,7 +15,7 @@ class Speller {
       : name_path_(name_path), only_written_(only_written) {}
 
   void emit(YAML::Emitter& out, const SettingsValue& value) const {
-    if (name_path_ && value.questions.has(Questions::kPath) && value.filled_scalar) {
+    if (name_path_ && value.is_path && value.filled_scalar) {
       out << name_path_(*value.filled_scalar);
     } else if (value.filled_list) {
       out << YAML::Flow << *value.filled_list;

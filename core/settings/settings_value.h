@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -14,6 +13,8 @@
 // The tree behind Settings and SettingsDocument. Nothing else includes this.
 namespace wring {
 
+struct Key;
+
 // Its items go by their kind or name, in --set and in messages.
 inline constexpr std::string_view kStepsKey = "steps";
 
@@ -23,36 +24,6 @@ struct SettingsSource {
   std::string name;              // "recipe.yaml" or "--set seed=1"
   std::filesystem::path folder;  // absolute; relative paths start here
   bool has_lines = true;
-};
-
-// What readers have asked of a value. The schema is made from these.
-struct Questions {
-  // What it was read as; what was only looked for; and that its absence was an error.
-  enum Kind : uint8_t {
-    kText,
-    kPath,
-    kChoice,
-    kFlag,
-    kInteger,
-    kReal,
-    kItems,
-    kKeys,
-    kStandsForKey,
-    kIsList,
-    kIsNumber,
-    kIsFlag,
-    kRequired
-  };
-
-  void note(Kind kind) { kinds |= 1U << kind; }
-  bool has(Kind kind) const { return (kinds & 1U << kind) != 0; }
-  void merge(const Questions& other);
-
-  uint32_t kinds = 0;
-  std::vector<std::string> choices;
-  double lowest = HUGE_VAL;  // of a number
-  double highest = -HUGE_VAL;
-  std::string shorthand_for;  // the key whose value a scalar is
 };
 
 struct SettingsValue {
@@ -82,8 +53,9 @@ struct SettingsValue {
 
   bool written = true;  // false for a key that exists only because a reader asked for it
   bool asked = false;
-  Questions questions;
-  bool aliased = false;  // it has an anchor that is used elsewhere
+  const Key* declaration = nullptr;  // a list shares it with its items
+  bool is_path = false;              // it was read as one
+  bool aliased = false;              // it has an anchor that is used elsewhere
   // What the filled-in recipe shows in its place.
   std::optional<std::string> filled_scalar;
   std::optional<std::vector<std::string>> filled_list;

@@ -13,14 +13,38 @@ from jsonschema import Draft7Validator
 RECIPES = [*ROOT.glob("configs/*.yaml"), ROOT / "configs/quickstart/recipe.yaml"]
 
 
-@pytest.fixture(scope="module")
-def validator():
-    command = [os.environ.get("WRING_PROGRAM", PROGRAM), "schema"]
+def print_schema(*options):
+    command = [os.environ.get("WRING_PROGRAM", PROGRAM), "schema", *options]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stderr == ""
-    schema = json.loads(done.stdout)
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def validator():
+    schema = json.loads(print_schema())
     Draft7Validator.check_schema(schema)
     return Draft7Validator(schema)
+
+
+def test_the_page_of_keys_is_current():
+    remedy = "run: build/wring schema --markdown > docs/keys.md"
+    assert (ROOT / "docs/keys.md").read_text() == print_schema("--markdown"), remedy
+
+
+def test_every_link_to_and_from_the_page_of_keys_has_its_heading():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", (ROOT / "docs" / page).read_text(), re.M)
+        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+    links = [
+        (target or page.name, anchor)
+        for page in ROOT.glob("docs/*.md")
+        for target, anchor in re.findall(r"\]\((\w+\.md)?#(.*?)\)", page.read_text())
+        if "keys.md" in (page.name, target)
+    ]
+    assert len(links) > 100
+    assert [link for link in links if link[1] not in anchors(link[0])] == []
 
 
 def test_every_shipped_recipe_is_valid(validator):
@@ -85,6 +109,9 @@ def test_what_wring_reads_is_valid(validator, wring, write_recipe, text):
         "steps: [{quantize: {weight_bits: 9}}]",
         "steps: [{quantize: {weight_bits: 4.5}}]",
         "steps: [{quantize: {ops: [Conv2d]}}]",
+        "steps: [{quantize: {smooth: always}}]",
+        "steps: [{quantize: {equalize: exact}}]",
+        "steps: [{prune: {align: wide}}]",
         "steps: [{quantize: {overrides: [{weight_bits: 4}]}}]",
         "steps: [{train: {epochs: many}}]",
         "steps: [{distill: {temperature: 2}}]",

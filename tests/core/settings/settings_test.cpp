@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "core/base/error.h"
+#include "core/settings/key_table.h"
 #include "core/settings/settings_document.h"
 
 namespace wring {
@@ -11,18 +12,39 @@ namespace {
 using testing::ElementsAre;
 using testing::HasSubstr;
 
+const Key& sample_key() {
+  static const KeyTable kSplit{"Split",
+                               {{"path", takes::path()}, {"limit", takes::whole(1, 5000), 7}}};
+  static const KeyTable kStep{"Step",
+                              {{"name", takes::text()},
+                               {"exclude", takes::list_of(takes::text())},
+                               {"method", takes::one_of({"kl", "mse"}), "kl"},
+                               {"signed", takes::flag(), false},
+                               {"exclude_after", takes::text()}}};
+  static const KeyTable kData{"Data", {{"eval", takes::mapping({kSplit}, "path")}}};
+  static const KeyTable kTop{
+      "Top",
+      {{"model", takes::path()},
+       {"scale", takes::real(0, 1), 1.0 / 3},
+       {"data", takes::mapping({kData})},
+       {"steps", takes::list_of(takes::one_key_of({}) | takes::by_name(takes::mapping({kStep})))}}};
+  static const Key kSample{"", takes::mapping({kTop})};
+  return kSample;
+}
+
 // Reads keys of each type, in the shape of a recipe.
 void read_sample(const Settings& top) {
+  top.declare(sample_key());
   top["model"].path();
-  top["scale"].real(0, 1, 1.0 / 3);
-  top["data"]["eval"].expand_as_value_of("path")["path"].path("eval.npz");
-  top["data"]["eval"]["limit"].integer(1, 5000, 7);
+  top["scale"].real();
+  top["data"]["eval"].expanded()["path"].path("eval.npz");
+  top["data"]["eval"]["limit"].integer();
   for (const Settings& item : top["steps"].items()) {
-    const Settings step = item[item.expand_as_key().keys().front()];
+    const Settings step = item[item.expanded().keys().front()];
     if (step["name"].present()) step["name"].text();
     step["exclude"].texts();
-    step["method"].choice({"kl", "mse"}, "kl");
-    step["signed"].flag(false);
+    step["method"].choice();
+    step["signed"].flag();
     if (step["exclude_after"].present()) step["exclude_after"].text();
   }
 }
@@ -58,7 +80,7 @@ steps: [{quantize: {exclude: ["*x", "null", "~", "", "[0]", "a, b", 'q"', " é "
   SettingsDocument(filled_in(text), "filled.yaml", "/elsewhere").read([&](const Settings& top) {
     read_sample(top);
     EXPECT_EQ(top["model"].path(), "/recipes/a #b: c.onnx");
-    EXPECT_EQ(top["scale"].real(0, 1), 1.0 / 3);
+    EXPECT_EQ(top["scale"].real(), 1.0 / 3);
     patterns = top["steps"].items()[0]["quantize"]["exclude"].texts();
   });
   EXPECT_THAT(patterns, ElementsAre("*x", "null", "~", "", "[0]", "a, b", "q\"", " é "));
@@ -76,13 +98,26 @@ TEST(Settings, ReadsARecipeHoweverItWasSaved) {
   }
 }
 
+TEST(Settings, ReadsAKeyOnlyAsItIsDeclared) {
+  SettingsDocument("{}", "r.yaml", "/").read([](const Settings& top) {
+    top.declare(sample_key());
+    EXPECT_EQ(top["scale"].real(), 1.0 / 3);
+    EXPECT_EQ(top["scale"].real(0.25), 0.25);
+    EXPECT_THROW(top["scale"].integer(), std::logic_error);
+    EXPECT_THROW(top["undeclared"].text(), std::logic_error);
+  });
+}
+
 TEST(Settings, ReadsNumbersFlagsAndPathsAsPeopleTypeThem) {
+  const Key any{"", takes::by_name(takes::real(0, 1) | takes::whole(0, 1000) | takes::flag() |
+                                   takes::path())};
   SettingsDocument("{a: 1e-3, b: 1/255, c: 1e3, d: yes, e: False, f: ~/m, g: ../m, h: '1', i: y}",
                    "r.yaml", "/recipes/int8")
-      .read([](const Settings& top) {
-        EXPECT_EQ(top["a"].real(0, 1), 0.001);
-        EXPECT_EQ(top["b"].real(0, 1), 1.0 / 255);
-        EXPECT_EQ(top["c"].integer(0, 1000), 1000);
+      .read([&](const Settings& top) {
+        top.declare(any);
+        EXPECT_EQ(top["a"].real(), 0.001);
+        EXPECT_EQ(top["b"].real(), 1.0 / 255);
+        EXPECT_EQ(top["c"].integer(), 1000);
         EXPECT_TRUE(top["d"].flag());
         EXPECT_FALSE(top["e"].flag());
         EXPECT_EQ(top["f"].path(), std::filesystem::path(std::getenv("HOME")) / "m");

@@ -1,0 +1,196 @@
+#include "compression/quantize/quantize_keys.h"
+
+#include <set>
+
+#include "compression/mentions.h"
+#include "compression/quantize/remedies.h"
+#include "quant/calibrate/calibrator.h"
+#include "quant/layer.h"
+#include "quant/target.h"
+
+namespace wring {
+namespace {
+
+Key rounding_key() {
+  return {"rounding", takes::one_of(rounding_names()),
+          rounding_names()[static_cast<size_t>(LayerSettings().rounding)],
+          "[`gptq`](weights.md#gptq) and [`adaround`](adaround.md) take further passes, and have "
+          "[keys of their own](#gptq-and-adaround)."};
+}
+
+KeyType smoothing_type() { return takes::flag() | takes::one_of({"products"}) | takes::real(0, 1); }
+Key exclude_key() { return mentions_key("exclude", "Patterns of nodes to leave float."); }
+Key exclude_after_key() {
+  return mentions_key("exclude_after", "Tensors; everything downstream of one stays float.");
+}
+
+KeyTable solver_keys() {
+  const SolverOptions usual;
+  return {"GPTQ and AdaRound",
+          {{"layers_per_round", takes::whole(1, 1'000'000), usual.layers_per_round,
+            "The layers that one pass over the data serves."},
+           {"damping", takes::real(1e-6, 100), usual.damping,
+            "Added to the Gram matrix's diagonal, as a share of that diagonal's mean."},
+           {"adaround_iterations", takes::whole(0, 100'000), usual.adaround_iterations,
+            "Steps of [AdaRound](adaround.md)'s relaxation. With 0, only the flips run."}}};
+}
+
+KeyTable quantized_layer_keys() {
+  const LayerSettings usual;
+  return {
+      "quantize: a layer",
+      {{"calibrator", takes::one_of(calibrator_names()) | takes::one_of({kMeasuredCalibrator}),
+        usual.calibrator,
+        "[How an activation's range is chosen](quantize.md#calibrators). `auto` measures which is "
+        "best."},
+       {"percentile", takes::real(0, 100), usual.percentile, "Of `hist`; at least 50."},
+       {"weight_bits", takes::whole(2, 8), usual.weight_bits,
+        "A target may [halve the range](targets.md#saturation) of 8-bit weights."},
+       {"activation_bits", takes::whole(2, 8), usual.activation_bits,
+        "Of the activations that the layer reads."},
+       {"per_channel", takes::flag(), usual.per_channel,
+        "One weight scale for each output channel, or one for the tensor. Weights are symmetric."},
+       {"clip_weights", takes::flag(), Fallback::varies("`true` below 7 bits"),
+        "Choose each weight scale by least squared error, not by the greatest magnitude."},
+       rounding_key(),
+       {"activations", takes::one_of({"asymmetric", "symmetric", "dynamic"}),
+        Fallback::varies("`asymmetric`, if the target takes it"),
+        "A tensor that is never negative gets all the codes either way, except on `tensorrt` and "
+        "the `paddle` targets, which take only `symmetric`. Only a whole step can be "
+        "[`dynamic`](quantize.md#dynamic-activations)."}}};
+}
+
+KeyType given_scale_type() {
+  const KeyType scales = takes::list_of(takes::real(kSmallestScale, kLargestGivenValue));
+  const KeyType bound = takes::real(-kLargestGivenValue, kLargestGivenValue);
+  return scales | takes::mapping(
+                      {{"quantize: a given grid",
+                        {{"scale", scales, {}, "One, or for a weight one an output channel."},
+                         {"zero_point", takes::whole(-128, 255), {}, "Beside `scale`."},
+                         {"min", bound, {}, "With `max`, in place of `scale`: the range to cover."},
+                         {"max", bound, {}, "At least `min`."}}}});
+}
+
+// Those that any target can quantize.
+std::vector<std::string> quantizable_ops() {
+  std::set<std::string> others;
+  for (const std::string& name : target_names()) {
+    const std::set<std::string>& own = find_target(name).integer_ops;
+    others.insert(own.begin(), own.end());
+  }
+  std::vector<std::string> ops = layer_ops();
+  ops.insert(ops.end(), others.begin(), others.end());
+  return ops;
+}
+
+KeyTable budget_keys() {
+  std::vector<std::string> names;
+  for (const Remedy& remedy : remedies()) names.push_back(remedy.name);
+  return {
+      "quantize: a budget",
+      {{"max_drop",
+        takes::real(0, 1e30),
+        {},
+        "[The budget](max_drop.md), in the unit of the recipe's first metric, from the model that "
+        "the step is given."},
+       {"remedies", takes::list_of(takes::one_of(names)), names,
+        "Those that it may turn on, whatever the step's other keys say."},
+       {"max_float", takes::real(0, 1), 1,
+        "The share of the multiply-adds that it may return to float."},
+       {"sensitivity", takes::flag(), false,
+        "Report [each layer's sensitivity](max_drop.md#layer-sensitivity), even with no budget."},
+       {"sensitivity_samples", takes::whole(1, INT32_MAX), 64,
+        "About how many samples, in whole batches, each layer is tried on."}}};
+}
+
+}  // namespace
+
+std::vector<std::string> rounding_names() { return {"nearest", "gptq", "adaround"}; }
+
+std::vector<KeyTable> quantize_method_keys() {
+  const QuantizeOptions usual;
+  const KeyTable own{
+      "quantize",
+      {{"ops", takes::list_of(takes::one_of(quantizable_ops())), layer_ops(),
+        "The operators to quantize. Beyond the default, it takes those that `full` adds for the "
+        "target."},
+       {"full", takes::flag(), usual.full,
+        "Also quantize the target's [pooling and element-wise operators](targets.md#profiles)."},
+       {"attention", takes::flag(), usual.attention, "Also quantize products of two activations."},
+       exclude_key(),
+       exclude_after_key(),
+       overrides_key(quantized_layer_keys(), "What an entry leaves out comes from the step."),
+       {"scales",
+        takes::by_name(given_scale_type()),
+        {},
+        "[Grids of your own](quantize.md#scales-of-your-own), by tensor name."},
+       mentions_key("tie",
+                    "Groups of activations, such as `[[a, b], [c, d]]`. Each group shares one "
+                    "grid, which covers every member's range."),
+       {"bias_correction", takes::flag(), usual.bias_correction,
+        "Take the mean shift that rounding the weights causes off each bias. It needs no further "
+        "pass."},
+       {"smooth", smoothing_type(), "products",
+        "See [smoothing](quantize.md#smoothing). A number is an alpha, above 0."},
+       {"equalize", takes::flag() | takes::one_of({"calibrated"}), false,
+        "See [equalization](quantize.md#equalization)."}}};
+  return {quantized_layer_keys(), own, solver_keys()};
+}
+
+std::vector<KeyTable> quantize_keys() {
+  std::vector<KeyTable> tables = quantize_method_keys();
+  tables.push_back(budget_keys());
+  return tables;
+}
+
+std::vector<KeyTable> quantize_weights_keys() {
+  const KeyTable layer{
+      "quantize_weights: a layer",
+      {{"bits", takes::whole(4, 8), Fallback::varies("`8`"), "8 or 4."},
+       {"block", takes::whole(0, 256), Fallback::varies("`0`; `32` at 4 bits"),
+        "Input channels that share a scale: 16, 32, 64, 128 or 256. With 0, each output channel "
+        "has one scale. [The target](targets.md#weights-alone-and-tables) may take fewer, and has "
+        "the default."},
+       {"symmetric", takes::flag(), Fallback::varies("`true`; `false` at 4 bits"),
+        "Signed codes with no zero point, or unsigned codes with one beside each scale. `tensorrt` "
+        "is always symmetric."},
+       {"clip_weights", takes::flag(), Fallback::varies("`false`; `true` at 4 bits"),
+        "Choose each range by least squared error, not by its extremes."},
+       rounding_key()}};
+  const KeyTable own{
+      "quantize_weights",
+      {{"ops", takes::list_of(takes::one_of({"Conv", "DepthwiseConv", "Gemm", "MatMul"})),
+        std::vector<std::string>{"Conv", "Gemm", "MatMul"},
+        "The operators whose weights are quantized."},
+       exclude_key(),
+       exclude_after_key(),
+       overrides_key(layer,
+                     "What an entry leaves out comes from the step; but if it changes `bits`, then "
+                     "`block`, `symmetric` and `clip_weights` take the defaults of those bits."),
+       {"smooth", smoothing_type(), false,
+        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."}}};
+  return {layer, own, solver_keys()};
+}
+
+std::vector<KeyTable> quantize_embeddings_keys() {
+  return {
+      {"quantize_embeddings",
+       {{"method", takes::one_of({"abs_max", "log"}), "abs_max",
+         "Evenly spaced codes, or a logarithmic dictionary."},
+        {"bits", takes::whole(4, 16), 8, "4, 8 or 16; `log` takes only 8."},
+        {"scale", takes::one_of({"auto", "row", "table"}), "auto",
+         "Of `abs_max`: one a row or one a table. `auto` is `row`, unless a row has fewer than 8 "
+         "values."},
+        {"threshold", takes::real(1e-30, 1e30), {}, "Magnitudes are clipped to it."},
+        mentions_key("tables",
+                     "Patterns of a table's name, or of the name of a Gather that reads it.",
+                     Fallback::varies("All that are found")),
+        mentions_key("exclude", "The same, for tables that stay float."),
+        {"share_tied", takes::flag(), true,
+         "Whether [a tied projection](embeddings.md#tied-projections) reads the table's codes."},
+        {"storage", takes::one_of({"auto", "inline", "external"}), "auto",
+         "`auto` is [`external`](embeddings.md#large-tables) data for over 256 MiB of float "
+         "tables."}}}};
+}
+
+}  // namespace wring

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/settings/key_table.h"
+
+// The keys of the steps that quantize.
+namespace wring {
+
+inline constexpr double kLargestGivenValue = 1e30;  // in `scales`
+
+// In the order of RoundingMethod.
+std::vector<std::string> rounding_names();
+
+// Those of `quantize` that read_quantize_options() reads, which a search takes too.
+std::vector<KeyTable> quantize_method_keys();
+
+std::vector<KeyTable> quantize_keys();
+std::vector<KeyTable> quantize_weights_keys();
+std::vector<KeyTable> quantize_embeddings_keys();
+
+}  // namespace wring
