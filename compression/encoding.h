@@ -30,9 +30,26 @@ void serialize(Archive& archive, OutcomeTable& table) {
 }
 
 template <typename Archive>
-void serialize(Archive& archive, StepOutcome& outcome) {
-  auto& [summary, layers, tensors, training, tables, files, missed, settled] = outcome;
-  archive(summary, layers, tensors, training, tables, files, missed, settled);
+void serialize(Archive& archive, TradeOff::Point& point) {
+  auto& [trial, measure, quality] = point;
+  archive(trial, measure, quality);
 }
+
+template <typename Archive>
+void serialize(Archive& archive, TradeOff& trade_off) {
+  auto& [measure, metric, trials, pareto_front] = trade_off;
+  archive(measure, metric, trials, pareto_front);
+}
+
+template <typename Archive>
+void serialize(Archive& archive, StepOutcome& outcome) {
+  auto& [summary, layers, tensors, training, tables, files, missed, settled, output_noise,
+         trade_offs] = outcome;
+  archive(summary, layers, tensors, training, tables, files, missed, settled, output_noise,
+          trade_offs);
+}
+
+// Of the steps that are finished: each one's outcome and seconds.
+using StepResults = std::vector<std::pair<StepOutcome, double>>;
 
 }  // namespace wring

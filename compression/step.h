@@ -22,13 +22,27 @@ class TrainingData;
 class Worker;
 struct Target;
 
-// Figures that only one kind of step has. The report gives each row as an object keyed by column.
+// Figures that only one kind of step has. The report lists them as they are, and reads no
+// column: what it draws has a field of its own in StepOutcome.
 struct OutcomeTable {
   using Cell = std::variant<std::monostate, bool, int64_t, double, std::string,
                             std::vector<int64_t>, std::vector<double>>;
   std::string name;
   std::vector<std::string> columns;
   std::vector<std::vector<Cell>> rows;
+};
+
+// How good a search's trials were, against one measure that it limits.
+struct TradeOff {
+  struct Point {
+    int64_t trial = 0;  // from 1
+    double measure = 0;
+    double quality = 0;
+  };
+  std::string measure;                // its key
+  std::optional<std::string> metric;  // of `quality`; absent for SQNR in dB
+  std::vector<Point> trials;
+  std::vector<Point> pareto_front;
 };
 
 struct StepOutcome {
@@ -43,6 +57,9 @@ struct StepOutcome {
   // Of a step that searched: a step that gives the same model with no search, as the keys to set in
   // this one, each with its value in YAML.
   std::map<std::string, std::string> settled;
+  // By layer, if it was measured: the noise in the model's outputs when it alone is quantized.
+  std::map<std::string, double> output_noise;
+  std::vector<TradeOff> trade_offs;
 };
 
 struct StepPlan {

@@ -153,7 +153,8 @@ class BudgetSearch {
           "drop{}, or follow this step with `distill` or `train`",
           budget_.max_drop, budget_.max_float < 1 ? " or `max_float`" : "");
     }
-    outcome.tables = {trials_, ladder.table(raised), sensitivity_table(sensitivity_)};
+    outcome.tables = {trials_, ladder.table(raised)};
+    record_sensitivity(sensitivity_, outcome);
   }
 
   const AccuracyBudget& budget_;

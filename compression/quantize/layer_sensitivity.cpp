@@ -72,13 +72,14 @@ std::vector<LayerSensitivity> SensitivityAnalysis::measure(const Calibration& ca
   return result;
 }
 
-OutcomeTable sensitivity_table(const std::vector<LayerSensitivity>& layers) {
+void record_sensitivity(const std::vector<LayerSensitivity>& layers, StepOutcome& outcome) {
   OutcomeTable table{"sensitivity", {"layer", "op", "own_sqnr_db", "output_sqnr_db"}};
   for (const LayerSensitivity& layer : layers) {
     table.rows.push_back({layer.name, layer.op, decibels(layer.own_noise.value_or(NAN)),
                           decibels(layer.output_noise)});
+    outcome.output_noise[layer.name] = layer.output_noise;
   }
-  return table;
+  outcome.tables.push_back(std::move(table));
 }
 
 }  // namespace wring

@@ -37,6 +37,6 @@ class SensitivityAnalysis {
   Scoring scoring_;
 };
 
-OutcomeTable sensitivity_table(const std::vector<LayerSensitivity>& layers);
+void record_sensitivity(const std::vector<LayerSensitivity>& layers, StepOutcome& outcome);
 
 }  // namespace wring

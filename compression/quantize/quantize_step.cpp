@@ -58,7 +58,7 @@ StepOutcome quantize_with_sensitivity(Model& model, const QuantizeOptions& optio
   QuantizedModel result = calibration.finish_together(options, context.worker);
   run_rounding(result, options, context);
   StepOutcome outcome = adopt(std::move(result), model);
-  outcome.tables.push_back(sensitivity_table(layers));
+  record_sensitivity(layers, outcome);
   if (layers.empty()) return outcome;
   outcome.summary = fmt::format(
       "compressed {} of {} layers; the most sensitive, {}, alone leaves {:.1f} dB",

@@ -183,9 +183,9 @@ class SearchStep : public Step {
 
     const std::string steps = choices.plain_steps(winner);
     StepOutcome outcome{.summary = summarize(history, choices),
-                        .tables = tabulate(history, choices),
                         .files = {{kStepsFile, steps}},
                         .settled = {{"", steps}}};
+    record_trials(history, choices, outcome);
     for (const NamedStep& plain : make_plain_steps(steps, context.target)) {
       StepOutcome own = plain.step->run(model, context);
       std::ranges::move(own.layers, std::back_inserter(outcome.layers));
@@ -242,11 +242,14 @@ class SearchStep : public Step {
                        history.describe(history.verdicts.front()));
   }
 
-  std::vector<OutcomeTable> tabulate(const History& history, const SearchChoices& choices) const {
+  void record_trials(const History& history, const SearchChoices& choices,
+                     StepOutcome& outcome) const {
     OutcomeTable trials{"trials",
                         {"trial", "round", "sqnr_db", "metric", "score", "drop", "choices"}};
     for (const Limit& limit : settings_.limits) {
       trials.columns.push_back(measure_keys()[static_cast<size_t>(limit.measure)]);
+      outcome.trade_offs.push_back(
+          {trials.columns.back(), history.has_sqnr ? std::nullopt : std::optional(history.metric)});
     }
     std::vector<std::vector<double>> points;
     for (size_t at = 0; at < history.trials.size(); ++at) {
@@ -257,17 +260,24 @@ class SearchStep : public Step {
            history.has_sqnr ? OutcomeTable::Cell(decibels(verdict.noise)) : std::monostate(),
            history.metric, verdict.score, verdict.drop, choices.values(trial.tokens)});
       points.push_back({-trial.reward});
-      for (const Limit& limit : settings_.limits) {
-        points.back().push_back(choices.measure(limit.measure, trial.tokens));
-        trials.rows.back().emplace_back(points.back().back());
+      const double quality = history.has_sqnr ? decibels(verdict.noise) : verdict.score;
+      for (size_t limit = 0; limit < settings_.limits.size(); ++limit) {
+        const double measure = choices.measure(settings_.limits[limit].measure, trial.tokens);
+        points.back().push_back(measure);
+        trials.rows.back().emplace_back(measure);
+        outcome.trade_offs[limit].trials.push_back(
+            {static_cast<int64_t>(at) + 1, measure, quality});
       }
     }
     std::vector<size_t> best_first = pareto_front(points);
     std::ranges::stable_sort(best_first, {}, [&](size_t at) { return points[at].front(); });
     OutcomeTable front{"pareto_front", trials.columns};
-    for (const size_t at : best_first) front.rows.push_back(trials.rows[at]);
-    return {choices.describe(history.trials[history.winner()].tokens), std::move(front),
-            std::move(trials)};
+    for (const size_t at : best_first) {
+      front.rows.push_back(trials.rows[at]);
+      for (TradeOff& each : outcome.trade_offs) each.pareto_front.push_back(each.trials[at]);
+    }
+    outcome.tables = {choices.describe(history.trials[history.winner()].tokens), std::move(front),
+                      std::move(trials)};
   }
 
   SearchSettings settings_;

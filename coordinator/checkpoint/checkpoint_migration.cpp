@@ -3,8 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 
+#include "compression/encoding.h"
 #include "coordinator/file_digest.h"
 #include "coordinator/job/job.h"
 #include "core/base/digest.h"
@@ -103,19 +105,80 @@ std::vector<Dependencies> restate(const Format1Stages& stored, const Job& job,
   return stages;
 }
 
-void migrate_format_1(std::string& bytes, const Job& job,
+// Format 1 had what the report draws only in its tables, under the names that they then had.
+struct Format1Outcome {
+  StepOutcome fields;
+
+  template <typename Archive>
+  void serialize(Archive& archive) {
+    archive(fields.summary, fields.layers, fields.tensors, fields.training, fields.tables,
+            fields.files, fields.missed, fields.settled);
+  }
+};
+
+using Format1Row = std::map<std::string, OutcomeTable::Cell>;
+
+// The rows of the table of that name which has `column`; none if there is no such table.
+std::vector<Format1Row> format_1_rows(const StepOutcome& outcome, const std::string& name,
+                                      const std::string& column) {
+  std::vector<Format1Row> rows;
+  for (const OutcomeTable& table : outcome.tables) {
+    if (table.name != name || std::ranges::count(table.columns, column) == 0) continue;
+    for (const std::vector<OutcomeTable::Cell>& cells : table.rows) {
+      Format1Row& row = rows.emplace_back();
+      for (size_t at = 0; at < cells.size(); ++at) row[table.columns.at(at)] = cells[at];
+    }
+  }
+  return rows;
+}
+
+StepOutcome with_drawn_figures(StepOutcome outcome) {
+  for (const Format1Row& row : format_1_rows(outcome, "sensitivity", "output_sqnr_db")) {
+    outcome.output_noise[std::get<std::string>(row.at("layer"))] =
+        std::pow(10, -std::get<double>(row.at("output_sqnr_db")) / 10);
+  }
+  for (const char* measure : {"keep_macs", "keep_params", "keep_size", "average_bits"}) {
+    TradeOff trade_off{measure};
+    for (const auto& [table, points] :
+         {std::pair("trials", &trade_off.trials), {"pareto_front", &trade_off.pareto_front}}) {
+      for (const Format1Row& row : format_1_rows(outcome, table, measure)) {
+        const bool has_sqnr = std::holds_alternative<double>(row.at("sqnr_db"));
+        if (!has_sqnr) trade_off.metric = std::get<std::string>(row.at("metric"));
+        points->push_back({std::get<int64_t>(row.at("trial")), std::get<double>(row.at(measure)),
+                           std::get<double>(row.at(has_sqnr ? "sqnr_db" : "score"))});
+      }
+    }
+    if (!trade_off.trials.empty()) outcome.trade_offs.push_back(std::move(trade_off));
+  }
+  return outcome;
+}
+
+void migrate_format_1_results(std::string& bytes, size_t start) {
+  std::vector<std::pair<Format1Outcome, double>> stored;
+  decode(std::string_view(bytes).substr(start), stored);
+  StepResults results;
+  for (const auto& [outcome, seconds] : stored) {
+    results.emplace_back(with_drawn_figures(outcome.fields), seconds);
+  }
+  bytes.replace(start, encode(stored).size(), encode(results));
+}
+
+void migrate_format_1(std::string& bytes, bool is_of_step, const Job& job,
                       const std::vector<Dependencies>& current) {
   Format1Stages stored;
   std::string log;
   decode(bytes, stored, log);
+  const size_t header_size = encode(stored, log).size();
+  if (is_of_step) migrate_format_1_results(bytes, header_size);
   const CheckpointHeader header{restate(stored, job, current), log};
-  bytes.replace(0, encode(stored, log).size(), encode(header));
+  bytes.replace(0, header_size, encode(header));
 }
 
 }  // namespace
 
-void migrate(CheckpointContent& content, const Job& job, const std::vector<Dependencies>& current) {
-  if (content.format == 1) migrate_format_1(content.bytes, job, current);
+void migrate(CheckpointContent& content, bool is_of_step, const Job& job,
+             const std::vector<Dependencies>& current) {
+  if (content.format == 1) migrate_format_1(content.bytes, is_of_step, job, current);
 }
 
 }  // namespace wring

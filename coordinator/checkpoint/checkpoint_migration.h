@@ -8,7 +8,9 @@
 
 namespace wring {
 
-// What both kinds of checkpoint begin with.
+// What both kinds of checkpoint begin with. A step's file goes on with its StepResults, the costs
+// before each step, and the model. A progress file, with the checksum of the step's that it
+// follows, and the journal.
 struct CheckpointHeader {
   std::vector<Dependencies> stages;  // up to the file's own
   std::string log;
@@ -23,6 +25,7 @@ struct CheckpointHeader {
 
 // Gives a released format's content today's form, so that no other code meets an older one.
 // `current` is what `job` depends on.
-void migrate(CheckpointContent& content, const Job& job, const std::vector<Dependencies>& current);
+void migrate(CheckpointContent& content, bool is_of_step, const Job& job,
+             const std::vector<Dependencies>& current);
 
 }  // namespace wring

@@ -26,10 +26,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A step's file goes on with the outcome and seconds of each step so far, the costs before each,
-// and the model. A progress file, with the checksum of the step's that it follows, and the journal.
-using StepResults = std::vector<std::pair<StepOutcome, double>>;
-
 // A job that cannot save its progress may still finish.
 void warn_on_failure(const std::function<void()>& write) {
   try {
@@ -76,9 +72,9 @@ CheckpointHeader Checkpoints::header(size_t stages) const {
           warnings_};
 }
 
-std::optional<CheckpointContent> Checkpoints::read(const fs::path& path) const {
+std::optional<CheckpointContent> Checkpoints::read(const fs::path& path, bool is_of_step) const {
   std::optional<CheckpointContent> file = read_checkpoint(path);
-  if (file) migrate(*file, job_, stages_);
+  if (file) migrate(*file, is_of_step, job_, stages_);
   return file;
 }
 
@@ -109,7 +105,8 @@ bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
 
 std::string Checkpoints::find_steps() {
   for (int64_t steps = std::ssize(job_.recipe.steps); steps > 0; --steps) {
-    std::optional<CheckpointContent> file = read(checkpoint_path(folder_, kStepKind, steps));
+    std::optional<CheckpointContent> file =
+        read(checkpoint_path(folder_, kStepKind, steps), /*is_of_step=*/true);
     if (!file) continue;
     const auto found = decoded<CheckpointHeader>(file->bytes);
     if (!fits(found, steps)) continue;
@@ -146,7 +143,7 @@ std::optional<Model> Checkpoints::resume(Report& report) {
 std::string Checkpoints::find_progress(size_t stage) {
   for (const int64_t number : checkpoint_numbers(folder_, kProgressKind)) {
     const fs::path path = checkpoint_path(folder_, kProgressKind, number);
-    std::optional<CheckpointContent> file = read(path);
+    std::optional<CheckpointContent> file = read(path, /*is_of_step=*/false);
     if (!file) continue;
     const auto [found, basis] = decoded<std::pair<CheckpointHeader, uint64_t>>(file->bytes);
     if (!fits(found, stage + 1) || basis != basis_) continue;

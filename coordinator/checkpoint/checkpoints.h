@@ -43,7 +43,7 @@ class Checkpoints final : public CheckpointStore {
   void require_unchanged_inputs();
 
   CheckpointHeader header(size_t stages) const;
-  std::optional<CheckpointContent> read(const std::filesystem::path& path) const;
+  std::optional<CheckpointContent> read(const std::filesystem::path& path, bool is_of_step) const;
   void adopt(const CheckpointHeader& found);
   std::string find_steps();
   std::string find_progress(size_t stage);

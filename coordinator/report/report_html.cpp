@@ -6,8 +6,6 @@
 #include <cmath>
 #include <map>
 
-#include "compression/quantize/layer_sensitivity.h"
-#include "compression/search/search_settings.h"
 #include "coordinator/report/charts.h"
 #include "coordinator/report/report.h"
 #include "core/base/text.h"
@@ -106,28 +104,8 @@ Markup step_effects(const Report& report) {
   return table.whole();
 }
 
-using Row = std::map<std::string, OutcomeTable::Cell>;
-
-// The rows of the table of that name which has `column`; none if there is no such table.
-std::vector<Row> rows_of(const StepOutcome& outcome, const std::string& name,
-                         const std::string& column) {
-  std::vector<Row> rows;
-  for (const OutcomeTable& table : outcome.tables) {
-    if (table.name != name || std::ranges::count(table.columns, column) == 0) continue;
-    for (const std::vector<OutcomeTable::Cell>& cells : table.rows) {
-      Row& row = rows.emplace_back();
-      for (size_t at = 0; at < cells.size(); ++at) row[table.columns.at(at)] = cells[at];
-    }
-  }
-  return rows;
-}
-
 Markup ranked_layers(const StepOutcome& outcome) {
-  std::map<std::string, double> measured;
-  for (const Row& row : rows_of(outcome, "sensitivity", "output_sqnr_db")) {
-    measured[std::get<std::string>(row.at("layer"))] =
-        std::pow(10, -std::get<double>(row.at("output_sqnr_db")) / 10);
-  }
+  const std::map<std::string, double>& measured = outcome.output_noise;
   std::vector<std::pair<double, const LayerOutcome*>> ranking;
   for (const LayerOutcome& layer : outcome.layers) {
     if (measured.contains(layer.name)) {
@@ -248,27 +226,21 @@ Markup final_trade(const Report& report) {
 
 // A search's trials, against each measure that it limits.
 Markup searched_trades(const Report& report, const StepRecord& step) {
-  const std::vector<Row> trials = rows_of(step.outcome, "trials", "score");
-  if (trials.empty()) return {};
-  // A model that gives only integers has no SQNR.
-  const bool has_sqnr = std::holds_alternative<double>(trials.front().at("sqnr_db"));
-  Markup charts;
-  for (const std::string& measure : measure_keys()) {
-    Chart chart{
-        .title = title_of(report, step) + ": the trials",
-        .x_name = measure,
-        .y_name = has_sqnr ? "SQNR, dB" : std::get<std::string>(trials.front().at("metric")),
-        .x_starts_at_zero = false};
-    for (const auto& [table, name] :
-         {std::pair("trials", "trial"), {"pareto_front", "Pareto front"}}) {
-      Chart::Series& series = chart.series.emplace_back(name);
-      for (const Row& row : rows_of(step.outcome, table, measure)) {
-        series.points.push_back({std::get<double>(row.at(measure)),
-                                 std::get<double>(row.at(has_sqnr ? "sqnr_db" : "score")),
-                                 fmt::format("trial {}", std::get<int64_t>(row.at("trial")))});
-      }
+  const auto series_of = [](const char* name, const std::vector<TradeOff::Point>& points) {
+    Chart::Series series{name};
+    for (const TradeOff::Point& point : points) {
+      series.points.push_back({point.measure, point.quality, fmt::format("trial {}", point.trial)});
     }
-    charts += draw_chart(chart);
+    return series;
+  };
+  Markup charts;
+  for (const TradeOff& trade_off : step.outcome.trade_offs) {
+    charts += draw_chart({.title = title_of(report, step) + ": the trials",
+                          .x_name = trade_off.measure,
+                          .y_name = trade_off.metric.value_or("SQNR, dB"),
+                          .series = {series_of("trial", trade_off.trials),
+                                     series_of("Pareto front", trade_off.pareto_front)},
+                          .x_starts_at_zero = false});
   }
   return charts;
 }
