@@ -37,10 +37,10 @@ void warn_on_failure(const std::function<void()>& write) {
 
 }  // namespace
 
-Checkpoints::Checkpoints(Job& job)
+Checkpoints::Checkpoints(Job& job, bool is_fresh)
     : job_(job), folder_(job.recipe.output / kCheckpointFolder), original_(job.model) {
   let_interrupts_end_programs(job.recipe.checkpoint.is_enabled);
-  if (job.is_fresh) tidy(/*keeps_steps=*/false);
+  if (is_fresh) tidy(/*keeps_steps=*/false);
   if (job.recipe.checkpoint.is_enabled) stages_ = job.dependencies();
 }
 

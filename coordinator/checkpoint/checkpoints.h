@@ -20,7 +20,8 @@ namespace wring {
 class Checkpoints final : public CheckpointStore {
  public:
   // `job` must outlive this, and still have its original model.
-  explicit Checkpoints(Job& job);
+  // If `is_fresh`, it discards those that the folder has.
+  Checkpoints(Job& job, bool is_fresh);
   ~Checkpoints() override;
 
   // The model after the steps that need not run again, whose records it adds to `report` with the

@@ -131,10 +131,9 @@ class Bench {
     const WarningRecord warnings;
     CaseRecipe read = read_case(matrix_, entry);
     const Stopwatch whole;
-    Job job(team_, std::move(read.recipe));
+    Job job(team_, std::move(read.recipe), records_ ? records_->build() : "");
     const fs::path folder = job.recipe.output;
     if (records_) CaseRecords::require_own(folder);
-    if (records_) job.build = records_->build();
     const std::string fingerprint = CaseRecords::fingerprint(matrix_, entry, job);
     CaseRow row = records_ && !is_fresh_ ? CaseRecords::find(folder, fingerprint) : CaseRow();
     if (team_.broadcast(row.is_null() ? "" : "finished") == "finished") {
@@ -174,11 +173,11 @@ class Bench {
     CaseExtras extras{.calibration_passes = -statistics.passes(),
                       .calibration_seconds = -statistics.seconds()};
 
-    job.is_fresh = is_fresh_;
-    job.keeps_steps = false;  // its record serves a later run
-    job.statistics = &statistics;
-    job.baseline = &original_.baseline;
-    const Report report = run_job(job, whole, warnings);
+    const RunOptions options{.is_fresh = is_fresh_,
+                             .keeps_steps = false,  // its record serves a later run
+                             .statistics = &statistics,
+                             .baseline = &original_.baseline};
+    const Report report = run_job(job, options, whole, warnings);
     if (!team_.is_coordinator()) return {};
     extras.calibration_passes += statistics.passes();
     extras.calibration_seconds += statistics.seconds();

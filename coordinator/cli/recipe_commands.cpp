@@ -64,7 +64,7 @@ Report begin_report(const Job& job) {
                 .hosts = job.hardware.hosts};
   if (job.team.is_coordinator()) {
     const int64_t bytes = model_size_bytes(job.recipe.model);
-    const ModelCost cost = report.costs.emplace_back(cost_of(job.model, job.trial));
+    const ModelCost cost = report.costs.emplace_back(cost_of(job.model, job.data.trial));
     report.size_bytes = {bytes, bytes};
     report.multiply_adds = {cost.multiply_adds, cost.multiply_adds};
   }
@@ -75,7 +75,7 @@ Report begin_report(const Job& job) {
 void add_cost_between_steps(const Job& job, const Model& model, Report& report) {
   if (!job.team.is_coordinator() || report.steps.size() == job.recipe.steps.size()) return;
   std::vector<StoredTable> unfilled;
-  report.costs.push_back(cost_of(deployable(model, *job.recipe.target, &unfilled), job.trial));
+  report.costs.push_back(cost_of(deployable(model, *job.recipe.target, &unfilled), job.data.trial));
 }
 
 // bench/scaling.py reads this line.
@@ -86,7 +86,8 @@ void log_teamwork(const StepRecord& step, const Teamwork& before, const Teamwork
 }
 
 // Runs the steps that no checkpoint holds, and writes their result to `file`.
-void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report& report) {
+void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
+              const ModelFile& file, Report& report) {
   const Recipe& recipe = job.recipe;
   const Stopwatch steps;
   Model model = checkpoints.resume(report).value_or(job.model);
@@ -96,7 +97,7 @@ void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report&
     const Teamwork before = job.team.work();
     checkpoints.run_stage(report, [&] {
       const WarningRecord warnings;
-      report.steps.push_back(run_step(model, step, job.step_context()));
+      report.steps.push_back(run_step(model, step, job.step_context(statistics)));
       report.steps.back().warnings = warnings.lines();
     });
     log_teamwork(report.steps.back(), before, job.team.work());
@@ -110,7 +111,7 @@ void compress(Job& job, Checkpoints& checkpoints, const ModelFile& file, Report&
   if (job.team.is_coordinator()) {
     report.size_bytes.compressed = model_size_bytes(file);
     report.multiply_adds.compressed =
-        report.costs.emplace_back(cost_of(model, job.trial)).multiply_adds;
+        report.costs.emplace_back(cost_of(model, job.data.trial)).multiply_adds;
   }
   job.team.barrier();
   report.timings.writing = writing.seconds();
@@ -158,7 +159,8 @@ void check_recipe(Team& team, const RecipeArguments& arguments) {
   if (team.is_coordinator()) print_output(describe_plan(job));
 }
 
-Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) {
+Report run_job(Job& job, const RunOptions& options, const Stopwatch& whole,
+               const WarningRecord& warnings) {
   Team& team = job.team;
   log_debug("plan:\n" + describe_plan(job));
   Report report = begin_report(job);
@@ -169,14 +171,15 @@ Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) 
     folder->stage(kRecipeFile, kFilledInHeader + job.recipe.filled_in);
   }
   require_shared_folder(job);
-  Checkpoints checkpoints(job);
+  Checkpoints checkpoints(job, options.is_fresh);
   report.timings.checks = whole.seconds();
 
   const ModelFile model_file = job.recipe.model_in(staging_folder(job.recipe.output));
   with_steady_inputs(job, [&] {
-    if (!job.recipe.steps.empty()) compress(job, checkpoints, model_file, report);
+    if (!job.recipe.steps.empty())
+      compress(job, options.statistics, checkpoints, model_file, report);
     const Stopwatch evaluation;
-    checkpoints.run_stage(report, [&] { assess(job, model_file, report); });
+    checkpoints.run_stage(report, [&] { assess(job, model_file, options.baseline, report); });
     report.timings.evaluation = evaluation.seconds();
   });
   report.timings.total = whole.seconds();
@@ -187,7 +190,7 @@ Report run_job(Job& job, const Stopwatch& whole, const WarningRecord& warnings) 
     if (result.gate_is_in_interval) report.warnings.push_back(describe_doubt(report, result));
   }
   if (folder) publish_result(*folder, job.recipe, job.inputs.named_files(), report);
-  checkpoints.tidy(job.keeps_steps);
+  checkpoints.tidy(options.keeps_steps);
   return report;
 }
 
@@ -195,8 +198,7 @@ ExitStatus run_recipe(Team& team, const RecipeArguments& arguments) {
   const Stopwatch whole;
   const WarningRecord warnings;
   Job job(team, read_recipe(share_source(team, arguments)));
-  job.is_fresh = arguments.is_fresh;
-  const Report report = run_job(job, whole, warnings);
+  const Report report = run_job(job, {.is_fresh = arguments.is_fresh}, whole, warnings);
   if (team.is_coordinator()) print_output(report_summary(report));
   return exit_status(report);
 }

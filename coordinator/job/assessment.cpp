@@ -62,18 +62,18 @@ void choose_samples(Job& job, Assessment& plan) {
       std::ranges::find_if(order, [&](const auto& key) { return splits.contains(key); });
   if (name != order.end()) {
     plan.source = *name;
-    plan.data = job.samples_to_measure(*name);
+    plan.data = samples_to_measure(job, *name);
     return;
   }
   plan.data = made_up_samples(job.model);
   try {
-    if (plan.data) job.trial = run_trial(job.model, job.worker.device(), *plan.data);
+    if (plan.data) job.data.trial = run_trial(job.model, job.worker.device(), *plan.data);
   } catch (const InputError& error) {
     log_debug(fmt::format("the model does not run on made-up inputs: {}", error.what()));
   }
-  if (!job.trial || !std::ranges::all_of(job.trial->outputs, holds_only_numbers)) {
+  if (!job.data.trial || !std::ranges::all_of(job.data.trial->outputs, holds_only_numbers)) {
     plan.data = nullptr;
-    job.trial.reset();
+    job.data.trial.reset();
   }
   if (!plan.data) return;
   plan.source = kMadeUpSource;
@@ -131,13 +131,13 @@ void rule_out_chance(Job& job, const Assessment& plan) {
   const auto entry = std::ranges::find_if(
       plan.metrics, [](const MetricEntry& each) { return each.chance.has_value(); });
   if (entry != plan.metrics.end()) rule_out_chance(job, splits.at(plan.source), *plan.data, *entry);
-  if (!job.scoring) return;
-  const MetricEntry scoring{
-      .options = job.scoring_metric,
-      .chance = chance_score(job.scoring_metric, job.model, *job.trial, *job.scoring)};
+  if (!job.data.scoring) return;
+  const MetricEntry scoring{.options = job.data.scoring_metric,
+                            .chance = chance_score(job.data.scoring_metric, job.model,
+                                                   *job.data.trial, *job.data.scoring)};
   if (!scoring.chance) return;
-  rule_out_chance(job, splits.at(splits.contains("tune") ? "tune" : "calibration"), *job.scoring,
-                  scoring);
+  rule_out_chance(job, splits.at(splits.contains("tune") ? "tune" : "calibration"),
+                  *job.data.scoring, scoring);
 }
 
 // A step's budget knows nothing of what other steps lose.
@@ -148,14 +148,14 @@ bool has_gate_of_users(const Job& job) {
 
 void add_gates(Job& job, Assessment& plan) {
   for (MetricEntry& entry : plan.metrics) {
-    entry.chance = chance_score(entry.options, job.model, *job.trial, *plan.data);
+    entry.chance = chance_score(entry.options, job.model, *job.data.trial, *plan.data);
   }
   if (plan.evidence == Evidence::kOriginal && !job.plans.empty()) rule_out_chance(job, plan);
   if (job.plans.empty() || has_gate_of_users(job)) return;
-  add_default_gate(plan.metrics, job.model, *job.trial, plan.evidence);
+  add_default_gate(plan.metrics, job.model, *job.data.trial, plan.evidence);
   const bool has_labels = std::ranges::any_of(plan.metrics, reads_labels);
   if (plan.evidence == Evidence::kOriginal && !has_labels) {
-    plan.probe = ScoreProbe::find(job.model, *job.trial);
+    plan.probe = ScoreProbe::find(job.model, *job.data.trial);
   }
 }
 
@@ -225,13 +225,14 @@ void spot_check(const Comparison& models, const Assessment& plan, Report& report
   std::ranges::move(results, std::back_inserter(report.metrics));
 }
 
-void compare(Job& job, Worker& worker, const ModelFile& file, Report& report) {
+void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* shared,
+             Report& report) {
   const Assessment& plan = job.assessment;
   const Candidate baseline{&job.model, job.recipe.model.path};
   const std::optional<Model> written =
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
   const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
-                          &worker == &job.worker ? job.baseline : nullptr};
+                          shared};
   if (plan.source == "eval") {
     report.eval_samples = plan.data->sample_count();
     report.metrics = measure(models, plan, plan.data.get(), plan.metrics);
@@ -248,7 +249,7 @@ void compare_on_first_rank(Job& job, const ModelFile& file, Report& report) {
   if (!job.team.is_coordinator()) return;
   Team nobody_else(make_single_process_communicator());
   Worker alone(nobody_else, job.worker.device(), job.threads);
-  compare(job, alone, file, report);
+  compare(job, alone, file, nullptr, report);
 }
 
 }  // namespace
@@ -269,7 +270,7 @@ Assessment plan_assessment(Job& job) {
   }
 
   // Other splits' labels count only as a step reads them.
-  plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.trial,
+  plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.data.trial,
                                      has_eval ? plan.data.get() : nullptr);
   add_metric_of_training(job, plan);
   require_settled_classes(job, plan.source, options_of(plan.metrics));
@@ -279,14 +280,14 @@ Assessment plan_assessment(Job& job) {
                [&] { job.worker.check_metrics(job.model, *plan.data, options_of(plan.metrics)); });
   } else {
     job.worker.check_commands(options_of(plan.metrics));
-    plan.sample_cost = multiply_adds_per_sample(job.model, job.trial);
+    plan.sample_cost = multiply_adds_per_sample(job.model, job.data.trial);
   }
   if (job.recipe.has_default_gate) add_gates(job, plan);
-  if (plan.source == kMadeUpSource) job.trial.reset();  // it shows nothing of the real sizes
+  if (plan.source == kMadeUpSource) job.data.trial.reset();  // it shows nothing of the real sizes
   return plan;
 }
 
-void assess(Job& job, const ModelFile& file, Report& report) {
+void assess(Job& job, const ModelFile& file, SharedBaseline* shared, Report& report) {
   const Assessment& plan = job.assessment;
   if (plan.metrics.empty()) return;
   report.measured_on = plan.source;
@@ -295,7 +296,7 @@ void assess(Job& job, const ModelFile& file, Report& report) {
   if (is_hidden != 0) {
     compare_on_first_rank(job, file, report);
   } else {
-    compare(job, job.worker, file, report);
+    compare(job, job.worker, file, shared, report);
   }
   if (plan.evidence == Evidence::kLabels && job.recipe.has_default_gate &&
       !has_gate_of_users(job) && std::ranges::none_of(plan.metrics, reads_labels)) {

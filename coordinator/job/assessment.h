@@ -11,6 +11,7 @@
 // The measuring of a job's result, which every job that compresses gets.
 namespace wring {
 
+class SharedBaseline;
 struct Job;
 struct Report;
 
@@ -29,6 +30,7 @@ struct Assessment {
 Assessment plan_assessment(Job& job);
 
 // A collective. Measures `file` as it was written or, with no steps, the original alone.
-void assess(Job& job, const ModelFile& file, Report& report);
+// `shared` may be null.
+void assess(Job& job, const ModelFile& file, SharedBaseline* shared, Report& report);
 
 }  // namespace wring

@@ -79,13 +79,13 @@ struct LabelUse {
 class LabelUses {
  public:
   LabelUses(const Job& job, const std::string& measured, const std::vector<MetricOptions>& metrics)
-      : job_(job), trial_(*job.trial) {
+      : job_(job), trial_(*job.data.trial) {
     const auto or_calibration = [&](const char* split) {
       return job.recipe.splits.contains(split) ? split : "calibration";
     };
     add_metrics(measured, metrics);
-    if (job.tune) add_metrics("tune", job.tune_metrics);
-    if (job.scoring) add_metrics(or_calibration("tune"), {job.scoring_metric});
+    if (job.data.tune) add_metrics("tune", job.data.tune_metrics);
+    if (job.data.scoring) add_metrics(or_calibration("tune"), {job.data.scoring_metric});
     if (std::ranges::any_of(job.plans, &StepPlan::learns_from_labels)) {
       add_training(or_calibration("train"));
     }

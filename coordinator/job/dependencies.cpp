@@ -29,19 +29,19 @@ class Finder {
     add_settings(*step.settings, files_behind, found.begin()->second);
     if (plan.revision > 1) found[kRevisionSubject] = plainly(std::to_string(plan.revision));
     if (plan.calibration_passes > 0 || !plan.summary_without_data.empty() || plan.scores) {
-      add_split("calibration", job_.calibration.get(), found);
+      add_split("calibration", job_.data.calibration.get(), found);
     }
     std::string metrics;
     if (plan.trains) {
-      add_split(has_split("train") ? "train" : "calibration", job_.train.get(), found);
-      add_split("tune", job_.tune.get(), found);
-      if (job_.tune) metrics = describe(job_.tune_metrics);
+      add_split(has_split("train") ? "train" : "calibration", job_.data.train.get(), found);
+      add_split("tune", job_.data.tune.get(), found);
+      if (job_.data.tune) metrics = describe(job_.data.tune_metrics);
     }
     if (plan.scores) {
-      add_split(has_split("tune") ? "tune" : "calibration", job_.scoring.get(), found);
-      metrics += describe(job_.scoring_metric);
+      add_split(has_split("tune") ? "tune" : "calibration", job_.data.scoring.get(), found);
+      metrics += describe(job_.data.scoring_metric);
     }
-    if (plan.scores || (plan.trains && job_.tune)) found["the metrics"] = plainly(metrics);
+    if (plan.scores || (plan.trains && job_.data.tune)) found["the metrics"] = plainly(metrics);
     return found;
   }
 

@@ -18,15 +18,15 @@ std::string describe_batches(int64_t samples, int64_t batches, int64_t batch_siz
 }
 
 std::string describe_split(const Job& job, const std::string& name) {
-  if (job.train && &job.recipe.splits.at(name) == job.training_split()) {
-    return describe_batches(job.train->sample_count(), job.train->batch_count(),
-                            job.train->batch_size());
+  if (job.data.train && &job.recipe.splits.at(name) == training_split(job)) {
+    return describe_batches(job.data.train->sample_count(), job.data.train->batch_count(),
+                            job.data.train->batch_size());
   }
   const Dataset* data = nullptr;
-  if (name == "tune") data = job.tune ? job.tune.get() : job.scoring.get();
-  if (name == "calibration") data = job.calibration.get();
+  if (name == "tune") data = job.data.tune ? job.data.tune.get() : job.data.scoring.get();
+  if (name == "calibration") data = job.data.calibration.get();
   if (name == "calibration" && data == nullptr && !job.recipe.splits.contains("tune")) {
-    data = job.scoring.get();
+    data = job.data.scoring.get();
   }
   if (name == job.assessment.source) data = job.assessment.data.get();
   if (data == nullptr) return "not read by any step";

@@ -22,7 +22,8 @@ class Calibration : public test::DeviceTest {
   static double output_sqnr(Job& job, Device& where) {
     Worker worker(job.team, where, 3);
     Model model = job.model;
-    run_step(model, job.recipe.steps.at(0), {worker, *job.recipe.target, job.calibration.get(), 0});
+    run_step(model, job.recipe.steps.at(0),
+             {worker, *job.recipe.target, job.data.calibration.get(), 0});
     model = deployable(std::move(model), *job.recipe.target);
     return worker.evaluate({&job.model}, {&model}, job.assessment.data.get(), {{"sqnr"}})
         .front()
