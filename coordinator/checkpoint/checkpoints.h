@@ -20,7 +20,8 @@ namespace wring {
 class Checkpoints final : public CheckpointStore {
  public:
   // `job` must outlive this, and still have its original model.
-  explicit Checkpoints(Job& job);
+  // If `is_fresh`, it discards those that the folder has.
+  Checkpoints(Job& job, bool is_fresh);
   ~Checkpoints() override;
 
   // The model after the steps that need not run again, whose records it adds to `report` with the
@@ -43,7 +44,7 @@ class Checkpoints final : public CheckpointStore {
   void require_unchanged_inputs();
 
   CheckpointHeader header(size_t stages) const;
-  std::optional<CheckpointContent> read(const std::filesystem::path& path) const;
+  std::optional<CheckpointContent> read(const std::filesystem::path& path, bool is_of_step) const;
   void adopt(const CheckpointHeader& found);
   std::string find_steps();
   std::string find_progress(size_t stage);
