@@ -20,9 +20,9 @@ namespace {
 
 // Without `eval`, a first look takes what costs next to nothing. Only a result that is not plainly
 // good gets a closer one.
-constexpr int64_t kFewestAtFirstLook = 4;
+constexpr int64_t kFewestAtFirstLook = 2;
 constexpr int64_t kMultiplyAddsAtFirstLook = 1'000'000'000;
-constexpr int64_t kSamplesForEachAtFirstLook = 64;
+constexpr int64_t kSamplesForEachAtFirstLook = 128;
 constexpr int64_t kSamplesAtCloserLook = 64;
 constexpr int64_t kMostSpotSamples = 256;
 constexpr double kPlainlyGoodSqnr = 20;
