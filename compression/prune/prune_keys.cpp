@@ -55,7 +55,7 @@ KeyTable prune_method_keys() {
             "Refits the layers that lost inputs. It is on with calibration data, but off with "
             "`mode: mask`."},
            {"repair_passes", takes::whole(1, 10'000), repair.passes,
-            "The layers are refitted in this many runs, a pass over the data each. A later run "
+            "The layers are refitted in this many runs, during one sweep of the data. A later run "
             "also makes up for what the earlier ones lost."},
            {"repair_memory", takes::whole(1, 1'000'000), repair.most_bytes >> 20U,
             "MiB for the sums of one pass. If they need more, there are more passes, and a layer "

@@ -28,7 +28,7 @@ KeyTable solver_keys() {
   const SolverOptions usual;
   return {"GPTQ and AdaRound",
           {{"layers_per_round", takes::whole(1, 1'000'000), usual.layers_per_round,
-            "The layers that one pass over the data serves."},
+            "The layers that are observed and solved together."},
            {"damping", takes::real(1e-6, 100), usual.damping,
             "Added to the Gram matrix's diagonal, as a share of that diagonal's mean."},
            {"adaround_iterations", takes::whole(0, 100'000), usual.adaround_iterations,

@@ -192,12 +192,19 @@ OutputFolder::OutputFolder(fs::path folder) : folder_(std::move(folder)) {
   if (failure) refuse(folder_, fmt::format("cannot make the folder ({})", failure.message()));
 
   lock_ = take_lock(folder_);
-  move_ready_result(folder_);
-  fs::remove_all(staging_folder(folder_));
-  fs::create_directory(staging_folder(folder_));
+  try {
+    move_ready_result(folder_);
+    fs::remove_all(staging_folder(folder_));
+    fs::create_directory(staging_folder(folder_));
+  } catch (...) {
+    release();
+    throw;
+  }
 }
 
-OutputFolder::~OutputFolder() {
+OutputFolder::~OutputFolder() { release(); }
+
+void OutputFolder::release() const {
   std::error_code ignored;
   fs::remove_all(staging_folder(folder_), ignored);
   fs::remove(folder_ / kLockFile, ignored);

@@ -66,6 +66,8 @@ class OutputFolder {
   void hand_over(const OutputFolder& other) const;
 
  private:
+  void release() const;
+
   std::filesystem::path folder_;
   int lock_ = -1;
   bool is_new_ = false;
