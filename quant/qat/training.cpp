@@ -167,7 +167,8 @@ class DynamicQuantizer final : public TrainingNode {
     const Tensor reach = ranks.local_samples() > 0
                              ? reach_of(detach(inputs[0]), Interval::everything(), false)
                              : no_reach();
-    const Grid grid = fit_grid(hulls_over_ranks({reach}, ranks)[0], {});
+    const Grid grid = fit_grid(hulls_over_ranks({reach}, ranks)[0],
+                               integer_format(DType::kUInt8, 8, Symmetry::kAsymmetric));
     return single(round_straight_through(inputs[0], as_quantizer(grid, Ranging::kDynamic)));
   }
 
