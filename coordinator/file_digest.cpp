@@ -28,7 +28,7 @@ uint64_t digest_of_file(const std::filesystem::path& file, uint64_t seed, uintma
 }
 
 uint64_t stamp_of(const std::filesystem::path& file) {
-  struct stat status {};
+  struct stat status{};
   if (stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return 0;
   return digest_of(encode(status.st_dev, status.st_ino, status.st_size, status.st_mtim.tv_sec,
                           status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec));

@@ -45,7 +45,7 @@ def test_cmake_installs_only_what_is_ours(tmp_path):
 def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
     archive = tmp_path / "wring.tar.xz"
     subprocess.run(
-        [ROOT / "launch/archive", archive], env=os.environ | {"XZ_OPT": "-0"}, check=True
+        [ROOT / "launch/archive", archive], env=os.environ | {"XZ_OPT": "-1"}, check=True
     )
     subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
     top = (tmp_path / "wring").rename(tmp_path / "moved")

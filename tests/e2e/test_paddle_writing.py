@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import signal
 import subprocess
 
 import numpy as np
@@ -330,7 +332,7 @@ def test_the_input_is_never_overwritten(wring, compress, resnet):
     model, inputs = resnet
     wring("convert", model, "out/net.pdmodel", "--output-params", "out/inference.pdiparams")
     source = {"path": "out/net.pdmodel", "params": "out/inference.pdiparams"}
-    assert "overwrite" in compress(source, inputs, ["quantize"], status=2)
+    assert "this is the input" in compress(source, inputs, ["quantize"], status=2)
     arguments = ["--params", source["params"], source["path"], "out/"]
     assert "overwrite" in wring("convert", *arguments, status=2).stderr
 
@@ -385,23 +387,29 @@ def test_a_run_keeps_a_model_that_it_did_not_write(tmp_path, wring, compress, re
     wring("convert", model, "out/")
     before = (tmp_path / "out/inference.pdiparams").read_bytes()
     steps = [{"distill": {"teacher": "out", "iterations": 1}}]
-    assert "no report here lists this file" in compress(model, inputs, steps, status=2)
+    assert "this is the input" in compress(model, inputs, steps, status=2)
     assert (tmp_path / "out/inference.pdiparams").read_bytes() == before
 
 
 def test_convert_keeps_the_parameters_of_a_json_program(tmp_path, wring, resnet):
     for name in ("net.json", "net.pdiparams"):
         (tmp_path / name).write_text("kept")
-    assert "parameters of net.json" in wring("convert", resnet[0], "net", status=2).stderr
+    assert (
+        "net.pdiparams: wring did not write" in wring("convert", resnet[0], "net", status=2).stderr
+    )
     assert (tmp_path / "net.pdiparams").read_text() == "kept"
 
 
 def test_a_failed_conversion_keeps_the_earlier_files(tmp_path, wring, resnet):
-    for name in ("net.pdmodel", "net.pdiparams"):
-        (tmp_path / name).write_text("kept")
-    (tmp_path / "net.pdmodel.partial").symlink_to("/dev/full")
-    assert "No space left" in wring("convert", resnet[0], "net", status=1).stderr
-    assert [path.read_text() for path in tmp_path.glob("net.*")] == ["kept", "kept"]
+    def with_little_room():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    wring("convert", resnet[0], "net")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    failed = wring("convert", resnet[0], "net", status=1, preexec_fn=with_little_room)
+    assert "File too large" in failed.stderr
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_convert_needs_files_of_two_names(tmp_path, wring, resnet):

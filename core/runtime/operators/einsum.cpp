@@ -161,9 +161,9 @@ Tensor sum_of_products(const Tensors& operands, int64_t kept) {
   const auto is_needed_from = [&](size_t next) {
     std::vector<bool> is_needed(rank);
     for (int64_t axis = 0; axis < rank; ++axis) {
-      is_needed[axis] =
-          axis < kept || std::any_of(operands.begin() + next, operands.end(),
-                                     [&](const Tensor& x) { return x.dim(axis) != 1; });
+      is_needed[axis] = axis < kept || std::any_of(
+                                           operands.begin() + next, operands.end(),
+                                           [&](const Tensor& x) { return x.dim(axis) != 1; });
     }
     return is_needed;
   };
