@@ -221,7 +221,7 @@ class MaskAssigner {
     if (tokens == inputs.end()) return give(whole, mask) ? mask : Tensor();
     const int64_t count = shape_of(*tokens)[1];
     const Tensor past = slice(mask, 1, 0, mask.dim(1) - count);
-    const Tensor fresh = slice(mask, 1, past.dim(1), count);
+    Tensor fresh = slice(mask, 1, past.dim(1), count);
     if (!give(fitting(caches, past), past) && give(whole, mask)) return mask;
     give(fitting(inputs, fresh), fresh);
     return fresh;

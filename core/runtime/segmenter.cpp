@@ -106,15 +106,15 @@ void Segmenter::trace_back(const std::vector<bool>& is_variable) {
     }
     if (needed_at == kBeforeAll || !is_variable[place]) continue;
     if (ends_a_step || is_layer[place]) {
-      for (std::string& name : read_by_step(model_, index, node)) {
-        between_steps.insert(std::move(name));
-      }
+      std::ranges::move(read_by_step(model_, index, node),
+                        std::inserter(between_steps, between_steps.end()));
     }
     for (const std::string& output : node.outputs) flows_.at(output).may_cross = ends_a_step;
     // A node whose outputs cannot cross a cut is run on the far side of it.
+    if (ends_a_step) needed_at = place;
     for (const std::string& name : all_read_by(node)) {
       if (const auto flow = flows_.find(name); flow != flows_.end()) {
-        flow->second.needed_at = std::max(flow->second.needed_at, ends_a_step ? place : needed_at);
+        flow->second.needed_at = std::max(flow->second.needed_at, needed_at);
       }
     }
   }

@@ -29,8 +29,9 @@ Model random_network(uint64_t seed) {
       "t{2} = Reshape(y{0}, shape)",
       "s{0} = SequenceAt(list, zero) t{2} = Add(s{0}, y{0})",
       "s{0} = Transpose<perm = [0, 2, 1]>(t{1}) g{0} = MatMul(s{0}, y{0}) t{2} = MatMul(x, g{0})",
-      "t{2} = If(yes) <then_branch = a{0} () => (float[N, 5, 4] p{0}) {{ p{0} = Add(y{0}, t{1}) }},"
-      " else_branch = b{0} () => (float[N, 5, 4] q{0}) {{ q{0} = Neg(x) }}>"};
+      R"(t{2} = If(yes) <
+          then_branch = a{0} () => (float[N, 5, 4] p{0}) {{ p{0} = Add(y{0}, t{1}) }},
+          else_branch = b{0} () => (float[N, 5, 4] q{0}) {{ q{0} = Neg(x) }}>)"};
   for (int at = 0; at < kSweptLayers; ++at) {
     weights += fmt::format(", float[4, 4] w_{}", at);
     nodes += fmt::format(" y{0} = MatMul(t{1}, w_{0}) ", at, random() % 3 == 0 ? at / 2 : at);

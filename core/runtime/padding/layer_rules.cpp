@@ -152,7 +152,7 @@ Tensor mark_normalization(const MarkedStep& step) {
 }
 
 Tensor reduced(const MarkedStep& step, const std::vector<int64_t>& axes) {
-  const Tensor marks = pooled_marks(step.first().marks, axes);
+  Tensor marks = pooled_marks(step.first().marks, axes);
   if (!marks.defined() || marks.rank() == step.rank()) return marks;
   Shape shape = marks.shape();
   for (const int64_t axis : axes) shape[normalize_axis(axis, marks.rank())] = -1;

@@ -100,8 +100,8 @@ const std::vector<std::string> kPaddedGraphs = {
     "y = LayerNormalization(x, w_vector)",
     "a = Transpose<perm = [1, 0, 2]>(x) y = RNN<hidden_size = 4>(a, w_cell, w_cell)",
     "s = SplitToSequence<axis = 2, keepdims = 0>(x) y = SequenceAt(s, first)",
-    "s = SplitToSequence<axis = 1, keepdims = 0>(x) y = ConcatFromSequence<axis = 0, new_axis = "
-    "1>(s)",
+    R"(s = SplitToSequence<axis = 1, keepdims = 0>(x)
+       y = ConcatFromSequence<axis = 0, new_axis = 1>(s))",
     R"(y = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
            body = b (float[B, 4] step) => (float[B, 4] out) { out = Neg(step) }>(x))",
     R"(t = Equal(one, one) y = If<then_branch = t () => (float[B, 4, T] u) { u = Neg(c) },

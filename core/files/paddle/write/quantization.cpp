@@ -204,7 +204,7 @@ std::optional<Value> arranged_weights(Builder& builder, size_t input,
   Grid grid = grid_of(*dequantize, builder.index());
   if (!stored.defined() || stored.dtype() != DType::kInt8 || !grid.is_native()) return {};
   if (!grid.is_per_tensor()) grid.axis = arrangement.axes.at(grid.axis);
-  const Tensor arranged = arrangement.apply(stored);
+  Tensor arranged = arrangement.apply(stored);
   const Value codes =
       builder.parameter(dequantize->input(0), arrangement.name, [&] { return arranged; });
   if (builder.weight_form().is_folded_by_pass &&
