@@ -272,6 +272,11 @@ Assessment plan_assessment(Job& job) {
   // Other splits' labels count only as a step reads them.
   plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.data.trial,
                                      has_eval ? plan.data.get() : nullptr);
+  // On noise, a classifier's best scores are near ties.
+  if (plan.source == kMadeUpSource && is_floating(job.data.trial->outputs.front().dtype())) {
+    std::erase_if(plan.metrics,
+                  [](const MetricEntry& each) { return each.options.name == "agreement"; });
+  }
   add_metric_of_training(job, plan);
   require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {

@@ -94,6 +94,7 @@ def test_a_costly_model_gets_a_closer_look_only_if_it_needs_one(run, write_model
 def test_a_recipe_with_no_data_is_measured_on_made_up_inputs(run, fashion):
     report = run(steps=[{"quantize_weights": {"bits": 8}}])
     assert (report["measured_on"], gates(report)) == ("made-up", {"sqnr": True})
+    assert [each["name"] for each in report["metrics"]] == ["sqnr", "cosine"]
     assert "made-up inputs" in report["said"]
     assert gates(run(3, steps=[{"sparsify": {"ratio": 0.97}}])) == {"sqnr": False}
 
