@@ -16,6 +16,7 @@ from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught
 RECIPE = {
     "model": "model.onnx",
     "threads": 1,
+    "default_gate": False,  # the labels are random
     "data": {
         split: {"path": "data.npz", "batch_size": 2}
         for split in ("calibration", "train", "tune", "eval")
