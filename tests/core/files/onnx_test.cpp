@@ -87,7 +87,7 @@ TEST_F(OnnxFile, EveryTypeSurvivesInlineAndExternal) {
     ASSERT_EQ(files.size(), inline_limit == 100 ? 2 : 1);
     int64_t size = 0;
     for (const fs::path& file : files) size += static_cast<int64_t>(fs::file_size(file));
-    EXPECT_EQ(model_size_bytes({.path = path}), size);
+    EXPECT_EQ(model_size_bytes(locate_model(path)), size);
     const Model loaded = load_onnx(path);
     for (const auto& [name, value] : model.graph.constants) {
       const Tensor& back = loaded.graph.constants.at(name);
@@ -115,7 +115,7 @@ TEST_F(OnnxFile, ExternalDataPastFourGigabytesIsMapped) {
     const Model model = load_onnx(path);
     EXPECT_THAT(model.graph.inputs, ElementsAre("x"));
     EXPECT_THAT(model.graph.constants.at("w").to_vector<float>(), ElementsAre(1, 2));
-    EXPECT_GT(model_size_bytes({.path = path}), offset);
+    EXPECT_GT(model_size_bytes(locate_model(path)), offset);
     // A copy would not see this.
     std::fstream(data, std::ios::in | std::ios::out).seekp(offset) << one_and_two.substr(4);
     EXPECT_THAT(model.graph.constants.at("w").to_vector<float>(), ElementsAre(2, 2));
