@@ -5,13 +5,14 @@
 #include "coordinator/job/classes.h"
 #include "coordinator/job/job.h"
 #include "coordinator/report/report.h"
-#include "coordinator/verdict/data_checks.h"
 #include "coordinator/verdict/diagnosis.h"
 #include "coordinator/verdict/shared_baseline.h"
 #include "coordinator/verdict/spot_samples.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/data/subset.h"
+#include "core/tensor/math.h"
+#include "quant/layer.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
 
@@ -71,7 +72,8 @@ void choose_samples(Job& job, Assessment& plan) {
   } catch (const InputError& error) {
     log_debug(fmt::format("the model does not run on made-up inputs: {}", error.what()));
   }
-  if (!job.data.trial || !std::ranges::all_of(job.data.trial->outputs, holds_only_numbers)) {
+  const auto has_numbers = [](const Tensor& x) { return is_finite(cast(x, DType::kFloat32)); };
+  if (!job.data.trial || !std::ranges::all_of(job.data.trial->outputs, has_numbers)) {
     plan.data = nullptr;
     job.data.trial.reset();
   }

@@ -152,11 +152,6 @@ void require_mostly_numbers(const Model& model, Device& device, const Dataset& d
 
 }  // namespace
 
-bool holds_only_numbers(const Tensor& values) {
-  return values.size() > 0 &&
-         std::ranges::all_of(values.to_vector<float>(), [](float x) { return std::isfinite(x); });
-}
-
 void require_usable_samples(const Model& model, Device& device, const Dataset& data,
                             const Trial& trial) {
   require_varied_inputs(data, trial);

@@ -4,9 +4,6 @@
 
 namespace wring {
 
-// Whether it has elements, and all are finite.
-bool holds_only_numbers(const Tensor& values);
-
 // Throws InputError if nothing can be learnt or measured from `data`: an input that is never a
 // number, samples that are all blank or mostly NaN, or a model that gives no number for any. Of
 // ordinary data it reads a few batches at most.

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "coordinator/verdict/data_checks.h"
 #include "core/stats/metrics/classes.h"
 #include "core/tensor/layout.h"
+#include "quant/layer.h"
 
 namespace wring {
 namespace {
@@ -55,7 +55,7 @@ void gate_each_output(std::vector<MetricEntry>& metrics, const Model& model, con
   std::vector<std::string> outputs;
   for (size_t at = 0; at < trial.outputs.size() && outputs.size() < kMostOutputsGated; ++at) {
     const Tensor& output = trial.outputs[at];
-    if (is_floating(output.dtype()) && holds_only_numbers(output))
+    if (is_floating(output.dtype()) && is_finite(output))
       outputs.push_back(model.graph.outputs[at]);
   }
   if (outputs.size() < 2) return;
