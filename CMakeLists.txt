@@ -69,14 +69,14 @@ wring_layer(core/data USES core/tensor
 wring_layer(core/stats USES core/tensor)
 wring_layer(core/runtime USES core/files)
 wring_layer(quant USES core/runtime core/stats
-  PARTS formats . place calibrate transform round lower tables qat ptq)
+  PARTS formats . place calibrate transform round lower tables qat ptq effect)
 wring_layer(prune USES core/runtime core/stats)
 wring_layer(distill USES core/runtime)
 wring_layer(search USES core/base)
 wring_layer(worker USES core/runtime core/data core/stats
   PARTS comm pass . train PRIVATE MPI::MPI_CXX Threads::Threads)
 wring_layer(compression USES distill prune quant search worker core/settings
-  PARTS . layerwise quantize train prune search PRIVATE nlohmann_json::nlohmann_json)
+  PARTS . effect layerwise quantize train prune search PRIVATE nlohmann_json::nlohmann_json)
 wring_layer(coordinator USES compression
   PARTS . output recipe verdict report job checkpoint bench cli
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)

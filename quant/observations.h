@@ -8,10 +8,13 @@
 #include "core/graph/graph.h"
 #include "core/stats/tensor_stats.h"
 #include "quant/formats/grid.h"
+#include "quant/formats/value_weights.h"
 
 namespace wring {
 
 using StatsByTensor = std::map<std::string, TensorStats>;
+
+using WeightsByTensor = std::map<std::string, ValueWeights>;
 
 // One pass of a model over the calibration data. While a step is only planned, it gives nothing.
 using Collect = std::function<StatsByTensor(const Model&, const std::vector<StatsRequest>&)>;
@@ -45,9 +48,9 @@ struct RangeQuestion {
 // What is known of a model's activations, by tensor.
 struct Observations {
   StatsByTensor stats;
-  std::map<std::string, int64_t> channel_axes;     // along which their channels were counted
-  std::map<std::string, std::string> calibrators;  // that `auto` stands for
-  std::map<std::string, Interval> ranges;          // that are settled, and need no calibrator
+  std::map<std::string, int64_t> channel_axes;  // along which their channels were counted
+  WeightsByTensor weights;                      // for the calibrator `auto`
+  std::map<std::string, Interval> ranges;       // that are settled, and need no calibrator
   std::map<std::string, std::pair<RangeQuestion, Interval>> answers;  // that were found ahead
 
   // Null unless the tensor's channels were counted along `axis`.

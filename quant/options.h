@@ -11,6 +11,24 @@ namespace wring {
 
 enum class RoundingMethod : uint8_t { kNearest, kGptq, kAdaRound };
 
+// Where the ranges of a layer's activations come from. With none, those stay float.
+enum class Ranges : uint8_t { kCalibrated, kDynamic, kNone };
+
+// As a calibrator's name: the range that does least harm to the model's outputs.
+inline constexpr const char* kMeasuredCalibrator = "auto";
+
+// Only a layer with float activations can have weights of so many bits.
+inline constexpr int kWideWeightBits = 16;
+
+// What the user gave, and so a repair may not change.
+struct GivenKeys {
+  bool weight_bits = false;
+  bool rounding = false;
+  bool activations = false;  // their kind, their bits or their calibrator
+
+  bool operator==(const GivenKeys&) const = default;
+};
+
 // How one layer's weights, and the activations that it reads, are quantized.
 struct LayerSettings {
   int weight_bits = 8;
@@ -18,9 +36,13 @@ struct LayerSettings {
   bool clip_weights = false;  // to the range of least squared error, not the greatest magnitude
   int activation_bits = 8;
   bool symmetric = false;
-  std::string calibrator = "mse";
+  std::string calibrator = kMeasuredCalibrator;
   double percentile = 99.999;
   RoundingMethod rounding = RoundingMethod::kNearest;
+  Ranges ranges = Ranges::kCalibrated;
+  GivenKeys given;
+
+  bool operator==(const LayerSettings&) const = default;
 };
 
 using Override = OverrideOf<LayerSettings>;
@@ -40,9 +62,6 @@ struct SolverOptions {
   int64_t adaround_iterations = 40;
 };
 
-// As a calibrator's name: whichever leaves the least error, for each tensor.
-inline constexpr const char* kMeasuredCalibrator = "auto";
-
 enum class Equalization : uint8_t {
   kNone,
   kExact,
@@ -56,6 +75,7 @@ struct SmoothingOptions {
   Smoothing scope = Smoothing::kNone;
   // Without one, each tensor gets the alpha of least estimated error, or is left as it is.
   std::optional<double> alpha;
+  bool is_given = false;  // by the user
 };
 
 struct QuantizeOptions {
@@ -74,7 +94,7 @@ struct QuantizeOptions {
   SolverOptions solver;
   Equalization equalize = Equalization::kNone;
   SmoothingOptions smooth{Smoothing::kProducts};
-  // Layers' inputs are ranged at inference time, to 8 bits, and nothing is calibrated.
+  // Every layer has Ranges::kDynamic, and nothing is calibrated.
   bool dynamic = false;
 };
 

@@ -2,16 +2,45 @@
 
 #include <algorithm>
 
+#include "compression/effect/gradient_passes.h"
+#include "compression/effect/stray_samples.h"
 #include "compression/layerwise/layer_solving.h"
 #include "compression/quantize/rounding_stage.h"
 #include "compression/quantize/weight_rounding.h"
 #include "compression/shared_statistics.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/data/pieces.h"
 #include "quant/lower/qdq.h"
 #include "worker/worker.h"
 
 namespace wring {
+namespace {
+
+// Null if there are none, or if the user chose how to range the tensors.
+std::unique_ptr<Dataset> without_strays(const QuantizeOptions& options,
+                                        const StepContext& context) {
+  if (options.dynamic || options.settings.calibrator != kMeasuredCalibrator) return nullptr;
+  const std::set<int64_t> strays = find_stray_samples(*context.calibration, context.worker);
+  if (strays.empty()) return nullptr;
+  std::vector<std::string> numbers;
+  for (const int64_t sample : strays) numbers.push_back(fmt::to_string(sample));
+  log_warning(fmt::format(
+      "calibration leaves out {} ({}, counting from 0) with values far beyond all the others'. The "
+      "model will clip such values; to keep them in range, give `calibrator: mse`",
+      count_of(std::ssize(strays), "sample"), join(numbers, 8)));
+  return without_samples(*context.calibration, strays);
+}
+
+StepContext calibrating_on(const Dataset* data, StepContext context) {
+  if (data == nullptr) return context;
+  context.calibration = data;
+  context.statistics = nullptr;
+  return context;
+}
+
+}  // namespace
 
 Divide among_ranks(Worker& worker) {
   return [&worker](const std::string& activity, int64_t count,
@@ -31,18 +60,35 @@ Collect over_calibration_data(const StepContext& context) {
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : method_(std::move(model), options, context.target, reuse, over_calibration_data(context),
-              among_ranks(context.worker)) {}
+    : without_strays_(without_strays(options, context)),
+      context_(calibrating_on(without_strays_.get(), context)),
+      method_(std::move(model), options, context.target, reuse, over_calibration_data(context_),
+              among_ranks(context.worker),
+              [this](const QuantizedModel& sketch, const auto& magnitudes) {
+                return weigh_values(sketch, magnitudes, samples_for(sketch.float_model), context_);
+              }) {}
 
-QuantizedModel Calibration::finish_together(const QuantizeOptions& options, Worker& worker) const {
-  return method_.finish(options, among_ranks(worker));
+const ProbeSamples& Calibration::samples_for(const Model& model) const {
+  if (!samples_) samples_.emplace(model, *context_.calibration);
+  return *samples_;
+}
+
+void Calibration::observe_for(const QuantizeOptions& options) {
+  method_.observe_for(options, over_calibration_data(context_));
+}
+
+QuantizedModel Calibration::finish_together(const QuantizeOptions& options) const {
+  return method_.finish(options, among_ranks(context_.worker));
+}
+
+QuantizedModel Calibration::quantize(const QuantizeOptions& options) const {
+  QuantizedModel result = finish_together(options);
+  run_rounding(result, options, context_);
+  return result;
 }
 
 QuantizedModel quantize(Model model, const QuantizeOptions& options, const StepContext& context) {
-  QuantizedModel result = Calibration(std::move(model), options, context, Reuse::kNone)
-                              .finish_together(options, context.worker);
-  run_rounding(result, options, context);
-  return result;
+  return Calibration(std::move(model), options, context, Reuse::kNone).quantize(options);
 }
 
 void refuse_idle_step(const std::vector<LayerOutcome>& layers, const std::string& where) {
@@ -79,7 +125,7 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
   const LayerSettings& settings = options.settings;
   return {.summary = fmt::format(
               "{} of {} layers, W{}A{}, {} activations {}{}", quantized, result.layers.size(),
-              settings.weight_bits, settings.activation_bits, result.activations.size(),
+              settings.weight_bits, settings.activation_bits, result.placed.size(),
               options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator,
               solved.empty() ? "" : ", " + describe_methods(solved)),
           .calibration_passes = passes + count_rounds(solved.size(), options.solver),
@@ -87,7 +133,7 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
 }
 
 StepOutcome adopt(QuantizedModel result, Model& model) {
-  if (result.activations.empty()) {
+  if (result.placed.empty()) {
     log_warning("the calibration data left every layer float; the report gives the reasons");
   }
   model = std::move(result.model);

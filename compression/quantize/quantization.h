@@ -1,7 +1,10 @@
 #pragma once
 
+#include <memory>
+#include <optional>
 #include <string>
 
+#include "compression/effect/probe_samples.h"
 #include "compression/step.h"
 #include "quant/ptq/post_training.h"
 
@@ -17,16 +20,36 @@ class Calibration {
  public:
   // A collective. With Reuse::kNone, finish() must be given these same options.
   Calibration(Model model, const QuantizeOptions& options, const StepContext& context, Reuse reuse);
+  Calibration(const Calibration&) = delete;
+  Calibration& operator=(const Calibration&) = delete;
+
+  // A collective, after which finish() also takes these options, which differ in what they smooth.
+  void observe_for(const QuantizeOptions& options);
 
   // Runs no model, and threads may call it at once. See PostTrainingQuantization::finish().
   QuantizedModel finish(const QuantizeOptions& options) const { return method_.finish(options); }
   // The same as a collective, which divides the work.
-  QuantizedModel finish_together(const QuantizeOptions& options, Worker& worker) const;
+  QuantizedModel finish_together(const QuantizeOptions& options) const;
+  // That, and then the roundings that are solved.
+  QuantizedModel quantize(const QuantizeOptions& options) const;
 
   // The float model that was calibrated: simplified and equalized, with its nodes' names kept.
   const Model& float_model() const { return method_.calibration_model(); }
+  Selection<LayerSettings> selection(const QuantizeOptions& options) const {
+    return method_.selection(options);
+  }
+
+  // The step's, but that its calibration data lacks any stray samples.
+  const StepContext& context() const { return context_; }
+  // Of that data. The first call is not for several threads at once.
+  const ProbeSamples& samples() const { return samples_for(float_model()); }
 
  private:
+  const ProbeSamples& samples_for(const Model& model) const;
+
+  std::unique_ptr<Dataset> without_strays_;
+  StepContext context_;
+  mutable std::optional<ProbeSamples> samples_;
   PostTrainingQuantization method_;
 };
 

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "compression/mentions.h"
+#include "compression/quantize/faithful_quantization.h"
 #include "compression/quantize/remedies.h"
 #include "quant/calibrate/calibrator.h"
 #include "quant/layer.h"
@@ -39,13 +40,14 @@ KeyTable quantized_layer_keys() {
   const LayerSettings usual;
   return {
       "quantize: a layer",
-      {{"calibrator", takes::one_of(calibrator_names()) | takes::one_of({kMeasuredCalibrator}),
-        usual.calibrator,
-        "[How an activation's range is chosen](quantize.md#calibrators). `auto` measures which is "
-        "best."},
+      {{"calibrator", takes::one_of(calibrator_names()), usual.calibrator,
+        "[How an activation's range is chosen](quantize.md#calibrators). `auto` goes by the effect "
+        "on "
+        "the outputs."},
        {"percentile", takes::real(0, 100), usual.percentile, "Of `hist`; at least 50."},
-       {"weight_bits", takes::whole(2, 8), usual.weight_bits,
-        "A target may [halve the range](targets.md#saturation) of 8-bit weights."},
+       {"weight_bits", takes::whole(2, kWideWeightBits), usual.weight_bits,
+        "Up to 8; or 16, beside float activations. A target may [halve the "
+        "range](targets.md#saturation) of 8-bit weights."},
        {"activation_bits", takes::whole(2, 8), usual.activation_bits,
         "Of the activations that the layer reads."},
        {"per_channel", takes::flag(), usual.per_channel,
@@ -53,11 +55,11 @@ KeyTable quantized_layer_keys() {
        {"clip_weights", takes::flag(), Fallback::varies("`true` below 7 bits"),
         "Choose each weight scale by least squared error, not by the greatest magnitude."},
        rounding_key(),
-       {"activations", takes::one_of({"asymmetric", "symmetric", "dynamic"}),
+       {"activations", takes::one_of({"asymmetric", "symmetric", "dynamic", "float"}),
         Fallback::varies("`asymmetric`, if the target takes it"),
         "A tensor that is never negative gets all the codes either way, except on `tensorrt` and "
-        "the `paddle` targets, which take only `symmetric`. Only a whole step can be "
-        "[`dynamic`](quantize.md#dynamic-activations)."}}};
+        "the `paddle` targets, which take only `symmetric`. A step or an override can be "
+        "[`dynamic`](quantize.md#dynamic-activations), and an override `float`."}}};
 }
 
 KeyType given_scale_type() {
@@ -84,16 +86,20 @@ std::vector<std::string> quantizable_ops() {
 }
 
 KeyTable budget_keys() {
-  std::vector<std::string> names;
-  for (const Remedy& remedy : remedies()) names.push_back(remedy.name);
+  const std::vector<std::string> names = remedy_names();
+  std::vector<std::string> usual = names;
+  std::erase(usual, "adaround");
   return {
-      "quantize: a budget",
-      {{"max_drop",
+      "quantize: repair and budget",
+      {{"repair", takes::flag() | takes::real(0, 100), kUsualFidelity,
+        "The SQNR, in dB, that [the result is repaired to](repair.md); or `false`, to leave it "
+        "unchecked."},
+       {"max_drop",
         takes::real(0, 1e30),
         {},
         "[The budget](max_drop.md), in the unit of the recipe's first metric, from the model that "
         "the step is given."},
-       {"remedies", takes::list_of(takes::one_of(names)), names,
+       {"remedies", takes::list_of(takes::one_of(names)), usual,
         "Those that it may turn on, whatever the step's other keys say."},
        {"max_float", takes::real(0, 1), 1,
         "The share of the multiply-adds that it may return to float."},

@@ -17,8 +17,11 @@ namespace {
 // Below this many bits, a weight's few large values are worth clipping to round the rest finer.
 constexpr int kFewestBitsWithoutClipping = 7;
 
+// A key that a repair may settle is read only if it is given, so that a filled-in recipe leaves it
+// open too.
 int read_bits(const Settings& bits, int fallback, const Target& target) {
-  const auto value = static_cast<int>(bits.integer(fallback));
+  if (!bits.present()) return fallback;
+  const auto value = static_cast<int>(bits.integer());
   if (value < target.fewest_bits) {
     bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
   }
@@ -31,17 +34,17 @@ void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& n
               "quantizes only the inputs of layers with weights, to 8 bits; remove one of them");
 }
 
-// "asymmetric", "symmetric" or "dynamic".
-std::string read_activations(const Settings& value, bool symmetric, const Target& target) {
-  const std::string kind =
-      value.choice(symmetric || target.needs_symmetric_activations ? "symmetric" : "asymmetric");
+// "asymmetric", "symmetric", "dynamic" or "float"; "" if the key is not given.
+std::string read_activations(const Settings& value, const Target& target) {
+  if (!value.present()) return "";
+  const std::string kind = value.choice();
   if (kind == "dynamic" && !target.has_dynamic_activations) {
     value.fail(fmt::format(
         "{} cannot range activations at inference time; calibrate them, or set `target` to "
         "onnxruntime or onnxruntime-vnni",
         target.name));
   }
-  if (target.needs_symmetric_activations && kind != "symmetric") {
+  if (target.needs_symmetric_activations && kind == "asymmetric") {
     value.fail(fmt::format(
         "{} takes only symmetric activations, since it has no use for zero points; remove this key",
         target.name));
@@ -56,9 +59,30 @@ void read_activation_settings(const Settings& keys, const Target& target, LayerS
     keys["percentile"].fail("this is a percentage, from 50 to 100, such as 99.99");
   }
   settings.activation_bits = read_bits(keys["activation_bits"], settings.activation_bits, target);
-  const std::string kind = read_activations(keys["activations"], settings.symmetric, target);
-  if (kind == "dynamic") keys["activations"].fail("only a whole step can be dynamic");
-  settings.symmetric = kind == "symmetric";
+  const std::string kind = read_activations(keys["activations"], target);
+  settings.given.activations |= !kind.empty() || keys["activation_bits"].present() ||
+                                settings.calibrator != kMeasuredCalibrator;
+  if (!kind.empty()) {
+    settings.symmetric = kind == "symmetric";
+    settings.ranges = kind == "float"     ? Ranges::kNone
+                      : kind == "dynamic" ? Ranges::kDynamic
+                                          : Ranges::kCalibrated;
+  }
+  if (settings.ranges == Ranges::kDynamic && settings.activation_bits != 8) {
+    keys["activations"].fail("dynamic ranges have 8 bits; give `activation_bits: 8` beside this");
+  }
+}
+
+void check_weight_bits(const Settings& keys, const LayerSettings& settings) {
+  const bool is_wide = settings.weight_bits == kWideWeightBits;
+  if (settings.ranges == Ranges::kNone && !is_wide && settings.weight_bits != 8) {
+    keys["activations"].fail(
+        "float activations go with `weight_bits` of 8 or 16; for fewer, use `quantize_weights`");
+  }
+  if (settings.weight_bits > 8 && (!is_wide || settings.ranges != Ranges::kNone)) {
+    keys["weight_bits"].fail(
+        "this is from 2 to 8; or 16, in an override that has `activations: float`");
+  }
 }
 
 LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
@@ -69,13 +93,18 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   settings.clip_weights = keys["clip_weights"].flag(
       settings.weight_bits == base.weight_bits ? base.clip_weights
                                                : settings.weight_bits < kFewestBitsWithoutClipping);
-  settings.rounding = read_rounding(keys["rounding"], base.rounding);
+  settings.given.weight_bits |= keys["weight_bits"].present();
+  if (keys["rounding"].present()) {
+    settings.rounding = read_rounding(keys["rounding"], base.rounding);
+    settings.given.rounding = true;
+  }
   if (dynamic) {
     if (settings.rounding != RoundingMethod::kNearest) refuse_with_dynamic(keys, {"rounding"});
     refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
   } else {
     read_activation_settings(keys, target, settings);
   }
+  check_weight_bits(keys, settings);
   return settings;
 }
 
@@ -144,10 +173,12 @@ Keys layer_keys(const LayerSettings& settings, bool dynamic) {
             {"clip_weights", fmt::to_string(settings.clip_weights)},
             {"rounding", rounding_names()[static_cast<size_t>(settings.rounding)]}};
   if (dynamic) return keys;
+  const char* calibrated = settings.symmetric ? "symmetric" : "asymmetric";
+  const char* otherwise = settings.ranges == Ranges::kDynamic ? "dynamic" : "float";
   keys.insert({{"calibrator", settings.calibrator},
                {"percentile", fmt::to_string(settings.percentile)},
                {"activation_bits", fmt::to_string(settings.activation_bits)},
-               {"activations", settings.symmetric ? "symmetric" : "asymmetric"}});
+               {"activations", settings.ranges == Ranges::kCalibrated ? calibrated : otherwise}});
   return keys;
 }
 
@@ -203,15 +234,25 @@ SolverOptions read_solver_options(const Settings& keys, const std::set<RoundingM
 
 QuantizeOptions read_quantize_options(const Settings& keys, const Target& target) {
   QuantizeOptions options;
-  options.dynamic = read_activations(keys["activations"], false, target) == "dynamic";
-  options.settings = read_layer_settings(keys, {}, options.dynamic, target);
+  const std::string kind = read_activations(keys["activations"], target);
+  if (kind == "float") {
+    keys["activations"].fail(
+        "only an override can have float activations; for a whole model, use `quantize_weights`");
+  }
+  options.dynamic = kind == "dynamic";
+  const LayerSettings usual{.symmetric = target.needs_symmetric_activations,
+                            .ranges = options.dynamic ? Ranges::kDynamic : Ranges::kCalibrated};
+  options.settings = read_layer_settings(keys, usual, options.dynamic, target);
   options.ops = read_ops(keys["ops"], options.dynamic, target);
   if (options.dynamic) {
     refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
     options.smooth = {};
   } else {
     options.bias_correction = keys["bias_correction"].flag();
-    options.smooth = read_smoothing(keys["smooth"]);
+    if (keys["smooth"].present()) {
+      options.smooth = read_smoothing(keys["smooth"]);
+      options.smooth.is_given = true;
+    }
     options.full = keys["full"].flag();
     options.attention = keys["attention"].flag();
     options.ties = read_ties(keys["tie"]);

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "compression/quantize/accuracy_budget.h"
+#include "compression/quantize/faithful_quantization.h"
 #include "compression/quantize/layer_sensitivity.h"
 #include "compression/quantize/quantize_settings.h"
-#include "compression/quantize/rounding_stage.h"
 #include "core/base/error.h"
 #include "core/settings/settings_checks.h"
 
@@ -16,15 +16,12 @@ namespace {
 struct Analysis {
   std::optional<AccuracyBudget> budget;
   std::optional<int64_t> sensitivity_samples;
+  std::optional<double> fidelity;
 };
 
-std::vector<const Remedy*> read_remedies(const Settings& list) {
-  const std::vector<std::string> allowed = read_choices(list);
-  std::vector<const Remedy*> chosen;
-  for (const Remedy& remedy : remedies()) {
-    if (std::ranges::count(allowed, remedy.name) > 0) chosen.push_back(&remedy);
-  }
-  return chosen;
+std::optional<double> read_fidelity(const Settings& value) {
+  if (!value.is_flag()) return value.real();
+  return value.flag() ? std::optional(kUsualFidelity) : std::nullopt;
 }
 
 Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
@@ -33,11 +30,18 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
     refuse_keys(keys, {"max_float", "remedies"},
                 "this serves only `max_drop`; add that, or remove this");
   }
+  if (has_budget || options.dynamic) {
+    refuse_keys(keys, {"repair"},
+                has_budget ? "`max_drop` says how far to repair; remove one of them"
+                           : "`activations: dynamic` reads no data to check on; remove this");
+  }
+  const auto fidelity =
+      has_budget || options.dynamic ? std::nullopt : read_fidelity(keys["repair"]);
   const bool reports = keys["sensitivity"].flag();
   if (!has_budget && !reports) {
     refuse_keys(keys, {"sensitivity_samples"},
                 "this serves only `max_drop` and `sensitivity: true`; add one, or remove this");
-    return {};
+    return {.fidelity = fidelity};
   }
   if (!options.ties.empty() || !options.scales.empty()) {
     keys[options.ties.empty() ? "scales" : "tie"].fail(
@@ -45,26 +49,22 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
         "of them");
   }
   const int64_t samples = keys["sensitivity_samples"].integer();
-  if (!has_budget) return {.sensitivity_samples = samples};
+  if (!has_budget) return {.sensitivity_samples = samples, .fidelity = fidelity};
   return {.budget = {{keys["max_drop"].real(), read_share(keys["max_float"]),
-                      read_remedies(keys["remedies"]), samples, reports}}};
+                      read_choices(keys["remedies"])}},
+          .sensitivity_samples = reports ? std::optional(samples) : std::nullopt};
 }
 
-StepOutcome quantize_with_sensitivity(Model& model, const QuantizeOptions& options, int64_t samples,
-                                      const StepContext& context) {
-  const Calibration calibration(model, options, context, Reuse::kNone);
+void add_sensitivity(const Model& given, const QuantizeOptions& options, int64_t samples,
+                     const StepContext& context, StepOutcome& outcome) {
+  const Calibration calibration(given, options, context, Reuse::kNone);
   const std::vector<LayerSensitivity> layers =
-      SensitivityAnalysis(model, samples, context).measure(calibration, options);
-  QuantizedModel result = calibration.finish_together(options, context.worker);
-  run_rounding(result, options, context);
-  StepOutcome outcome = adopt(std::move(result), model);
+      SensitivityAnalysis(given, samples, context).measure(calibration, options);
   record_sensitivity(layers, outcome);
-  if (layers.empty()) return outcome;
-  outcome.summary = fmt::format(
-      "compressed {} of {} layers; the most sensitive, {}, alone leaves {:.1f} dB",
-      std::ranges::count(outcome.layers, true, &LayerOutcome::compressed), outcome.layers.size(),
-      layers.front().name, decibels(layers.front().output_noise));
-  return outcome;
+  if (layers.empty()) return;
+  outcome.summary += fmt::format("{}the most sensitive, {}, alone leaves {:.1f} dB",
+                                 outcome.summary.empty() ? "" : "; ", layers.front().name,
+                                 decibels(layers.front().output_noise));
 }
 
 class QuantizeStep : public Step {
@@ -86,19 +86,27 @@ class QuantizeStep : public Step {
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
-    if (analysis_.sensitivity_samples) {
-      return quantize_with_sensitivity(model, options_, *analysis_.sensitivity_samples, context);
-    }
+    if (!analysis_.sensitivity_samples) return quantize_model(model, context);
+    const Model given = model;
+    StepOutcome outcome = quantize_model(model, context);
+    add_sensitivity(given, options_, *analysis_.sensitivity_samples, context, outcome);
+    return outcome;
+  }
+
+ private:
+  StepOutcome quantize_model(Model& model, const StepContext& context) const {
+    if (analysis_.fidelity)
+      return quantize_faithfully(model, options_, *analysis_.fidelity, context);
     if (!analysis_.budget) return adopt(quantize(std::move(model), options_, context), model);
     StepOutcome outcome = quantize_within(*analysis_.budget, options_, model, context);
     for (const char* key :
          {"max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"}) {
       outcome.settled[key] = "null";
     }
+    if (!options_.dynamic) outcome.settled["repair"] = "false";
     return outcome;
   }
 
- private:
   QuantizeOptions options_;
   Analysis analysis_;
   std::string where_;

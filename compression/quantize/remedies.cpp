@@ -39,11 +39,6 @@ bool measure_calibrators(QuantizeOptions& options) {
          change_every_layer(options, &LayerSettings::calibrator, std::string(kMeasuredCalibrator));
 }
 
-bool round_adaptively(QuantizeOptions& options) {
-  return !options.dynamic &&
-         change_every_layer(options, &LayerSettings::rounding, RoundingMethod::kAdaRound);
-}
-
 }  // namespace
 
 const std::vector<Remedy>& remedies() {
@@ -51,9 +46,15 @@ const std::vector<Remedy>& remedies() {
                                              {"clip_weights", false, clip_weights},
                                              {"smooth", false, smooth},
                                              {"equalize", true, equalize},
-                                             {"calibrator", true, measure_calibrators},
-                                             {"adaround", false, round_adaptively}};
+                                             {"calibrator", true, measure_calibrators}};
   return kRemedies;
+}
+
+std::vector<std::string> remedy_names() {
+  std::vector<std::string> names;
+  for (const Remedy& remedy : remedies()) names.push_back(remedy.name);
+  names.insert(names.end(), {"dynamic", "gptq", "adaround"});
+  return names;
 }
 
 }  // namespace wring

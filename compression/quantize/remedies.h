@@ -18,4 +18,7 @@ struct Remedy {
 // The cheapest first.
 const std::vector<Remedy>& remedies();
 
+// Their names, and those of the means that a repair applies layer by layer.
+std::vector<std::string> remedy_names();
+
 }  // namespace wring

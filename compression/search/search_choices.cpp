@@ -242,7 +242,10 @@ std::string SearchChoices::plain_steps(const Tokens& tokens) const {
       entry["weight_bits"] = choices_[at].values[tokens[at]];
       entries.push_back(entry);
     }
-    steps.push_back(plain_step("quantize", settings_.quantize_keys, entries));
+    YAML::Node step = plain_step("quantize", settings_.quantize_keys, entries);
+    // A repair would make another model than the one that was scored and measured.
+    if (!settings_.quantize->dynamic) step["quantize"]["repair"] = false;
+    steps.push_back(step);
   }
   // With no steps at all, a recipe would write no model.
   if (steps.size() == 0)

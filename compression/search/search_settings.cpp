@@ -68,7 +68,8 @@ std::vector<int> read_weight_bits(const Settings& list, bool is_nominal, const T
 }
 
 QuantizeOptions read_quantize_method(const Settings& keys, const Target& target) {
-  refuse_keys(keys, {"max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"},
+  refuse_keys(keys,
+              {"repair", "max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"},
               "this serves only a `quantize` step of its own; remove it");
   QuantizeOptions options = read_quantize_options(keys, target);
   // Only the layers of an override would inherit it. A filled-in recipe has the default.

@@ -93,7 +93,9 @@ class CandidateMaker {
     QuantizeOptions options;
     read_plain_steps(choices_.plain_steps(tokens), [&](const auto& kind, const Settings& keys) {
       if (kind == "prune") read_prune_settings(keys);  // a key that nobody reads is an error
-      if (kind == "quantize") options = read_quantize_options(keys, context_.target);
+      if (kind != "quantize") return;
+      options = read_quantize_options(keys, context_.target);
+      keys["repair"].flag(false);
     });
     return options;
   }

@@ -44,6 +44,7 @@ class GridChooser {
   std::map<std::string, Quantizer> choose() const {
     std::map<std::string, Interval> ranges;
     for (const auto& [name, placed] : tensors_) {
+      if (placed.is_dynamic) continue;
       // What a MaxPool drops, nobody reads; only its copy's range matters.
       if (copied_.contains(name) && is_only_copied(name)) continue;
       Interval& range = ranges[groups_.leader(name)];
@@ -57,7 +58,10 @@ class GridChooser {
                                       is_asymmetric ? Ranging::kAsymmetric : Ranging::kSymmetric));
     }
     std::map<std::string, Quantizer> grids;
-    for (const auto& [name, placed] : tensors_) grids[name] = shared.at(groups_.leader(name));
+    const Quantizer dynamic = dynamic_quantizer();
+    for (const auto& [name, placed] : tensors_) {
+      grids[name] = placed.is_dynamic ? dynamic : shared.at(groups_.leader(name));
+    }
     return grids;
   }
 
@@ -137,14 +141,9 @@ class GridChooser {
 };
 
 RangeQuestion question_about(const std::string& tensor, const LayerSettings& settings,
-                             const PlacementInput& input, const Observations& seen) {
-  std::string calibrator = settings.calibrator;
-  if (calibrator == kMeasuredCalibrator) {
-    calibrator = seen.calibrators.contains(tensor) ? seen.calibrators.at(tensor)
-                                                   : LayerSettings().calibrator;
-  }
+                             const PlacementInput& input) {
   const NumberFormat format = grid_format(settings, input.target);
-  return {calibrator, format.bits, format.symmetry, settings.percentile,
+  return {settings.calibrator, format.bits, format.symmetry, settings.percentile,
           relevant_values(tensor, input.index)};
 }
 
@@ -175,7 +174,7 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
             reduce(ReduceOp::kMax, *constant, all_axes(*constant)).item<double>()};
   }
   if (seen.ranges.contains(tensor)) return seen.ranges.at(tensor);
-  const RangeQuestion question = question_about(tensor, settings, input, seen);
+  const RangeQuestion question = question_about(tensor, settings, input);
   if (const auto known = seen.answers.find(tensor);
       known != seen.answers.end() && known->second.first == question) {
     return known->second.second;
@@ -185,7 +184,8 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
   if (values.range().magnitude() == 0) return {0, 0};
   const Interval chosen =
       find_calibrator(question.calibrator)
-          .choose({stats, values, grid_format(settings, input.target), settings.percentile});
+          .choose({stats, values, grid_format(settings, input.target), settings.percentile,
+                   seen.weights.contains(tensor) ? &seen.weights.at(tensor) : nullptr});
   // A percentile of a tensor that is nearly always zero would keep nothing.
   return chosen.magnitude() > values.range().magnitude() * 1e-6 ? chosen : values.range();
 }
@@ -203,7 +203,7 @@ void calibrate_ahead(const Placement& placement, const PlacementInput& input, co
         return Tensors{Tensor::scalar(low), Tensor::scalar(high)};
       });
   for (size_t at = 0; at < tensors.size(); ++at) {
-    seen.answers[tensors[at]] = {question_about(tensors[at], settings(at), input, seen),
+    seen.answers[tensors[at]] = {question_about(tensors[at], settings(at), input),
                                  {ranges[at][0].item<double>(), ranges[at][1].item<double>()}};
   }
 }

@@ -6,6 +6,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "quant/options.h"
 
 namespace wring {
 namespace {
@@ -85,6 +86,13 @@ Interval mean_squared_error(const CalibrationInput& input) {
   return minimize(input, squared_error(input, 1));
 }
 
+Interval least_harm(const CalibrationInput& input) {
+  if (input.weights == nullptr) return mean_squared_error(input);
+  const Distribution weighted = input.values.weighted(*input.weights);
+  const CalibrationInput felt{input.stats, weighted, input.format};
+  return minimize(felt, squared_error(felt, getenv("KAPPA") ? atof(getenv("KAPPA")) : 1));
+}
+
 // Keeps the mean and the standard deviation, over thresholds from 100% down to 30% of the greatest.
 Interval earth_movers(const CalibrationInput& input) {
   std::vector<Interval> candidates;
@@ -158,6 +166,7 @@ Interval kullback_leibler(const CalibrationInput& input) {
 
 const std::vector<Calibrator>& calibrators() {
   static const std::vector<Calibrator> kCalibrators{
+      {kMeasuredCalibrator, least_harm},
       {"kl", kullback_leibler},
       {"hist", percentile},
       {.name = "avg", .choose = average, .needs_sample_extremes = true},

@@ -12,7 +12,8 @@ struct CalibrationInput {
   const TensorStats& stats;
   const Distribution& values;  // of stats.histogram; not all zero
   NumberFormat format;
-  double percentile;  // in (0, 100]
+  double percentile;                      // in (0, 100]
+  const ValueWeights* weights = nullptr;  // if they were measured
 };
 
 // Chooses the range of an activation: a pure function of its merged statistics.

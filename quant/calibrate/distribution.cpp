@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "core/stats/tensor_stats.h"
 
@@ -52,6 +53,13 @@ Distribution::Distribution(const Histogram& histogram, Interval bounds)
   }
   std::ranges::stable_sort(bins_, {},
                            [](const Bin& bin) { return bin.values.low + bin.values.high; });
+}
+
+Distribution Distribution::weighted(const ValueWeights& weights) const {
+  Distribution result = *this;
+  for (Bin& bin : result.bins_)
+    bin.share *= weights.weight_of(std::midpoint(bin.values.low, bin.values.high));
+  return result;
 }
 
 double Distribution::energy() const {

@@ -4,6 +4,7 @@
 
 #include "core/tensor/histogram.h"
 #include "quant/formats/grid.h"
+#include "quant/formats/value_weights.h"
 
 namespace wring {
 
@@ -26,6 +27,9 @@ class Distribution {
 
   // Values outside `bounds` count as being on them. The histogram must hold a finite value.
   explicit Distribution(const Histogram& histogram, Interval bounds = Interval::everything());
+
+  // With each value's share times its weight. The shares then add up to anything.
+  Distribution weighted(const ValueWeights& weights) const;
 
   // In ascending order; the shares add up to 1.
   const std::vector<Bin>& bins() const { return bins_; }

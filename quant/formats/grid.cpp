@@ -51,6 +51,10 @@ Quantizer as_quantizer(const Grid& grid, Ranging ranging) {
           .ranging = ranging};
 }
 
+Quantizer dynamic_quantizer() {
+  return as_quantizer({.codes = range_of(DType::kUInt8)}, Ranging::kDynamic);
+}
+
 Grid as_grid(const Quantizer& quantizer) {
   return {quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes};
 }

@@ -36,6 +36,9 @@ struct Grid {
 Quantizer as_quantizer(const Grid& grid, Ranging ranging);
 Grid as_grid(const Quantizer& quantizer);
 
+// One whose 8-bit grid is fitted to each input as the model runs.
+Quantizer dynamic_quantizer();
+
 // Training makes no scale larger, so that every value on a grid is finite.
 inline constexpr float kLargestScale = 1e30F;
 

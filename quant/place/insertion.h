@@ -19,6 +19,7 @@ struct Decisions {
     Tensor values;
   };
   std::map<std::string, Bias> biases;  // by the node that reads one
+  NamedTensors bias_changes;           // by layer: what correcting its bias added
 };
 
 // Gives each layer in a sub-graph that reads a tensor from outside its own copy of it. The copy is

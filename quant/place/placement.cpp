@@ -48,6 +48,7 @@ class Placer {
       }
     });
     share_grids_with_copies();
+    for (auto& [name, placed] : result_.tensors) placed.is_dynamic &= !placed.replaces_float;
     return std::move(result_);
   }
 
@@ -85,8 +86,17 @@ class Placer {
     return "";
   }
 
+  Ranges ranges_of(const Node& node) const { return in_.selection.settings(node).ranges; }
+
+  // Why the recipe keeps the node out of the integers, or "".
+  std::string exclusion_of(const Node& node) const {
+    std::string exclusion = in_.selection.exclusion(node);
+    return exclusion.empty() && ranges_of(node) == Ranges::kNone ? "its activations are spared"
+                                                                 : exclusion;
+  }
+
   std::string objection_to_product(const Node& node, const std::optional<Layer>& layer) const {
-    if (std::string exclusion = in_.selection.exclusion(node); !exclusion.empty()) return exclusion;
+    if (std::string exclusion = exclusion_of(node); !exclusion.empty()) return exclusion;
     const std::string op =
         layer && layer->is_depthwise() ? "DepthwiseConv" : in_.selection.original_op(node);
     if (!is_listed(op)) return op + " is not among the step's ops";
@@ -98,7 +108,7 @@ class Placer {
     if (!layer && !in_.options.attention) {
       return "it multiplies two activations; attention: true quantizes these";
     }
-    if (layer && layer->weight_input == 0 && in_.options.dynamic) {
+    if (layer && layer->weight_input == 0 && ranges_of(node) == Ranges::kDynamic) {
       return "dynamic activations need the weights as the second operand";
     }
     const std::string& operand = node.inputs[layer ? layer->weight_input : 1];
@@ -116,12 +126,13 @@ class Placer {
     const Names operands =
         layer ? Names{node.inputs[layer->data_input]} : Names{node.inputs[0], node.inputs[1]};
     const std::string objection = objection_to_product(node, layer);
-    if (settle(node, objection, operands, is_convolution(node))) result_.nodes.back().layer = layer;
+    const bool rounds_output = is_convolution(node) && ranges_of(node) != Ranges::kDynamic;
+    if (settle(node, objection, operands, rounds_output)) result_.nodes.back().layer = layer;
   }
 
   void place_weightless(const Node& node) {
     if (!is_float32(node.outputs[0])) return;
-    std::string objection = in_.selection.exclusion(node);
+    std::string objection = exclusion_of(node);
     if (const auto found = fragile_.find(node.name); objection.empty() && found != fragile_.end()) {
       objection = found->second;
     }
@@ -150,6 +161,8 @@ class Placer {
     if (placed.readers.empty() || settings.activation_bits > placed.settings.activation_bits) {
       placed.settings = settings;
     }
+    placed.is_dynamic = (placed.readers.empty() || placed.is_dynamic) &&
+                        settings.ranges == Ranges::kDynamic && find_layer(node, index_);
     placed.readers.insert(node.name);
   }
 
@@ -160,11 +173,14 @@ class Placer {
       placed->second.settings = in_.selection.settings(node);
       placed->second.settings.activation_bits = 8;
     }
+    placed->second.is_dynamic = false;
     return placed->second;
   }
 
   void replace_float(const Node& node, const std::string& tensor) {
-    add_for_runtime(node, tensor).replaces_float = true;
+    PlacedTensor& placed = add_for_runtime(node, tensor);
+    placed.replaces_float = true;
+    placed.maker = node.name;
   }
 
   // The node that copied values into `tensor`, if one did, from a tensor of the same graph.
@@ -193,7 +209,7 @@ class Placer {
 
   bool could_join(const Node& node) const {
     return in_.target.integer_ops.contains(node.op) && !integer_nodes_.contains(&node) &&
-           in_.selection.exclusion(node).empty();
+           exclusion_of(node).empty();
   }
 
   // Whether the node stands between quantizers, alone or with the integer operators after it, once

@@ -30,6 +30,8 @@ struct PlacedTensor {
   std::set<std::string> readers;  // otherwise, the nodes that read the quantized value
   // The tensor that it is a pooled or rearranged copy of, whose grid it shares.
   std::string copy_of;
+  std::string maker;        // the integer node whose result it is, if any
+  bool is_dynamic = false;  // every reader asks for that, and nothing needs a fixed grid
 };
 
 // Where the quantizers go. It points into the graph.

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "core/base/error.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
 #include "quant/formats/weights.h"
 #include "quant/round/bias_correction.h"
@@ -111,6 +113,10 @@ NoiseByLayer fit_layers(const Placement& placement, const PlacementInput& input,
         fit[kNoise].defined() ? std::optional(fit[kNoise].item<double>()) : std::nullopt;
     if (!fit[kBias].defined()) continue;
     const auto correction = BiasCorrection::find(*layers[at]->layer, input.index);
+    const Tensor* old =
+        input.index.constant(correction->reader().input(correction->reader_input()));
+    decisions.bias_changes[node.name] =
+        old != nullptr ? fit[kBias] - reshape(*old, {-1}) : fit[kBias];
     decisions.biases[correction->reader().name] = {correction->reader_input(), fit[kBias]};
   }
   share_weights(placement, input, decisions);

@@ -8,7 +8,6 @@
 #include "core/runtime/simplify.h"
 #include "quant/calibrate/activation_grids.h"
 #include "quant/calibrate/calibrator.h"
-#include "quant/calibrate/calibrator_trial.h"
 #include "quant/calibrate/rounding_noise.h"
 #include "quant/place/insertion.h"
 #include "quant/place/shared_weights.h"
@@ -38,13 +37,6 @@ Target as_used(Target target, const QuantizeOptions& options) {
   return target;
 }
 
-std::map<std::string, Quantizer> dynamic_grids(const Placement& placement) {
-  const Quantizer quantizer = as_quantizer({.codes = range_of(DType::kUInt8)}, Ranging::kDynamic);
-  std::map<std::string, Quantizer> grids;
-  for (const auto& [name, placed] : placement.tensors) grids[name] = quantizer;
-  return grids;
-}
-
 std::string describe(const PlacedNode& placed, const Placement& placement,
                      const Decisions& decisions) {
   const size_t data_input = placed.layer ? placed.layer->data_input : 0;
@@ -60,9 +52,8 @@ std::string describe(const PlacedNode& placed, const Placement& placement,
 
 void check_mentions(const Placement& placement, const QuantizeOptions& options) {
   std::vector<std::string> activations;
-  if (!options.dynamic) {
-    activations.reserve(placement.tensors.size());
-    for (const auto& [name, placed] : placement.tensors) activations.push_back(name);
+  for (const auto& [name, placed] : placement.tensors) {
+    if (!placed.is_dynamic) activations.push_back(name);
   }
   std::vector<std::string> tensors = activations;
   for (const PlacedNode& placed : placement.nodes) {
@@ -111,9 +102,9 @@ std::vector<StatsRequest> requests_for(const Placement& placement, const Placeme
   for (const auto& [name, placed] : placement.tensors) {
     if (in.index.constant(name) != nullptr) continue;
     const std::string& calibrator = placed.settings.calibrator;
-    by_tensor[name] = {.tensor = name,
-                       .sample_extremes = wants_all || calibrator == kMeasuredCalibrator ||
-                                          find_calibrator(calibrator).needs_sample_extremes};
+    by_tensor[name] = {
+        .tensor = name,
+        .sample_extremes = wants_all || find_calibrator(calibrator).needs_sample_extremes};
   }
   const Observations unseen;
   for (const SmoothingSite& site : find_smoothing_sites(smoothing_problem(placement, in, unseen))) {
@@ -175,16 +166,17 @@ void add_remarks(std::vector<LayerOutcome>& layers, const Remarks& remarks) {
   }
 }
 
-Remarks measured_calibrators(const Placement& placement, const Observations& seen) {
-  Remarks remarks;
-  for (const auto& [tensor, placed] : placement.tensors) {
-    const auto chosen = seen.calibrators.find(tensor);
-    if (placed.settings.calibrator != kMeasuredCalibrator || chosen == seen.calibrators.end())
-      continue;
-    for (const std::string& reader : placed.readers)
-      remarks[reader] = "calibrated by " + chosen->second;
+std::map<std::string, double> magnitudes_to_weigh(const Placement& placement,
+                                                  const StatsByTensor& stats) {
+  std::map<std::string, double> magnitudes;
+  for (const auto& [name, seen] : stats) {
+    const double magnitude = std::max(-seen.histogram.min, seen.histogram.max);
+    if (placement.tensors.at(name).settings.calibrator == kMeasuredCalibrator &&
+        unfitness(seen).empty() && std::isnormal(static_cast<float>(magnitude))) {
+      magnitudes[name] = magnitude;
+    }
   }
-  return remarks;
+  return magnitudes;
 }
 
 TensorOutcome describe_tensor(const std::string& name, const Grid& grid, const GraphIndex& index,
@@ -223,18 +215,19 @@ void note_noise(QuantizedModel& result, const Placement& placement,
 
 Decisions decide_activations(const Placement& placement, const PlacementInput& in,
                              const Observations& seen) {
-  return {.activations = in.options.dynamic ? dynamic_grids(placement)
-                                            : choose_activation_grids(placement, in, seen)};
+  return {.activations = choose_activation_grids(placement, in, seen)};
 }
 
 QuantizedModel build(const Placement& placement, const PlacementInput& in, const Observations& seen,
                      const Decisions& decisions) {
   QuantizedModel result{.model = insert_quantizers(in.model, in.index, placement, decisions),
+                        .placed = placement.tensors,
+                        .bias_changes = decisions.bias_changes,
                         .float_model = in.model};
   for (const auto& [name, quantizer] : decisions.activations) {
-    const Grid grid = result.activations[name] = as_grid(quantizer);
-    if (seen.stats.contains(name))
-      result.tensors.push_back(describe_tensor(name, grid, in.index, seen));
+    if (seen.stats.contains(name) && quantizer.ranging != Ranging::kDynamic) {
+      result.tensors.push_back(describe_tensor(name, as_grid(quantizer), in.index, seen));
+    }
   }
   for (const PlacedNode& placed : placement.nodes) {
     const bool quantized = placed.left_float.empty();
@@ -254,14 +247,25 @@ Model without_constants(Model model) {
   return model;
 }
 
+// As bare nodes, which no tensor leads to.
+void add_new_layers(const Model& simplified, Model& named) {
+  std::set<std::string> known;
+  for_each_node(named.graph, [&](const Node& node) { known.insert(node.name); });
+  for_each_node(simplified.graph, [&](const Node& node) {
+    if (!known.contains(node.name)) named.graph.nodes.push_back({node.name, node.op});
+  });
+}
+
 }  // namespace
 
 PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOptions& options,
                                                    const Target& target, Reuse reuse,
-                                                   const Collect& collect, const Divide& divide)
+                                                   const Collect& collect, const Divide& divide,
+                                                   const Weigh& weigh)
     : target_(as_used(target, options)), named_(without_constants(model)) {
-  const Selection<LayerSettings> selection(named_, options);
   model_ = prepared(std::move(model));
+  add_new_layers(model_, named_);
+  const Selection<LayerSettings> selection(named_, options);
   equalized_ = equalize(model_, options, collect);
   const GraphIndex index(model_.graph);
   const Unfit none;
@@ -276,8 +280,25 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
   for (const StatsRequest& request : requests) {
     if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
   }
-  choose_calibrators(placement, input, collect, seen_);
+  const std::map<std::string, double> magnitudes = magnitudes_to_weigh(placement, seen_.stats);
+  if (weigh && !magnitudes.empty()) seen_.weights = weigh(sketch(options), magnitudes);
   calibrate_ahead(placement, input, divide, seen_);
+}
+
+void PostTrainingQuantization::observe_for(const QuantizeOptions& options, const Collect& collect) {
+  const Selection<LayerSettings> selection(named_, options);
+  const GraphIndex index(model_.graph);
+  const Unfit none;
+  const PlacementInput input{model_, index, selection, options, target_, none};
+  std::vector<StatsRequest> requests = requests_for(place_quantizers(input), input, Reuse::kNone);
+  std::erase_if(requests, [&](const StatsRequest& request) {
+    return !request.channel_spread || !seen_.stats.at(request.tensor).channel_minima.empty();
+  });
+  if (requests.empty()) return;
+  for (auto& [tensor, stats] : collect(model_, requests)) seen_.stats[tensor] = std::move(stats);
+  for (const StatsRequest& request : requests) {
+    if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
+  }
 }
 
 QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
@@ -302,7 +323,6 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
   QuantizedModel result = build(placement, after, seen, decisions);
   note_noise(result, placement, noise);
   add_remarks(result.layers, equalized_);
-  add_remarks(result.layers, measured_calibrators(planned, seen_));
   add_remarks(result.layers, smoothed.remarks);
   return result;
 }

@@ -1,0 +1,71 @@
+#include "compression/effect/stray_samples.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+namespace {
+
+constexpr size_t kSamplesForEachStray = 20;
+constexpr size_t kFewestToCompare = 8;
+// The least ratio of the smallest stray's peak to the next sample's, and to the median one's.
+constexpr double kStrayGap = 4;
+constexpr double kStrayReach = 16;
+
+// The batch's first sample, and then for each input, the peak of each sample, or nothing.
+Tensors peaks_in(const Batch& batch) {
+  Tensors peaks{Tensor::scalar(batch.first_sample)};
+  for (const auto& [name, x] : batch.inputs) {
+    Tensor& own = peaks.emplace_back();
+    if (!is_floating(x.dtype()) || x.rank() == 0 || x.dim(0) != batch.rows || x.size() == 0)
+      continue;
+    const Tensor values = slice(x, 0, 0, batch.samples);
+    own = reduce(ReduceOp::kAbsMax, values, axes_but(x, 0));
+    if (std::isfinite(reduce(ReduceOp::kSum, own, all_axes(own)).item<double>())) continue;
+    const Tensor is_finite =
+        map(MapOp::kLess, map(MapOp::kAbs, values), cast(Tensor::scalar(HUGE_VALF), x.dtype()));
+    own = reduce(ReduceOp::kAbsMax, map(MapOp::kSelect, is_finite, values, full({}, 0, x.dtype())),
+                 axes_but(x, 0));
+  }
+  return peaks;
+}
+
+}  // namespace
+
+std::set<int64_t> find_stray_samples(const Dataset& data, Worker& worker) {
+  if (data.read_labels(0).contains("image_geometry"))
+    return {};                              // pixels are bounded, and slow to decode
+  using Peak = std::pair<double, int64_t>;  // and its sample
+  std::map<size_t, std::vector<Peak>> by_input;
+  for (const Tensors& batch :
+       worker.map("looking for stray values", data.batch_count(),
+                  [&](int64_t at, Worker&) { return peaks_in(data.read(at)); })) {
+    for (size_t input = 1; input < batch.size(); ++input) {
+      if (!batch[input].defined()) continue;
+      auto sample = batch[0].item<int64_t>();
+      for (const double peak : batch[input].to_vector<double>()) {
+        by_input[input].emplace_back(peak, sample++);
+      }
+    }
+  }
+  std::set<int64_t> strays;
+  for (auto& [input, peaks] : by_input) {
+    if (peaks.size() < kFewestToCompare) continue;
+    std::ranges::sort(peaks, std::greater());
+    const double median = peaks[peaks.size() / 2].first;
+    const auto stands_apart = [&](size_t count) {
+      const double least = peaks[count - 1].first;
+      return least >= kStrayGap * peaks[count].first && least >= kStrayReach * median;
+    };
+    size_t count = median > 0 ? std::max<size_t>(peaks.size() / kSamplesForEachStray, 1) : 0;
+    while (count > 0 && !stands_apart(count)) --count;
+    for (const Peak& peak : std::span(peaks).first(count)) strays.insert(peak.second);
+  }
+  return std::ssize(strays) * 2 < data.sample_count() ? strays : std::set<int64_t>();
+}
+
+}  // namespace wring

@@ -1,0 +1,165 @@
+#include "compression/quantize/faithful_quantization.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "compression/quantize/repair.h"
+#include "compression/scoring.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+
+namespace wring {
+namespace {
+
+// In dB over the fidelity. The first look has few samples, and must be this far clear of it.
+constexpr double kClearMargin = 3;
+// Up to this, a model of products still takes the means that cost next to nothing.
+constexpr double kFreeMargin = 14;
+// Of the multiply-adds, the share that must be able to take dynamic ranges for that.
+constexpr double kLeastDynamicWork = 0.25;
+// A first look that is this far short of the fidelity needs no second.
+constexpr double kClearShortfall = 6;
+// Smoothed convolutions stay if they leave no more than this share of the noise.
+constexpr double kSmoothedNoise = 0.8;
+
+double noise_at(double sqnr) { return std::pow(10, -sqnr / 10); }
+
+double work_of(const Diagnosed& found, const std::function<bool(const RoundingSite&)>& is_counted) {
+  std::set<std::string> nodes;
+  for (const RoundingSite& site : found.sites) {
+    if (!site.is_weight() && is_counted(site))
+      nodes.insert(site.readers.begin(), site.readers.end());
+  }
+  double work = 0;
+  for (const auto& [node, share] : found.work) work += nodes.contains(node) ? share : 0;
+  return work;
+}
+
+class FaithfulQuantization {
+ public:
+  FaithfulQuantization(Model model, QuantizeOptions options, double fidelity,
+                       const StepContext& context)
+      : options_(std::move(options)),
+        fidelity_(fidelity),
+        context_(context),
+        calibration_(std::move(model), options_, context, Reuse::kNone),
+        judged_(find_judged_tensors(calibration_.float_model())) {}
+
+  StepOutcome run(Model& written) {
+    QuantizedModel result = calibration_.quantize(options_);
+    if (judged_.empty()) return adopt(std::move(result), written);
+    look_at(calibration_.samples().first_look());
+    Standing standing = judge("a first look", result.model);
+    const Diagnosed found = survey(result, options_, calibration_);
+    const bool has_free_means = dynamic_work(found) >= kLeastDynamicWork;
+    const auto needs_work = [&](double margin) {
+      return standing.noise > noise_at(fidelity_ + (has_free_means ? kFreeMargin : margin));
+    };
+    if (needs_work(kClearMargin) && (has_free_means || can_raise(found))) {
+      look_at(calibration_.samples().close_look());
+      if (standing.noise < noise_at(fidelity_ - kClearShortfall)) {
+        standing = judge("a close look", result.model);
+      }
+      if (needs_work(0)) return repaired(std::move(result), standing, written);
+    }
+    return conclude(std::move(result), standing, nullptr, written);
+  }
+
+ private:
+  void look_at(std::unique_ptr<Dataset> samples) {
+    check_.emplace(calibration_.float_model(), judged_, std::move(samples));
+  }
+
+  Standing judge(const std::string& trial, const Model& candidate) {
+    departure_ = check_->measure(candidate, context_.worker);
+    log_info(fmt::format("{}: {:.1f} dB on {}", trial, decibels(departure_.noise()),
+                         count_of(check_->sample_count(), "sample")));
+    return {departure_.noise(), noise_at(fidelity_)};
+  }
+
+  double dynamic_work(const Diagnosed& found) const {
+    if (!context_.target.has_dynamic_activations) return 0;
+    return work_of(found, [&](const RoundingSite& site) {
+      return site.could_be_dynamic && std::ranges::all_of(site.readers, [&](auto& node) {
+               return may_become_dynamic(found.layers.at(node), {});
+             });
+    });
+  }
+
+  bool can_raise(Diagnosed found) const {
+    found.effects.assign(found.sites.size(), {1, 1});
+    return Ladder(found, context_.target, {}).size() > 0;
+  }
+
+  std::unique_ptr<Repair> begin_repair(QuantizedModel result, const Standing& standing) {
+    const Judge by_fidelity = [this](const std::string& trial, const Model& candidate) {
+      return judge(trial, candidate);
+    };
+    return std::make_unique<Repair>(calibration_, options_, std::move(result), departure_, standing,
+                                    by_fidelity, LadderRules());
+  }
+
+  void smooth_convolutions(std::unique_ptr<Repair>& repair) {
+    if (options_.smooth.is_given || !repair->might_gain_by_smoothing()) return;
+    QuantizeOptions options = options_;
+    options.smooth.scope = Smoothing::kLayers;
+    calibration_.observe_for(options);
+    QuantizedModel result = calibration_.quantize(options);
+    const Standing standing = judge("smoothing convolutions", result.model);
+    if (standing.noise > kSmoothedNoise * repair->standing().noise) return;
+    options_ = options;
+    is_smoothed_ = true;
+    repair.reset();
+    repair = begin_repair(std::move(result), standing);
+  }
+
+  StepOutcome repaired(QuantizedModel start, const Standing& standing, Model& written) {
+    std::unique_ptr<Repair> repair = begin_repair(std::move(start), standing);
+    smooth_convolutions(repair);
+    repair->range_dynamically();
+    repair->solve_weights(RoundingMethod::kGptq);
+    repair->raise_layers();
+    if (repair->standing().noise > noise_at(fidelity_ + kFreeMargin)) repair->take_bargains();
+    return conclude(repair->finish(), repair->standing(), repair.get(), written);
+  }
+
+  StepOutcome conclude(QuantizedModel result, const Standing& standing, const Repair* repair,
+                       Model& written) const {
+    const double work = work_of(survey(result, options_, calibration_), [](auto&) { return true; });
+    StepOutcome outcome = adopt(std::move(result), written);
+    std::vector<std::string> parts{
+        fmt::format("compressed {} of {} layers",
+                    std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
+                    outcome.layers.size()),
+        fmt::format("{:.0f}% of the multiply-adds are integer", std::floor(100 * work + 1e-6)),
+        fmt::format("{:.1f} dB on {}", decibels(standing.noise),
+                    count_of(check_->sample_count(), "calibration sample"))};
+    if (is_smoothed_) parts.emplace_back("convolutions smoothed");
+    if (repair != nullptr) {
+      if (std::string done = repair->describe(); !done.empty()) parts.push_back(std::move(done));
+      repair->record(outcome);
+    }
+    outcome.summary = fmt::format("{}", fmt::join(parts, "; "));
+    return outcome;
+  }
+
+  QuantizeOptions options_;
+  double fidelity_;
+  const StepContext& context_;
+  Calibration calibration_;
+  std::vector<JudgedTensor> judged_;
+  std::optional<Fidelity> check_;
+  Departure departure_;  // of the last candidate
+  bool is_smoothed_ = false;
+};
+
+}  // namespace
+
+StepOutcome quantize_faithfully(Model& model, const QuantizeOptions& options, double fidelity,
+                                const StepContext& context) {
+  return FaithfulQuantization(std::move(model), options, fidelity, context).run(model);
+}
+
+}  // namespace wring

@@ -1,0 +1,485 @@
+#include "compression/quantize/repair.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "compression/effect/gradient_passes.h"
+#include "compression/quantize/quantize_settings.h"
+#include "compression/quantize/rounding_stage.h"
+#include "compression/scoring.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+#include "core/runtime/limits.h"
+#include "quant/transform/channel_paths.h"
+
+namespace wring {
+namespace {
+
+// Past this much noise a model is far from linear, and a trial says nothing of the effects' scale.
+constexpr double kRuinous = 0.1;
+// A guess aims this far inside the goal.
+constexpr double kAim = 0.9;
+// The trials that go by the effects; later ones halve what is left.
+constexpr int kGuidedTrials = 3;
+// In the ladder's cost: a saving that is worth no further trial; and what the step's time counts
+// for, to sweep through a whole model of so many bytes and to solve all of its layers.
+constexpr double kPettySaving = 0.02;
+constexpr double kCostOfSweep = 0.02;
+constexpr double kCostOfSolving = 0.1;
+constexpr double kBytesAtThoseCosts = 2e8;
+// Likewise for the pass that smoothing convolutions takes, which may leave this much of their
+// noise.
+constexpr double kCostOfSmoothing = 0.1;
+constexpr double kNoiseAfterSmoothing = 0.3;
+// Of not meeting the goal.
+constexpr double kCostOfFailing = 10;
+// A bargain removes this share of the noise, and this many times its cost.
+constexpr double kLeastBargain = 0.1;
+constexpr double kBargainRatio = 6;
+// Dynamic ranges must be foretold to remove this share of the noise, and each this share of that.
+constexpr double kLeastDynamicGain = 0.15;
+constexpr double kLeastSiteGain = 0.002;
+// The samples that set a range flatter it. With this few, new ones are taken to be twice as noisy.
+constexpr double kFlatteringSamples = 32;
+// So on those samples, dynamic ranges may add this much noise and yet stay.
+constexpr double kDynamicAllowance = 1.2;
+// The rows of input for each column of weights: with fewer, a solver fits the samples' chance; and
+// more gain it little.
+constexpr double kFewestRowsToSolve = 4;
+constexpr double kEnoughRowsToSolve = 32;
+constexpr int64_t kFewestSamplesToSolve = 32;
+
+// A tensor that is already good enough matters less.
+std::vector<double> importance_of(const Departure& departure) {
+  const double enough = std::clamp(departure.noise(), 1e-30, kRuinous * kRuinous);
+  std::vector<double> importance;
+  for (size_t at = 0; at < departure.noises.size(); ++at) {
+    const double energy = departure.energies[at];
+    const double urgency = std::min(departure.noises[at] / enough, 1.0);
+    importance.push_back(energy > 0 ? urgency / energy : 0);
+  }
+  return importance;
+}
+
+double cost_of_solving(const std::set<std::string>& layers, const Diagnosed& found) {
+  double cost = 0;
+  double unswept = 0;
+  for (const RoundingSite& site : found.sites) {
+    const auto work = site.is_weight() ? found.work.find(*site.readers.begin()) : found.work.end();
+    if (work == found.work.end()) continue;
+    unswept += work->second;
+    if (!layers.contains(work->first)) continue;
+    cost += kCostOfSweep * std::exchange(unswept, 0) + kCostOfSolving * work->second;
+  }
+  return cost;
+}
+
+OutcomeTable table_of_effects(const Diagnosed& found) {
+  std::multimap<double, const RoundingSite*, std::greater<>> by_noise;
+  for (size_t at = 0; at < found.sites.size(); ++at) {
+    if (!found.sites[at].is_copy) by_noise.emplace(found.effects[at].noise, &found.sites[at]);
+  }
+  OutcomeTable table{"effects", {"rounding", "of", "output_sqnr_db"}};
+  for (const auto& [noise, site] : by_noise) {
+    table.rows.push_back({std::string(site->is_weight() ? "weights" : "activation"),
+                          site->is_weight() ? *site->readers.begin() : site->tensor,
+                          decibels(noise)});
+  }
+  return table;
+}
+
+std::string name_some(const char* what, const std::vector<std::string>& layers) {
+  return fmt::format("{} in {} ({})", what, count_of(std::ssize(layers), "layer"), join(layers, 3));
+}
+
+}  // namespace
+
+bool may_become_dynamic(const LayerSettings& settings, const LadderRules& rules) {
+  return settings.activation_bits == 8 && (rules.overrules_keys || !settings.given.activations);
+}
+
+Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options,
+                 const Calibration& calibration) {
+  Diagnosed found{.sites = find_rounding_sites(quantized), .work = calibration.samples().work()};
+  const Selection<LayerSettings> selection = calibration.selection(options);
+  const GraphIndex index(quantized.float_model.graph);
+  std::map<std::string, const Node*> nodes;
+  for_each_node(quantized.float_model.graph, [&](const Node& node) {
+    nodes[node.name] = &node;
+    found.layers[node.name] = selection.settings(node);
+    const bool is_asked_for = options.full || std::ranges::count(options.ops, node.op) > 0;
+    if (is_product(node) ? !find_layer(node, index) : is_asked_for) found.pinned.insert(node.name);
+  });
+  const std::set<std::string> named = pinned_tensors(options);
+  double total = 0;
+  for (const RoundingSite& site : found.sites) {
+    bool is_named = named.contains(site.tensor);
+    for (const auto& [input, quantizer] : site.quantizers) {
+      if (!site.is_weight()) continue;
+      const Node& node = *nodes.at(*site.readers.begin());
+      is_named = is_named || named.contains(node.inputs[input]);
+      const auto size = static_cast<double>(index.constant(node.inputs[input])->size());
+      found.weights[node.name] += size;
+      total += size;
+    }
+    if (!is_named) continue;
+    found.pinned.insert(site.readers.begin(), site.readers.end());
+    found.pinned.insert(site.maker);
+  }
+  for (auto& [node, share] : found.weights) share /= total;
+  return found;
+}
+
+Repair::Repair(const Calibration& calibration, QuantizeOptions options, QuantizedModel start,
+               const Departure& departure, Standing standing, Judge judge, LadderRules rules)
+    : calibration_(calibration),
+      given_(std::move(options)),
+      judge_(std::move(judge)),
+      rules_(rules),
+      found_(survey(start, given_, calibration)),
+      latest_(std::move(start)) {
+  found_.effects = measure_effects(
+      latest_->float_model, found_.sites, find_judged_tensors(calibration.float_model()),
+      importance_of(departure), calibration.samples(), calibration.context());
+  rebuild_ladder();
+  const double foretold = ladder_->noise(0);
+  log_debug(fmt::format("the effects foretell a noise of {:.3g}", foretold));
+  if (!rules_.overrules_keys) {
+    slack_ = 2 * ladder_->noise(ladder_->size()) * std::max(standing.noise / foretold, 1.0);
+  }
+  chosen_ = {0, {standing.noise, standing.allowed + slack_}, foretold};
+}
+
+bool Repair::might_gain_by_smoothing() const {
+  if (chosen_.standing.holds()) return false;
+  Diagnosed smoothed = found_;
+  for (size_t at = 0; at < found_.sites.size(); ++at) {
+    const RoundingSite& site = found_.sites[at];
+    if (!site.is_weight() && site.has_channels_first && !site.readers.empty()) {
+      smoothed.effects[at].noise *= kNoiseAfterSmoothing;
+    }
+  }
+  return cost_of_goal(Ladder(smoothed, calibration_.context().target, rules_)) + kCostOfSmoothing <
+         cost_of_goal(*ladder_);
+}
+
+double Repair::cost_of_goal(const Ladder& ladder) const {
+  const double wanted = wanted_after(chosen_);
+  const size_t rungs = ladder.reaching(wanted);
+  return ladder.cost(rungs) +
+         kCostOfFailing * std::max(std::log(ladder.noise(rungs) / wanted), 0.0);
+}
+
+QuantizeOptions Repair::options_at(size_t rungs) const {
+  std::map<std::string, Precision> changed = ladder_->precisions(rungs);
+  for (const std::string& node : dynamic_) changed.try_emplace(node, Precision::kAsGiven);
+  for (const std::string& node : solved_) changed.try_emplace(node, Precision::kAsGiven);
+  QuantizeOptions options = given_;
+  std::vector<Override> added;
+  for (const auto& [node, precision] : changed) {
+    if (precision == Precision::kFloat) {
+      options.exclude.push_back({node});
+      continue;
+    }
+    const LayerSettings settings = raised_to(precision, found_.layers.at(node), rules_);
+    auto alike = std::ranges::find(added, settings, &Override::settings);
+    if (alike == added.end()) alike = added.insert(alike, {{}, settings});
+    alike->patterns.push_back({node});
+  }
+  options.overrides.insert(options.overrides.end(), added.begin(), added.end());
+  return options;
+}
+
+QuantizedModel Repair::candidate(size_t rungs) {
+  const QuantizeOptions options = options_at(rungs);
+  if (!solution_ && methods_in(options) != std::set{RoundingMethod::kNearest}) {
+    // A rounding that makes up for an earlier layer's error does harm once that layer is raised.
+    QuantizedModel solved = calibration_.finish_together(options_at(0));
+    StepContext context = calibration_.context();
+    const auto few = calibration_.samples().some(samples_to_solve_on_);
+    if (samples_to_solve_on_ > 0) context.calibration = few.get();
+    run_rounding(solved, options_at(0), context, Aim::kOwnOutput);
+    solution_ = std::move(solved.model);
+  }
+  QuantizedModel result = calibration_.finish_together(options);
+  if (solution_) {
+    borrow_rounding(result, options, *solution_);
+    plan_rounding(result, options);
+  }
+  return result;
+}
+
+Repair::Attempt Repair::attempt(const std::string& trial, size_t rungs) {
+  latest_.reset();
+  latest_ = candidate(rungs);
+  Standing standing = judge_(trial, latest_->model);
+  standing.allowed += slack_;
+  log_debug(fmt::format("the effects foretold a noise of {:.3g}, at a cost of {:.3f}",
+                        ladder_->noise(rungs), ladder_->cost(rungs)));
+  return {rungs, standing, ladder_->noise(rungs)};
+}
+
+double Repair::wanted_after(const Attempt& last) const {
+  const auto [noise, allowed] = last.standing;
+  const bool tells_scale = rules_.overrules_keys || noise < kRuinous;
+  return kAim * allowed * (tells_scale ? last.foretold / std::max(noise, 1e-30) : 1);
+}
+
+void Repair::range_dynamically() {
+  if (!calibration_.context().target.has_dynamic_activations) return;
+  const double scale = chosen_.standing.holds() ? chosen_.foretold : wanted_after(chosen_);
+  const auto samples = static_cast<double>(calibration_.context().calibration->sample_count());
+  const double on_new_data = 1 + kFlatteringSamples / std::max(samples, kFlatteringSamples / 2);
+  const Diagnosed before = found_;
+  double gain = 0;
+  for (size_t at = 0; at < found_.sites.size(); ++at) {
+    const RoundingSite& site = found_.sites[at];
+    SiteEffect& effect = found_.effects[at];
+    const auto is_free = [&](const std::string& node) {
+      return may_become_dynamic(found_.layers.at(node), rules_) && !found_.pinned.contains(node);
+    };
+    const double own_gain = on_new_data * effect.noise - effect.other_noise;
+    if (!site.could_be_dynamic || !std::ranges::all_of(site.readers, is_free) ||
+        own_gain < kLeastSiteGain * scale) {
+      continue;
+    }
+    gain += own_gain;
+    effect.noise = effect.other_noise;
+    for (const std::string& node : site.readers) found_.layers.at(node).ranges = Ranges::kDynamic;
+    dynamic_.insert(site.readers.begin(), site.readers.end());
+  }
+  if (gain >= kLeastDynamicGain * scale) {
+    rebuild_ladder();
+    if (!is_near_goal()) {
+      latest_.reset();
+      return;
+    }
+    const Attempt tried = attempt("dynamic ranges", 0);
+    if (tried.standing.noise < kDynamicAllowance * chosen_.standing.noise) {
+      chosen_ = tried;
+      return;
+    }
+    latest_.reset();
+  }
+  found_ = before;
+  dynamic_.clear();
+  rebuild_ladder();
+}
+
+// By layer that can be solved: the samples that give it as many rows of input as it has columns.
+std::map<std::string, double> Repair::samples_for_each_column() const {
+  const Graph& graph = calibration_.float_model().graph;
+  const GraphIndex index(graph);
+  std::map<std::string, double> needs;
+  for (const Node& node : graph.nodes) {
+    const std::optional<Layer> layer = find_layer(node, index);
+    if (!layer || !layer->matrix() || !found_.work.contains(node.name)) continue;
+    const double rows = found_.work.at(node.name) * calibration_.samples().multiply_adds() /
+                        static_cast<double>(layer->weight.size());
+    needs[node.name] = static_cast<double>(layer->matrix()->columns()) / rows;
+  }
+  return needs;
+}
+
+// The layers whose weights may be solved, the most harmful first.
+std::vector<std::string> Repair::harmful_weights(const std::map<std::string, double>& needs) const {
+  const auto samples = static_cast<double>(calibration_.context().calibration->sample_count());
+  std::set<std::string> in_integers;
+  std::multimap<double, std::string, std::greater<>> by_noise;
+  for (const RoundingSite& site : found_.sites) {
+    if (!site.is_weight()) in_integers.insert(site.readers.begin(), site.readers.end());
+  }
+  for (size_t at = 0; at < found_.sites.size(); ++at) {
+    if (!found_.sites[at].is_weight()) continue;
+    const std::string& node = *found_.sites[at].readers.begin();
+    const LayerSettings& settings = found_.layers.at(node);
+    if (!needs.contains(node) || kFewestRowsToSolve * needs.at(node) > samples ||
+        !in_integers.contains(node) || found_.pinned.contains(node) ||
+        settings.rounding != RoundingMethod::kNearest ||
+        (settings.given.rounding && !rules_.overrules_keys)) {
+      continue;
+    }
+    by_noise.emplace(found_.effects[at].noise, node);
+  }
+  std::vector<std::string> layers;
+  layers.reserve(by_noise.size());
+  for (const auto& [noise, node] : by_noise) layers.push_back(node);
+  return layers;
+}
+
+void Repair::solve_weights(RoundingMethod method) {
+  if (chosen_.standing.holds()) return;
+  const double wanted = wanted_after(chosen_);
+  const std::map<std::string, double> needs = samples_for_each_column();
+  const std::vector<std::string> harmful = harmful_weights(needs);
+  const double size =
+      0.1 + static_cast<double>(weight_bytes(calibration_.float_model())) / kBytesAtThoseCosts;
+  Diagnosed solved = found_;
+  std::set<std::string> best;
+  double least = HUGE_VAL;
+  for (size_t count = 0, done = 0; done == 0 || done < harmful.size(); count = 2 * count + 1) {
+    for (; done < std::min(count, harmful.size()); ++done) {
+      solved.layers.at(harmful[done]).rounding = method;
+    }
+    const Ladder ladder(solved, calibration_.context().target, rules_);
+    const size_t rungs = ladder.reaching(wanted);
+    // Layers that must be raised whatever their rounding are not worth solving.
+    std::set<std::string> layers(harmful.begin(), harmful.begin() + static_cast<ptrdiff_t>(done));
+    for (const auto& [node, precision] : ladder.precisions(rungs)) layers.erase(node);
+    const double cost = cost_of_goal(ladder) + size * cost_of_solving(layers, found_);
+    if (cost < least) std::tie(least, best) = std::pair(cost, layers);
+    if (harmful.empty()) break;
+  }
+  if (best.empty()) return;
+  double samples = kFewestSamplesToSolve;
+  for (const std::string& node : best) {
+    found_.layers.at(node).rounding = method;
+    samples = std::max(samples, kEnoughRowsToSolve * needs.at(node));
+  }
+  if (methods_in(given_).size() == 1 && given_.settings.rounding == RoundingMethod::kNearest) {
+    samples_to_solve_on_ = static_cast<int64_t>(samples);
+  }
+  solved_ = best;
+  latest_.reset();
+  solution_.reset();
+  rebuild_ladder();
+  if (is_near_goal()) chosen_ = attempt("error feedback", 0);
+}
+
+// Far from it, a trial would show only the noise that is left elsewhere.
+bool Repair::is_near_goal() const {
+  return chosen_.standing.holds() || ladder_->noise(0) < 1.5 * wanted_after(chosen_);
+}
+
+std::optional<size_t> Repair::next_count(const Attempt& last, size_t least, int trials) const {
+  const bool has_passed = chosen_.standing.holds();
+  const size_t guess = with_bargains(ladder_->reaching(wanted_after(last)));
+  if (!has_passed) {
+    if (least > ladder_->size()) return std::nullopt;
+    return std::clamp(std::max(guess, trials < kGuidedTrials ? 0 : 2 * least), least,
+                      ladder_->size());
+  }
+  if (least >= chosen_.rungs || (last.standing.holds() && guess >= chosen_.rungs) ||
+      ladder_->cost(chosen_.rungs) - ladder_->cost(least) < kPettySaving) {
+    return std::nullopt;
+  }
+  return trials < kGuidedTrials ? std::clamp(guess, least, chosen_.rungs - 1)
+                                : std::midpoint(least, chosen_.rungs - 1);
+}
+
+void Repair::raise_layers() {
+  if (chosen_.standing.holds()) return;
+  // Other means may have changed the model since it was tried.
+  size_t least = chosen_.foretold == ladder_->noise(0) ? 1 : 0;
+  Attempt last = chosen_;
+  for (int trials = 0; const auto count = next_count(last, least, trials); ++trials) {
+    last = attempt(
+        fmt::format("raising {}", count_of(std::ssize(ladder_->precisions(*count)), "layer")),
+        *count);
+    // Where the goal is out of reach, only a clear gain is worth a cost.
+    const bool is_better =
+        rules_.overrules_keys || last.standing.noise < 0.8 * chosen_.standing.noise;
+    if (last.standing.holds() || (!chosen_.standing.holds() && is_better)) {
+      chosen_ = last;
+    } else {
+      latest_.reset();
+    }
+    if (!last.standing.holds()) least = *count + 1;
+  }
+}
+
+size_t Repair::with_bargains(size_t count) const {
+  if (rules_.overrules_keys) return count;
+  for (; count < ladder_->size(); ++count) {
+    const double gain = 1 - ladder_->noise(count + 1) / ladder_->noise(count);
+    const double cost = ladder_->cost(count + 1) - ladder_->cost(count);
+    if (gain < std::max(kLeastBargain, kBargainRatio * cost)) break;
+  }
+  return count;
+}
+
+void Repair::take_bargains() {
+  const size_t count = with_bargains(chosen_.rungs);
+  if (count == chosen_.rungs) return;
+  const Attempt tried = attempt("raising a few cheap layers", count);
+  if (tried.standing.noise < (1 - kLeastBargain) * chosen_.standing.noise) {
+    chosen_ = tried;
+  } else {
+    latest_.reset();
+  }
+}
+
+bool Repair::raise_more(size_t rungs) {
+  latest_.reset();
+  const size_t before =
+      std::exchange(chosen_.rungs, std::min(chosen_.rungs + rungs, ladder_->size()));
+  return chosen_.rungs > before;
+}
+
+QuantizedModel Repair::finish() {
+  if (!latest_) return candidate(chosen_.rungs);
+  return *std::exchange(latest_, std::nullopt);
+}
+
+std::string Repair::describe() const {
+  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  const auto layers_where = [&](const auto& is_chosen) {
+    std::vector<std::string> layers;
+    for (const RoundingSite& site : found_.sites) {
+      if (!site.is_weight()) continue;
+      const std::string& node = *site.readers.begin();
+      if (is_chosen(node, raised.contains(node) ? raised.at(node) : Precision::kAsGiven)) {
+        layers.push_back(node);
+      }
+    }
+    return layers;
+  };
+  std::vector<std::string> parts;
+  const auto add = [&](const char* what, const std::vector<std::string>& layers) {
+    if (!layers.empty()) parts.push_back(name_some(what, layers));
+  };
+  for (const auto& [what, level] :
+       {std::pair("floats", Precision::kFloat),
+        {"float activations and 16-bit weights", Precision::kWideWeights},
+        {"float activations", Precision::kFloatActivations},
+        {"8 bits", Precision::kEightBits}}) {
+    add(what, layers_where([&](auto&, Precision precision) { return precision == level; }));
+  }
+  add("dynamic ranges", layers_where([&](auto& node, Precision precision) {
+        return dynamic_.contains(node) && precision < Precision::kFloatActivations;
+      }));
+  add("error feedback", layers_where([&](auto& node, Precision precision) {
+        return solved_.contains(node) && precision == Precision::kAsGiven;
+      }));
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+void Repair::record(StepOutcome& outcome) const {
+  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  OutcomeTable table{"raised", {"layer", "to", "weight_bits", "multiply_add_share"}};
+  for (LayerOutcome& layer : outcome.layers) {
+    if (!raised.contains(layer.name)) continue;
+    const Precision precision = raised.at(layer.name);
+    const bool is_float = precision == Precision::kFloat;
+    if (is_float) layer.detail = "spared, since any rounding here harms the outputs";
+    const int bits = raised_to(precision, found_.layers.at(layer.name), rules_).weight_bits;
+    table.rows.push_back({layer.name,
+                          std::string(precision == Precision::kEightBits ? "8 bits" : "float"),
+                          int64_t{layer.compressed ? bits : 32},
+                          found_.work.contains(layer.name) ? found_.work.at(layer.name) : 0.0});
+  }
+  outcome.tables.push_back(std::move(table));
+  outcome.tables.push_back(table_of_effects(found_));
+  for (size_t at = 0; at < found_.sites.size(); ++at) {
+    std::set<std::string> nodes = found_.sites[at].readers;
+    if (!found_.sites[at].maker.empty()) nodes.insert(found_.sites[at].maker);
+    for (const std::string& node : nodes) {
+      if (!raised.contains(node)) outcome.output_noise[node] += found_.effects[at].noise;
+    }
+  }
+}
+
+}  // namespace wring
