@@ -18,11 +18,35 @@ bool only_moves_values(const Node& node);
 
 bool is_clamp(const Node& node);
 
-// Whether a quantizer made the tensor's values, which have at most been moved since.
+// Whether a quantizer, or a DequantizeLinear of the model's own, made the tensor's values, which
+// have at most been moved since.
 bool comes_from_quantizer(const std::string& tensor, const GraphIndex& index);
 
 // Whether it has weights, but is not a product: a recurrent layer, say, or a table's Gather.
 bool has_unquantizable_weights(const Node& node, const GraphIndex& index);
+
+// Whether a product's weights are integers, or are rounded, in the model's own operators.
+bool has_dequantized_weights(const Node& product, const GraphIndex& index);
+
+// Whether a Gather reads it.
+bool is_looked_up(const std::string& tensor, const GraphIndex& index);
+
+// An input that holds weights if it is constant.
+struct WeightInput {
+  size_t input;
+  int64_t axis;  // of the result's channels, or a table's rows; a negative one counts from the end
+};
+std::vector<WeightInput> weight_inputs_of(const Node& node);
+
+// Below this, the nodes that decode a weight take much of what its codes save.
+inline constexpr int64_t kFewestStoredValues = 1024;
+// For fewer, a float32 scale would add more than half to codes of 8 bits.
+inline constexpr int64_t kFewestValuesForScale = 8;
+
+// Whether it is the quantizer of a weight that only the file holds in eight bits. Those, and no
+// others, have this format.
+bool is_stored_weight(const Node& node);
+inline constexpr const char* kStoredWeightFormat = "balanced8";
 
 // Whether it has elements, and all are finite.
 bool is_finite(const Tensor& x);

@@ -13,6 +13,7 @@ Target onnxruntime_vnni() {
           .stores_integer_bias = true,
           .fuses_output_quantizer = true,
           .quantizes_float_layers = true,
+          .has_integer_lstm = true,
           .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul",
                           "Sigmoid"}};
 }
@@ -31,6 +32,7 @@ Target tensorrt() {
           .needs_symmetric_activations = true,
           .fewest_bits = 8,
           .stores_float_weights = true,
+          .folds_scaled_codes = false,
           .four_bit_blocks = {.usual = 64, .allowed = {64, 128}},
           .eight_bit_blocks = {.allowed = {0}},
           .takes_ragged_blocks = false,
@@ -76,6 +78,7 @@ Target paddle() {
           .loads_paddle_models = true,
           .activation_type = DType::kInt8,
           .needs_symmetric_activations = true,
+          .folds_scaled_codes = false,
           .fuses_residual_add = false,
           .has_integer_conv_transpose = true,
           .conv_transpose_per_channel = true,

@@ -37,6 +37,8 @@ struct Target {
   bool stores_float_weights = false;   // behind Q and DQ; otherwise integers behind DQ
   bool stores_packed_weights = false;  // four bits or fewer as int4
   bool stores_integer_bias = false;
+  // It takes any weight as int8 codes behind Cast and Mul, or behind Transpose.
+  bool folds_scaled_codes = true;
 
   BlockSizes four_bit_blocks{.usual = 32};
   BlockSizes eight_bit_blocks;
@@ -53,6 +55,7 @@ struct Target {
   // It would quantize a float layer by itself, on finding quantizers on both sides.
   bool quantizes_float_layers = false;
 
+  bool has_integer_lstm = false;  // DynamicQuantizeLSTM
   bool has_integer_conv_transpose = false;
   bool conv_transpose_per_channel = false;
   // Operators without weights that it can run in integers.

@@ -9,6 +9,7 @@
 #include "core/base/text.h"
 #include "core/graph/number_formats/logarithmic.h"
 #include "core/settings/settings_enum.h"
+#include "quant/layer.h"
 #include "quant/tables/embedding_codes.h"
 #include "quant/tables/embedding_tables.h"
 #include "quant/target.h"
@@ -17,10 +18,6 @@
 namespace wring {
 namespace {
 
-// Below this, the nodes that decode a table take about what its codes save.
-constexpr int64_t kFewestValues = 1024;
-// In a shorter row, a scale would add more than half to the codes of 8 bits.
-constexpr int64_t kShortestRowWithScale = 8;
 constexpr int64_t kMostInlineBytes = int64_t{256} << 20U;
 
 enum class Scales : uint8_t { kAuto, kRow, kTable };
@@ -248,7 +245,7 @@ class QuantizeEmbeddingsStep : public Step {
     const bool is_lone = options_.bits == 4 && (table.rank() == 1 || table.dim(-1) == 1);
     TableQuantizer rounding{.format = format_at(is_lone ? 8 : options_.bits, options_),
                             .row_rank = table.rank() - 1};
-    const bool has_short_rows = table.size() < kShortestRowWithScale * table.dim(0);
+    const bool has_short_rows = table.size() < kFewestValuesForScale * table.dim(0);
     const bool has_one_scale =
         options_.scales == Scales::kAuto ? has_short_rows : options_.scales == Scales::kTable;
     if (rounding.format.has_scales && has_one_scale) {
@@ -275,7 +272,7 @@ class QuantizeEmbeddingsStep : public Step {
       throw InputError("{}: '{}' cannot be quantized: {}", name->where, name->text, obstacle);
     }
     if (name != nullptr || !obstacle.empty()) return obstacle;
-    if (table.values.size() < kFewestValues) {
+    if (table.values.size() < kFewestStoredValues) {
       return fmt::format("it has only {} values; `tables` can name it", table.values.size());
     }
     return table.values.rank() == 1

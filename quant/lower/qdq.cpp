@@ -14,6 +14,8 @@
 #include "quant/lower/dynamic.h"
 #include "quant/lower/optimizer_guards.h"
 #include "quant/lower/rewriting.h"
+#include "quant/lower/single_copies.h"
+#include "quant/lower/stored_weights.h"
 #include "quant/round/weight_only.h"
 
 namespace wring {
@@ -67,9 +69,10 @@ void write_integer_bias(Node& node, const GraphIndex& before, Writer& writer) {
 
 // A one-input Sum changes nothing, but hides the quantizer from the runtime, which would otherwise
 // take the layer for one that lacks only its weights' quantizer, and add that.
-void shield_float_layer(Node& node, const GraphIndex& before, Writer& writer) {
-  if (!is_product(node) || node.op == "MatMul" || before.constant(node.inputs[1]) == nullptr)
-    return;
+void shield_float_layer(Node& node, const std::set<std::string>& folded, const GraphIndex& before,
+                        Writer& writer) {
+  if (!is_product(node) || node.op == "MatMul") return;
+  if (before.constant(node.inputs[1]) == nullptr && !folded.contains(node.inputs[1])) return;
   if (!comes_from_quantizer(node.inputs[0], before)) return;
   node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
 }
@@ -161,20 +164,31 @@ bool has_packed_weights(const Model& model, const Target& target) {
   return found;
 }
 
+bool has_quantizers(const Model& model) {
+  bool found = false;
+  for_each_node(model.graph, [&](const Node& node) { found = found || is_quantizer(node); });
+  return found;
+}
+
 }  // namespace
 
 void lower_to_qdq(Model& model, const Target& target) {
+  const std::set<std::string> folded = lower_stored_weights(model);
   lower_weight_only(model, target);
+  const bool shares_copies =
+      target.folds_scaled_codes && (!folded.empty() || has_quantizers(model));
+  const std::set<std::string> settled = find_settled_constants(model);
   if (has_packed_weights(model, target)) raise_opset(model, kOpsetWithInt4);
   lower_dynamic_layers(model, target);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
-    if (target.quantizes_float_layers) shield_float_layer(node, before, writer);
+    if (target.quantizes_float_layers) shield_float_layer(node, folded, before, writer);
     if (target.stores_integer_bias) write_integer_bias(node, before, writer);
   });
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     write_pair(node, before, writer, target);
   });
   if (target.quantizes_float_layers) guard_against_optimizer(model);
+  if (shares_copies) keep_single_copies(model, settled);
 }
 
 std::string find_quantized_operator(const Model& model) {

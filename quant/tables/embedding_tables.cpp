@@ -10,7 +10,9 @@
 #include "core/graph/layer.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "quant/layer.h"
 #include "quant/lower/rewriting.h"
+#include "quant/place/shared_weights.h"
 
 namespace wring {
 namespace {
@@ -45,7 +47,8 @@ std::optional<Origin> find_origin(const std::string& tensor, const GraphIndex& i
   const Node* node = index.producer(tensor);
   if (node == nullptr || !passes_table_on(*node)) return std::nullopt;
   std::optional<Origin> origin = find_origin(node->input(0), index);
-  if (!origin || node->op == "Identity") return origin;
+  // What `quantize` chose for a table gives way to what the user chooses here.
+  if (!origin || node->op == "Identity" || is_stored_weight(*node)) return origin;
   if (node->op == "Cast") {
     origin->dtype = dtype_from_onnx(node->integer("to", 0));
     return origin;
@@ -53,20 +56,6 @@ std::optional<Origin> find_origin(const std::string& tensor, const GraphIndex& i
   origin->changed_by = node;
   origin->is_transposed ^= node->op == "Transpose" && node->integers("perm") != Shape{0, 1};
   return origin;
-}
-
-// Compares a few rows at a time, since matrices that differ mostly do so at once.
-bool have_equal_values(const Tensor& a, const Tensor& b) {
-  constexpr int64_t kRowsAtOnce = 256;
-  if (a.shape() != b.shape() || a.dtype() != b.dtype()) return false;
-  for (int64_t first = 0; first < a.dim(0); first += kRowsAtOnce) {
-    const auto part = [&](const Tensor& x) {
-      return row_major(slice(x, 0, first, std::min(kRowsAtOnce, a.dim(0) - first)));
-    };
-    const Tensor same = cast(map(MapOp::kEqual, part(a), part(b)), DType::kFloat32);
-    if (reduce(ReduceOp::kMin, same, {0, 1}).item<float>() == 0) return false;
-  }
-  return true;
 }
 
 class TableFinder {

@@ -1,4 +1,6 @@
 // Operators that round onto a grid of integer codes, and back.
+#include "core/runtime/operators/quantization.h"
+
 #include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
@@ -116,6 +118,12 @@ Kernel build_row_rounding(NodeReader& node) {
 }
 
 }  // namespace
+
+Tensor round_dynamically(const Tensor& x) {
+  auto [scale, zero] = dynamic_grid(x);
+  return map(MapOp::kFakeQuantize, x, std::move(scale), std::move(zero),
+             bounds_of(range_of(DType::kUInt8)));
+}
 
 OperatorTable quantization_operators() {
   return {

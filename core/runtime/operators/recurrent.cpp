@@ -1,6 +1,9 @@
 // RNN, GRU and LSTM: one product for all the inputs, then a loop over time.
 
+#include "core/runtime/operators/recurrent.h"
+
 #include "core/base/error.h"
+#include "core/runtime/operators/quantization.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/value.h"
 #include "core/tensor/layers.h"
@@ -63,6 +66,7 @@ struct Cell {
   const Function* activations;
   std::optional<float> clip;
   bool variant;  // GRU's linear_before_reset, or LSTM's input_forget
+  bool rounds_state;
 
   // Undefined if `x` is.
   Tensor gates(const Tensor& x, int64_t first, int64_t count = 1) const {
@@ -71,7 +75,8 @@ struct Cell {
 
   // The hidden values' contribution to some gates, plus `input`'s if that is defined.
   Tensor recur(const Tensor& hidden, const Tensor& input, int64_t first, int64_t count) const {
-    return matmul(hidden, gates(recurrence, first, count),
+    return matmul(rounds_state ? round_dynamically(hidden) : hidden,
+                  gates(recurrence, first, count),
                   {gates(recurrent_bias, first, count), gates(input, first, count)});
   }
 
@@ -120,6 +125,7 @@ struct CellKind {
   std::vector<std::string> activations;
   std::string variant_attribute;
   Tensors (*step)(const Cell&, const Tensor& input, const Tensors& state);
+  bool rounds_state = false;
 };
 
 // Undefined if `x` is.
@@ -211,7 +217,8 @@ class Recurrent {
               .peepholes = row(inputs[kPeepholes], direction),
               .activations = &activations_[direction * kind_.activations.size()],
               .clip = clip_,
-              .variant = variant_};
+              .variant = variant_,
+              .rounds_state = kind_.rounds_state};
     cell.recurrent_bias = cell.gates(biases, kind_.gates, kind_.gates);
     const Tensor projected = matmul(x, swap_axes(row(inputs[kW], direction), 0, 1),
                                     {.bias = cell.gates(biases, 0, kind_.gates)});
@@ -262,14 +269,43 @@ Kernel build_gru(NodeReader& node) {
   return Recurrent(node, {3, 1, {"Sigmoid", "Tanh"}, "linear_before_reset", gru_step});
 }
 
-Kernel build_lstm(NodeReader& node) {
-  return Recurrent(node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstm_step});
+Recurrent lstm(NodeReader& node, bool rounds_state) {
+  return {node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, "input_forget", lstm_step, rounds_state}};
+}
+
+Kernel build_lstm(NodeReader& node) { return lstm(node, node.flag(kRoundsState, false)); }
+
+// From codes of [directions, inputs, gates], whose grids are by direction, or by gate too.
+Tensor lstm_weights(const Tensor& codes, const Tensor& scale, const Tensor& zero_point) {
+  if (codes.rank() != 3) throw InputError("W and R must have three axes");
+  const auto spread = [&](const Tensor& x) {
+    return reshape(cast(x, DType::kFloat32), {codes.dim(0), 1, -1});
+  };
+  return swap_axes((cast(codes, DType::kFloat32) - spread(zero_point)) * spread(scale), 1, 2);
+}
+
+// ONNX Runtime's. After an LSTM's eight inputs come the scales and zero points of W and of R.
+Kernel build_integer_lstm(NodeReader& node) {
+  constexpr size_t kGrids = 8;
+  for (const size_t input :
+       {size_t{0}, size_t{1}, size_t{2}, kGrids, kGrids + 1, kGrids + 2, kGrids + 3}) {
+    if (!node.has_input(input)) throw InputError("input {} is missing", input);
+  }
+  return [floats = lstm(node, /*rounds_state=*/true)](Tensors& inputs) {
+    inputs[0] = round_dynamically(inputs[0]);
+    inputs[1] = lstm_weights(inputs[1], inputs[kGrids], inputs[kGrids + 1]);
+    inputs[2] = lstm_weights(inputs[2], inputs[kGrids + 2], inputs[kGrids + 3]);
+    return floats(inputs);
+  };
 }
 
 }  // namespace
 
 OperatorTable recurrent_operators() {
-  return {{"GRU", build_gru}, {"LSTM", build_lstm}, {"RNN", build_rnn}};
+  return {{"DynamicQuantizeLSTM", build_integer_lstm},
+          {"GRU", build_gru},
+          {"LSTM", build_lstm},
+          {"RNN", build_rnn}};
 }
 
 }  // namespace wring
