@@ -55,6 +55,7 @@ struct Target {
   // It would quantize a float layer by itself, on finding quantizers on both sides.
   bool quantizes_float_layers = false;
 
+  bool has_integer_lstm = false;  // DynamicQuantizeLSTM
   bool has_integer_conv_transpose = false;
   bool conv_transpose_per_channel = false;
   // Operators without weights that it can run in integers.
