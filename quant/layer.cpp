@@ -99,7 +99,8 @@ std::vector<WeightInput> weight_inputs_of(const Node& node) {
 }
 
 bool is_stored_weight(const Node& node) {
-  return is_quantizer(node) && node.text("format", "") == kStoredWeightFormat;
+  const std::string format = is_quantizer(node) ? node.text("format", "") : "";
+  return format == kStoredWeightFormat || format == kWideWeightFormat;
 }
 
 bool is_finite(const Tensor& x) {

@@ -43,10 +43,11 @@ inline constexpr int64_t kFewestStoredValues = 1024;
 // For fewer, a float32 scale would add more than half to codes of 8 bits.
 inline constexpr int64_t kFewestValuesForScale = 8;
 
-// Whether it is the quantizer of a weight that only the file holds in eight bits. Those, and no
-// others, have this format.
+// Whether it is the quantizer of a weight that only the file holds in 8 or 16 bits. Those, and no
+// others, have these formats.
 bool is_stored_weight(const Node& node);
 inline constexpr const char* kStoredWeightFormat = "balanced8";
+inline constexpr const char* kWideWeightFormat = "balanced16";
 
 // Whether it has elements, and all are finite.
 bool is_finite(const Tensor& x);

@@ -104,12 +104,7 @@ void refuse_idle_step(const std::vector<LayerOutcome>& layers, const std::string
 
 StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const Target& target,
                            const std::string& where) {
-  if (const std::string op = find_quantized_operator(model); !op.empty()) {
-    throw InputError(
-        "{}: the model is already quantized (it has {} nodes); start from the float "
-        "model, or remove this step to evaluate it as it is",
-        where, op);
-  }
+  const std::string op = find_quantized_operator(model);
   int passes = 0;
   const auto count_pass = [&](const Model&, const std::vector<StatsRequest>&) {
     ++passes;
@@ -119,6 +114,12 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
       PostTrainingQuantization(std::move(model), options, target, Reuse::kNone, count_pass)
           .sketch(options);
   const auto quantized = std::ranges::count_if(result.layers, &LayerOutcome::compressed);
+  if (quantized == 0 && !op.empty()) {
+    throw InputError(
+        "{}: the model is already quantized (it has {} nodes), and nothing is left for this step; "
+        "start from the float model, or remove this step to evaluate it as it is",
+        where, op);
+  }
   if (quantized == 0) refuse_idle_step(result.layers, where);
   const std::vector<RoundingMethod> solved = plan_rounding(result, options);
   model = std::move(result.model);
@@ -133,7 +134,7 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
 }
 
 StepOutcome adopt(QuantizedModel result, Model& model) {
-  if (result.placed.empty()) {
+  if (std::ranges::none_of(result.layers, &LayerOutcome::compressed)) {
     log_warning("the calibration data left every layer float; the report gives the reasons");
   }
   model = std::move(result.model);

@@ -89,12 +89,15 @@ const CostRule* find_rule(const Node& node) {
       {"Gemm", {{0}, count_gemm}},
       {"Einsum", {{0, 1}, count_einsum, false}},
       {"RNN", {{0, 1, 2}, count_recurrent, false}},
+      {"DynamicQuantizeLSTM", {{0, 1, 2}, count_recurrent, false}},
       {"GRU", {{0, 1, 2}, count_recurrent, false}},
       {"LSTM", {{0, 1, 2}, count_recurrent, false}},
   };
   if (node.op == "Einsum" && node.inputs.size() != 2) return nullptr;
   const auto found = kRules.find(node.op);
-  return node.domain.empty() && found != kRules.end() ? &found->second : nullptr;
+  return (node.domain.empty() || node.domain == "com.microsoft") && found != kRules.end()
+             ? &found->second
+             : nullptr;
 }
 
 const std::string& first_output(const Node& node) {

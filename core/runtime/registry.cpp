@@ -26,6 +26,7 @@ constexpr std::array kWithoutGradient = {
     "ArgMax", "ArgMin", "Bernoulli", "Ceil", "Floor", "Hardmax", "Multinomial", "NonMaxSuppression",
     "NonZero", "Range", "Round", "Sign", "Unique",
     // Integer codes. A QuantizeLinear that is fused with its DequantizeLinear does have a gradient.
+    "DynamicQuantizeLSTM",
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
     "QuantizeLinear",
     // Computed from plain numbers on the host.
@@ -108,7 +109,8 @@ std::unordered_map<std::string, Operator> index_tables() {
 const Operator* find_operator(const Node& node) {
   static const std::unordered_map<std::string, Operator> kOperators = index_tables();
   const bool is_our_own = node.op == kQuantizerOp || node.op == kRowRoundingOp;
-  if (node.domain != (is_our_own ? kWringDomain : "")) return nullptr;
+  const char* domain = node.op == "DynamicQuantizeLSTM" ? "com.microsoft" : "";
+  if (node.domain != (is_our_own ? kWringDomain : domain)) return nullptr;
   const auto found = kOperators.find(node.op);
   return found == kOperators.end() ? nullptr : &found->second;
 }

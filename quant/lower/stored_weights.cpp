@@ -36,7 +36,10 @@ struct RoundedWeight {
     return {name, *index.constant(name), *find_quantizer(index, tensor)};
   }
 
-  Tensor codes() const { return cast(quantized_codes(values, quantizer), DType::kInt8); }
+  Tensor codes() const {
+    const bool is_wide = quantizer.format == kWideWeightFormat;
+    return cast(quantized_codes(values, quantizer), is_wide ? DType::kInt16 : DType::kInt8);
+  }
 
   bool has_vector_of_scales() const { return quantizer.scale.rank() == 1; }
 

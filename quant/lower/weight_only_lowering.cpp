@@ -27,7 +27,7 @@ int64_t needed_opset(const Model& model) {
     const auto quantizer =
         is_quantizer(node) ? find_weight_only(node.outputs[0], index) : std::nullopt;
     if (!quantizer) return;
-    const bool is_half = index.constant(node.inputs[0])->dtype() == DType::kFloat16;
+    const bool is_half = index.constant(node.inputs[0])->dtype() != DType::kFloat32;
     opset = std::max(opset, is_half ? kOpsetWithHalfScales : kOldestOpset);
     if (quantizer->block != 0 || quantizer->codes.highest <= range_of(DType::kUInt4).highest) {
       opset = kOpsetWithInt4;

@@ -36,7 +36,10 @@ class Placer {
       } else if (in_.target.integer_ops.contains(node.op) && is_asked_for(node.op)) {
         place_weightless(node);
       } else if (has_unquantizable_weights(node, index_)) {
-        result_.nodes.push_back({&node, "quantize covers only convolutions and matrix products"});
+        const std::string exclusion = in_.selection.exclusion(node);
+        result_.nodes.push_back({&node, exclusion.empty()
+                                            ? "it has no float weights that the step's ops cover"
+                                            : exclusion});
       }
     });
     for_each_node(in_.model.graph, [&](const Node& node) {
@@ -104,6 +107,7 @@ class Placer {
       return fmt::format("{} has no integer ConvTranspose", in_.target.name);
     }
     if (reads_rounded_table(node, index_)) return "it reads the codes of a quantized table";
+    if (has_dequantized_weights(node, index_)) return "it is already quantized";
     if (!layer && is_convolution(node)) return "its weights are not constant";
     if (!layer && !in_.options.attention) {
       return "it multiplies two activations; attention: true quantizes these";

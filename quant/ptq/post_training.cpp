@@ -9,9 +9,11 @@
 #include "quant/calibrate/activation_grids.h"
 #include "quant/calibrate/calibrator.h"
 #include "quant/calibrate/rounding_noise.h"
+#include "quant/place/given_forms.h"
 #include "quant/place/insertion.h"
 #include "quant/place/shared_weights.h"
 #include "quant/ptq/layer_fitting.h"
+#include "quant/tables/remaining_weights.h"
 #include "quant/transform/equalization.h"
 #include "quant/transform/smoothing.h"
 
@@ -23,6 +25,7 @@ using Unfit = std::map<std::string, std::string>;
 Model prepared(Model model) {
   widen_to_float32(model);
   merge_shared_weights(model);
+  adopt_rounding_pairs(model);
   simplify(model);
   copy_captured_operands(model);
   return model;
@@ -79,6 +82,7 @@ SmoothingProblem smoothing_problem(const Placement& placement, const PlacementIn
                            in.options.smooth,
                            in.options.bias_correction,
                            pinned_tensors(in.options)};
+  problem.pinned.merge(find_tied_weights(in.model.graph, in.index));
   for (const PlacedNode& placed : placement.nodes) {
     if (placed.layer) problem.layers[placed.node] = weight_format(placed, in);
   }
@@ -242,6 +246,10 @@ QuantizedModel build(const Placement& placement, const PlacementInput& in, const
   return result;
 }
 
+void store_the_rest(QuantizedModel& result, const PlacementInput& in) {
+  store_remaining_weights(result.model, in.target, in.selection, in.options, result.layers);
+}
+
 Model without_constants(Model model) {
   for_each_graph(model.graph, [](Graph& graph) { graph.constants.clear(); });
   return model;
@@ -266,6 +274,7 @@ PostTrainingQuantization::PostTrainingQuantization(Model model, const QuantizeOp
   model_ = prepared(std::move(model));
   add_new_layers(model_, named_);
   const Selection<LayerSettings> selection(named_, options);
+  narrow_double_layers(model_, selection);
   equalized_ = equalize(model_, options, collect);
   const GraphIndex index(model_.graph);
   const Unfit none;
@@ -324,6 +333,7 @@ QuantizedModel PostTrainingQuantization::finish(const QuantizeOptions& options,
   note_noise(result, placement, noise);
   add_remarks(result.layers, equalized_);
   add_remarks(result.layers, smoothed.remarks);
+  store_the_rest(result, after);
   return result;
 }
 
@@ -337,7 +347,9 @@ QuantizedModel PostTrainingQuantization::sketch(const QuantizeOptions& options) 
   for (const auto& [name, placed] : placement.tensors) unseen.ranges[name] = {0, 1};
   Decisions decisions = decide_activations(placement, input, unseen);
   sketch_layers(placement, input, decisions);
-  return build(placement, input, unseen, decisions);
+  QuantizedModel result = build(placement, input, unseen, decisions);
+  store_the_rest(result, input);
+  return result;
 }
 
 }  // namespace wring

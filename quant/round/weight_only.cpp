@@ -9,6 +9,7 @@
 #include "core/graph/selection.h"
 #include "core/runtime/preparation.h"
 #include "quant/layer.h"
+#include "quant/place/given_forms.h"
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
 #include "quant/transform/smoothing.h"
@@ -46,8 +47,7 @@ std::string objection_to_source(const Node& node, const GraphIndex& index) {
   if (index.constant(source) != nullptr && is_table(source, index)) {
     return "it is tied to a table, which would be stored twice; quantize_embeddings takes both";
   }
-  const Node* producer = index.producer(source);
-  return producer != nullptr && producer->op == "DequantizeLinear" ? "it is already quantized" : "";
+  return has_dequantized_weights(node, index) ? "it is already quantized" : "";
 }
 
 std::string objection_to_layer(const Node& node, const GraphIndex& index,
@@ -63,9 +63,7 @@ std::string objection_to_layer(const Node& node, const GraphIndex& index,
     return op + " is not among the step's ops";
   }
   if (layer->weight_input != 1) return "its weights are the first operand";
-  if (layer->weight.dtype() != DType::kFloat32 && layer->weight.dtype() != DType::kFloat16) {
-    return "it does not compute in float32 or float16";
-  }
+  if (!is_floating(layer->weight.dtype())) return "it does not compute in floats";
   if (!is_finite(layer->weight)) return "its weights are empty or not finite";
   return layer->matrix() ? "" : "its weights are not a matrix";
 }
@@ -129,6 +127,8 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
                                 const Target& target) {
   const Selection<WeightOnlySettings> selection(model, options);
   std::map<std::string, std::string> objections = fold_weights(model, selection);
+  adopt_rounding_pairs(model);
+  narrow_double_layers(model, selection);
   const GraphIndex index(model.graph);
   WeightOnlyPlan plan{selection};
   for_each_node(model.graph, [&](const Node& node) {

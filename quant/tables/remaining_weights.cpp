@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
+#include <map>
 #include <set>
 
 #include "core/graph/edit.h"
@@ -50,14 +52,15 @@ bool suits_integer_lstm(const Node& node, const Target& target) {
 }
 
 Quantizer stored_quantizer(const Tensor& scale, int64_t limit, int64_t axis, int64_t block = 0) {
-  return {.scale = row_major(scale),
-          .zero_point = full(scale.shape(), 0, DType::kFloat32),
-          .codes = {-limit, limit},
-          .axis = axis,
-          .ranging = Ranging::kFixed,
-          .block = block,
-          .is_weight_only = true,
-          .format = kStoredWeightFormat};
+  return {
+      .scale = row_major(scale),
+      .zero_point = full(scale.shape(), 0, DType::kFloat32),
+      .codes = {-limit, limit},
+      .axis = axis,
+      .ranging = Ranging::kFixed,
+      .block = block,
+      .is_weight_only = true,
+      .format = limit > range_of(DType::kInt8).highest ? kWideWeightFormat : kStoredWeightFormat};
 }
 
 // The scales of a weight, at any limit on its codes.
@@ -90,13 +93,13 @@ class ScaleFitter {
 
 class WeightStorer {
  public:
-  WeightStorer(const Model& model, const Target& target, const NodeFilter& may_store,
-               const NodeFilter& may_round_inputs)
+  WeightStorer(const Model& model, const Target& target, const Selection<LayerSettings>& selection,
+               const QuantizeOptions& options)
       : graph_(model.graph),
         index_(model.graph),
         target_(target),
-        may_store_(may_store),
-        may_round_inputs_(may_round_inputs) {
+        selection_(selection),
+        options_(options) {
     for_each_node(graph_, [&](const Node& node) { find_weights(node); });
     for (auto& [name, weight] : weights_) weight.left_float = objection(weight);
     for (const auto& [likeness, twins] : find_twins()) fit(twins);
@@ -106,7 +109,7 @@ class WeightStorer {
     std::vector<LayerOutcome> layers;
     for_each_node(graph_, [&](const Node& node) {
       const std::vector<const FloatWeight*> own = weights_of(node);
-      if (own.empty() || !may_store_(node)) return;
+      if (own.empty() || !may_store(node)) return;
       const auto stored = std::ranges::find_if(own, is_stored);
       layers.push_back({node.name, node.op, stored != own.end(),
                         stored != own.end() ? describe(node, **stored) : own.front()->left_float});
@@ -115,14 +118,13 @@ class WeightStorer {
   }
 
   // `graph` is the one that was read, so nothing else may be asked afterwards.
-  std::map<std::string, std::vector<std::string>> insert(Graph& graph) && {
+  void insert(Graph& graph) && {
     std::set<std::string> integer_lstms;
     for_each_node(graph_, [&](const Node& node) {
       const std::vector<const FloatWeight*> own = weights_of(node);
       if (runs_in_integers(node, own)) integer_lstms.insert(node.name);
     });
     NameMaker names(graph);
-    std::map<std::string, std::vector<std::string>> served;
     std::map<std::string, std::string> outputs;  // by constant
     for (const auto& [name, weight] : weights_) {
       if (is_stored(&weight)) outputs[name] = names.make(name + "/stored");
@@ -133,13 +135,12 @@ class WeightStorer {
         for (const WeightInput& read : weight_inputs_of(node)) {
           const auto output = outputs.find(node.input(read.input));
           if (output == outputs.end() || !reads_.contains({node.name, read.input})) continue;
-          served[node.inputs[read.input] = output->second].push_back(node.name);
+          node.inputs[read.input] = output->second;
         }
         if (!integer_lstms.contains(node.name)) continue;
         const std::string rounded = names.make(node.name + "/input");
-        add_quantizer(added, names, node.inputs[0], rounded,
-                      as_quantizer({.codes = range_of(DType::kUInt8)}, Ranging::kDynamic));
-        served[node.inputs[0] = rounded].push_back(node.name);
+        add_quantizer(added, names, node.inputs[0], rounded, dynamic_quantizer());
+        node.inputs[0] = rounded;
         node.attributes[kRoundsState] = int64_t{1};
       }
       // Beside its constant, a quantizer is within reach of every reader.
@@ -150,12 +151,24 @@ class WeightStorer {
       scope.constants.merge(added.constants);
       std::ranges::move(added.nodes, std::back_inserter(scope.nodes));
     });
-    if (!served.empty()) sort_nodes(graph);
-    return served;
+    if (!outputs.empty()) sort_nodes(graph);
   }
 
  private:
   static bool is_stored(const FloatWeight* weight) { return weight->left_float.empty(); }
+
+  // `ops` can name only products, so one that leaves any out leaves out tables and recurrent
+  // layers.
+  bool may_store(const Node& node) const {
+    const auto is_listed = [&](const std::string& op) {
+      return std::ranges::count(options_.ops, op) > 0;
+    };
+    if (!selection_.exclusion(node).empty()) return false;
+    if (!is_product(node)) return std::ranges::all_of(layer_ops(), is_listed);
+    // Only its weights say whether one with groups is depthwise.
+    return is_listed(selection_.original_op(node)) &&
+           (node.op != "Conv" || node.integer("group", 1) == 1 || is_listed("DepthwiseConv"));
+  }
 
   void find_weights(const Node& node) {
     if (node.op == "Gather" && !has_unquantizable_weights(node, index_)) return;
@@ -193,7 +206,7 @@ class WeightStorer {
     if (index_.is_output(weight.name)) return "its weights are also an output";
     for (const auto& [node, input] : index_.uses(weight.name)) {
       if (is_quantizer(*node) || node->op == "Shape" || node->op == "Size") continue;
-      if (!reads_.contains({node->name, input}) || !may_store_(*node)) {
+      if (!reads_.contains({node->name, input}) || !may_store(*node)) {
         return fmt::format("'{}' ({}) also reads its weights, and keeps them float", node->name,
                            node->op);
       }
@@ -236,6 +249,10 @@ class WeightStorer {
   // The narrower range of a twin's integer layer costs a bit, and saves a copy of the codes.
   Quantizer choose_grid(const FloatWeight& weight, const std::vector<Quantizer>& others) const {
     const ScaleFitter fitter(weight);
+    const bool is_wide = std::ranges::any_of(weight.readers, [&](const GraphIndex::Use& use) {
+      return selection_.settings(*use.node).weight_bits == kWideWeightBits;
+    });
+    if (is_wide) return fitter.fit(range_of(DType::kInt16).highest);
     for (const Quantizer& other : others) {
       const int64_t limit = other.codes.highest;
       if (limit < kLeastSharedLimit || limit != -other.codes.lowest) continue;
@@ -248,7 +265,7 @@ class WeightStorer {
   }
 
   bool wants_integers(const Node& node) const {
-    return suits_integer_lstm(node, target_) && may_round_inputs_(node);
+    return suits_integer_lstm(node, target_) && selection_.settings(node).ranges != Ranges::kNone;
   }
 
   bool runs_in_integers(const Node& node, const std::vector<const FloatWeight*>& own) const {
@@ -270,40 +287,16 @@ class WeightStorer {
   const Graph& graph_;
   const GraphIndex index_;
   const Target& target_;
-  const NodeFilter& may_store_;
-  const NodeFilter& may_round_inputs_;
+  const Selection<LayerSettings>& selection_;
+  const QuantizeOptions& options_;
   std::map<std::string, FloatWeight> weights_;
   std::set<std::pair<std::string, size_t>> reads_;  // their readers' names and inputs
 };
 
-}  // namespace
-
-StoredWeights store_remaining_weights(Model& model, const Target& target,
-                                      const NodeFilter& may_store,
-                                      const NodeFilter& may_round_inputs) {
-  WeightStorer storer(model, target, may_store, may_round_inputs);
-  StoredWeights stored{.layers = storer.outcomes()};
-  stored.served = std::move(storer).insert(model.graph);
-  return stored;
-}
-
-NodeFilter allowed_by(const Selection<LayerSettings>& selection, const QuantizeOptions& options) {
-  return [&selection, &options](const Node& node) {
-    const auto is_listed = [&](const std::string& op) {
-      return std::ranges::find(options.ops, op) != options.ops.end();
-    };
-    if (!selection.exclusion(node).empty()) return false;
-    if (!is_product(node)) return std::ranges::all_of(layer_ops(), is_listed);
-    // Only its weights say whether one with groups is depthwise.
-    return is_listed(selection.original_op(node)) &&
-           (node.op != "Conv" || node.integer("group", 1) == 1 || is_listed("DepthwiseConv"));
-  };
-}
-
-void note_stored_weights(const StoredWeights& stored, std::vector<LayerOutcome>& layers) {
+void note_outcomes(const std::vector<LayerOutcome>& stored, std::vector<LayerOutcome>& layers) {
   std::map<std::string, size_t> places;
   for (size_t place = 0; place < layers.size(); ++place) places[layers[place].name] = place;
-  for (const LayerOutcome& outcome : stored.layers) {
+  for (const LayerOutcome& outcome : stored) {
     const auto place = places.find(outcome.name);
     if (place == places.end()) {
       layers.push_back(outcome);
@@ -318,6 +311,16 @@ void note_stored_weights(const StoredWeights& stored, std::vector<LayerOutcome>&
       layer.detail = outcome.detail + "; " + layer.detail;
     }
   }
+}
+
+}  // namespace
+
+void store_remaining_weights(Model& model, const Target& target,
+                             const Selection<LayerSettings>& selection,
+                             const QuantizeOptions& options, std::vector<LayerOutcome>& layers) {
+  WeightStorer storer(model, target, selection, options);
+  note_outcomes(storer.outcomes(), layers);
+  std::move(storer).insert(model.graph);
 }
 
 }  // namespace wring

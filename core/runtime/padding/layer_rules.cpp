@@ -192,7 +192,7 @@ MarkRules layer_mark_rules() {
   add(mark_product, {"Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"});
   add(mark_conv, {"Conv", "ConvInteger", "DeformConv", "QLinearConv"});
   add(mark_pool, {"AveragePool", "LpPool", "MaxPool"});
-  add(mark_recurrent, {"GRU", "LSTM", "RNN"});
+  add(mark_recurrent, {"DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"});
   add(mark_normalization<1>, {"BatchNormalization", "GroupNormalization", "InstanceNormalization"});
   add(mark_normalization<-1>, {"LayerNormalization", "RMSNormalization"});
   add(mark_reduction, {"ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax",
