@@ -4,13 +4,27 @@ import argparse
 from pathlib import Path
 
 from harness import DEFAULT_WORK
-from zoo import classifiers, clicks, detector, digits, ocr, speech, text
+from zoo import (
+    classifiers,
+    clicks,
+    detector,
+    digits,
+    encoders,
+    ocr,
+    recognizers,
+    speech,
+    text,
+    vision,
+)
 from zoo.common import Builder, Sources
 
 BUILDERS: dict[str, Builder] = (
     classifiers.BUILDERS
     | text.BUILDERS
     | speech.BUILDERS
+    | recognizers.BUILDERS
+    | encoders.BUILDERS
+    | vision.BUILDERS
     | ocr.BUILDERS
     | detector.BUILDERS
     | digits.BUILDERS

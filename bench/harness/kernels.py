@@ -77,18 +77,27 @@ def count_macs(
     return weighted, weighted + others
 
 
-def count_kernels(float_model: Path, quantized: Path, inputs: Arrays) -> Kernels:
+def optimized_by_runtime(model: Path) -> onnx.ModelProto:
     with tempfile.TemporaryDirectory() as directory:
-        scratch = Path(directory)
-        open_session(quantized, optimized_model_filepath=str(scratch / "optimized.onnx"))
-        optimized = onnx.load(scratch / "optimized.onnx")
-        integer_macs = count_macs(optimized, inputs, INTEGER_OPERATORS, scratch)
-        all_macs = count_macs(onnx.load(float_model), inputs, FLOAT_OPERATORS, scratch)
+        path = Path(directory) / "optimized.onnx"
+        open_session(model, optimized_model_filepath=str(path))
+        return onnx.load(path)
+
+
+def count_convolutions(optimized: onnx.ModelProto) -> tuple[int, int]:
+    """The integer ones, and the others."""
     convolutions = [node.op_type for node in optimized.graph.node if "Conv" in node.op_type]
     integer = sum(operator in INTEGER_OPERATORS for operator in convolutions)
+    return integer, len(convolutions) - integer
+
+
+def count_kernels(float_model: Path, quantized: Path, inputs: Arrays) -> Kernels:
+    optimized = optimized_by_runtime(quantized)
+    with tempfile.TemporaryDirectory() as directory:
+        integer_macs = count_macs(optimized, inputs, INTEGER_OPERATORS, Path(directory))
+        all_macs = count_macs(onnx.load(float_model), inputs, FLOAT_OPERATORS, Path(directory))
     return Kernels(
-        integer,
-        len(convolutions) - integer,
+        *count_convolutions(optimized),
         integer_macs[0] / all_macs[0],
         integer_macs[1] / all_macs[1],
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import onnx
 from onnxruntime import quantization
 
 from harness.data import Arrays, read_batches, without_padding
@@ -70,3 +71,18 @@ def quantize_with_ort(
             calibration_cache_path=ranges,
             **(ORT_MATCHED if matched else {}),
         )
+
+
+def quantize_dynamically(model: Path, output: Path) -> None:
+    """Per-channel weights held to 7 bits, as wring's are. `output` appears once it is whole."""
+    with tempfile.TemporaryDirectory(dir=output.parent) as directory:
+        prepared, quantized = Path(directory) / "prepared.onnx", Path(directory) / "quantized.onnx"
+        quantization.quant_pre_process(model, prepared, skip_symbolic_shape=True)
+        quantization.quantize_dynamic(
+            prepared,
+            quantized,
+            per_channel=True,
+            reduce_range=True,
+            extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
+        )
+        quantized.rename(output)

@@ -47,19 +47,22 @@ def run_benchmark(
     models: Iterable[str],
     measure: Callable[[Path, Wring, Results], None],
     prepared: bool = True,
+    options: argparse.ArgumentParser | None = None,
+    ranks: int = 2,
 ) -> None:
     """Calls `measure` with each chosen model's folder, and exits with 1 if any check missed.
 
     Unless the models are `prepared`, `measure` makes them itself, and the folder only names one.
+    `options` are the script's own.
     """
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=[options] if options else [])
     names = list(models)
     parser.add_argument("models", nargs="*", choices=names, help="default: all")
     parser.add_argument("--work", type=Path, default=DEFAULT_WORK, help="where prepare.py wrote")
     parser.add_argument(
         "--output", type=Path, default=REPOSITORY / "out/bench" / Path(parser.prog).stem
     )
-    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--ranks", type=int, default=ranks)
     arguments = parser.parse_args()
     folders = [arguments.work.resolve() / name for name in arguments.models or names]
     if prepared and (missing := [folder.name for folder in folders if not folder.exists()]):

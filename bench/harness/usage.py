@@ -20,6 +20,7 @@ SAMPLES_A_LISTING = 16  # listing processes takes CPU time from the command
 class Usage:
     seconds: float
     peak_private_mb: float
+    status: int = 0
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -30,7 +31,7 @@ def private_bytes(process: psutil.Process) -> int:
     return 0
 
 
-def measure_command(command: list[Any], log: Path) -> Usage:
+def measure_command(command: list[Any], log: Path, also_allowed: int = 0) -> Usage:
     """The memory is the sum of each process's own peak, over the command and its descendants."""
     peaks: dict[int, int] = {}
     with log.open("w") as file:
@@ -43,6 +44,6 @@ def measure_command(command: list[Any], log: Path) -> Usage:
                 peaks[process.pid] = max(peaks.get(process.pid, 0), private_bytes(process))
             time.sleep(SAMPLING_SECONDS)
         seconds = time.perf_counter() - start
-    if root.returncode != 0:
+    if root.returncode not in (0, also_allowed):
         raise WringError(f"exit status {root.returncode}; see {log}")
-    return Usage(seconds, sum(peaks.values()) / 1e6)
+    return Usage(seconds, sum(peaks.values()) / 1e6, root.returncode)

@@ -62,10 +62,13 @@ class Wring:
     def command(self, name: str, recipe: Recipe) -> list[str]:
         """The command that runs `recipe` from the start, into the scratch folder's `name`.
 
-        It has no default gate, since some benchmarks have random weights or ruin a model.
+        It has no default gate, since some benchmarks have random weights or ruin a model. A key
+        whose value is None, that one too, is left to wring.
         """
         path, output = self.scratch / f"{name}.yaml", self.scratch / name
-        path.write_text(yaml.safe_dump({"default_gate": False} | recipe, sort_keys=False))
+        keys = ({"default_gate": False} | recipe).items()
+        given = {key: value for key, value in keys if value is not None}
+        path.write_text(yaml.safe_dump(given, sort_keys=False))
         shutil.rmtree(output, ignore_errors=True)
         launcher = [str(REPOSITORY / "launch/local"), "-n", str(self.ranks)]
         return [*launcher, "run", str(path), "--output", str(output)]

@@ -180,6 +180,7 @@ BUILDERS: dict[str, Builder] = {
     "resnet50": partial(pretrained, name="resnet50.a1_in1k"),
     "mobilenet_v1": partial(untrained, name="mobilenetv1_100"),
     "mobilenet_v2": partial(untrained, name="mobilenetv2_100"),
+    "mobilenet_v2_imagenet": partial(pretrained, name="mobilenetv2_100.ra_in1k"),
     "mobilenet_v3": partial(untrained, name="mobilenetv3_large_100"),
     "mobilenet_v1_fashion": mobilenet_v1_fashion,
     "mobilenet_v2_fashion": mobilenet_v2_fashion,

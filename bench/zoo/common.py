@@ -48,6 +48,20 @@ class Sources:
         )
 
 
+class Named(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """Gives a Hugging Face model positional `inputs`, and a tuple of `outputs`."""
+
+    def __init__(
+        self, model: torch.nn.Module, inputs: Iterable[str], outputs: Iterable[str]
+    ) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, list(inputs), list(outputs)
+
+    def forward(self, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.model(**dict(zip(self.inputs, values, strict=True)))
+        return tuple(result[name] for name in self.outputs)
+
+
 def share_data(source: Path, folder: Path) -> None:
     """Links everything but the model of a sibling folder into `folder`."""
     for path in source.iterdir():
@@ -85,10 +99,11 @@ def export(
     """Writes model.onnx. `inputs` holds each argument's example and dynamic axes, in order."""
     options: dict[str, Any]
     if exporter == "dynamo":
+        shapes = tuple(axes for _, axes in inputs.values())
         options = {
             "dynamo": True,
             "external_data": False,
-            "dynamic_shapes": [axes for _, axes in inputs.values()],
+            "dynamic_shapes": (shapes,) if isinstance(model, Named) else shapes,
         }
     else:
         dynamic_axes = {name: axes for name, (_, axes) in inputs.items()} | outputs

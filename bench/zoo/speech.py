@@ -17,6 +17,7 @@ from zoo.common import Builder, Sources, copy_packaged_model, save_batches
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 VOICE_RATE, VAD_RATE = 22050, 16000
+RECORDINGS = {"calibration": 12, "eval": 6}
 WINDOW, CONTEXT = 512, 64  # silero-vad reads each window with the end of the one before
 
 
@@ -36,13 +37,13 @@ def piper(sources: Sources, folder: Path) -> None:
             }
 
     save_batches(folder / "calibration", sentences("train", 12))
-    save_batches(folder / "eval", sentences("dev", 6))
+    save_batches(folder / "eval", sentences("dev", 20))
 
 
 def recordings(piper_folder: Path, split: str) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Two seconds of noise around one second of each sentence, and which samples are speech."""
     session = onnxruntime.InferenceSession(piper_folder / "model.onnx")
-    files = sorted((piper_folder / split).iterdir())
+    files = sorted((piper_folder / split).iterdir())[: RECORDINGS[split]]
     random = np.random.default_rng(len(files))
     audio = random.normal(size=(len(files), 2 * VAD_RATE)) * random.uniform(
         0.002, 0.05, (len(files), 1)

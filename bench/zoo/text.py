@@ -12,21 +12,10 @@ from harness.data import Arrays
 from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from zoo.common import BATCH, Builder, Exporter, Sources, export, save, save_batches
+from zoo.common import BATCH, Builder, Exporter, Named, Sources, export, save, save_batches
 
 TOKENS = {0: "batch", 1: "sequence"}
-
-
-class Logits(torch.nn.Module):  # type: ignore[misc, unused-ignore]
-    """Gives a Hugging Face model positional inputs and one output."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.model(input_ids=input_ids, attention_mask=attention_mask).logits
-        return logits
+MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
 def write_sst2(sources: Sources, folder: Path, model_name: str, inputs: list[str]) -> None:
@@ -55,7 +44,7 @@ def export_logits(
     inputs = {
         name: (torch.tensor(examples[name][:2]), TOKENS) for name in ("input_ids", "attention_mask")
     }
-    export(Logits(model), folder, inputs, {"logits": axes}, exporter)
+    export(Named(model, inputs, ["logits"]), folder, inputs, {"logits": axes}, exporter)
 
 
 def distilbert(sources: Sources, folder: Path, exporter: Exporter) -> None:
@@ -65,9 +54,8 @@ def distilbert(sources: Sources, folder: Path, exporter: Exporter) -> None:
 
 
 def minilm(sources: Sources, folder: Path) -> None:
-    name = "Xenova/all-MiniLM-L6-v2"
-    write_sst2(sources, folder, name, ["input_ids", "attention_mask", "token_type_ids"])
-    shutil.copyfile(hf_hub_download(name, "onnx/model.onnx"), folder / "model.onnx")
+    write_sst2(sources, folder, MINILM, ["input_ids", "attention_mask", "token_type_ids"])
+    shutil.copyfile(hf_hub_download(MINILM, "onnx/model.onnx"), folder / "model.onnx")
 
 
 def distilgpt2(sources: Sources, folder: Path) -> None:
