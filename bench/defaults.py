@@ -32,6 +32,7 @@ class Case:
     outputs: tuple[str, ...] = ()  # those that matter, if not the first alone
     is_encoder: bool = False  # it must keep up with quantize_dynamic
     is_cnn: bool = False  # it must lose nothing to the released wring
+    has_cnn: bool = False  # that does most of its work; else quantize_dynamic spares convolutions
 
 
 CASES = {
@@ -43,8 +44,8 @@ CASES = {
     "minilm": Case(is_encoder=True),
     "minilm_fused": Case(is_encoder=True),
     "cross_encoder": Case(is_encoder=True),
-    "detr": Case(samples=8, outputs=("logits", "pred_boxes")),
-    "ppocr_recognizer": Case(),
+    "detr": Case(samples=8, outputs=("logits", "pred_boxes"), has_cnn=True),
+    "ppocr_recognizer": Case(has_cnn=True),
     "resnet18": Case(is_cnn=True),
     "resnet50": Case(is_cnn=True),
     "mobilenet_v2_imagenet": Case(is_cnn=True),
@@ -137,7 +138,8 @@ def quantize(
 def dynamic_peer(folder: Path) -> Path:
     path = cache_folder(folder) / "dynamic.onnx"
     if not path.exists():
-        quantize_dynamically(folder / "model.onnx", path)
+        case = CASES[folder.name]
+        quantize_dynamically(folder / "model.onnx", path, case.is_cnn or case.has_cnn)
     return path
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 from onnxruntime import quantization
+from onnxruntime.quantization.registry import IntegerOpsRegistry
 
 from harness.data import Arrays, read_batches, without_padding
 
@@ -73,7 +74,7 @@ def quantize_with_ort(
         )
 
 
-def quantize_dynamically(model: Path, output: Path) -> None:
+def quantize_dynamically(model: Path, output: Path, convolutions: bool) -> None:
     """Per-channel weights held to 7 bits, as wring's are. `output` appears once it is whole."""
     with tempfile.TemporaryDirectory(dir=output.parent) as directory:
         prepared, quantized = Path(directory) / "prepared.onnx", Path(directory) / "quantized.onnx"
@@ -81,6 +82,7 @@ def quantize_dynamically(model: Path, output: Path) -> None:
         quantization.quantize_dynamic(
             prepared,
             quantized,
+            op_types_to_quantize=[op for op in IntegerOpsRegistry if convolutions or op != "Conv"],
             per_channel=True,
             reduce_range=True,
             extra_options={"EnableSubgraph": True, "DefaultTensorType": onnx.TensorProto.FLOAT},
