@@ -8,6 +8,7 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/runtime/executor.h"
+#include "worker/model_data.h"
 
 namespace wring {
 namespace {
@@ -35,11 +36,12 @@ void try_samples(Job& job, const std::shared_ptr<const Dataset>& data) {
 }
 
 // Opens a split and tries the model on it.
-std::shared_ptr<Dataset> open_split(Job& job, const Split& split) {
+std::shared_ptr<Dataset> open_split(Job& job, const Split& split,
+                                    DecoderCalls calls = DecoderCalls::kAll) {
   watch_named_files(job, split);
   std::shared_ptr<Dataset> data;
   in_context(split.where, [&] {
-    data = open_dataset(split.options, input_specs(job.model));
+    data = open_dataset_for(job.model, split.options, calls);
     try_samples(job, data);
   });
   warn_of_unused_preprocessing(split, *data);
@@ -88,7 +90,7 @@ void prepare_tuning(Job& job) {
   if (found == job.recipe.splits.end()) return;
   const Split split =
       with_labels_of_steps(with_labels_of_metrics(found->second, job.recipe.metrics), job.plans);
-  job.data.tune = open_split(job, split);
+  job.data.tune = open_split(job, split, DecoderCalls::kFirst);
   job.data.tune_metrics =
       tuning_metrics(job.recipe.metrics, job.model, *job.data.trial, *job.data.tune);
   in_context(split.where,
@@ -126,7 +128,7 @@ void prepare_training(Job& job) {
   watch_named_files(job, split);
   in_context(split.where, [&] {
     job.data.train =
-        open_training_data({split.options, split.shuffle, split.augment}, input_specs(job.model));
+        open_training_data_for(job.model, {split.options, split.shuffle, split.augment});
     try_samples(job, job.data.train->in_file_order());
   });
   prepare_tuning(job);

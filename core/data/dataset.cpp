@@ -103,6 +103,17 @@ OpenedData open_folder(const DatasetOptions& options, const std::vector<InputSpe
 
 }  // namespace
 
+std::vector<std::string> array_names(const DatasetOptions& options) {
+  std::error_code ignored;
+  const std::vector<fs::path> files = fs::is_directory(options.path, ignored)
+                                          ? find_batch_files(options)
+                                          : std::vector{options.path};
+  if (files.empty()) return {};
+  const FileBytes bytes = load_file(files[0]);
+  if (!is_array_file(files[0], bytes.view)) return {};
+  return ArrayFile(files[0], bytes).names();
+}
+
 OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);

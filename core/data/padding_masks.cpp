@@ -16,18 +16,9 @@ using Words = std::set<std::string>;
 // A mask that is added to scores is at least this far below zero where it hides one.
 constexpr float kHidesScore = -1000;
 
-// In lower case, and without TensorFlow's ":0".
 Words words_of(const std::string& name) {
   Words words;
-  std::string word;
-  for (const unsigned char letter : name.substr(0, name.rfind(':')) + " ") {
-    if (std::isalnum(letter) != 0) {
-      word += static_cast<char>(std::tolower(letter));
-    } else if (!word.empty()) {
-      words.insert(word == "masks" ? "mask" : word);
-      word.clear();
-    }
-  }
+  for (const std::string& word : words_in_name(name)) words.insert(word == "masks" ? "mask" : word);
   return words;
 }
 
@@ -233,6 +224,20 @@ class MaskAssigner {
 };
 
 }  // namespace
+
+std::vector<std::string> words_in_name(const std::string& name) {
+  std::vector<std::string> words;
+  std::string word;
+  for (const unsigned char letter : name.substr(0, name.rfind(':')) + " ") {
+    if (std::isalnum(letter) != 0) {
+      word += static_cast<char>(std::tolower(letter));
+    } else if (!word.empty()) {
+      words.push_back(word);
+      word.clear();
+    }
+  }
+  return words;
+}
 
 Tensor without_unit_axes(const Tensor& mask) {
   Shape shape = {mask.dim(0)};

@@ -8,6 +8,9 @@
 // Which of a model's inputs mark padding, and in which of the other inputs.
 namespace wring {
 
+// Those of an input's name, in lower case, and without TensorFlow's ":0".
+std::vector<std::string> words_in_name(const std::string& name);
+
 // Whether an input is a padding mask by its name, such as `attention_mask`, `decoder_input_mask:0`
 // or `src_key_padding_mask`, and by its type.
 bool is_padding_mask(const InputSpec& input);

@@ -55,6 +55,9 @@ struct OpenedData {
   std::unique_ptr<BatchFolder> folder;
 };
 
+// Those of the file, or of a folder's first; none if the path holds no arrays. Throws InputError.
+std::vector<std::string> array_names(const DatasetOptions& options);
+
 // Finds the kind of source from the path. Throws InputError.
 OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs);
 
