@@ -46,8 +46,8 @@ CASES = {
     "cross_encoder": Case(is_encoder=True),
     "detr": Case(samples=8, outputs=("logits", "pred_boxes"), has_cnn=True),
     "ppocr_recognizer": Case(has_cnn=True),
-    "resnet18": Case(is_cnn=True),
-    "resnet50": Case(is_cnn=True),
+    "resnet18": Case(samples=250, is_cnn=True),
+    "resnet50": Case(samples=250, is_cnn=True),
     "mobilenet_v2_imagenet": Case(is_cnn=True),
     "piper": Case(batches=20),
     # No default was chosen with these in view.

@@ -10,7 +10,7 @@
 namespace wring {
 namespace {
 
-bool has_word_of(const std::string& name, const std::vector<std::string>& wanted) {
+bool has_word_of(const std::string& name, std::initializer_list<std::string_view> wanted) {
   const std::vector<std::string> words = words_in_name(name);
   return std::ranges::find_first_of(words, wanted) != words.end();
 }
@@ -18,13 +18,15 @@ bool has_word_of(const std::string& name, const std::vector<std::string>& wanted
 // What `past_key_values.0.key` and `present.0.key` have in common, or `key_cache_0` and
 // `new_key_cache_0`.
 std::vector<std::string> place_in_cache(const std::string& name) {
-  std::vector<std::string> words = words_in_name(name);
-  const auto pair = std::ranges::search(words, std::vector<std::string>{"key", "values"});
-  words.erase(pair.begin(), pair.end());
-  std::erase_if(words, [](const std::string& word) {
-    return has_word_of(
-        word, {"past", "present", "new", "next", "updated", "in", "input", "out", "output"});
-  });
+  std::vector<std::string> words;
+  for (const std::string& word : words_in_name(name)) {
+    if (word == "values" && !words.empty() && words.back() == "key") {
+      words.pop_back();
+    } else if (!has_word_of(word, {"past", "present", "new", "next", "updated", "in", "input",
+                                   "out", "output"})) {
+      words.push_back(word);
+    }
+  }
   return words;
 }
 

@@ -39,13 +39,11 @@ std::array<double, kFidelitySums> compare(const JudgedTensor& judged,
                                           const CountedTensor& reference, const Tensor& result,
                                           int64_t samples, bool are_shapes_judged) {
   const bool is_comparable = result.shape() == reference.value.shape();
-  if (!is_floating(result.dtype()) || reference.value.size() == 0 ||
-      (!is_comparable && are_shapes_judged)) {
-    return {};
-  }
+  if (!is_floating(result.dtype()) || reference.value.size() == 0) return {};
   const Tensor right = judged_values(reference.value, reference.value, reference.valid);
   const double energy = judged_energy(judged, right, samples);
   const auto count = static_cast<double>(samples);
+  if (!is_comparable && are_shapes_judged) return {0, energy, count * std::log(kLeastNoise), count};
   if (!is_comparable) return {energy, energy, 0, count};
 
   const std::vector<double> errors =

@@ -26,6 +26,11 @@ constexpr double kSmoothedNoise = 0.8;
 
 double noise_at(double sqnr) { return std::pow(10, -sqnr / 10); }
 
+// In dB. The fewer the samples that set the ranges, the more they flatter the result.
+double allowance_for(const Dataset& calibration) {
+  return std::min(16 / static_cast<double>(calibration.sample_count()), 1.5);
+}
+
 double work_of(const Diagnosed& found, const std::function<bool(const RoundingSite&)>& is_counted) {
   std::set<std::string> nodes;
   for (const RoundingSite& site : found.sites) {
@@ -42,7 +47,7 @@ class FaithfulQuantization {
   FaithfulQuantization(Model model, QuantizeOptions options, double fidelity,
                        const StepContext& context)
       : options_(std::move(options)),
-        fidelity_(fidelity),
+        fidelity_(fidelity + allowance_for(*context.calibration)),
         context_(context),
         calibration_(std::move(model), options_, context, Reuse::kNone),
         judged_(find_judged_tensors(calibration_.float_model())) {}

@@ -58,7 +58,9 @@ std::vector<double> importance_of(const Departure& departure) {
   std::vector<double> importance;
   for (size_t at = 0; at < departure.noises.size(); ++at) {
     const double energy = departure.energies[at];
-    const double urgency = std::min(departure.noises[at] / enough, 1.0);
+    // It shows no noise if its shape never stayed the same.
+    const double noise = departure.noises[at];
+    const double urgency = noise < 1e-12 ? 1 : std::clamp(noise / enough, 0.01, 1.0);
     importance.push_back(energy > 0 ? urgency / energy : 0);
   }
   return importance;
