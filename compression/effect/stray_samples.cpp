@@ -24,23 +24,23 @@ Tensors peaks_in(const Batch& batch) {
     if (!is_floating(x.dtype()) || x.rank() == 0 || x.dim(0) != batch.rows || x.size() == 0)
       continue;
     const Tensor values = slice(x, 0, 0, batch.samples);
-    own = reduce(ReduceOp::kAbsMax, values, axes_but(x, 0));
-    if (std::isfinite(reduce(ReduceOp::kSum, own, all_axes(own)).item<double>())) continue;
-    const Tensor is_finite =
-        map(MapOp::kLess, map(MapOp::kAbs, values), cast(Tensor::scalar(HUGE_VALF), x.dtype()));
-    own = reduce(ReduceOp::kAbsMax, map(MapOp::kSelect, is_finite, values, full({}, 0, x.dtype())),
-                 axes_but(x, 0));
+    // A sum is sure to show NaN.
+    own = cast(reduce(ReduceOp::kAbsMax, values, axes_but(x, 0)), DType::kFloat64) +
+          cast(reduce(ReduceOp::kSum, cast(values, compute_type(x.dtype())), axes_but(x, 0)),
+               DType::kFloat64) *
+              0;
   }
   return peaks;
 }
 
 }  // namespace
 
-std::set<int64_t> find_stray_samples(const Dataset& data, Worker& worker) {
+OddSamples find_odd_samples(const Dataset& data, Worker& worker) {
   if (data.read_labels(0).contains("image_geometry"))
     return {};                              // pixels are bounded, and slow to decode
   using Peak = std::pair<double, int64_t>;  // and its sample
   std::map<size_t, std::vector<Peak>> by_input;
+  OddSamples odd;
   for (const Tensors& batch :
        worker.map("looking for stray values", data.batch_count(),
                   [&](int64_t at, Worker&) { return peaks_in(data.read(at)); })) {
@@ -48,11 +48,15 @@ std::set<int64_t> find_stray_samples(const Dataset& data, Worker& worker) {
       if (!batch[input].defined()) continue;
       auto sample = batch[0].item<int64_t>();
       for (const double peak : batch[input].to_vector<double>()) {
-        by_input[input].emplace_back(peak, sample++);
+        if (std::isfinite(peak)) {
+          by_input[input].emplace_back(peak, sample);
+        } else {
+          odd.not_finite.insert(sample);
+        }
+        ++sample;
       }
     }
   }
-  std::set<int64_t> strays;
   for (auto& [input, peaks] : by_input) {
     if (peaks.size() < kFewestToCompare) continue;
     std::ranges::sort(peaks, std::greater());
@@ -63,9 +67,12 @@ std::set<int64_t> find_stray_samples(const Dataset& data, Worker& worker) {
     };
     size_t count = median > 0 ? std::max<size_t>(peaks.size() / kSamplesForEachStray, 1) : 0;
     while (count > 0 && !stands_apart(count)) --count;
-    for (const Peak& peak : std::span(peaks).first(count)) strays.insert(peak.second);
+    for (const Peak& peak : std::span(peaks).first(count)) odd.strays.insert(peak.second);
   }
-  return std::ssize(strays) * 2 < data.sample_count() ? strays : std::set<int64_t>();
+  for (std::set<int64_t>* some : {&odd.strays, &odd.not_finite}) {
+    if (std::ssize(*some) * 4 > data.sample_count()) some->clear();
+  }
+  return odd;
 }
 
 }  // namespace wring

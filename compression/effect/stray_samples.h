@@ -6,8 +6,15 @@
 
 namespace wring {
 
-// A collective, which reads the data and runs no model. Finds the samples, at most one in twenty,
-// whose greatest magnitude in some floating input is far beyond that of all the others.
-std::set<int64_t> find_stray_samples(const Dataset& data, Worker& worker);
+// By their positions in the data. Neither kind is over a quarter of it.
+struct OddSamples {
+  // At most one in twenty, whose greatest magnitude in some input is far beyond all the others'.
+  std::set<int64_t> strays;
+  // With NaN or infinity in an input, if the model is not usually given those.
+  std::set<int64_t> not_finite;
+};
+
+// A collective, which reads the data and runs no model.
+OddSamples find_odd_samples(const Dataset& data, Worker& worker);
 
 }  // namespace wring

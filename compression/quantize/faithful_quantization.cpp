@@ -16,7 +16,7 @@ namespace {
 // In dB over the fidelity. The first look has few samples, and must be this far clear of it.
 constexpr double kClearMargin = 3;
 // Up to this, a model of products still takes the means that cost next to nothing.
-constexpr double kFreeMargin = 14;
+constexpr double kFreeMargin = 8;
 // Of the multiply-adds, the share that must be able to take dynamic ranges for that.
 constexpr double kLeastDynamicWork = 0.25;
 // A first look that is this far short of the fidelity needs no second.

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "compression/effect/gradient_passes.h"
-#include "compression/effect/stray_samples.h"
 #include "compression/layerwise/layer_solving.h"
 #include "compression/quantize/rounding_stage.h"
 #include "compression/quantize/weight_rounding.h"
@@ -18,11 +17,14 @@
 namespace wring {
 namespace {
 
-// Null if there are none, or if the user chose how to range the tensors.
-std::unique_ptr<Dataset> without_strays(const QuantizeOptions& options,
+// None if the user chose how to range the tensors.
+OddSamples odd_samples(const QuantizeOptions& options, const StepContext& context) {
+  if (options.dynamic || options.settings.calibrator != kMeasuredCalibrator) return {};
+  return find_odd_samples(*context.calibration, context.worker);
+}
+
+std::unique_ptr<Dataset> without_strays(const std::set<int64_t>& strays,
                                         const StepContext& context) {
-  if (options.dynamic || options.settings.calibrator != kMeasuredCalibrator) return nullptr;
-  const std::set<int64_t> strays = find_stray_samples(*context.calibration, context.worker);
   if (strays.empty()) return nullptr;
   std::vector<std::string> numbers;
   for (const int64_t sample : strays) numbers.push_back(fmt::to_string(sample));
@@ -60,7 +62,8 @@ Collect over_calibration_data(const StepContext& context) {
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : without_strays_(without_strays(options, context)),
+    : odd_(odd_samples(options, context)),
+      without_strays_(without_strays(odd_.strays, context)),
       context_(calibrating_on(without_strays_.get(), context)),
       method_(std::move(model), options, context.target, reuse, over_calibration_data(context_),
               among_ranks(context.worker),
@@ -69,7 +72,10 @@ Calibration::Calibration(Model model, const QuantizeOptions& options, const Step
               }) {}
 
 const ProbeSamples& Calibration::samples_for(const Model& model) const {
-  if (!samples_) samples_.emplace(model, *context_.calibration);
+  if (!samples_) {
+    ordinary_ = without_samples(*context_.calibration, odd_.not_finite);
+    samples_.emplace(model, *ordinary_);
+  }
   return *samples_;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "compression/effect/probe_samples.h"
+#include "compression/effect/stray_samples.h"
 #include "compression/step.h"
 #include "quant/ptq/post_training.h"
 
@@ -41,14 +42,16 @@ class Calibration {
 
   // The step's, but that its calibration data lacks any stray samples.
   const StepContext& context() const { return context_; }
-  // Of that data. The first call is not for several threads at once.
+  // Of the ordinary samples. The first call is not for several threads at once.
   const ProbeSamples& samples() const { return samples_for(float_model()); }
 
  private:
   const ProbeSamples& samples_for(const Model& model) const;
 
-  std::unique_ptr<Dataset> without_strays_;
+  OddSamples odd_;
+  std::unique_ptr<Dataset> without_strays_;  // null if there are none
   StepContext context_;
+  mutable std::unique_ptr<Dataset> ordinary_;  // without any odd samples
   mutable std::optional<ProbeSamples> samples_;
   PostTrainingQuantization method_;
 };

@@ -30,9 +30,9 @@ constexpr double kPettySaving = 0.02;
 constexpr double kCostOfSweep = 0.02;
 constexpr double kCostOfSolving = 0.1;
 constexpr double kBytesAtThoseCosts = 2e8;
-// Likewise for the pass that smoothing convolutions takes, which may leave this much of their
-// noise.
-constexpr double kCostOfSmoothing = 0.1;
+// Likewise, by the multiply-add, for the pass that smoothing convolutions takes. One that costs
+// under the petty saving is made on the chance. It may leave this much of their inputs' noise.
+constexpr double kCostOfPass = 4e-13;
 constexpr double kNoiseAfterSmoothing = 0.3;
 // Of not meeting the goal.
 constexpr double kCostOfFailing = 10;
@@ -158,14 +158,19 @@ Repair::Repair(const Calibration& calibration, QuantizeOptions options, Quantize
 bool Repair::might_gain_by_smoothing() const {
   if (chosen_.standing.holds()) return false;
   Diagnosed smoothed = found_;
+  bool has_sites = false;
   for (size_t at = 0; at < found_.sites.size(); ++at) {
     const RoundingSite& site = found_.sites[at];
     if (!site.is_weight() && site.has_channels_first && !site.readers.empty()) {
       smoothed.effects[at].noise *= kNoiseAfterSmoothing;
+      has_sites = true;
     }
   }
-  return cost_of_goal(Ladder(smoothed, calibration_.context().target, rules_)) + kCostOfSmoothing <
-         cost_of_goal(*ladder_);
+  const double cost = kCostOfPass * calibration_.samples().multiply_adds() *
+                      static_cast<double>(calibration_.context().calibration->sample_count());
+  const double saving = cost_of_goal(*ladder_) -
+                        cost_of_goal(Ladder(smoothed, calibration_.context().target, rules_));
+  return has_sites && saving + kPettySaving > std::min(cost, kCostOfSolving + kPettySaving);
 }
 
 double Repair::cost_of_goal(const Ladder& ladder) const {

@@ -304,7 +304,11 @@ void PostTrainingQuantization::observe_for(const QuantizeOptions& options, const
     return !request.channel_spread || !seen_.stats.at(request.tensor).channel_minima.empty();
   });
   if (requests.empty()) return;
-  for (auto& [tensor, stats] : collect(model_, requests)) seen_.stats[tensor] = std::move(stats);
+  for (StatsRequest& request : requests) request.histogram = false;
+  for (auto& [tensor, stats] : collect(model_, requests)) {
+    stats.histogram = std::move(seen_.stats.at(tensor).histogram);
+    seen_.stats[tensor] = std::move(stats);
+  }
   for (const StatsRequest& request : requests) {
     if (request.channel_axis) seen_.channel_axes[request.tensor] = *request.channel_axis;
   }

@@ -99,7 +99,7 @@ def test_every_form_of_gemm_and_a_branch(dynamic, write_model):
         (DYNAMIC | {"activation_bits": 4}, {}, "activation_bits: this does not go with"),
         (DYNAMIC | {"full": True}, {}, "full: this does not go with"),
         (DYNAMIC | {"scales": {"x": 0.1}}, {}, "'x' is not among the tensors"),
-        ({"overrides": [DYNAMIC | {"match": "head"}]}, {}, "only a whole step"),
+        ({"activation_bits": 4, "overrides": [DYNAMIC | {"match": "head"}]}, {}, "have 8 bits"),
     ],
 )
 def test_what_does_not_go_with_it_is_refused(quantize, products, options, recipe, words):

@@ -203,6 +203,18 @@ def test_the_summary_gives_the_drops_interval(search, write_model):
     assert margin == pytest.approx(1.97 * np.sqrt(drop * (1 - drop) / 255), rel=0.1)
 
 
+def test_the_whole_interval_of_the_drop_is_within_the_budget(search, write_model):
+    model, options = chain(write_model, {}), {"weight_bits": 4, "remedies": []}
+
+    def drop_and_margin(budget, name):
+        result = search(model, options | {"max_drop": budget}, name=name)
+        return map(float, re.search(r"drops by (\S+) ± (\S+) on", result.log).groups())
+
+    plain, margin = drop_and_margin(0.9, "loose")
+    budget = plain + margin / 2
+    assert sum(drop_and_margin(budget, "tight")) <= budget
+
+
 def test_a_budget_in_points_draws_a_warning(wring, write_recipe, classifier):
     recipe = classifier.recipe | {"steps": [{"quantize": {"max_drop": 1}}]}
     assert "for 1%, write 0.01" in wring("run", write_recipe(recipe)).stderr

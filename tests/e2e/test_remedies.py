@@ -1,4 +1,4 @@
-"""Equalization, smoothing and the choice of calibrators by measured error."""
+"""Equalization and smoothing."""
 
 import re
 
@@ -9,6 +9,18 @@ from wording import lacks
 
 BOUNDS = {"zero": np.array(0, np.float32), "six": np.array(6, np.float32)}
 PER_TENSOR = {"per_channel": False}
+
+
+@pytest.fixture
+def quantize(quantize):
+    """With no repair, which would make up for the method that a test leaves out."""
+
+    def run(model, inputs, options=None, **rest):
+        options = options or {}
+        unchecked = {} if options.get("activations") == "dynamic" else {"repair": False}
+        return quantize(model, inputs, unchecked | options, **rest)
+
+    return run
 
 
 def uneven(channels, seed=0):
@@ -257,31 +269,11 @@ def test_a_tensor_with_a_given_scale_is_left_as_it_is(quantize, transformer):
     assert "smoothed" in result.layers["feed"]["detail"]
 
 
-@pytest.mark.parametrize("reads_outliers", [False, True])
-def test_auto_keeps_outliers_only_if_the_layer_reads_them(quantize, write_model, reads_outliers):
-    x, weight = normal(512, 16), normal(16, 8, seed=1)
-    x[::256, 0] = 400
-    weight[0] *= reads_outliers
-    model = write_model(
-        "net (float[N, 16] x) => (float[N, 8] y) { [layer] y = MatMul(x, w) }", {"w": weight}
-    )
-    expected = run_model(model, {"x": x})[0]
-
-    def score(calibrator):
-        result = quantize(model, {"x": x}, {"calibrator": calibrator, "smooth": False})
-        return sqnr(expected, run_model(result.path, {"x": x})[0]), result.layers["layer"]["detail"]
-
-    (chosen, detail), (whole, _), (cut, _) = score("auto"), score("mse"), score("avg")
-    assert abs(whole - cut) > 10
-    assert chosen > max(whole, cut) - 0.5
-    assert ("calibrated by avg" in detail) != reads_outliers
-
-
 @pytest.mark.parametrize(
     ("options", "passes"),
     [
         ({"equalize": True, "smooth": True}, 1),
-        ({"equalize": "calibrated", "calibrator": "auto", "smooth": 0.5}, 3),
+        ({"equalize": "calibrated", "calibrator": "auto", "smooth": 0.5}, 2),
     ],
 )
 def test_same_bytes_and_passes_at_any_rank_count(quantize, mobilenet, wring, options, passes):

@@ -297,6 +297,29 @@ def test_a_stray_value_does_not_take_the_grid(quantize, chain, stray, options):
     assert result.integer_products == 3
 
 
+def test_a_sample_that_is_not_finite_sets_off_no_repair(quantize, chain):
+    x = normal(16, 48)
+    x[3, 5] = np.inf
+    assert raised(quantize(chain, {"x": x}, data={"calibration": "run0/data/all.npz"})) == {}
+
+
+def test_uneven_channels_are_smoothed_before_a_convolution_is_spared(quantize, write_model):
+    gains = np.logspace(0, 2.5, 16, dtype=np.float32)[:, None, None]
+    model = write_model(
+        """uneven (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y) {
+            a = Conv(x, w0)
+            b = Relu(a)
+            y = Conv(b, w1)
+        }""",
+        {"w0": normal(16, 8, 1, 1) * gains[..., None], "w1": normal(8, 16, 1, 1, seed=1) / gains},
+    )
+    new = {"x": normal(32, 8, 6, 6, seed=5)}
+    assert quantize(model, {"x": normal(64, 8, 6, 6)}, UNCHECKED).sqnr(new) < 15
+    result = quantize(model, {"x": normal(64, 8, 6, 6)})
+    assert result.sqnr(new) > 25
+    assert result.float_convolutions == 0
+
+
 def test_a_named_calibrator_keeps_stray_values_in_range(quantize, chain):
     x = normal(256, 48)
     x[17, 5] = 999

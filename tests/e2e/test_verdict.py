@@ -12,6 +12,7 @@ from quantized import normal
 
 QUICKSTART = ROOT / "configs/quickstart"
 RUINOUS = {"quantize": {"weight_bits": 2, "activation_bits": 2}}
+UNREPAIRED = [{"quantize": {"repair": False}}]
 
 
 def read_idx(name, header):
@@ -109,7 +110,7 @@ def test_a_result_whose_figures_are_no_numbers_is_ruined(run, write_model, tmp_p
         {"w": (16, 16), "rate": np.float32(20000), "zero": np.float32(0), "one": np.float32(1)},
     )
     np.save(tmp_path / "x.npy", normal(4, 16))
-    report = run(3, data={"calibration": "x.npy"})
+    report = run(3, data={"calibration": "x.npy"}, steps=UNREPAIRED)
     assert (report["sqnr_db"], gates(report)) == (None, {"sqnr": False, "cosine": False})
 
 
@@ -131,7 +132,7 @@ def test_coordinates_do_not_hide_ruined_scores(run, write_model, tmp_path, suppr
         | {"same": np.eye(5, dtype=np.float32), "sizes": np.array([4, 1]), "most": np.array([8])},
     )
     np.save(tmp_path / "x.npy", normal(8, 64, 8))
-    report = run(3, data={"calibration": "x.npy"})
+    report = run(3, data={"calibration": "x.npy"}, steps=UNREPAIRED)
     assert [each["output"] for each in report["metrics"] if each["passed"] is False] == [
         "the boxes' scores"
     ]
