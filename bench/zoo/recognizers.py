@@ -69,9 +69,9 @@ def whisper_decoder(sources: Sources, folder: Path) -> None:
     shutil.copyfile(merged, folder / "model.onnx")
     processor: Any = WhisperProcessor.from_pretrained(WHISPER)
     model: Any = WhisperForConditionalGeneration.from_pretrained(WHISPER)
+    model.requires_grad_(False)
     prompt = processor.tokenizer.convert_tokens_to_ids(WHISPER_PROMPT)
 
-    @torch.no_grad()
     def transcribe(file: Path) -> Arrays:
         heard = model.get_encoder()(torch.tensor(np.load(file)["input_features"]))
         tokens = model.generate(encoder_outputs=heard, language="en", task="transcribe")[0]
