@@ -34,8 +34,8 @@ const std::vector<StepKind>& registry() {
        "remove less, `exclude` the worst layers, or add a `distill` step"},
       {"quantize", make_quantize_step, quantize_keys,
        "[Quantizes weights and activations](quantize.md).",
-       "give it `max_drop` to find the layers to spare, `exclude` the worst, try `calibrator: "
-       "hist` or `activations: dynamic`, or use `quantize_weights`"},
+       "give it `max_drop` or a higher `repair`, remove keys that fix its bits or ranges, "
+       "`exclude` the worst layers, or use `quantize_weights`"},
       {"quantize_embeddings", make_quantize_embeddings_step, quantize_embeddings_keys,
        "[Quantizes embedding tables](embeddings.md).", "give it more `bits`, or `exclude` a table"},
       {"quantize_weights", make_quantize_weights_step, quantize_weights_keys,

@@ -6,20 +6,13 @@
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/tensor/layout.h"
+#include "quant/effect/judged.h"
 
 namespace wring {
 namespace {
 
 bool is_among(const Node* node, std::initializer_list<std::string_view> ops) {
   return node != nullptr && std::ranges::count(ops, node->op) > 0;
-}
-
-// A router of experts, or a classifier's best five, keeps fewer than a detector does.
-bool chooses_boxes(const Graph& graph, const Node& node) {
-  constexpr int64_t kFewestKept = 32;
-  if (node.op != "TopK") return node.op == "NonMaxSuppression";
-  const auto count = graph.constants.find(node.input(1));
-  return count == graph.constants.end() || count->second.item<int64_t>() >= kFewestKept;
 }
 
 bool suppresses_boxes(const Model& model) {
