@@ -2,15 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <unordered_map>
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
 #include "core/graph/index.h"
 #include "core/runtime/executor.h"
 #include "core/runtime/limits.h"
+#include "core/runtime/operators/attention.h"
 #include "core/runtime/preparation.h"
+#include "core/runtime/scaled_products.h"
 #include "core/tensor/math.h"
 
 namespace wring {
@@ -77,6 +81,15 @@ int64_t count_einsum(const Node& node, const Shapes& shapes) {
   return count;
 }
 
+// Each element of the queries, and each of the result, meets every key, past ones included.
+int64_t count_attention(const Node& /*node*/, const Shapes& shapes) {
+  int64_t keys = 0;
+  for (const Shape& part : std::span(shapes).subspan(1, shapes.size() - 2)) {
+    keys += part.size() < 2 ? 0 : part.end()[-2];
+  }
+  return keys * (element_count(shapes.front()) + element_count(shapes.back()));
+}
+
 const CostRule* find_rule(const Node& node) {
   static const std::unordered_map<std::string, CostRule> kRules = {
       {"Conv", {{1}, count_conv}},
@@ -92,6 +105,12 @@ const CostRule* find_rule(const Node& node) {
       {"GRU", {{0, 1, 2}, count_recurrent, false}},
       {"LSTM", {{0, 1, 2}, count_recurrent, false}},
   };
+  if (node.op == attention::kOp && node.domain == kFusedDomain) {
+    using namespace attention;
+    static const CostRule kAlone{{kQuery, kKey}, count_attention};
+    static const CostRule kWithPast{{kQuery, kKey, kPastKey}, count_attention};
+    return node.input(kPastKey).empty() ? &kAlone : &kWithPast;
+  }
   if (node.op == "Einsum" && node.inputs.size() != 2) return nullptr;
   const auto found = kRules.find(node.op);
   return node.domain.empty() && found != kRules.end() ? &found->second : nullptr;
@@ -112,6 +131,8 @@ std::vector<std::string> deciding_tensors(const Node& node, const CostRule& rule
 Model expanded(Model model) {
   prune(model.graph, {});
   expand_functions(model);
+  dequantize_scaled_products(model);
+  prune(model.graph, {});
   return model;
 }
 

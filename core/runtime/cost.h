@@ -7,7 +7,8 @@
 
 namespace wring {
 
-// Multiply-adds of each convolution, product and recurrent node in one run, by node name.
+// Multiply-adds of each convolution, product, attention and recurrent node in one run, by node
+// name.
 //
 // With `inputs`, the model is run on them, so every shape and trip count is real. Without, an
 // input's first axis is 1 if it is dynamic, and its other dynamic axes are `free_size`. Shapes are

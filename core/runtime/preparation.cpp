@@ -5,6 +5,7 @@
 
 #include "core/files/onnx.h"
 #include "core/graph/index.h"
+#include "core/runtime/fused.h"
 #include "core/runtime/registry.h"
 #include "core/runtime/value.h"
 
@@ -112,6 +113,19 @@ std::unordered_map<std::string, Graph> find_definitions(const Model& model) {
   return definitions;
 }
 
+bool lacks_any_kernel(const Graph& graph) {
+  bool found = false;
+  for_each_node(graph, [&](const Node& node) { found |= lacks_kernel(node); });
+  return found;
+}
+
+}  // namespace
+
+void prune(Graph& graph, const NameSet& kept) {
+  NameSet needed = kept;
+  prune(graph, kept, needed);
+}
+
 void splice(Graph& graph, std::unordered_map<std::string, Graph>& definitions) {
   std::vector<Node> nodes;
   for (Node& node : graph.nodes) {
@@ -127,20 +141,8 @@ void splice(Graph& graph, std::unordered_map<std::string, Graph>& definitions) {
   graph.nodes = std::move(nodes);
 }
 
-bool lacks_any_kernel(const Graph& graph) {
-  bool found = false;
-  for_each_node(graph, [&](const Node& node) { found |= lacks_kernel(node); });
-  return found;
-}
-
-}  // namespace
-
-void prune(Graph& graph, const NameSet& kept) {
-  NameSet needed = kept;
-  prune(graph, kept, needed);
-}
-
 void expand_functions(Model& model) {
+  expand_fused_nodes(model);
   for (int depth = 0; depth < kDeepestFunction && lacks_any_kernel(model.graph); ++depth) {
     // A definition may depend on the types of its inputs, which the last round may have made.
     if (depth > 0) infer_types(model);

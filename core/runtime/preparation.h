@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <string>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/graph/graph.h"
@@ -14,8 +15,12 @@ using NameSet = std::unordered_set<std::string>;
 // Removes, at any depth, the nodes that neither the outputs nor the `kept` tensors depend on.
 void prune(Graph& graph, const NameSet& kept);
 
-// Replaces each node that has no kernel by ONNX's definition of it in simpler operators, if there
-// is one, and so on within that.
+// Puts each graph's nodes and constants in place of the node, at any depth, that it is listed
+// under.
+void splice(Graph& graph, std::unordered_map<std::string, Graph>& definitions);
+
+// Replaces each node that has no kernel by its definition in simpler operators, ONNX's or that of a
+// fused operator, if there is one, and so on within that.
 void expand_functions(Model& model);
 
 struct FoldingRules {

@@ -5,9 +5,11 @@
 #include <unordered_map>
 
 #include "core/base/error.h"
+#include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
+#include "core/runtime/operators/attention.h"
 #include "core/tensor/autodiff.h"
 
 namespace wring {
@@ -88,6 +90,7 @@ std::vector<OperatorTable> all_tables() {
       einsum_operators(),
       recurrent_operators(),
       signal_operators(),
+      attention_operators(),
   };
 }
 
@@ -103,12 +106,16 @@ std::unordered_map<std::string, Operator> index_tables() {
   return operators;
 }
 
+std::string_view domain_of_kernel(const std::string& op) {
+  if (op == kQuantizerOp || op == kRowRoundingOp) return kWringDomain;
+  return op == attention::kOp ? kFusedDomain : "";
+}
+
 }  // namespace
 
 const Operator* find_operator(const Node& node) {
   static const std::unordered_map<std::string, Operator> kOperators = index_tables();
-  const bool is_our_own = node.op == kQuantizerOp || node.op == kRowRoundingOp;
-  if (node.domain != (is_our_own ? kWringDomain : "")) return nullptr;
+  if (node.domain != domain_of_kernel(node.op)) return nullptr;
   const auto found = kOperators.find(node.op);
   return found == kOperators.end() ? nullptr : &found->second;
 }

@@ -39,5 +39,6 @@ OperatorTable sampling_operators();
 OperatorTable einsum_operators();
 OperatorTable recurrent_operators();
 OperatorTable signal_operators();
+OperatorTable attention_operators();
 
 }  // namespace wring

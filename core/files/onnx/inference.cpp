@@ -9,6 +9,7 @@
 
 #include "core/base/log.h"
 #include "core/files/onnx.h"
+#include "core/files/onnx/fused_types.h"
 #include "core/files/onnx/proto.h"
 #include "core/graph/index.h"
 #include "core/graph/quantizer.h"
@@ -122,7 +123,7 @@ class Schemas : public onnx::ISchemaRegistry {
     // Before opset 22, ceil_mode is inferred to keep a last window that starts in the padding.
     if (domain.empty() && op.ends_with("Pool")) opset = std::max(opset, 22);
     const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(op, opset, domain);
-    if (schema == nullptr) return nullptr;
+    if (schema == nullptr) return find_fused_schema(op, domain);
     const std::scoped_lock lock(mutex_);
     if (!corrected_.contains(schema)) corrected_.emplace(schema, corrected(*schema));
     return &corrected_.at(schema);

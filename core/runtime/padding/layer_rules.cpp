@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/graph/layer.h"
+#include "core/runtime/operators/attention.h"
 #include "core/runtime/operators/einsum.h"
 #include "core/runtime/operators/window.h"
 #include "core/runtime/padding/marks.h"
@@ -144,6 +145,25 @@ Tensor mark_recurrent(const MarkedStep& step) {
   return pooled_marks(marks, {time});
 }
 
+// Of keys or values, by head or not, as [rows, 1, positions, 1].
+Tensor marks_by_position(const MarkedInput& input) {
+  const Shape shape{input.shape.front(), 1, input.shape.end()[-2], 1};
+  if (!input.marks.defined()) return full(shape, kRealMark, DType::kFloat32);
+  const Tensor by_head = input.marks.rank() == 3 ? unsqueeze(input.marks, 1) : input.marks;
+  return broadcast_to(pooled_marks(by_head, {1, 3}), shape);
+}
+
+Tensor mark_attention(const MarkedStep& step) {
+  if (step.output == 0) return contracted(step, step.first().marks, 2, {});
+  // Output 1 has the keys, and output 2 the values.
+  const size_t past = attention::kPastKey + step.output - 1;
+  const Tensor own = marks_by_position(step.inputs[step.output]);
+  const bool has_past =
+      !step.node.input(past).empty() && element_count(step.inputs[past].shape) > 0;
+  return compacted_marks(has_past ? concatenate({marks_by_position(step.inputs[past]), own}, 2)
+                                  : own);
+}
+
 template <int64_t channel_axis>
 Tensor mark_normalization(const MarkedStep& step) {
   if (step.output > 0 || step.rank() < 2) return {};
@@ -178,6 +198,7 @@ Tensor mark_choice(const MarkedStep& step) {
 
 MarkRules layer_mark_rules() {
   MarkRules rules = {
+      {attention::kOp, mark_attention},
       {"ArgMax", mark_choice<0>},
       {"ArgMin", mark_choice<0>},
       {"ConvTranspose", mark_conv_transpose},

@@ -197,6 +197,20 @@ Cases control_cases() {
        "c = Less(r, n) m = Cast<to=1>(c) p = Mul(a, m) q = Mul(p, n) y = Add(q, best)"},
   };
 }
+
+Cases runtime_cases() {
+  return {
+      {"float[2,3,4] q, float[2,3,4] k, float[2,3,4] v, float[12] b, float[1,2,3,4] s, float[2,2,1,2] p",
+       "y, keys, values = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, b, lengths, s, p, p)",
+       "int32[2] lengths={2, 4}"},
+      {"float[1,3,2] x, float[2,12] w, float[12] b", "y = com.microsoft.Attention<num_heads=2>(x, w, b)"},
+      {"float[1,2,4] x, float[4] b, float[4] g",
+       "a = com.microsoft.BiasGelu(x, b) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(a, x, g, b, b)"},
+      {"float[3,4] words, float[2,4] places, float[4] g",
+       R"(y = com.microsoft.EmbedLayerNormalization<epsilon=0.1>(ids, "", words, places, "", g, g))",
+       "int32[1,2] ids={2, 0}"},
+  };
+}
 // clang-format on
 
 const std::map<std::string, Cases>& all_cases() {
@@ -205,6 +219,7 @@ const std::map<std::string, Cases>& all_cases() {
                                                       {"arrays", array_cases()},
                                                       {"layers", layer_cases()},
                                                       {"fused", fused_cases()},
+                                                      {"runtime", runtime_cases()},
                                                       {"control", control_cases()}};
   return kCases;
 }
