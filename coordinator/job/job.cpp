@@ -1,12 +1,18 @@
 #include "coordinator/job/job.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
 #include "coordinator/job/classes.h"
 #include "coordinator/job/model_writing.h"
 #include "coordinator/job/result_files.h"
 #include "coordinator/progress.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/base/text.h"
 #include "core/runtime/executor.h"
+#include "core/runtime/fused.h"
 #include "core/tensor/device.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
@@ -31,6 +37,52 @@ void plan_writable_steps(Job& job) {
                      job.inputs.named_files());
   if (job.plans.empty()) return;
   in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
+}
+
+// What the recipe asks of the nodes that cannot run; empty if nothing.
+std::string find_need_for(const Job& job, const CarriedNodes& carried) {
+  for (size_t step = 0; step < job.plans.size(); ++step) {
+    std::vector<std::string> layers;
+    for (const LayerOutcome& layer : job.plans[step].layers) {
+      if (layer.compressed && carried.contains(layer.name)) layers.push_back(layer.name);
+    }
+    if (layers.empty()) continue;
+    return fmt::format("the step '{}' would compress {}; exclude {}", job.recipe.steps[step].name,
+                       join(layers, 3), layers.size() == 1 ? "that layer" : "those layers");
+  }
+  const std::string& first = job.model.graph.outputs.front();
+  if (!carried.keeps_first_output() &&
+      std::ranges::any_of(job.plans, &StepPlan::learns_from_labels)) {
+    return fmt::format("training on labels needs the output '{}'; leave that step out", first);
+  }
+  for (const MetricEntry& entry : job.recipe.metrics) {
+    const std::string& named = entry.options.output;
+    if (named.empty() ? !carried.keeps_first_output() && metric_traits(entry.options).needs_labels
+                      : std::ranges::count(carried.lost_outputs(), named) > 0) {
+      return fmt::format("{} needs the output '{}'; leave that metric out", entry.options.name,
+                         named.empty() ? first : named);
+    }
+  }
+  return "";
+}
+
+void carry_through(Job& job, const CarriedNodes& carried) {
+  const std::string problems = fmt::format("{}", fmt::join(unsupported_nodes(job.model), "\n  "));
+  if (const std::string need = find_need_for(job, carried); !need.empty()) {
+    throw InputError(
+        "{}: wring cannot run this model to its end, and {}, or export the model without the "
+        "following:\n  {}",
+        job.recipe.model.path.string(), need, problems);
+  }
+  const std::string instead =
+      carried.stand_ins().empty()
+          ? ""
+          : fmt::format("; the figures cover {} instead", join(carried.stand_ins(), 8));
+  log_warning(fmt::format(
+      "{} cannot be measured{}. These nodes, which wring cannot run, and those after them go into "
+      "the result unchanged:\n  {}",
+      join(carried.lost_outputs(), 8), instead, problems));
+  carried.set_aside(job.model);
 }
 
 bool can_open(const Split& split, const Model& model) {
@@ -70,8 +122,13 @@ Job::Job(Team& job_team, Recipe job_recipe, std::string job_build)
              team.is_coordinator() ? announce_pass : AnnouncePass()) {
   watch_models(*this);
   model = load_for_data(recipe);
-  in_context(recipe.model.path.string(), [&] { require_supported(model); });
+  if (!recipe.steps.empty()) {
+    expose_fused_layers(model);
+    carried = CarriedNodes::find(model);
+  }
+  if (!carried) in_context(recipe.model.path.string(), [&] { require_supported(model); });
   plan_writable_steps(*this);
+  if (carried) carry_through(*this, *carried);
   number_classes(*this);
   open_splits_of_steps(*this);
   const std::optional<Trial> on_calibration = data.calibration ? data.trial : std::nullopt;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "coordinator/job/assessment.h"
+#include "coordinator/job/carried.h"
 #include "coordinator/job/dependencies.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/job_data.h"
@@ -25,6 +27,11 @@ struct Job {
   // A collective, as find_dependencies(), which it calls only once.
   const std::vector<Dependencies>& dependencies();
 
+  // Leaves a model of this job, at any stage, with the outputs that wring can compute.
+  void set_carried_aside(Model& any) const {
+    if (carried) carried->set_aside(any);
+  }
+
   Team& team;
   Recipe recipe;
   const std::string build;  // of wring; if not empty, the checkpoints of another do not serve
@@ -34,7 +41,8 @@ struct Job {
   Worker worker;
 
   InputWatch inputs;
-  Model model;
+  Model model;  // with `carried` set aside
+  std::optional<CarriedNodes> carried;
   std::vector<StepPlan> plans;  // one for each step
   JobData data;
   Assessment assessment;
