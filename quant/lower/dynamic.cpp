@@ -4,20 +4,12 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
-#include "quant/lower/rewriting.h"
 
 namespace wring {
 namespace {
 
 // ConvInteger takes signed weights only in the newest versions of ONNX Runtime.
 constexpr uint8_t kUnsignedZero = 128;
-
-// The names of a tensor's integers, and of what they stand for.
-struct Integers {
-  std::string codes;
-  std::string scale;
-  std::string zero_point;
-};
 
 Integers write_dynamic_quantizer(Node& node, Writer& writer) {
   const std::string& input = node.inputs[0];
@@ -102,26 +94,12 @@ class DynamicLowering {
     return entry->second;
   }
 
-  // The node keeps its name, and becomes the integer product.
   void write_layer(Node& node, const Integers& weights, int64_t weight_rank, Writer& writer) const {
     Integers data = activations_.at(node.inputs[0]);
     if (transposes_operand(node, 0)) {
       data.codes = writer.node("Transpose", {data.codes}, writer.fresh(data.codes + "/transposed"));
     }
-    const std::string output = node.outputs[0];
-    const std::string bias = write_bias(node, weight_rank, writer);
-    if (node.op != "Conv") node.attributes.clear();
-    node.op = node.op == "Conv" ? "ConvInteger" : "MatMulInteger";
-    node.inputs = {data.codes, weights.codes, data.zero_point, weights.zero_point};
-    node.outputs = {writer.fresh(output + "/integer")};
-
-    const std::string sums = writer.node("Cast", node.outputs, writer.fresh(output + "/sums"),
-                                         {{"to", dtype_to_onnx(DType::kFloat32)}});
-    const std::string scale =
-        writer.node("Mul", {data.scale, weights.scale}, writer.fresh(output + "/step"));
-    const std::string product = writer.node(
-        "Mul", {sums, scale}, bias.empty() ? output : writer.fresh(output + "/product"));
-    if (!bias.empty()) writer.node("Add", {product, bias}, output);
+    write_integer_product(node, data, weights, write_bias(node, weight_rank, writer), writer);
   }
 
   const Target& target_;
@@ -130,6 +108,23 @@ class DynamicLowering {
 };
 
 }  // namespace
+
+void write_integer_product(Node& node, const Integers& data, const Integers& weights,
+                           const std::string& bias, Writer& writer) {
+  const std::string output = node.outputs[0];
+  if (node.op != "Conv") node.attributes.clear();
+  node.op = node.op == "Conv" ? "ConvInteger" : "MatMulInteger";
+  node.inputs = {data.codes, weights.codes, data.zero_point, weights.zero_point};
+  node.outputs = {writer.fresh(output + "/integer")};
+
+  const std::string sums = writer.node("Cast", node.outputs, writer.fresh(output + "/sums"),
+                                       {{"to", dtype_to_onnx(DType::kFloat32)}});
+  const std::string scale =
+      writer.node("Mul", {data.scale, weights.scale}, writer.fresh(output + "/step"));
+  const std::string product =
+      writer.node("Mul", {sums, scale}, bias.empty() ? output : writer.fresh(output + "/product"));
+  if (!bias.empty()) writer.node("Add", {product, bias}, output);
+}
 
 void lower_dynamic_layers(Model& model, const Target& target) {
   DynamicLowering lowering(target);

@@ -8,6 +8,7 @@
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "quant/layer.h"
+#include "quant/lower/biased_products.h"
 
 namespace wring {
 namespace {
@@ -120,6 +121,7 @@ class Guard {
 }  // namespace
 
 void guard_against_optimizer(Model& model) {
+  fuse_product_biases(model);
   Guard guard(model);
   for_each_graph(model.graph, [&](Graph& graph) { guard.edit(graph); });
   sort_nodes(model.graph);

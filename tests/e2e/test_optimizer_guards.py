@@ -105,3 +105,39 @@ def test_signed_data_after_weights_runs(quantize, write_model):
     result = quantize(write_model(text, {"w": (4, 6)}), {"x": normal(16, 6, 3)}, target="arm")
     assert run_model(result.path, result.inputs)[0].shape == (16, 4, 3)
     assert result.sqnr(optimize=False) > 30
+
+
+@pytest.fixture
+def wide_block(write_model):
+    def write(rows):
+        text = f"""g (float[{rows}, 5, 16] x) => (float[{rows}, 5, 128] y) {{
+            [up] a = MatMul(x, w1)
+            b = Add(b1, a)
+            r = Relu(b)
+            [across] c = MatMul(r, w2)
+            y = Add(c, b2)
+        }}"""
+        return write_model(text, {"w1": (16, 128), "w2": (128, 128), "b1": (128,), "b2": (128,)})
+
+    return write
+
+
+@pytest.mark.parametrize("rows", ["N", "16"])
+def test_a_wide_product_adds_its_bias_in_its_kernel(quantize, wide_block, rows):
+    result = quantize(wide_block(rows), {"x": normal(16, 5, 16)})
+    assert result.count("MatMulIntegerToFloat") == 2
+    assert result.count("Add", "Sum", "Cast", "Mul") == 0
+    assert all(node.domain == "" for node in result.nodes.values())
+    assert result.sqnr() > 30
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(), abs=0.1)
+    assert result.report["macs"]["compressed"] == 5 * 128 * (16 + 128)
+
+
+def test_static_and_dynamic_layers_fuse_side_by_side(quantize, wide_block):
+    steps = [
+        {"quantize": {"exclude": "across"}},
+        {"quantize": {"activations": "dynamic", "exclude": "up"}},
+    ]
+    result = quantize(wide_block("N"), {"x": normal(16, 5, 16)}, steps=steps)
+    assert (result.count("MatMulIntegerToFloat"), result.count("DynamicQuantizeMatMul")) == (1, 1)
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(), abs=0.1)
