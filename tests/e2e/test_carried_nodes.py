@@ -85,3 +85,10 @@ def test_a_job_with_nothing_before_it_is_refused(quantize, write_model):
     text = "g (float[N, 4] x) => (float[N, 4] y) { a = com.example.Odd(x)\n y = MatMul(a, w) }"
     message = quantize(write_model(text, {"w": (4, 4)}), {"x": normal(8, 4)}, status=2)
     assert "com.example.Odd: the operator is not supported" in message
+
+
+def test_the_result_is_the_same_at_any_rank_count(quantize, write_odd):
+    model = write_odd("y = Neg(i)")
+    alone, shared = (quantize(model, DATA, ranks=n, split={"batch_size": 8}) for n in (None, 2))
+    assert alone.path.read_bytes() == shared.path.read_bytes()
+    assert alone.report["sqnr_db"] == shared.report["sqnr_db"]
