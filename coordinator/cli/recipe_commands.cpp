@@ -95,6 +95,7 @@ void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
   while (report.steps.size() < recipe.steps.size()) {
     const NamedStep& step = recipe.steps[report.steps.size()];
     const Teamwork before = job.team.work();
+    job.set_carried_aside(model);
     checkpoints.run_stage(report, [&] {
       const WarningRecord warnings;
       report.steps.push_back(run_step(model, step, job.step_context(statistics)));
@@ -108,6 +109,7 @@ void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
 
   const Stopwatch writing;
   write_deployable(job, model, file);
+  job.set_carried_aside(model);
   if (job.team.is_coordinator()) {
     report.size_bytes.compressed = model_size_bytes(file);
     report.multiply_adds.compressed =

@@ -231,8 +231,9 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
              Report& report) {
   const Assessment& plan = job.assessment;
   const Candidate baseline{&job.model, job.recipe.model.path};
-  const std::optional<Model> written =
+  std::optional<Model> written =
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
+  if (written) job.set_carried_aside(*written);
   const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
                           shared};
   if (plan.source == "eval") {
@@ -272,8 +273,9 @@ Assessment plan_assessment(Job& job) {
   }
 
   // Other splits' labels count only as a step reads them.
+  const bool labels_apply = has_eval && (!job.carried || job.carried->keeps_first_output());
   plan.metrics = add_default_metrics(std::move(plan.metrics), job.model, *job.data.trial,
-                                     has_eval ? plan.data.get() : nullptr);
+                                     labels_apply ? plan.data.get() : nullptr);
   // On noise, a classifier's best scores are near ties.
   if (plan.source == kMadeUpSource && is_floating(job.data.trial->outputs.front().dtype())) {
     std::erase_if(plan.metrics,
@@ -282,7 +284,7 @@ Assessment plan_assessment(Job& job) {
   add_metric_of_training(job, plan);
   require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {
-    explain_lack_of_labels(plan.metrics, *plan.data);
+    if (labels_apply) explain_lack_of_labels(plan.metrics, *plan.data);
     in_context(job.recipe.splits.at("eval").where,
                [&] { job.worker.check_metrics(job.model, *plan.data, options_of(plan.metrics)); });
   } else {

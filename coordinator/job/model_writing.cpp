@@ -116,6 +116,7 @@ void require_writable(Model model, const Recipe& recipe) {
 }
 
 void write_deployable(Job& job, Model& model, const ModelFile& file) {
+  if (job.carried) job.carried->rejoin(model);
   const bool fills_later = file.format->external_data != nullptr;
   std::vector<StoredTable> unfilled;
   if (job.team.is_coordinator() || (fills_later && has_external_tables(model))) {

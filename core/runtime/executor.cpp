@@ -5,11 +5,13 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/graph/index.h"
+#include "core/runtime/fused.h"
 #include "core/runtime/late_weights.h"
 #include "core/runtime/limits.h"
 #include "core/runtime/plan.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/registry.h"
+#include "core/runtime/scaled_products.h"
 
 namespace wring {
 namespace {
@@ -19,6 +21,7 @@ constexpr size_t kNodesNamed = 3;
 Model needed_part(Model model, const NameSet& observed) {
   prune(model.graph, observed);
   expand_functions(model);
+  dequantize_scaled_products(model);
   prune(model.graph, observed);
   return model;
 }
@@ -33,7 +36,7 @@ std::vector<std::string> find_problems(const Model& model, const Node& node) {
       Bodies bodies;
       for (const Graph& graph : node.subgraphs) bodies[graph.role] = describe_body(model, graph);
       value_operator->build(reader, bodies);
-    } else {
+    } else if (!read_fused_node(reader)) {
       return {"the operator is not supported"};
     }
   } catch (const InputError& error) {

@@ -109,7 +109,7 @@ std::unordered_map<std::string, Operator> index_tables() {
 
 std::string_view domain_of_kernel(const std::string& op) {
   if (op == kQuantizerOp || op == kRowRoundingOp) return kWringDomain;
-  return op == attention::kOp ? kFusedDomain : "";
+  return op == attention::kOp || op == "DynamicQuantizeLSTM" ? kFusedDomain : "";
 }
 
 }  // namespace

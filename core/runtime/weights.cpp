@@ -34,6 +34,12 @@ Roles layer_roles(const Node& node) {
       {"GroupNormalization", {{1, kGain}, {2, kBias}}},
       {"LayerNormalization", {{1, kGain}, {2, kBias}}},
       {"RMSNormalization", {{1, kGain}}},
+      {"SimplifiedLayerNormalization", {{1, kGain}}},
+      {"SkipLayerNormalization", {{1, kTable}, {2, kGain}, {3, kBias}, {4, kBias}}},
+      {"SkipSimplifiedLayerNormalization", {{2, kGain}, {3, kBias}}},
+      {"BiasGelu", {{1, kBias}}},
+      {"FastGelu", {{1, kBias}}},
+      {"MultiHeadAttention", {{3, kBias}}},
       {"PRelu", {{1, kSlope}}},
       {"Gather", {{0, kTable}}},
   };
