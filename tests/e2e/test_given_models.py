@@ -1,4 +1,4 @@
-"""`quantize` and `quantize_weights` take any floating type, and models that are partly quantized."""
+"""`quantize` and `quantize_weights` take any floating type, and partly quantized models."""
 
 import ml_dtypes
 import numpy as np

@@ -146,7 +146,9 @@ def test_a_table_is_looked_up_as_codes(quantize, write_model, shape, axis):
     table = np.moveaxis((table.T * np.logspace(-3, 0, 64, dtype=np.float32)).T, 0, axis)
     rank = ", ".join("?" * (len(shape) + 1))
     model = write_model(
-        f"m (int64[N, 8] ids) => (float[{rank}] y) {{ [lookup] y = Gather<axis = {axis}>(t, ids) }}",
+        f"""m (int64[N, 8] ids) => (float[{rank}] y) {{
+            [lookup] y = Gather<axis = {axis}>(t, ids)
+        }}""",
         {"t": np.ascontiguousarray(table)},
     )
     ids = {"ids": np.arange(-32, 32).reshape(8, 8)}
@@ -295,7 +297,9 @@ def test_training_reaches_stored_weights(quantize, train, tagger):
         names = [n.input[n.name == "cell"] for n in graph.node if n.name in ("lookup", "cell")]
         return [t for name in names for t in graph.initializer if t.name == name]
 
-    for before, after in zip(codes(quantize(*tagger).path), codes(trained.model), strict=True):
+    learned = codes(trained.model)
+    assert len(learned) == 2
+    for before, after in zip(codes(quantize(*tagger).path), learned, strict=True):
         assert after.data_type == TensorProto.INT8
         assert before.raw_data != after.raw_data
 
