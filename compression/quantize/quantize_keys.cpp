@@ -119,7 +119,7 @@ std::vector<KeyTable> quantize_method_keys() {
       "quantize",
       {{"ops", takes::list_of(takes::one_of(quantizable_ops())), layer_ops(),
         "The operators to quantize. Beyond the default, it takes those that `full` adds for the "
-        "target."},
+        "target. One that lacks a default entry also leaves tables and recurrent layers float."},
        {"full", takes::flag(), usual.full,
         "Also quantize the target's [pooling and element-wise operators](targets.md#profiles)."},
        {"attention", takes::flag(), usual.attention, "Also quantize products of two activations."},

@@ -14,6 +14,7 @@
 #include "core/base/text.h"
 #include "core/runtime/limits.h"
 #include "quant/transform/channel_paths.h"
+#include "quant/place/shared_weights.h"
 
 namespace wring {
 namespace {
@@ -280,10 +281,13 @@ void Repair::range_dynamically() {
 std::map<std::string, double> Repair::samples_for_each_column() const {
   const Graph& graph = calibration_.float_model().graph;
   const GraphIndex index(graph);
+  // Solving one of those would have it stored twice.
+  const std::set<std::string> tied = find_tied_weights(graph, index);
   std::map<std::string, double> needs;
   for (const Node& node : graph.nodes) {
     const std::optional<Layer> layer = find_layer(node, index);
-    if (!layer || !layer->matrix() || !found_.work.contains(node.name)) continue;
+    if (!layer || !layer->matrix() || !found_.work.contains(node.name) ||
+ tied.contains(layer->weight_name()) || layer->is_shared(index)) continue;
     const double rows = found_.work.at(node.name) * calibration_.samples().multiply_adds() /
                         static_cast<double>(layer->weight.size());
     needs[node.name] = static_cast<double>(layer->matrix()->columns()) / rows;
