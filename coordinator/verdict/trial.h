@@ -13,7 +13,7 @@ namespace wring {
 struct Trial {
   NamedTensors inputs;
   int64_t rows = 1;
-  Tensors outputs;
+  Tensors outputs;  // mapped, if they are large
 };
 
 // Absent if the batch is that small already, or if some input's first axis does not count samples.
@@ -32,7 +32,6 @@ struct ModelCost {
   int64_t multiply_adds = 0;  // of one sample
 };
 
-int64_t weight_bytes_of(const Model& model);
 ModelCost cost_of(const Model& model, const std::optional<Trial>& trial);
 
 }  // namespace wring

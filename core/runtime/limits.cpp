@@ -2,14 +2,6 @@
 
 namespace wring {
 
-int64_t weight_bytes(const Model& model) {
-  int64_t bytes = 0;
-  for_each_graph(model.graph, [&](const Graph& graph) {
-    for (const auto& [name, constant] : graph.constants) bytes += constant.byte_count();
-  });
-  return bytes;
-}
-
 MemoryAllowance allowance_for_constants(int64_t weight_bytes) {
   return {(int64_t{256} << 20U) + 64 * weight_bytes,
           "on what a model computes from its constants alone (256 MiB, and 64 times its weights); "

@@ -1,14 +1,11 @@
 #pragma once
 
-#include "core/graph/graph.h"
+#include "core/graph/weight_bytes.h"
 #include "core/tensor/allowance.h"
 
 // How much a model may ask for. The limits grow with its weights and inputs, so that they stop a
 // small file that expands and never a large model. docs/limits.md states them.
 namespace wring {
-
-// Of the constants, at any depth.
-int64_t weight_bytes(const Model& model);
 
 // For all that a model computes before it has any input.
 MemoryAllowance allowance_for_constants(int64_t weight_bytes);

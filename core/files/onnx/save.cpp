@@ -11,6 +11,7 @@
 #include "core/files/onnx/proto.h"
 #include "core/files/output_file.h"
 #include "core/graph/index.h"
+#include "core/graph/weight_bytes.h"
 
 namespace wring {
 namespace {
@@ -236,16 +237,6 @@ void write_model(onnx::ModelProto proto, const NamedTensors& constants, const fs
   }
 }
 
-int64_t constant_bytes(const Model& model) {
-  int64_t total = 0;
-  for_each_graph(model.graph, [&](const Graph& graph) {
-    for (const auto& [name, value] : graph.constants) {
-      total += stored_size(value.shape(), value.dtype());
-    }
-  });
-  return total;
-}
-
 }  // namespace
 
 void write_inline(const Tensor& tensor, onnx::TensorProto& proto) {
@@ -296,7 +287,7 @@ std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_
                                 const std::vector<std::string>& reserved) {
   std::vector<fs::path> written{path};
   OutputFile file(path);
-  if (constant_bytes(model) > inline_limit || !reserved.empty()) {
+  if (weight_bytes(model) > inline_limit || !reserved.empty()) {
     OutputFile data(written.emplace_back(external_data_path(path)));
     const std::string location = written.back().filename();
     const std::map<std::string, int64_t> offsets = reserved_offsets(model, reserved);
