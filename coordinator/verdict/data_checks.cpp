@@ -8,6 +8,7 @@
 
 #include "core/base/error.h"
 #include "core/runtime/executor.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
@@ -96,12 +97,18 @@ void require_varied_inputs(const Dataset& data, const Trial& trial) {
 }
 
 // Integers and empty tensors are answers too.
-bool has_number(const Tensors& outputs) {
-  return std::ranges::any_of(outputs, [](const Tensor& output) {
-    return output.size() == 0 || std::ranges::any_of(output.to_vector<double>(),
-                                                     [](double x) { return std::isfinite(x); });
-  });
+bool holds_number(const Tensor& output) {
+  constexpr int64_t kValuesAtOnce = 4096;
+  const Tensor flat = reshape(output, {output.size()});
+  for (int64_t first = 0; first < flat.size(); first += kValuesAtOnce) {
+    const Tensor some = slice(flat, 0, first, std::min(kValuesAtOnce, flat.size() - first));
+    if (std::ranges::any_of(some.to_vector<double>(), [](double x) { return std::isfinite(x); }))
+      return true;
+  }
+  return flat.size() == 0;
 }
+
+bool has_number(const Tensors& outputs) { return std::ranges::any_of(outputs, holds_number); }
 
 Tensor where_nan(const Tensor& values) {
   return map(MapOp::kNot, map(MapOp::kEqual, values, values));
@@ -128,8 +135,10 @@ int64_t count_spoilt(const Model& model, Device& device, const Batch& batch) {
       if (count == length && length > 1) has_only[row] = true;
     }
   }
-  const bool all_count = has_some != has_only &&
-                         std::ranges::any_of(Executor(model, device).run(batch.inputs), has_nan);
+  const bool all_count =
+      has_some != has_only &&
+      std::ranges::any_of(Executor(model, device, {}, WeightCopies::kPerUse).run(batch.inputs),
+                          has_nan);
   return std::ranges::count(all_count ? has_some : has_only, true);
 }
 
@@ -157,7 +166,7 @@ void require_usable_samples(const Model& model, Device& device, const Dataset& d
   require_varied_inputs(data, trial);
   require_mostly_numbers(model, device, data);
   if (has_number(trial.outputs)) return;
-  const Executor executor(model, device);
+  const Executor executor(model, device, {}, WeightCopies::kPerUse);
   const int64_t tried = std::min(data.batch_count(), kMostBatchesTried);
   for (int64_t at = 0; at < tried; ++at) {
     if (has_number(executor.run(data.read(at * data.batch_count() / tried).inputs))) return;

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
-#include "core/base/arithmetic.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/graph/spill.h"
+#include "core/graph/weight_bytes.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/layout.h"
@@ -14,6 +15,19 @@ namespace {
 
 // One would hide a batch size of 1 that was fixed inside the graph on export.
 constexpr int64_t kTrialRows = 2;
+constexpr int64_t kLeastMappedOutputBytes = int64_t{16} << 20U;
+
+// A trial lasts as long as its job, and one sample's logits may be larger than any layer.
+Tensors lasting(Tensors outputs) {
+  std::vector<Tensor*> all;
+  int64_t bytes = 0;
+  for (Tensor& output : outputs) {
+    all.push_back(&output);
+    bytes += output.byte_count();
+  }
+  if (bytes >= kLeastMappedOutputBytes) Spill().move_out(all);
+  return outputs;
+}
 
 int64_t total(const std::map<std::string, int64_t>& counts) {
   int64_t sum = 0;
@@ -53,12 +67,12 @@ Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Executor executor(model, device, {}, WeightCopies::kPerUse);
   if (const std::optional<NamedTensors> inputs = first_rows(model, batch, kTrialRows)) {
     try {
-      return {*inputs, kTrialRows, executor.run(*inputs)};
+      return {*inputs, kTrialRows, lasting(executor.run(*inputs))};
     } catch (const InputError& error) {
       log_debug(fmt::format("trying a whole batch, since part of one failed: {}", error.what()));
     }
   }
-  return {batch.inputs, batch.rows, executor.run(batch.inputs)};
+  return {batch.inputs, batch.rows, lasting(executor.run(batch.inputs))};
 }
 
 int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial) {
@@ -68,18 +82,8 @@ int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>&
   return total(count_multiply_adds(model, trial->inputs)) / trial->rows;
 }
 
-int64_t weight_bytes_of(const Model& model) {
-  int64_t bytes = 0;
-  for_each_graph(model.graph, [&](const Graph& graph) {
-    for (const auto& [name, constant] : graph.constants) {
-      bytes += divide_up(constant.byte_count(), is_four_bits(constant.dtype()) ? 2 : 1);
-    }
-  });
-  return bytes;
-}
-
 ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
-  return {weight_bytes_of(model), multiply_adds_per_sample(model, trial)};
+  return {weight_bytes(model), multiply_adds_per_sample(model, trial)};
 }
 
 }  // namespace wring

@@ -1,5 +1,7 @@
 #include "core/graph/spill.h"
 
+#include <atomic>
+
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/tensor/layout.h"
@@ -21,16 +23,17 @@ void Spill::move_out(const std::vector<Tensor*>& tensors) {
     write_and_map(tensors);
   } catch (const Error& error) {
     has_failed_ = true;
-    log_warning(error.what());
+    static std::atomic<bool> has_warned = false;
+    if (!has_warned.exchange(true)) log_warning(error.what());
   }
 }
 
 void Spill::write_and_map(const std::vector<Tensor*>& tensors) {
-  if (!file_) file_.emplace("weights stay in memory, since they cannot go to", "ignore this");
+  if (!file_) file_.emplace("large tensors stay in memory, since they cannot go to", "ignore this");
   const size_t first = file_->size();
   std::vector<size_t> starts;
   for (const Tensor* tensor : tensors) {
-    const Tensor dense = row_major(*tensor);
+    const Tensor dense = row_major(to_device(*tensor, host()));
     const std::string_view values(static_cast<const char*>(dense.address()), dense.byte_count());
     starts.push_back(file_->append(values) - first);
     file_->append(std::string(kSpillAlignment - file_->size() % kSpillAlignment, '\0'));

@@ -7,11 +7,12 @@
 
 namespace wring {
 
-// Moves weights to the temporary folder, so that private memory does not grow with the model.
+// Moves large tensors to the temporary folder, so that private memory does not grow with the model.
 class Spill {
  public:
   // Makes each a row-major view of a mapped file, which may outlive this. If they are small
-  // together, they stay as they are. So do all, with one warning, once the folder has failed.
+  // together, they stay as they are. So do all once the folder has failed, of which a process
+  // warns once.
   void move_out(const std::vector<Tensor*>& tensors);
 
  private:

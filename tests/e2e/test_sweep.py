@@ -67,5 +67,5 @@ def test_without_a_temporary_folder_weights_stay_in_memory(tmp_path, wring, writ
     wring("run", recipe)
     expected = (tmp_path / "out/model.onnx").read_bytes()
     result = wring("run", recipe, "--fresh", env=os.environ | {"TMPDIR": str(tmp_path / "gone")})
-    assert "weights stay in memory" in result.stderr and "set TMPDIR" in result.stderr
+    assert result.stderr.count("stay in memory") == 1 and "set TMPDIR" in result.stderr
     assert (tmp_path / "out/model.onnx").read_bytes() == expected

@@ -201,6 +201,15 @@ def test_a_model_that_gives_no_number_is_refused(run, write_model, tmp_path):
     assert "gives only NaN" in run(2, data={"eval": "x.npy"}, steps=[])
 
 
+def test_one_number_at_the_end_of_a_large_output_counts(run, write_model, tmp_path):
+    write_model(
+        "g (float[N, 4] x) => (float[N, 2200000] y) { a = MatMul(x, v) b = Mul(a, w) y = Log(b) }",
+        {"v": np.ones((4, 1), np.float32), "w": np.r_[-np.ones(2199999), 1].astype(np.float32)},
+    )
+    np.save(tmp_path / "x.npy", np.abs(normal(2, 4)))
+    run(data={"eval": "x.npy"}, steps=[])
+
+
 def test_data_that_is_mostly_nan_is_refused(run, fashion, tmp_path):
     fashion["x"][1:] = np.nan
     np.save(tmp_path / "x.npy", fashion["x"])
