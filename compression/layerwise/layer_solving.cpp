@@ -10,6 +10,7 @@
 #include "core/base/log.h"
 #include "core/graph/downstream.h"
 #include "core/graph/edit.h"
+#include "core/graph/pieces.h"
 #include "core/graph/spill.h"
 #include "core/runtime/layer_matrix.h"
 #include "core/tensor/layout.h"
@@ -93,15 +94,18 @@ class Rounds {
       const auto round = rest.first(std::min<size_t>(options_.layers_per_round, rest.size()));
       // As a whole, so that the journal does not keep the moments.
       const std::vector<Result> results = recall(
-          context_.worker.journal(), "a round of solving", [&] { return solve_round(stop, round); },
-          [&](std::vector<Result>& solved) { put_away(round, solved); });
-      for (size_t layer = 0; layer < round.size(); ++layer) adopt(round[layer], results[layer]);
+          context_.worker.journal(), "a round of coded layers",
+          [&] { return solve_round(stop, round); },
+          [&](std::vector<Result>& solved) { put_away(solved); });
+      const Tensors weights = weights_of(round, results);
+      for (size_t layer = 0; layer < round.size(); ++layer)
+        adopt(round[layer], weights[layer], results[layer]);
     }
     return std::move(solutions_);
   }
 
  private:
-  // The solver's tensors and the bias's shift; and whether the layer had any input to go by.
+  // The coded tensors and the bias's shift; and whether the layer had any input to go by.
   using Result = std::pair<Tensors, bool>;
 
   std::vector<Result> solve_round(size_t stop, std::span<const SolvableLayer> round) {
@@ -129,8 +133,8 @@ class Rounds {
           const Task& task = tasks[number];
           const Reconstruction problem(round[task.layer], moments[task.layer], task.first,
                                        task.count, options_.damping);
-          Tensors result = solver_.solve(done + task.layer, task.first, problem);
-          result.push_back(problem.bias_shift(result.front()));
+          auto [weights, result] = solver_.solve(done + task.layer, task.first, problem);
+          result.push_back(problem.bias_shift(weights));
           return result;
         });
     std::vector<Result> by_layer;
@@ -141,24 +145,38 @@ class Rounds {
     return by_layer;
   }
 
-  // Each matrix becomes a view of the weight as the model will hold it, so one copy serves both.
-  void put_away(std::span<const SolvableLayer> round, std::vector<Result>& results) {
+  void put_away(std::vector<Result>& results) {
     std::vector<Tensor*> tensors;
-    for (size_t layer = 0; layer < round.size(); ++layer) {
-      Tensors& own = results[layer].first;
-      own.front() = matrix_of(round[layer]).weight(cast(own.front(), round[layer].weight.dtype()));
+    for (auto& [own, had_input] : results) {
       for (Tensor& tensor : own) tensors.push_back(&tensor);
     }
     spill_.move_out(tensors);
-    for (size_t layer = 0; layer < round.size(); ++layer) {
-      Tensor& weight = results[layer].first.front();
-      weight = matrix_of(round[layer]).matrix(weight);
-    }
   }
 
-  void adopt(const SolvableLayer& layer, const Result& solved) {
+  // As the model will hold them.
+  Tensors weights_of(std::span<const SolvableLayer> round, const std::vector<Result>& results) {
+    Tensors weights(round.size());
+    std::vector<Tensor*> tensors;
+    for (size_t layer = 0; layer < round.size(); ++layer) {
+      weights[layer] = Tensor::empty(round[layer].weight.shape(), round[layer].weight.dtype());
+      tensors.push_back(&weights[layer]);
+      const Tensor matrix = matrix_of(round[layer]).matrix(weights[layer]);
+      for_each_piece(matrix, 1, [&](int64_t first, int64_t count) {
+        Tensors coded = coded_in(results[layer]);
+        for (Tensor& part : coded) part = slice(part, 1, first, count);
+        assign(slice(matrix, 1, first, count), solver_.decode(solutions_.size() + layer, coded));
+      });
+    }
+    spill_.move_out(tensors);
+    return weights;
+  }
+
+  static Tensors coded_in(const Result& result) {
+    return {result.first.begin(), result.first.end() - 1};
+  }
+
+  void adopt(const SolvableLayer& layer, const Tensor& weight, const Result& solved) {
     const auto& [result, had_input] = solved;
-    const Tensor weight = matrix_of(layer).weight(result.front());
     sweep_.constants().set_input(layer.node.name, 1, weight);
     if (const auto& bias = layer.bias) {
       const Tensor shifted = cast(bias->values, DType::kFloat32) + reshape(result.back(), {-1});
@@ -166,7 +184,7 @@ class Rounds {
         constants->set_input(bias->reader, bias->input, cast(shifted, bias->values.dtype()));
       }
     }
-    solutions_.push_back({weight, {result.begin() + 1, result.end() - 1}});
+    solutions_.push_back({weight, coded_in(solved)});
     if (had_input) return;
     solutions_.back().failure = "the calibration data gave it no input, or one that is not finite";
   }

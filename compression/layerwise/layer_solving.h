@@ -13,17 +13,25 @@
 // that the rounds before have left it.
 namespace wring {
 
+// Some outputs of a layer, in tensors of [groups, outputs, any].
+struct SolvedOutputs {
+  Tensor weights;  // float32
+  Tensors coded;   // the same in few bytes, as they go to other ranks and into checkpoints
+};
+
+// Threads call its functions at once.
 struct LayerSolver {
   // A layer's outputs are independent, so more than this many make several tasks.
   int64_t outputs_per_task;
-  // Returns tensors of [groups, outputs, any], of which the first holds the rounded weights. The
-  // problem is that of the outputs from `first`, in layers[layer]. Threads call it at once.
-  std::function<Tensors(size_t layer, int64_t first, const Reconstruction& problem)> solve;
+  // The problem is that of the outputs from `first`, in layers[layer].
+  std::function<SolvedOutputs(size_t layer, int64_t first, const Reconstruction& problem)> solve;
+  // The weights again, from what is coded of any run of outputs.
+  std::function<Tensor(size_t layer, const Tensors& coded)> decode;
 };
 
 struct LayerSolution {
   Tensor weight;  // in the shape and type of the layer's
-  Tensors rest;   // the solver's other results, for all outputs
+  Tensors coded;  // for all outputs
   // Why the weights were simply rounded to the nearest, or "".
   std::string failure;
 };

@@ -12,7 +12,9 @@
 #include "core/base/error.h"
 #include "core/graph/edit.h"
 #include "core/graph/layer.h"
+#include "core/graph/spill.h"
 #include "core/settings/settings_checks.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/calibrate/rounding_noise.h"
 #include "quant/formats/weights.h"
@@ -85,10 +87,28 @@ Quantizer quantizer_of(const WeightOnlyLayer& layer, const Grids& grids) {
   return weight_only_quantizer(grids, matrix_of(layer), layer.format);
 }
 
+// The grids of 4-bit blocks are half as large as the codes.
+Quantizer mapped(Quantizer quantizer, Spill& spill) {
+  spill.move_out({&quantizer.scale, &quantizer.zero_point});
+  return quantizer;
+}
+
+// Fitting makes several float copies, so a layer as wide as a vocabulary goes in parts.
 Grids nearest_grids(const WeightOnlyLayer& layer) {
+  constexpr int64_t kFewestOutputsAtOnce = 2048;
   const WeightMatrix matrix = matrix_of(layer);
-  return fit_matrix(cast(matrix.matrix(layer.weight), DType::kFloat32), matrix.taps(),
-                    layer.format);
+  const int64_t parts = std::max<int64_t>(matrix.outputs() / kFewestOutputsAtOnce, 1);
+  Tensors scales;
+  Tensors zero_points;
+  for (int64_t part = 0; part < parts; ++part) {
+    const int64_t first = part * matrix.outputs() / parts;
+    const int64_t end = (part + 1) * matrix.outputs() / parts;
+    const Tensor weights = slice(matrix.matrix(layer.weight), 1, first, end - first);
+    const Grids grids = fit_matrix(cast(weights, DType::kFloat32), matrix.taps(), layer.format);
+    scales.push_back(grids.scale);
+    zero_points.push_back(grids.zero_point);
+  }
+  return {concatenate(scales, 1), concatenate(zero_points, 1)};
 }
 
 // Layers that share weights and read them alike get the same quantizer, so those are stored once.
@@ -107,12 +127,14 @@ Quantizers round_to_nearest(const std::vector<WeightOnlyLayer>& layers, Worker& 
         return Tensors{scale, zero_point};
       });
   Quantizers quantizers;
+  Spill spill;
   for (const WeightOnlyLayer& layer : layers) {
     const size_t place = places.at(key_of(layer));
     const std::string& first = distinct[place]->node.name;
-    quantizers[layer.node.name] = quantizers.contains(first)
-                                      ? quantizers.at(first)
-                                      : quantizer_of(layer, {grids[place][0], grids[place][1]});
+    quantizers[layer.node.name] =
+        quantizers.contains(first)
+            ? quantizers.at(first)
+            : mapped(quantizer_of(layer, {grids[place][0], grids[place][1]}), spill);
   }
   return quantizers;
 }
@@ -207,10 +229,11 @@ class QuantizeWeightsStep : public Step {
         round_layers(model, reference, jobs, options_.solver, context);
 
     Quantizers quantizers;
+    Spill spill;
     ConstantEditor editor(model);
     for (size_t i = 0; i < layers.size(); ++i) {
       editor.set_input(layers[i].node.name, 1, rounded[i].weight);
-      quantizers[layers[i].node.name] = quantizer_of(layers[i], rounded[i].grids);
+      quantizers[layers[i].node.name] = mapped(quantizer_of(layers[i], rounded[i].grids), spill);
       outcomes[layers[i].outcome].detail += rounded[i].remark;
     }
     insert_weight_quantizers(model, quantizers);

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "compression/layerwise/layer_solving.h"
+#include "core/graph/pieces.h"
 #include "core/tensor/layout.h"
 #include "quant/formats/weights.h"
 #include "quant/round/adaround.h"
@@ -36,10 +37,38 @@ Grids fit_to_problem(const Reconstruction& problem, int64_t taps, const NumberFo
   return {concatenate(scales, 0), concatenate(zero_points, 0)};
 }
 
-// The weights of the outputs from `first`, and their grids if those were not given.
-Tensors round_outputs(const LayerToRound& job, int64_t first, const Reconstruction& problem,
-                      const SolverOptions& options) {
-  const int64_t taps = WeightMatrix::of(job.layer.node, job.layer.weight.shape())->taps();
+WeightMatrix matrix_in(const LayerToRound& job) {
+  return *WeightMatrix::of(job.layer.node, job.layer.weight.shape());
+}
+
+// `x` is [groups, outputs, columns], and `grids` are [groups, outputs, blocks].
+Tensor over_columns(const LayerToRound& job, const Tensor& x, const Grids& grids,
+                    const GridArithmetic& arithmetic) {
+  if (job.format.block <= 0) return arithmetic(x, grids);
+  const auto by_tap = [taps = matrix_in(job).taps()](const Tensor& all) {
+    return reshape(all, {all.dim(0), all.dim(1), -1, taps});
+  };
+  return reshape(over_grids(by_tap(x), {by_tap(grids.scale), by_tap(grids.zero_point)}, 2,
+                            job.format.block, DType::kFloat32, arithmetic),
+                 x.shape());
+}
+
+// The places of a layer's coded tensors.
+enum CodedPart : uint8_t { kPackedCodes, kScales, kZeroPoints };
+
+Grids grids_in(const Tensors& coded) { return {coded[kScales], coded[kZeroPoints]}; }
+
+Tensor decode_outputs(const LayerToRound& job, const Tensors& coded) {
+  const Tensor& packed = coded[kPackedCodes];
+  const Tensor codes =
+      job.format.unpack(packed, {packed.dim(0), packed.dim(1), matrix_in(job).columns()});
+  return over_columns(job, codes, grids_in(coded),
+                      std::bind_front(&NumberFormat::decode, &job.format));
+}
+
+SolvedOutputs round_outputs(const LayerToRound& job, int64_t first, const Reconstruction& problem,
+                            const SolverOptions& options) {
+  const int64_t taps = matrix_in(job).taps();
   const auto own = [&](const Tensor& all) {
     return slice(all, 1, first, problem.weights().dim(1));
   };
@@ -51,7 +80,9 @@ Tensors round_outputs(const LayerToRound& job, int64_t first, const Reconstructi
       job.method == RoundingMethod::kGptq
           ? gptq(problem, taps, job.format, grids, damping)
           : adaround(problem, taps, job.format, grids, options.adaround_iterations);
-  return is_given ? Tensors{weights} : Tensors{weights, grids.scale, grids.zero_point};
+  Tensor codes =
+      over_columns(job, weights, grids, std::bind_front(&NumberFormat::encode, &job.format));
+  return {weights, {job.format.pack(std::move(codes)), grids.scale, grids.zero_point}};
 }
 
 }  // namespace
@@ -63,18 +94,18 @@ std::vector<RoundedLayer> round_layers(Model& model, const Model* reference,
   std::ranges::transform(layers, solvable.begin(), &LayerToRound::layer);
   const bool has_adaround =
       std::ranges::count(layers, RoundingMethod::kAdaRound, &LayerToRound::method) > 0;
-  const LayerSolver solver{has_adaround ? kAdaRoundOutputsPerTask : kGptqOutputsPerTask,
-                           [&](size_t layer, int64_t first, const Reconstruction& problem) {
-                             return round_outputs(layers[layer], first, problem, options);
-                           }};
+  const LayerSolver solver{
+      has_adaround ? kAdaRoundOutputsPerTask : kGptqOutputsPerTask,
+      [&](size_t layer, int64_t first, const Reconstruction& problem) {
+        return round_outputs(layers[layer], first, problem, options);
+      },
+      [&](size_t layer, const Tensors& coded) { return decode_outputs(layers[layer], coded); }};
   std::vector<RoundedLayer> rounded;
   for (const LayerSolution& solution :
        solve_layers(model, reference, solvable, solver, options, context)) {
     const LayerToRound& job = layers[rounded.size()];
-    rounded.push_back(
-        {solution.weight,
-         solution.rest.empty() ? job.grids : Grids{solution.rest[0], solution.rest[1]},
-         describe_rounding(job.method, solution.failure)});
+    rounded.push_back({solution.weight, grids_in(solution.coded),
+                       describe_rounding(job.method, solution.failure)});
   }
   return rounded;
 }

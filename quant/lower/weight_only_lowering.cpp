@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "core/files/onnx.h"
+#include "core/graph/pieces.h"
+#include "core/graph/spill.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
@@ -27,7 +29,7 @@ int64_t needed_opset(const Model& model) {
     const auto quantizer =
         is_quantizer(node) ? find_weight_only(node.outputs[0], index) : std::nullopt;
     if (!quantizer) return;
-    const bool is_half = index.constant(node.inputs[0])->dtype() == DType::kFloat16;
+    const bool is_half = index.constant(node.inputs[0])->dtype() != DType::kFloat32;
     opset = std::max(opset, is_half ? kOpsetWithHalfScales : kOldestOpset);
     if (quantizer->block != 0 || quantizer->codes.highest <= range_of(DType::kUInt4).highest) {
       opset = kOpsetWithInt4;
@@ -78,28 +80,34 @@ struct Part {
 
 // The codes, scales and any zero points of the layer's weights, for a layer that transposes
 // nothing.
-std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index) {
+std::vector<Part> integer_parts(const Node& layer, const GraphIndex& index, Spill& spill) {
   const std::string& name = index.producer(layer.inputs[1])->inputs[0];
   const Tensor& weight = *index.constant(name);
   const Quantizer quantizer = *find_quantizer(index, layer.inputs[1]);
   const NumberFormat format = format_of(quantizer);
+  const auto packed_codes = [&](Tensor values, Grids grids) {
+    return format.pack(format.encode(std::move(values), std::move(grids)));
+  };
   std::vector<Part> parts{
-      {name + "/codes", format.pack(quantized_codes(cast(weight, DType::kFloat32), quantizer))},
+      {name + "/codes", over_grids(weight, {quantizer.scale, quantizer.zero_point}, quantizer.axis,
+                                   quantizer.block, format.packed_type(), packed_codes)},
       {name + "/scale", cast(quantizer.scale, weight.dtype())}};
   if (format.symmetry == Symmetry::kAsymmetric) {
     parts.push_back({name + "/zero_point", format.pack(quantizer.zero_point)});
   }
+  std::vector<Tensor*> tensors;
   for (auto& [part, values] : parts) {
     if (transposes_operand(layer) && values.rank() == 2) values = swap_axes(values, 0, 1);
+    tensors.push_back(&values);
   }
+  spill.move_out(tensors);
   return parts;
 }
 
 // ONNX Runtime fuses a layer only with constants of its own graph, and fails to load one that reads
 // an outer graph's. So matrices that several layers read are stored once, transposed, and each
 // layer turns them back, which the runtime folds into a copy for each branch.
-std::vector<Part> store_shared(const Node& layer, const GraphIndex& index, Writer& writer) {
-  std::vector<Part> parts = integer_parts(layer, index);
+std::vector<Part> store_shared(const Node& layer, std::vector<Part> parts, Writer& writer) {
   for (auto& [name, values] : parts) {
     if (values.rank() < 2) continue;
     name = writer.constant(name, layer.op == "Conv" ? values : swap_axes(values, 0, 1));
@@ -138,16 +146,18 @@ void lower_weight_only(Model& model, const Target& target) {
   // By the quantizer's output. It comes before its readers, which all read it alike.
   std::map<std::string, std::vector<Part>> shared;
   std::map<std::string, std::string> dequantized;
+  Spill spill;
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (is_product(node) && find_weight_only(node.inputs[1], before)) {
       shield(node, before, writer);
       std::string& weights = node.inputs[1];
-      weights = dequantized.contains(weights)
-                    ? dequantized.at(weights)
-                    : dequantize_weights(node,
-                                         shared.contains(weights) ? shared.at(weights)
-                                                                  : integer_parts(node, before),
-                                         before, writer);
+      weights =
+          dequantized.contains(weights)
+              ? dequantized.at(weights)
+              : dequantize_weights(node,
+                                   shared.contains(weights) ? shared.at(weights)
+                                                            : integer_parts(node, before, spill),
+                                   before, writer);
       stop_transposing_weights(node);  // the runtime fuses no Gemm that transposes its weights
     } else if (is_quantizer(node) && find_weight_only(node.outputs[0], before)) {
       const std::vector<GraphIndex::Use>& readers = before.uses(node.outputs[0]);
@@ -158,9 +168,9 @@ void lower_weight_only(Model& model, const Target& target) {
           is_four_bits(format_of(*find_quantizer(before, node.outputs[0])).packed_type());
       if (target.needs_codes_dequantized || (target.loads_paddle_models && has_four_bits)) {
         dequantized[node.outputs[0]] =
-            dequantize_weights(layer, integer_parts(layer, before), before, writer);
+            dequantize_weights(layer, integer_parts(layer, before, spill), before, writer);
       } else {
-        shared[node.outputs[0]] = store_shared(layer, before, writer);
+        shared[node.outputs[0]] = store_shared(layer, integer_parts(layer, before, spill), writer);
       }
     }
   });

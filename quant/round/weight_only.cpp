@@ -8,6 +8,7 @@
 #include "core/graph/row_rounding.h"
 #include "core/graph/selection.h"
 #include "core/runtime/preparation.h"
+#include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
@@ -63,8 +64,9 @@ std::string objection_to_layer(const Node& node, const GraphIndex& index,
     return op + " is not among the step's ops";
   }
   if (layer->weight_input != 1) return "its weights are the first operand";
-  if (layer->weight.dtype() != DType::kFloat32 && layer->weight.dtype() != DType::kFloat16) {
-    return "it does not compute in float32 or float16";
+  // DequantizeLinear gives no other type.
+  if (compute_type(layer->weight.dtype()) != DType::kFloat32) {
+    return "it does not compute in float32, float16 or bfloat16";
   }
   if (!is_finite(layer->weight)) return "its weights are empty or not finite";
   return layer->matrix() ? "" : "its weights are not a matrix";
