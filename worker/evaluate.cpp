@@ -3,13 +3,13 @@
 #include <cmath>
 #include <optional>
 
-#include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
 #include "worker/comm/team.h"
 #include "worker/pass/resumable.h"
 #include "worker/pass/scorer.h"
+#include "worker/pass/weight_copies.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -34,23 +34,6 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
     scorers.emplace_back(options, model, *data);
   }
   return scorers;
-}
-
-// Copies of the weights are kept if they save time, unless they would take much memory to save
-// little.
-WeightCopies choose_copies(const Model& model, const Dataset& data) {
-  constexpr int64_t kBatchesThatRepayNone = 2;
-  constexpr int64_t kMostParametersKept = 100'000'000;
-  constexpr int64_t kRowsThatRepayACopy = 256;
-  if (data.batch_count() <= kBatchesThatRepayNone) return WeightCopies::kPerUse;
-  if (count_parameters(model) <= kMostParametersKept) return WeightCopies::kKept;
-  // Each integer is a token, and so a row of every product; floats have a row's features last.
-  const Batch first = data.read(0);
-  for (const auto& [name, input] : first.inputs) {
-    const int64_t width = is_floating(input.dtype()) && input.rank() > 0 ? input.dim(-1) : 1;
-    if (input.size() >= kRowsThatRepayACopy * width) return WeightCopies::kPerUse;
-  }
-  return WeightCopies::kKept;
 }
 
 // A model that gives its outputs by name, on the host.
@@ -127,9 +110,10 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
     }
   });
   pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
-    const MarkedTensors reference = predict_baseline(batch);
+    // It goes first, so that its decoded weights are never held beside both models' outputs.
     const MarkedTensors outputs =
         predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
+    const MarkedTensors reference = predict_baseline(batch);
     for (size_t index = 0; index < scorers.size(); ++index) {
       const Scorer& scorer = scorers[index];
       States& states = by_thread[thread][index];

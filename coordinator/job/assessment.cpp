@@ -11,6 +11,7 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/data/subset.h"
+#include "core/tensor/idle_memory.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "worker/comm/communicator.h"
@@ -235,6 +236,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
       job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
   const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
                           shared};
+  release_idle_memory();
   if (plan.source == "eval") {
     report.eval_samples = plan.data->sample_count();
     report.metrics = measure(models, plan, plan.data.get(), plan.metrics);

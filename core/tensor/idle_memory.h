@@ -1,0 +1,9 @@
+#pragma once
+
+namespace wring {
+
+// Gives the system the host memory that is kept for reuse. For the start of long work whose tensors
+// have other sizes than those before it.
+void release_idle_memory();
+
+}  // namespace wring
