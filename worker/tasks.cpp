@@ -10,6 +10,7 @@
 #include "worker/comm/team.h"
 #include "worker/pass/padding.h"
 #include "worker/pass/resumable.h"
+#include "worker/pass/weight_copies.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -59,7 +60,7 @@ std::vector<Tensors> Worker::map(const std::string& activity, int64_t count, con
 
 std::optional<Predictions> Worker::predict(const Model& model, const Dataset& data,
                                            int64_t most_bytes) {
-  const Executor executor(model, device_);
+  const Executor executor(model, device_, {}, choose_copies(model, data));
   const PaddingFinder padding(model);
   const size_t count = model.graph.outputs.size();
   // The outputs, and then for a batch with padding, the marks of each.

@@ -5,7 +5,6 @@
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/model_writing.h"
 #include "coordinator/output/own_files.h"
-#include "coordinator/verdict/trial.h"
 #include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
@@ -15,6 +14,7 @@
 #include "core/data/npz.h"
 #include "core/files/file_format.h"
 #include "core/files/onnx.h"
+#include "core/graph/weight_bytes.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "core/tensor/math.h"
@@ -153,7 +153,7 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
   for (const fs::path& path : written) require_replaceable(path, files);
   Model model = load_model(input, InputSizes::kFreeIfSure);
   const FileFormat& format = *file.format;
-  if (format.external_data != nullptr && weight_bytes_of(model) > kMostInlineModelBytes) {
+  if (format.external_data != nullptr && weight_bytes(model) > kMostInlineModelBytes) {
     require_replaceable(format.external_data(file.path), files);
   }
   prepare_for(format, model);

@@ -6,6 +6,7 @@
 #include "coordinator/output/checkpoint_folder.h"
 #include "core/base/log.h"
 #include "core/files/onnx.h"
+#include "core/graph/weight_bytes.h"
 #include "quant/tables/embedding_lowering.h"
 
 namespace wring {
@@ -24,7 +25,7 @@ std::string file_prefix(const std::vector<NamedStep>& steps, size_t step) {
 
 // Training may yet widen the weights from half precision.
 bool may_need_external_data(const Model& planned) {
-  return has_external_tables(planned) || 2 * weight_bytes_of(planned) > kMostInlineModelBytes;
+  return has_external_tables(planned) || 2 * weight_bytes(planned) > kMostInlineModelBytes;
 }
 
 void stage_and_publish(const OutputFolder& folder, const Recipe& recipe, Report& report) {

@@ -2,6 +2,7 @@
 #include "core/runtime/operators/quantization.h"
 
 #include "core/files/onnx.h"
+#include "core/graph/pieces.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/runtime/registry.h"
@@ -59,15 +60,24 @@ Kernel build_quantize_linear(NodeReader& node) {
   };
 }
 
+Tensor dequantize(Tensor codes, Grids grids) {
+  return map(MapOp::kDequantize, std::move(codes), std::move(grids.scale),
+             std::move(grids.zero_point));
+}
+
 Kernel build_dequantize_linear(NodeReader& node) {
   const Granularity granularity = read_granularity(node);
   const std::optional<DType> output_type = read_type(node, "output_dtype");
   return [=](Tensors& inputs) {
+    const DType dtype = output_type.value_or(inputs[1].dtype());
+    const Grids grids{inputs[1], optional_input(inputs, 2)};
+    if (granularity.block_size > 0 && !is_tracked(grids.scale)) {
+      return single(over_grids(inputs[0], grids, granularity.axis, granularity.block_size, dtype,
+                               dequantize));
+    }
     Tensor x = cast(std::move(inputs[0]), DType::kFloat32);
-    Tensor scale = granularity.spread(inputs[1], x);
-    Tensor zero = granularity.spread(optional_input(inputs, 2), x);
-    return single(cast(map(MapOp::kDequantize, std::move(x), std::move(scale), std::move(zero)),
-                       output_type.value_or(inputs[1].dtype())));
+    Grids spread{granularity.spread(grids.scale, x), granularity.spread(grids.zero_point, x)};
+    return single(cast(dequantize(std::move(x), std::move(spread)), dtype));
   };
 }
 

@@ -74,6 +74,11 @@ void BlockPool::release(void* address, size_t bytes) {
   idle_bytes_ += true_bytes;
 }
 
+void BlockPool::release_idle() {
+  const std::scoped_lock lock(mutex_);
+  shrink_idle_to(0);
+}
+
 size_t BlockPool::held_bytes() {
   const std::scoped_lock lock(mutex_);
   return used_bytes_ + idle_bytes_;

@@ -19,6 +19,7 @@ class BlockPool {
 
   void* allocate(size_t bytes);
   void release(void* address, size_t bytes);
+  void release_idle();
 
   // Of large blocks, in use or idle.
   size_t held_bytes();

@@ -1,9 +1,12 @@
+#include <malloc.h>
+
 #include <cstring>
 
 #include "core/tensor/cpu/block_pool.h"
 #include "core/tensor/cpu/layers.h"
 #include "core/tensor/cpu/primitives.h"
 #include "core/tensor/device.h"
+#include "core/tensor/idle_memory.h"
 
 namespace wring {
 namespace {
@@ -67,6 +70,8 @@ class CpuDevice final : public Device {
     return cpu::layer_norm(input, scale, bias, epsilon, output);
   }
 
+  void release_idle() { pool_.release_idle(); }
+
  private:
   cpu::BlockPool pool_;
 };
@@ -77,6 +82,11 @@ Device& host() {
   // Never destroyed, so that tensors in static storage may outlive main().
   static Device* const device = new CpuDevice;
   return *device;
+}
+
+void release_idle_memory() {
+  static_cast<CpuDevice&>(host()).release_idle();
+  malloc_trim(0);
 }
 
 }  // namespace wring
