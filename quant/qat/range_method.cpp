@@ -47,7 +47,10 @@ class ChannelWiseAbsMax final : public WeightAbsMax {
 class FollowingRange : public RangeMethod {
  public:
   explicit FollowingRange(const RangeSetup& setup)
-      : quantizer_(setup.calibrated), bounds_(setup.bounds), format_(format_of(quantizer_)) {
+      : calibrated_(setup.calibrated),
+        quantizer_(calibrated_),
+        bounds_(setup.bounds),
+        format_(format_of(quantizer_)) {
     format_.symmetry = is_centred(quantizer_) ? Symmetry::kSigned : Symmetry::kAsymmetric;
   }
 
@@ -63,7 +66,11 @@ class FollowingRange : public RangeMethod {
   }
 
   void restore(std::span<const double> state) final {
-    if (state.empty()) return;
+    if (state.empty()) {
+      quantizer_ = calibrated_;
+      fitted_to_.reset();
+      return start_history();
+    }
     fit({state[0], state[1]});
     restore_history(state.subspan(2));
   }
@@ -88,6 +95,7 @@ class FollowingRange : public RangeMethod {
   // What next_range() remembers.
   virtual std::vector<double> history() const { return {}; }
   virtual void restore_history(std::span<const double> /*history*/) {}
+  virtual void start_history() {}
 
   void fit(Interval range) {
     const Grid fitted = fit_grid(range.clamped_to(bounds_), format_);
@@ -95,6 +103,7 @@ class FollowingRange : public RangeMethod {
     fitted_to_ = range;
   }
 
+  Quantizer calibrated_;
   Quantizer quantizer_;
   std::optional<Interval> fitted_to_;  // absent while the grid is the calibrated one
   Interval bounds_;
@@ -127,6 +136,10 @@ class MovingAverageAbsMax final : public FollowingRange {
     sum_ = {history[0], history[1]};
     weight_ = history[2];
   }
+  void start_history() override {
+    sum_ = range();
+    weight_ = 1;
+  }
 
   double rate_;
   Interval sum_;
@@ -143,6 +156,11 @@ class WindowMaximum {
     descending_.emplace_back(++added_, value);
     if (added_ - descending_.front().first >= size_) descending_.pop_front();
     return descending_.front().second;
+  }
+
+  void clear() {
+    descending_.clear();
+    added_ = 0;
   }
 
   void append_to(std::vector<double>& history) const {
@@ -190,6 +208,11 @@ class RangeAbsMax final : public FollowingRange {
   }
   void restore_history(std::span<const double> history) override {
     above_.restore(below_.restore(history));
+  }
+  void start_history() override {
+    below_.clear();
+    above_.clear();
+    next_range(range());
   }
 
   WindowMaximum below_;

@@ -31,7 +31,7 @@ class RangeMethod {
   virtual bool follows_extremes() const { return false; }
   virtual void follow(Interval /*seen*/) {}
 
-  // What follow() has made of it, for a checkpoint.
+  // What follow() has made of it, for a checkpoint, or to go back to.
   virtual std::vector<double> state() const { return {}; }
   virtual void restore(std::span<const double> /*state*/) {}
 

@@ -139,8 +139,10 @@ class MovingQuantizer final : public TrainingNode {
   }
 
   void restore(const Tensors& states) override {
-    for (size_t i = 0; i < all_.size(); ++i)
+    for (size_t i = 0; i < all_.size(); ++i) {
       all_[i]->method->restore(states.at(i).values<double>());
+      all_[i]->reach = {};
+    }
   }
 
   void store(Model& model) const override {
