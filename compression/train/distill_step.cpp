@@ -1,6 +1,7 @@
 #include "compression/train/distill_step.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "compression/model_key.h"
 #include "compression/train/train_keys.h"
@@ -153,9 +154,21 @@ FindValid find_valid(const LossInputs& inputs, const std::string& tensor) {
              const Shape& shape) { return valid_positions(output, {}, shape); };
 }
 
+// What a perfect student would lose: with soft labels, the teacher's entropy.
+Tensor least_total(Comparison comparison, const Operands& operands) {
+  comparison.options.temperature = comparison.options.teacher_temperature;
+  return compare(comparison, {operands.teacher, operands.teacher, operands.valid}).total;
+}
+
+struct Lesson {
+  TrainingProblem problem;
+  std::vector<Loss> excess;  // as run_training() takes it
+};
+
 // `merged` has the names that the teacher's tensors were given.
-void add_term(TrainingProblem& problem, const std::string& name, const Comparison& comparison,
+void add_term(Lesson& lesson, const std::string& name, const Comparison& comparison,
               const NameMap& merged, double weight) {
+  TrainingProblem& problem = lesson.problem;
   std::vector<std::string> teacher;
   teacher.reserve(comparison.teacher.size());
   for (const std::string& tensor : comparison.teacher) teacher.push_back(merged.at(tensor));
@@ -164,13 +177,16 @@ void add_term(TrainingProblem& problem, const std::string& name, const Compariso
       if (std::ranges::count(problem.tensors, tensor) == 0) problem.tensors.push_back(tensor);
     }
   }
-  problem.losses.emplace_back([=](const LossInputs& inputs) {
+  const auto loss = [=](bool is_excess, const LossInputs& inputs) {
     const Operands operands{look_up(inputs.tensors, comparison.student),
                             look_up(inputs.tensors, teacher),
                             find_valid(inputs, comparison.student.front())};
     const auto [total, count] = compare(comparison, operands);
-    return std::vector<LossTerm>{{name, total, count, weight}};
-  });
+    return std::vector<LossTerm>{
+        {name, is_excess ? total - least_total(comparison, operands) : total, count, weight}};
+  };
+  problem.losses.emplace_back(std::bind_front(loss, false));
+  lesson.excess.emplace_back(std::bind_front(loss, true));
 }
 
 // Returns the names that the tensors of the teacher's `model` were given.
@@ -265,8 +281,8 @@ class DistillStep : public Step {
 
   void rehearse(const Model& model, const StepContext& context) const override {
     for (const Teacher& teacher : teachers_) warn_of_fixed_batch_size(teacher, model);
-    rehearse_training(with_teachers(student_problem(model, context.seed), context), settings_,
-                      context);
+    rehearse_training(with_teachers(student_problem(model, context.seed), context).problem,
+                      settings_, context);
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
@@ -277,8 +293,9 @@ class DistillStep : public Step {
     }
     const TrainingProblem student = student_problem(std::move(model), context.seed);
     const Model plain = plain_model(student);
-    return run_training(with_teachers(student, context), settings_, context, model,
-                        [&](Model& merged) { merged = without_teachers(plain, merged); });
+    const Lesson lesson = with_teachers(student, context);
+    const Strip strip = [&](Model& merged) { merged = without_teachers(plain, merged); };
+    return run_training(lesson.problem, settings_, context, model, strip, lesson.excess);
   }
 
  private:
@@ -299,13 +316,13 @@ class DistillStep : public Step {
   }
 
   // The parameters and training nodes stay the student's, which is what keeps the teachers frozen.
-  TrainingProblem with_teachers(const TrainingProblem& student, const StepContext& context) const {
-    TrainingProblem problem = student;
+  Lesson with_teachers(const TrainingProblem& student, const StepContext& context) const {
+    Lesson lesson{student, student.losses};
     std::map<std::string, int> uses;
     for (const Teacher& teacher : teachers_) {
       const Model model = teacher.model ? *teacher.model : as_teacher(*context.original);
       NameMap merged;
-      in_context(teacher.where, [&] { merged = add_teacher(problem, teacher, model); });
+      in_context(teacher.where, [&] { merged = add_teacher(lesson.problem, teacher, model); });
       for (const LossEntry& entry : losses_) {
         if (!learns_from(entry, teacher)) continue;
         std::vector<Comparison> comparisons;
@@ -315,11 +332,11 @@ class DistillStep : public Step {
               fmt::format("{}({}, {}/{})", comparison.loss->name, comparison.student.back(),
                           teacher.name, comparison.teacher.back());
           if (const int use = ++uses[name]; use > 1) name += fmt::format(" {}", use);
-          add_term(problem, name, comparison, merged, entry.weight);
+          add_term(lesson, name, comparison, merged, entry.weight);
         }
       }
     }
-    return problem;
+    return lesson;
   }
 
   std::vector<Teacher> teachers_;

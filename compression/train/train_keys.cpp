@@ -48,8 +48,9 @@ KeyTable optimizer_keys() {
   return {
       "Training: the optimizer",
       {{"optimizer", takes::one_of(optimizer_names()), "adamw", "Each as in PyTorch."},
-       {"learning_rate", amount, schedule.learning_rate,
-        "The default is ten times that for `sgd`, and ten times more with `initialize: random`."},
+       {"learning_rate", takes::one_of({"auto"}) | amount, "auto",
+        "`auto` [finds it by short trials](train.md#the-learning-rate), and never returns a worse "
+        "model than it was given."},
        {"momentum", takes::real(0, 1), usual.momentum, "Of `sgd`; below 1."},
        {"nesterov", takes::flag(), usual.nesterov, "Of `sgd`."},
        {"beta1", takes::real(0, 1), usual.beta1, "Of `adam` and `adamw`; below 1."},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/train/rate_choice.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/random.h"
@@ -222,9 +223,11 @@ StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& s
   const TrainingOptions& loop = settings.loop;
   StepPlan plan{
       .summary = fmt::format(
-          "trains {} parameters in {} tensors{}, by {} at a rate of {:g}, {}{}", values,
+          "trains {} parameters in {} tensors{}, by {} at a rate {}, {}{}", values,
           problem.parameters.size(), settings.initialize_randomly ? " from random values" : "",
-          optimizer_names()[static_cast<size_t>(loop.optimizer.kind)], loop.schedule.learning_rate,
+          optimizer_names()[static_cast<size_t>(loop.optimizer.kind)],
+          settings.finds_rate ? "that short trials find"
+                              : fmt::format("of {:g}", loop.schedule.learning_rate),
           loop.iterations ? fmt::format("iterations: {}", *loop.iterations)
                           : fmt::format("epochs: {:g}", loop.epochs),
           describe_batch_norms(problem)),
@@ -253,17 +256,19 @@ void rehearse_training(const TrainingProblem& problem, const TrainingSettings& s
 }
 
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
-                         const StepContext& context, Model& result, const Strip& strip) {
-  TrainedModel trained;
+                         const StepContext& context, Model& result, const Strip& strip,
+                         const std::vector<Loss>& excess) {
+  RatedTraining trained;
   in_context(settings.where, [&] {
-    trained = train(context.worker.pass(), problem, *context.train, settings.loop,
-                    make_judge(problem, context, strip));
+    trained = train_at_chosen_rate(problem, excess, settings, context,
+                                   make_judge(problem, context, strip));
   });
-  if (!trained.log.failure.empty()) log_warning(settings.where + ": " + trained.log.failure);
+  const std::string& failure = trained.outcome.training->failure;
+  if (!failure.empty()) log_warning(settings.where + ": " + failure);
   result = std::move(trained.model);
   if (strip) strip(result);
   remove_unused(result);
-  return {.training = std::move(trained.log)};
+  return std::move(trained.outcome);
 }
 
 }  // namespace wring

@@ -19,6 +19,7 @@ struct TrainingSettings {
   LabelLossOptions loss;
   QatOptions quantizers;
   std::vector<Mention> freeze;  // patterns of nodes whose weights stay
+  bool finds_rate = true;       // by trials, near the loop's; if not, that is the recipe's
   bool sync_batch_norm = false;
   bool initialize_randomly = false;
   bool chooses_ranges = false;  // the recipe asks for other range methods than the defaults
@@ -50,8 +51,10 @@ void rehearse_training(const TrainingProblem& problem, const TrainingSettings& s
 // Takes out of a copy of a problem's model what only training needed, such as a teacher.
 using Strip = std::function<void(Model&)>;
 
-// A collective. Sets `result` to the trained model, or to the best on `tune`, after `strip`.
+// A collective. Sets `result` to the state that is kept, after `strip`. `excess` has the problem's
+// losses, each less the least that it could be; it may be empty if that is 0.
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
-                         const StepContext& context, Model& result, const Strip& strip = {});
+                         const StepContext& context, Model& result, const Strip& strip = {},
+                         const std::vector<Loss>& excess = {});
 
 }  // namespace wring

@@ -48,8 +48,17 @@ OptimizerOptions read_optimizer(const Settings& keys) {
   return options;
 }
 
+bool asks_for_trials(const Settings& rate) {
+  const std::string text = rate.text();
+  if (text != "auto" && text.find_first_of("0123456789") == std::string::npos) {
+    rate.fail("give a number, or auto");
+  }
+  return text == "auto";
+}
+
 ScheduleOptions read_schedule(const Settings& keys, ScheduleOptions options) {
-  options.learning_rate = keys["learning_rate"].real(options.learning_rate);
+  const Settings rate = keys["learning_rate"];
+  if (!asks_for_trials(rate)) options.learning_rate = rate.real();
   options.kind = read_enum<ScheduleKind>(keys["schedule"]);
   options.warmup = keys["warmup"].real();
   if (options.kind != ScheduleKind::kStep) {
@@ -74,7 +83,7 @@ TrainingOptions read_loop(const Settings& keys, TrainingOptions options, bool is
   options.tune_every = read_optional(keys["tune_every"]);
 
   options.optimizer = read_optimizer(keys);
-  // The given default is for fine-tuning with Adam.
+  // Where trials start. The given rate is for fine-tuning with Adam.
   if (options.optimizer.kind == OptimizerKind::kSgd) options.schedule.learning_rate *= 10;
   if (is_from_scratch) options.schedule.learning_rate *= 10;
   options.schedule = read_schedule(keys, options.schedule);
@@ -114,6 +123,7 @@ TrainingSettings read_training_settings(const Settings& keys, TrainingSettings d
   settings.sync_batch_norm =
       keys["batch_norm"].choice(is_from_scratch ? "sync" : "frozen") == "sync";
   settings.loop = read_loop(keys, settings.loop, is_from_scratch);
+  settings.finds_rate = asks_for_trials(keys["learning_rate"]);
   settings.loss = read_loss(keys);
   const QatOptions usual = is_from_scratch ? QatOptions::following_extremes() : settings.quantizers;
   settings.quantizers = read_qat_options(keys, usual);

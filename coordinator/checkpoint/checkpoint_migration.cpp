@@ -39,9 +39,46 @@ std::string format_1_digest(const ForEachFile& files) {
   return digest_text(content);
 }
 
+// A default of format 1's releases that is another now. A new key needs no entry.
+struct FormerDefault {
+  std::string was;   // its line of YAML, at any depth
+  std::string is;    // today's; empty if the key is no longer filled in
+  std::string with;  // lines of the same step, if it was the default only beside them
+};
+
+const std::vector<FormerDefault>& former_defaults() {
+  static const std::vector<FormerDefault> kDefaults{
+      {"calibrator: mse", "calibrator: auto"},
+      {"learning_rate: 0.0001", "learning_rate: auto", "initialize: model\noptimizer: adamw"},
+      {"learning_rate: 0.0001", "learning_rate: auto", "initialize: model\noptimizer: adam"},
+      {"learning_rate: 0.001", "learning_rate: auto", "initialize: model\noptimizer: sgd"},
+      {"learning_rate: 0.001", "learning_rate: auto", "initialize: random\noptimizer: adamw"},
+      {"learning_rate: 0.001", "learning_rate: auto", "initialize: random\noptimizer: adam"},
+      {"learning_rate: 0.01", "learning_rate: auto", "initialize: random\noptimizer: sgd"},
+  };
+  return kDefaults;
+}
+
+// `stored`, with today's default for each former one that `now` lacks.
+std::string with_todays_defaults(const std::string& stored, const std::string& now) {
+  std::string result;
+  std::istringstream lines(stored);
+  for (std::string line; std::getline(lines, line);) {
+    const size_t depth = std::min(line.find_first_not_of(' '), line.size());
+    const auto former = std::ranges::find_if(former_defaults(), [&](const FormerDefault& each) {
+      return line.substr(depth) == each.was && has_lines_of(stored, each.with);
+    });
+    if (former == former_defaults().end() || has_lines_of(now, result + line)) {
+      result += line + "\n";
+    } else if (!former->is.empty()) {
+      result += line.substr(0, depth) + former->is + "\n";
+    }
+  }
+  return result;
+}
+
 // Format 1 has the filled-in YAML, and does not say which keys were defaults. It serves if it has
-// what is given now, in that order, and nothing that is not so now. When a default changes, its old
-// line must be dropped from `stored` here.
+// what is given now, in that order, and nothing that is not so now but former defaults.
 bool still_holds(const std::string& stored, const Dependency& now) {
   std::istringstream earlier(stored);
   std::istringstream given(now.given);
@@ -50,7 +87,7 @@ bool still_holds(const std::string& stored, const Dependency& now) {
     while (std::getline(earlier, line) && line != wanted) continue;
     if (line != wanted) return false;
   }
-  return has_lines_of(now.all, stored);
+  return has_lines_of(now.all, with_todays_defaults(stored, now.all));
 }
 
 bool has_turned_image(const Dataset& data) {
@@ -174,11 +211,22 @@ void migrate_format_1(std::string& bytes, bool is_of_step, const Job& job,
   bytes.replace(0, header_size, encode(header));
 }
 
+// Training that began before rates were chosen goes on as it began: with no trials, on all samples.
+void add_choice_of_rate(std::string& bytes) {
+  std::pair<CheckpointHeader, uint64_t> beginning;
+  std::vector<JournalEntry> journal;
+  decode(bytes, beginning, journal);
+  if (journal.empty() || !journal.front().label.starts_with("training, ")) return;
+  journal.insert(journal.begin(), {kChoosingTheRate, /*is_finished=*/true, encode(RateChoice())});
+  bytes = encode(beginning, journal);
+}
+
 }  // namespace
 
 void migrate(CheckpointContent& content, bool is_of_step, const Job& job,
              const std::vector<Dependencies>& current) {
   if (content.format == 1) migrate_format_1(content.bytes, is_of_step, job, current);
+  if (!is_of_step) add_choice_of_rate(content.bytes);
 }
 
 }  // namespace wring

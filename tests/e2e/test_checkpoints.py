@@ -13,6 +13,7 @@ import pytest
 from checkout import BUILD
 from PIL import Image
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
+from wording import lacks
 
 STORED = Path(__file__).parent / "checkpoints"
 
@@ -27,7 +28,7 @@ def chain(classifier, write_recipe):
     onnx.save(teacher, folder / "teacher.onnx", save_as_external_data=True, location="weights")
     steps = [
         {"sparsify": {"ratio": 0.2}},
-        {"distill": {"teacher": "teacher.onnx", "iterations": 2}},
+        {"distill": {"teacher": "teacher.onnx", "iterations": 2, "learning_rate": 0.0001}},
         {"quantize": {}},
     ]
     data = {name: {"path": f"{name}.npz"} for name in ("calibration", "train", "eval")}
@@ -274,6 +275,23 @@ def test_a_released_checkpoint_serves_only_its_own_keys(tmp_path, wring, change,
     arguments = ["--output", "out", "--set", "default_gate=false", "--set", change]
     wring("run", STORED / "format-1/recipe.yaml", *arguments)
     assert reused_in(tmp_path / "out").count(True) == reused
+
+
+@pytest.mark.parametrize("folder", ["format-1", "format-2"])
+@pytest.mark.parametrize(
+    ("keys", "goes_on"),
+    [("", True), (", learning_rate: 0.0001", True), (", learning_rate: 0.001", False)],
+)
+def test_unfinished_training_keeps_its_former_rate(tmp_path, wring, folder, keys, goes_on):
+    shutil.copytree(STORED / folder / "training", tmp_path / "out/checkpoints")
+    step = f"steps.train={{iterations: 4{keys}}}"
+    arguments = ["--output", "out", "--set", "default_gate=false", "--set", step]
+    messages = wring("run", STORED / folder / "recipe.yaml", *arguments).stderr
+    assert ("training: going on after step" in messages) == goes_on
+    assert lacks(messages, "a trial of")
+    curve = result_in(tmp_path / "out")[1][-1]["training"]["curve"]
+    assert (curve[1]["learning_rate"] == 0.0001) == goes_on
+    assert curve[-1]["learning_rate"] < curve[1]["learning_rate"]
 
 
 def test_a_released_sensitivity_file_opens(tmp_path, wring):

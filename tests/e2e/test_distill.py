@@ -119,7 +119,7 @@ def distill(tmp_path, wring, write_recipe):
 
 
 IMAGES = {"x": normal(7, 3, 6, 6, seed=5)}
-ONE_STEP = {"iterations": 1, "log_every": 1}
+ONE_STEP = {"iterations": 1, "log_every": 1, "learning_rate": 0.0001}
 
 
 def test_each_loss_matches_numpy_and_they_are_weighted(network, distill):
@@ -209,6 +209,7 @@ def test_a_teacher_may_take_inputs_that_the_student_lacks(write_model, distill, 
 def test_ranges_are_learned_again_after_a_distillation_that_learned_them(network, distill):
     """The first distillation changes nothing, so the second must do what it would do alone."""
     learning = {"weight_ranges": "lsq", "activation_ranges": "lsq", "iterations": 3}
+    learning["learning_rate"] = 0.0001
     quantize, idle = {"quantize": {"weight_bits": 3}}, {"distill": learning | {"learning_rate": 0}}
     alone, second = (
         weights(distill(network("m", 1), IMAGES, learning, before).model)

@@ -159,7 +159,7 @@ def test_a_length_equal_to_the_channels(tmp_path, wring, write_recipe, speech, l
     assert_allclose(entry["compressed"], sqnr, atol=1)
 
 
-BRIEFLY = {"iterations": 3}
+BRIEFLY = {"iterations": 3, "learning_rate": 0.0001}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
 from training import constants_of
 from wording import lacks
 
-TRAINING = {"iterations": 12, "tune_every": 4, "log_every": 5}
+TRAINING = {"iterations": 12, "tune_every": 4, "log_every": 5, "learning_rate": 0.001}
 
 
 @pytest.fixture
@@ -102,6 +102,19 @@ def test_training_goes_on_with_all_its_state(tmp_path, wring, recipe, catch, ste
         assert result_in(tmp_path / "out") == expected
 
 
+def test_trials_of_the_rate_go_on(tmp_path, wring, recipe, catch):
+    del recipe["data"]["tune"]
+    distill = {"iterations": 4, "activation_ranges": "moving_average_abs_max"}
+    caught, expected = catch(recipe | {"steps": [{"quantize": {}}, {"distill": distill}]})
+    messages = []
+    for place in [*caught.spread(4, step=2), caught.last_before("a trial of")]:
+        caught.put_back(place, tmp_path / "out")
+        messages.append(wring("run", "recipe.yaml").stderr)
+        assert result_in(tmp_path / "out") == expected
+    assert any("trying a rate: going on after step" in each for each in messages)
+    assert messages[-1].count("a trial of") == 1
+
+
 def test_tables_go_on_with_their_rows(tmp_path, wring, write_model, catch):
     model = write_model(
         "g (int64[N] id) => (float[N, 1] y) { row = Gather(table, id) y = MatMul(row, w) }",
@@ -110,7 +123,9 @@ def test_tables_go_on_with_their_rows(tmp_path, wring, write_model, catch):
     np.savez(tmp_path / "data.npz", id=np.arange(40) % 17, labels=normal(40, 1))
     data = {"train": {"path": "data.npz", "batch_size": 4}, "eval": "data.npz"}
     recipe = {"model": model, "output": "out", "data": data, "metrics": [{"metric": "rmse"}]}
-    caught, expected = catch(recipe | {"steps": [{"train": {"loss": "mse"}}]})
+    caught, expected = catch(
+        recipe | {"steps": [{"train": {"loss": "mse", "learning_rate": 0.001}}]}
+    )
     caught.put_back(*caught.spread(1, step=1), tmp_path / "out")
     assert "going on after step 5" in wring("run", "recipe.yaml").stderr
     assert result_in(tmp_path / "out") == expected
@@ -124,7 +139,7 @@ def test_a_step_that_went_wrong_is_taken_back_after_resuming(tmp_path, wring, re
         "train": {"path": "spoilt.npz", "batch_size": 6, "shuffle": False},
         "eval": "data.npz",
     }
-    caught, expected = catch(recipe | {"steps": [{"train": {}}]}, status=1)
+    caught, expected = catch(recipe | {"steps": [{"train": {"learning_rate": 0.001}}]}, status=1)
     caught.put_back(caught.names.index("step-1.checkpoint") - 1, tmp_path / "out")
     assert "going on after step 3" in wring("run", "recipe.yaml", status=1).stderr
     assert result_in(tmp_path / "out") == expected
@@ -132,7 +147,8 @@ def test_a_step_that_went_wrong_is_taken_back_after_resuming(tmp_path, wring, re
 
 def test_training_goes_on_at_another_rank_count_to_rounding(tmp_path, wring, recipe, catch):
     del recipe["data"]["tune"]
-    caught, _ = catch(recipe | {"steps": [{"train": {"iterations": 8, "optimizer": "sgd"}}]})
+    train = {"iterations": 8, "optimizer": "sgd", "learning_rate": 0.001}
+    caught, _ = catch(recipe | {"steps": [{"train": train}]})
     expected = constants_of(tmp_path / "out/model.onnx")
     caught.put_back(*caught.spread(1, step=1), tmp_path / "out")
     assert "going on after step 4" in wring("run", "recipe.yaml", ranks=3).stderr

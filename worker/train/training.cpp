@@ -48,6 +48,7 @@ class TrainingRun {
         data_(data),
         options_(options),
         judge_(judge),
+        name_(options.is_trial ? "trying a rate" : "training"),
         batches_(count_batches(options, data)),
         iterations_(count_iterations(options, data)),
         log_every_(options.log_every.value_or(divide_up(iterations_, kPointsInCurve))),
@@ -58,9 +59,10 @@ class TrainingRun {
         trainer_(problem, data, options.optimizer, pass.team, pass.device, pass.threads) {}
 
   TrainedModel run() && {
-    log_info(fmt::format("training: {}, over {} samples in batches of up to {}",
-                         count_of(iterations_, "step"), data_.sample_count(), data_.batch_size()));
-    Journal::Scope scope(pass_.journal, fmt::format("training, {} steps", iterations_),
+    (options_.is_trial ? log_debug : log_info)(
+        fmt::format("{}: {}, over {} samples in batches of up to {}", name_,
+                    count_of(iterations_, "step"), data_.sample_count(), data_.batch_size()));
+    Journal::Scope scope(pass_.journal, fmt::format("{}, {} steps", name_, iterations_),
                          [this] { return state(); });
     if (const std::optional<JournalEntry> earlier = scope.take_earlier()) restore(earlier->state);
     if (judge_) log_.metric = judge_->metric;
@@ -73,10 +75,12 @@ class TrainingRun {
     }
     if (!judge_ && log_.failure.empty()) consider(iterations_);
     if (judge_) {
-      log_info(fmt::format("training: keeping step {}, whose {} on the tune data is {:.6g}",
-                           log_.kept_iteration, log_.metric, best_score_));
+      log_info(fmt::format("training: keeping step {}, whose {} on {} is {:.6g}",
+                           log_.kept_iteration, log_.metric, judge_->data, best_score_));
     }
-    if (!counted_anything_ && log_.failure.empty()) throw InputError("{}", kNothingCounts);
+    if (!counted_anything_ && log_.failure.empty() && !options_.is_trial) {
+      throw InputError("{}", kNothingCounts);
+    }
     return {std::move(*kept_), std::move(log_)};
   }
 
@@ -163,16 +167,18 @@ class TrainingRun {
   }
 
   void add_point(CurvePoint point) {
-    std::string line = fmt::format("training: step {} of {}", point.iteration, iterations_);
+    std::string line = fmt::format("{}: step {} of {}", name_, point.iteration, iterations_);
     if (point.loss) line += fmt::format(", epoch {:.2f}, loss {:.5g}", point.epoch, *point.loss);
-    if (point.metric) line += fmt::format(", {} on tune {:.6g}", log_.metric, *point.metric);
+    if (point.metric) {
+      line += fmt::format(", {} on {} {:.6g}", log_.metric, judge_->data, *point.metric);
+    }
     const int64_t left = iterations_ - point.iteration;
     if (const int64_t timed = point.iteration - resumed_at_; timed > 0 && left > 0) {
       const double rest = clock_.seconds() / static_cast<double>(timed) * static_cast<double>(left);
       line += fmt::format(", about {:.0f} s left", rest);
     }
-    const bool is_shown =
-        point.metric || left == 0 || since_line_.seconds() >= kSecondsBetweenLines;
+    const bool is_shown = point.metric || (left == 0 && !options_.is_trial) ||
+                          since_line_.seconds() >= kSecondsBetweenLines;
     if (is_shown) since_line_ = {};
     (is_shown ? log_info : log_debug)(line);
     log_.curve.push_back(std::move(point));
@@ -200,7 +206,7 @@ class TrainingRun {
     trainer_.restore(of_trainer);
     reader_.skip(std::min(log_.iterations * options_.accumulate, batches_));
     resumed_at_ = log_.iterations;
-    log_info(fmt::format("training: going on after step {}", resumed_at_));
+    log_info(fmt::format("{}: going on after step {}", name_, resumed_at_));
   }
 
   const Pass& pass_;
@@ -209,6 +215,7 @@ class TrainingRun {
   const TrainingData& data_;
   const TrainingOptions& options_;
   const std::optional<Judge>& judge_;
+  std::string name_;
   int64_t batches_;
   int64_t iterations_;
   int64_t log_every_;

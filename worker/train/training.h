@@ -20,6 +20,7 @@ struct Judge {
   bool higher_is_better = true;
   // A collective. It is given the problem's model, with the state in its constants.
   std::function<double(const Model&)> score;
+  std::string data = "tune";  // what it reads, for messages
 };
 
 struct TrainedModel {

@@ -40,6 +40,7 @@ struct TrainingOptions {
   int64_t accumulate = 1;             // batches in one optimizer step
   std::optional<int64_t> log_every;   // in optimizer steps
   std::optional<int64_t> tune_every;
+  bool is_trial = false;  // of a learning rate: it says less, and may meet no label that counts
 };
 
 enum class LossKind : uint8_t { kCrossEntropy, kBce, kMse, kL1, kAuto };
