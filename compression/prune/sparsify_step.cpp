@@ -220,6 +220,8 @@ class SparsifyStep : public Step {
     StepOutcome trained = run_training(problem, *training_, context, model);
     StepOutcome outcome = account(model, select(model));
     outcome.training = std::move(trained.training);
+    if (!trained.summary.empty()) outcome.summary += "; " + trained.summary;
+    std::ranges::move(trained.tables, std::back_inserter(outcome.tables));
     return outcome;
   }
 

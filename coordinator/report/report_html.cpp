@@ -196,7 +196,8 @@ Markup training_curves(const StepOutcome& outcome) {
     }
   }
   return styled("div", "charts",
-                draw_chart(losses) + draw_chart({"On the tune data", steps, "", {metric, kept}}) +
+                draw_chart(losses) +
+                    draw_chart({"On samples not trained on", steps, "", {metric, kept}}) +
                     draw_chart({"Learning rate", steps, "", {rate}}));
 }
 

@@ -15,8 +15,33 @@ namespace {
 // Every random choice about the data, as a pure function.
 class Draws {
  public:
-  explicit Draws(const TrainingDataOptions& options)
-      : seed_(options.dataset.seed), shuffles_(options.shuffle), augment_(options.augment) {}
+  Draws(const TrainingDataOptions& options, int64_t units)
+      : seed_(options.dataset.seed),
+        shuffles_(options.shuffle),
+        augment_(options.augment),
+        count_(units) {}
+
+  Draws only(std::vector<int64_t> units) const {
+    Draws part({}, std::ssize(units));
+    part.only_ = std::move(units);
+    return part;
+  }
+
+  Draws without(std::vector<int64_t> units) const {
+    Draws part = *this;
+    part.count_ -= std::ssize(units);
+    for (size_t i = 0; i < units.size(); ++i) units[i] -= static_cast<int64_t>(i);
+    part.gaps_ = std::move(units);
+    return part;
+  }
+
+  int64_t count() const { return count_; }
+
+  int64_t unit_at(int64_t epoch, int64_t position) const {
+    if (!only_.empty()) return only_[position];
+    const int64_t number = shuffled(epoch, position, count_);
+    return number + (std::ranges::upper_bound(gaps_, number) - gaps_.begin());
+  }
 
   // Which of `count` things is at `position`. A Feistel network permutes a power of four, and is
   // applied until the number is in range again, so that no table is kept.
@@ -63,6 +88,9 @@ class Draws {
   uint64_t seed_;
   bool shuffles_;
   Augmentation augment_;
+  int64_t count_;
+  std::vector<int64_t> only_;
+  std::vector<int64_t> gaps_;  // for each unit that is left out, how many come before it and stay
 };
 
 void check_within(Positions read, Positions whole) {
@@ -76,7 +104,7 @@ void check_within(Positions read, Positions whole) {
 class ShuffledSamples final : public TrainingData {
  public:
   ShuffledSamples(SampleSet samples, const TrainingDataOptions& options)
-      : samples_(std::move(samples)), draws_(options) {
+      : samples_(std::move(samples)), draws_(options, samples_.count()) {
     const int64_t usual = std::max(samples_.default_batch_size(), fixed_rows().value_or(1));
     batch_size_ = std::min(options.dataset.batch_size.value_or(usual), sample_count());
     // Any two samples may meet in a read, so each is checked beside the first.
@@ -89,7 +117,20 @@ class ShuffledSamples final : public TrainingData {
     }
   }
 
-  int64_t sample_count() const override { return samples_.count(); }
+  ShuffledSamples(const ShuffledSamples& whole, Draws part)
+      : samples_(whole.samples_),
+        draws_(std::move(part)),
+        batch_size_(std::min(whole.batch_size_, draws_.count())) {}
+
+  int64_t unit_count() const override { return draws_.count(); }
+  std::unique_ptr<TrainingData> only(std::vector<int64_t> units) const override {
+    return std::make_unique<ShuffledSamples>(*this, draws_.only(std::move(units)));
+  }
+  std::unique_ptr<TrainingData> without(std::vector<int64_t> units) const override {
+    return std::make_unique<ShuffledSamples>(*this, draws_.without(std::move(units)));
+  }
+
+  int64_t sample_count() const override { return draws_.count(); }
   int64_t batch_size() const override { return batch_size_; }
   int64_t batch_count() const override { return (sample_count() - 1) / batch_size_ + 1; }
   Positions batch(int64_t /*epoch*/, int64_t index) const override {
@@ -102,7 +143,7 @@ class ShuffledSamples final : public TrainingData {
     check_within({first, count}, {0, sample_count()});
     std::vector<int64_t> chosen(count);
     for (int64_t row = 0; row < count; ++row) {
-      chosen[row] = draws_.shuffled(epoch, first + row, sample_count());
+      chosen[row] = draws_.unit_at(epoch, first + row);
     }
     Batch result = samples_.read(chosen, draws_.jitters(epoch, chosen));
     result.index = first / batch_size_;
@@ -117,7 +158,7 @@ class ShuffledSamples final : public TrainingData {
   void for_each_file(const FileVisitor& visit) const override { samples_.for_each_file(visit); }
   bool has_labels(const std::string& array) const override { return samples_.has_labels(array); }
   std::string locate_label(int64_t epoch, int64_t position) const override {
-    return samples_.locate_label(draws_.shuffled(epoch, position, sample_count()));
+    return samples_.locate_label(draws_.unit_at(epoch, position));
   }
 
  private:
@@ -128,12 +169,20 @@ class ShuffledSamples final : public TrainingData {
 
 class ShuffledFiles final : public TrainingData {
  public:
-  ShuffledFiles(std::unique_ptr<const BatchFolder> files, const TrainingDataOptions& options)
-      : files_(std::move(files)), draws_(options) {}
+  ShuffledFiles(std::shared_ptr<const BatchFolder> files, Draws draws)
+      : files_(std::move(files)), draws_(std::move(draws)), sample_count_(starts_in(0).back()) {}
 
-  int64_t sample_count() const override { return files_->sample_count(); }
+  int64_t unit_count() const override { return draws_.count(); }
+  std::unique_ptr<TrainingData> only(std::vector<int64_t> units) const override {
+    return std::make_unique<ShuffledFiles>(files_, draws_.only(std::move(units)));
+  }
+  std::unique_ptr<TrainingData> without(std::vector<int64_t> units) const override {
+    return std::make_unique<ShuffledFiles>(files_, draws_.without(std::move(units)));
+  }
+
+  int64_t sample_count() const override { return sample_count_; }
   int64_t batch_size() const override { return files_->batch_size(); }
-  int64_t batch_count() const override { return files_->batch_count(); }
+  int64_t batch_count() const override { return draws_.count(); }
   Positions batch(int64_t epoch, int64_t index) const override {
     const std::scoped_lock lock(mutex_);
     const std::vector<int64_t>& starts = starts_in(epoch);
@@ -174,7 +223,7 @@ class ShuffledFiles final : public TrainingData {
     const std::scoped_lock lock(mutex_);
     const std::vector<int64_t>& starts = starts_in(epoch);
     const int64_t index = std::ranges::upper_bound(starts, position) - starts.begin() - 1;
-    return {index, draws_.shuffled(epoch, index, batch_count()), position - starts[index]};
+    return {index, draws_.unit_at(epoch, index), position - starts[index]};
   }
 
   // The first position of each batch, and then the epoch's length. The caller holds the mutex.
@@ -183,8 +232,7 @@ class ShuffledFiles final : public TrainingData {
     epoch_ = epoch;
     starts_.assign(1, 0);
     for (int64_t index = 0; index < batch_count(); ++index) {
-      starts_.push_back(starts_.back() +
-                        files_->samples_in(draws_.shuffled(epoch, index, batch_count())));
+      starts_.push_back(starts_.back() + files_->samples_in(draws_.unit_at(epoch, index)));
     }
     return starts_;
   }
@@ -194,6 +242,7 @@ class ShuffledFiles final : public TrainingData {
   mutable std::mutex mutex_;
   mutable std::optional<int64_t> epoch_;  // that `starts_` describes
   mutable std::vector<int64_t> starts_;
+  int64_t sample_count_;
 };
 
 }  // namespace
@@ -205,7 +254,8 @@ std::unique_ptr<TrainingData> open_training_data(const TrainingDataOptions& opti
   if (opened.samples) {
     data = std::make_unique<ShuffledSamples>(*std::move(opened.samples), options);
   } else {
-    data = std::make_unique<ShuffledFiles>(std::move(opened.folder), options);
+    const Draws draws(options, opened.folder->batch_count());
+    data = std::make_unique<ShuffledFiles>(std::move(opened.folder), draws);
   }
   // Finds arrays that augmentation cannot move.
   if (options.augment.any()) {

@@ -53,8 +53,15 @@ class TrainingData {
   // InputError for a file that is damaged or does not fit the model.
   virtual Batch read(int64_t epoch, int64_t first, int64_t count) const = 0;
 
-  // The same samples, neither shuffled nor augmented.
+  // The same samples, or those of the whole if this is a part, neither shuffled nor augmented.
   virtual std::shared_ptr<const Dataset> in_file_order() const = 0;
+
+  // What the order shuffles: the samples, or the files of a folder of .npz files.
+  virtual int64_t unit_count() const = 0;
+  // Of data that is not itself a part. `units` ascend, and the part must not be empty.
+  // These units alone, neither shuffled nor augmented; and all the others.
+  virtual std::unique_ptr<TrainingData> only(std::vector<int64_t> units) const = 0;
+  virtual std::unique_ptr<TrainingData> without(std::vector<int64_t> units) const = 0;
 
   virtual bool has_labels(const std::string& array) const = 0;
   // Where the label at a position is written, for messages: "train.txt:17".
