@@ -230,10 +230,17 @@ class DecoderTrainingData final : public TrainingData {
   std::shared_ptr<const Dataset> in_file_order() const override {
     return std::make_shared<DecoderDataset>(sequences_->in_file_order(), decoder_);
   }
+  std::unique_ptr<TrainingData> only(std::vector<int64_t> units) const override {
+    return std::make_unique<DecoderTrainingData>(sequences_->only(std::move(units)), decoder_);
+  }
+  std::unique_ptr<TrainingData> without(std::vector<int64_t> units) const override {
+    return std::make_unique<DecoderTrainingData>(sequences_->without(std::move(units)), decoder_);
+  }
 
   int64_t sample_count() const override { return sequences_->sample_count(); }
   int64_t batch_size() const override { return sequences_->batch_size(); }
   int64_t batch_count() const override { return sequences_->batch_count(); }
+  int64_t unit_count() const override { return sequences_->unit_count(); }
   Positions batch(int64_t epoch, int64_t index) const override {
     return sequences_->batch(epoch, index);
   }

@@ -1,6 +1,7 @@
 #include "compression/quantize/quantization.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "compression/effect/gradient_passes.h"
 #include "compression/layerwise/layer_solving.h"
@@ -17,29 +18,14 @@
 namespace wring {
 namespace {
 
-// None if the user chose how to range the tensors.
-OddSamples odd_samples(const QuantizeOptions& options, const StepContext& context) {
-  if (options.dynamic || options.settings.calibrator != kMeasuredCalibrator) return {};
-  return find_odd_samples(*context.calibration, context.worker);
-}
-
-std::unique_ptr<Dataset> without_strays(const std::set<int64_t>& strays,
-                                        const StepContext& context) {
-  if (strays.empty()) return nullptr;
+void warn_of_strays(const std::set<int64_t>& strays) {
   std::vector<std::string> numbers;
+  numbers.reserve(strays.size());
   for (const int64_t sample : strays) numbers.push_back(fmt::to_string(sample));
   log_warning(fmt::format(
       "calibration leaves out {} ({}, counting from 0) with values far beyond all the others'. The "
       "model will clip such values; to keep them in range, give `calibrator: mse`",
       count_of(std::ssize(strays), "sample"), join(numbers, 8)));
-  return without_samples(*context.calibration, strays);
-}
-
-StepContext calibrating_on(const Dataset* data, StepContext context) {
-  if (data == nullptr) return context;
-  context.calibration = data;
-  context.statistics = nullptr;
-  return context;
 }
 
 }  // namespace
@@ -62,14 +48,25 @@ Collect over_calibration_data(const StepContext& context) {
 
 Calibration::Calibration(Model model, const QuantizeOptions& options, const StepContext& context,
                          Reuse reuse)
-    : odd_(odd_samples(options, context)),
-      without_strays_(without_strays(odd_.strays, context)),
-      context_(calibrating_on(without_strays_.get(), context)),
-      method_(std::move(model), options, context.target, reuse, over_calibration_data(context_),
-              among_ranks(context.worker),
+    : context_(context),
+      looks_for_strays_(options.settings.calibrator == kMeasuredCalibrator),
+      method_(std::move(model), options, context.target, reuse,
+              std::bind_front(&Calibration::collect, this), among_ranks(context.worker),
               [this](const QuantizedModel& sketch, const auto& magnitudes) {
                 return weigh_values(sketch, magnitudes, samples_for(sketch.float_model), context_);
               }) {}
+
+StatsByTensor Calibration::collect(const Model& model, const std::vector<StatsRequest>& requests) {
+  StatsByTensor stats = over_calibration_data(context_)(model, requests);
+  if (!std::exchange(looks_for_strays_, false)) return stats;
+  odd_ = find_odd_samples(*context_.calibration, context_.worker);
+  if (odd_.strays.empty()) return stats;
+  warn_of_strays(odd_.strays);
+  without_strays_ = without_samples(*context_.calibration, odd_.strays);
+  context_.calibration = without_strays_.get();
+  context_.statistics = nullptr;
+  return over_calibration_data(context_)(model, requests);
+}
 
 const ProbeSamples& Calibration::samples_for(const Model& model) const {
   if (!samples_) {

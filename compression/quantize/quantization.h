@@ -46,11 +46,13 @@ class Calibration {
   const ProbeSamples& samples() const { return samples_for(float_model()); }
 
  private:
+  StatsByTensor collect(const Model& model, const std::vector<StatsRequest>& requests);
   const ProbeSamples& samples_for(const Model& model) const;
 
   OddSamples odd_;
   std::unique_ptr<Dataset> without_strays_;  // null if there are none
   StepContext context_;
+  bool looks_for_strays_;                      // after the next pass
   mutable std::unique_ptr<Dataset> ordinary_;  // without any odd samples
   mutable std::optional<ProbeSamples> samples_;
   PostTrainingQuantization method_;

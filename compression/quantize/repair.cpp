@@ -12,9 +12,9 @@
 #include "compression/scoring.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
-#include "core/runtime/limits.h"
-#include "quant/transform/channel_paths.h"
+#include "core/graph/weight_bytes.h"
 #include "quant/place/shared_weights.h"
+#include "quant/transform/channel_paths.h"
 
 namespace wring {
 namespace {
@@ -287,7 +287,8 @@ std::map<std::string, double> Repair::samples_for_each_column() const {
   for (const Node& node : graph.nodes) {
     const std::optional<Layer> layer = find_layer(node, index);
     if (!layer || !layer->matrix() || !found_.work.contains(node.name) ||
- tied.contains(layer->weight_name()) || layer->is_shared(index)) continue;
+        tied.contains(layer->weight_name()) || layer->is_shared(index))
+      continue;
     const double rows = found_.work.at(node.name) * calibration_.samples().multiply_adds() /
                         static_cast<double>(layer->weight.size());
     needs[node.name] = static_cast<double>(layer->matrix()->columns()) / rows;

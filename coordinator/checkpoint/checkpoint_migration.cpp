@@ -13,6 +13,7 @@
 #include "core/base/mapped_file.h"
 #include "core/data/image.h"
 #include "core/runtime/cost.h"
+#include "quant/target.h"
 
 namespace wring {
 namespace {
@@ -44,11 +45,18 @@ struct FormerDefault {
   std::string was;   // its line of YAML, at any depth
   std::string is;    // today's; empty if the key is no longer filled in
   std::string with;  // lines of the same step, if it was the default only beside them
+  bool is_for_symmetric_targets = false;
 };
 
 const std::vector<FormerDefault>& former_defaults() {
   static const std::vector<FormerDefault> kDefaults{
       {"calibrator: mse", "calibrator: auto"},
+      {"weight_bits: 8"},
+      {"activation_bits: 8"},
+      {"activations: asymmetric"},
+      {"activations: symmetric", "", "", true},
+      {"rounding: nearest"},
+      {"smooth: products"},
       {"learning_rate: 0.0001", "learning_rate: auto", "initialize: model\noptimizer: adamw"},
       {"learning_rate: 0.0001", "learning_rate: auto", "initialize: model\noptimizer: adam"},
       {"learning_rate: 0.001", "learning_rate: auto", "initialize: model\noptimizer: sgd"},
@@ -59,14 +67,23 @@ const std::vector<FormerDefault>& former_defaults() {
   return kDefaults;
 }
 
-// `stored`, with today's default for each former one that `now` lacks.
-std::string with_todays_defaults(const std::string& stored, const std::string& now) {
+std::string key_of(const std::string& line) { return line.substr(0, line.find(':')); }
+
+// `stored`, with today's default for each former one that `now` lacks. A key that is no longer
+// filled in also goes where an override only repeated the step's value.
+std::string with_todays_defaults(const std::string& stored, const std::string& now,
+                                 const Target& target) {
   std::string result;
+  std::map<std::string, std::string> of_step;  // its own line, by key
   std::istringstream lines(stored);
   for (std::string line; std::getline(lines, line);) {
     const size_t depth = std::min(line.find_first_not_of(' '), line.size());
+    const std::string entry = line.substr(depth);
+    const auto [own, is_own] = of_step.try_emplace(key_of(entry), entry);
     const auto former = std::ranges::find_if(former_defaults(), [&](const FormerDefault& each) {
-      return line.substr(depth) == each.was && has_lines_of(stored, each.with);
+      if (!is_own && each.is.empty()) return key_of(each.was) == own->first && entry == own->second;
+      return entry == each.was && has_lines_of(stored, each.with) &&
+             (!each.is_for_symmetric_targets || target.needs_symmetric_activations);
     });
     if (former == former_defaults().end() || has_lines_of(now, result + line)) {
       result += line + "\n";
@@ -79,7 +96,7 @@ std::string with_todays_defaults(const std::string& stored, const std::string& n
 
 // Format 1 has the filled-in YAML, and does not say which keys were defaults. It serves if it has
 // what is given now, in that order, and nothing that is not so now but former defaults.
-bool still_holds(const std::string& stored, const Dependency& now) {
+bool still_holds(const std::string& stored, const Dependency& now, const Target& target) {
   std::istringstream earlier(stored);
   std::istringstream given(now.given);
   for (std::string wanted, line; std::getline(given, wanted);) {
@@ -87,7 +104,7 @@ bool still_holds(const std::string& stored, const Dependency& now) {
     while (std::getline(earlier, line) && line != wanted) continue;
     if (line != wanted) return false;
   }
-  return has_lines_of(now.all, with_todays_defaults(stored, now.all));
+  return has_lines_of(now.all, with_todays_defaults(stored, now.all, target));
 }
 
 bool has_turned_image(const Dataset& data) {
@@ -128,8 +145,8 @@ std::vector<Dependencies> restate(const Format1Stages& stored, const Job& job,
   std::map<std::string, bool> misread;  // by subject
   for (size_t stage = 0; stage < std::min(stored.size(), current.size()); ++stage) {
     for (const auto& [subject, text] : stored[stage]) {
-      const bool holds =
-          current[stage].contains(subject) && still_holds(text, in_old_terms[stage].at(subject));
+      const bool holds = current[stage].contains(subject) &&
+                         still_holds(text, in_old_terms[stage].at(subject), *job.recipe.target);
       stages[stage][subject] = holds ? current[stage].at(subject) : Dependency{text, text};
       if (!holds || !subject.starts_with("data.")) continue;
       if (!misread.contains(subject)) {

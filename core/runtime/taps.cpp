@@ -5,7 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/graph/downstream.h"
-#include "core/runtime/limits.h"
+#include "core/graph/weight_bytes.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/autodiff.h"
 
