@@ -67,7 +67,7 @@ std::string describe_training(const RateChoice& choice, const TrainingLog& log,
     text += fmt::format(", from {}", count_of(std::ssize(choice.trials), "trial"));
   }
   if (log.kept_iteration == 0) {
-    return text + fmt::format("; kept the model as given, since no step bettered its {} on {}",
+    return text + fmt::format("; kept the model as it started, since no step bettered its {} on {}",
                               log.metric, judged_on);
   }
   const auto kept = std::ranges::find(log.curve, log.kept_iteration, &CurvePoint::iteration);

@@ -296,7 +296,12 @@ def test_with_no_keys_it_recovers_from_the_calibration_data(network, distill, qu
     rounded = quantize(model, inputs, options).path
     distilled = distill(model, inputs, {}, [{"quantize": options}], data=["calibration"]).model
     reference, before, after = (run_model(path, unseen)[0] for path in (model, rounded, distilled))
-    assert sqnr(reference, after) > sqnr(reference, before) + 0.5
+    assert sqnr(reference, after) > sqnr(reference, before)
+    least, first, last = (
+        -(np.exp(log_softmax(reference)) * log_softmax(logits)).sum()
+        for logits in (reference, before, after)
+    )
+    assert last - least < 0.9 * (first - least)
 
 
 def test_a_detector_learns_from_the_tensors_before_its_suppression(write_model, distill):

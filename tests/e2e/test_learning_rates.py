@@ -63,7 +63,7 @@ def test_training_that_only_harms_is_discarded(train, linear):
     labels = run_model(model, {"x": x})[0] + np.array([[1], [-1]], np.float32)
     trained = train(model, {"x": x, "labels": labels}, {"loss": "mse", "iterations": 3})
     assert (trained.changed, trained.log["kept_iteration"]) == (set(), 0)
-    assert "kept the model as given" in step_of(trained)["summary"]
+    assert "kept the model as it started" in step_of(trained)["summary"]
 
 
 def test_one_sample_judges_itself(train, linear):

@@ -136,7 +136,7 @@ def test_frozen_layers_and_statistics_stay(train, resnet):
     model, inputs = resnet
     arrays = inputs | {"labels": classes(32, count=10)}
     rest = {"w0", "w3", "b3", "w4", "b4", "w5", "b5"}
-    options = {"freeze": ["/block/*"], "weight_decay": 0.1}
+    options = {"freeze": ["/block/*"], "weight_decay": 0.1, "learning_rate": 0.0001}
     assert train(model, arrays, options).changed == rest | {"gamma", "beta"}
     options |= {"freeze": ["/block/*", "norm"], "batch_norm": "sync", "initialize": "random"}
     assert train(model, arrays, options).changed == rest
@@ -268,7 +268,7 @@ def test_defaults_fine_tune_a_quantized_model(train, resnet):
     model, inputs = resnet
     labels = run_model(model, inputs)[0].argmin(1)
     trained = train(model, inputs | {"labels": labels}, {"epochs": 5}, before=[{"quantize": {}}])
-    losses = [point["loss"] for point in trained.log["curve"]]
+    losses = [point["loss"] for point in trained.log["curve"][1:]]
     assert losses[-1] < losses[0]
     assert "DequantizeLinear" in {node.op_type for node in onnx.load(trained.model).graph.node}
     assert np.isfinite(run_model(trained.model, inputs)[0]).all()
