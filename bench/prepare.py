@@ -10,8 +10,10 @@ from zoo import (
     detector,
     digits,
     encoders,
+    language,
     ocr,
     recognizers,
+    small_fashion,
     speech,
     text,
     vision,
@@ -20,6 +22,7 @@ from zoo.common import Builder, Sources
 
 BUILDERS: dict[str, Builder] = (
     classifiers.BUILDERS
+    | small_fashion.BUILDERS
     | text.BUILDERS
     | speech.BUILDERS
     | recognizers.BUILDERS
@@ -29,6 +32,7 @@ BUILDERS: dict[str, Builder] = (
     | detector.BUILDERS
     | digits.BUILDERS
     | clicks.BUILDERS
+    | language.BUILDERS
 )
 
 

@@ -98,6 +98,8 @@ struct StepContext {
   // The recipe's first metric that `scoring` can give, or else one that needs no labels.
   MetricOptions scoring_metric;
   SharedStatistics* statistics = nullptr;  // of `calibration`, if other jobs read that too
+  // The model was seen to take part of a batch, and to give a row of each output for each sample.
+  bool takes_any_rows = false;
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

@@ -14,6 +14,8 @@ constexpr float kLeastMaskValue = 1e9F;
 // A sample has a changed shape if one of its n rounded values crosses a step. Errors of deviation d
 // do that with a chance of 0.8 n d, so at 22 dB below this over n the chance is one in fifty.
 constexpr double kShapeEnergy = 0.1;
+// Of a whole number, against 1 if it changes. At 22 dB, one in forty does.
+constexpr double kEnergyOfAnswer = 4;
 // The usual sample may be this much noisier than the whole before it is the one that counts.
 constexpr double kUsualSampleAllowance = 4;
 // Of the noise of one sample, and of a batch whose values are not finite.
@@ -39,7 +41,15 @@ std::array<double, kFidelitySums> compare(const JudgedTensor& judged,
                                           const CountedTensor& reference, const Tensor& result,
                                           int64_t samples, bool are_shapes_judged) {
   const bool is_comparable = result.shape() == reference.value.shape();
-  if (!is_floating(result.dtype()) || reference.value.size() == 0) return {};
+  if (reference.value.size() == 0) return {};
+  if (!is_floating(result.dtype())) {
+    const auto size = static_cast<double>(reference.value.size());
+    const Tensor same =
+        is_comparable ? map(MapOp::kEqual, result, reference.value) : Tensor::scalar(0.0F);
+    const auto kept =
+        reduce(ReduceOp::kSum, cast(same, DType::kFloat64), all_axes(same)).item<double>();
+    return {size - kept, kEnergyOfAnswer * size, std::log(kLeastNoise), 1};
+  }
   const Tensor right = judged_values(reference.value, reference.value, reference.valid);
   const double energy = judged_energy(judged, right, samples);
   const auto count = static_cast<double>(samples);

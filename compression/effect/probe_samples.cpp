@@ -33,8 +33,8 @@ constexpr Look kEffects{4, 16, 128, 1e9, 2.5e10};
 
 }  // namespace
 
-ProbeSamples::ProbeSamples(const Model& model, const Dataset& data)
-    : data_(data), inputs_(input_specs(model)) {
+ProbeSamples::ProbeSamples(const Model& model, const Dataset& data, bool takes_any_rows)
+    : data_(data), takes_any_rows_(takes_any_rows), inputs_(input_specs(model)) {
   const bool branches = std::ranges::any_of(
       model.graph.nodes, [](const Node& node) { return !node.subgraphs.empty(); });
   double total = 0;
@@ -50,8 +50,7 @@ ProbeSamples::ProbeSamples(const Model& model, const Dataset& data)
     const Shape& first = *inputs_.front().shape;
     add(count_multiply_adds(model), first.empty() ? 1 : std::max<int64_t>(first[0], 1));
   } else {
-    const std::unique_ptr<Dataset> few =
-        spread_pieces(data, inputs_, branches ? 4 * data.batch_size() : 1, 1);
+    const std::unique_ptr<Dataset> few = pieces(branches ? 4 * data.batch_size() : 1, 1);
     for (int64_t piece = 0; piece < std::min<int64_t>(few->batch_count(), 4); ++piece) {
       const Batch batch = few->read(piece);
       add(count_multiply_adds(model, batch.inputs), batch.rows);
@@ -59,6 +58,14 @@ ProbeSamples::ProbeSamples(const Model& model, const Dataset& data)
   }
   for (auto& [node, share] : work_) share /= std::max(total, 1.0);
   multiply_adds_ = std::max(total / static_cast<double>(rows), 1.0);
+}
+
+std::unique_ptr<Dataset> ProbeSamples::pieces(int64_t samples, int64_t most_rows) const {
+  return spread_pieces(data_, inputs_, samples, takes_any_rows_ ? most_rows : data_.batch_size());
+}
+
+int64_t ProbeSamples::backward_rows() const {
+  return std::clamp<int64_t>(samples_worth(kBackwardBatch), 1, kMostBackwardRows);
 }
 
 int64_t ProbeSamples::samples_worth(double multiply_adds) const {
@@ -69,22 +76,20 @@ std::unique_ptr<Dataset> ProbeSamples::first_look() const {
   const int64_t samples = std::max(samples_worth(kFirstLook), data_.sample_count() / 64 + 1);
   // Even ranks get equal shares.
   const int64_t count = std::clamp<int64_t>(samples + samples % 2, 2, 128);
-  return spread_pieces(data_, inputs_, count,
-                       std::clamp<int64_t>(samples_worth(kBackwardBatch), 1, kMostBackwardRows));
+  return pieces(count, backward_rows());
 }
 
 std::unique_ptr<Dataset> ProbeSamples::close_look() const {
   const int64_t samples = kCloseLook.samples(multiply_adds_);
-  return spread_pieces(data_, inputs_, samples, std::max<int64_t>(samples / 2, 1));
+  return pieces(samples, std::max<int64_t>(samples / 2, 1));
 }
 
 std::unique_ptr<Dataset> ProbeSamples::for_effects() const {
-  return spread_pieces(data_, inputs_, kEffects.samples(multiply_adds_),
-                       std::clamp<int64_t>(samples_worth(kBackwardBatch), 1, kMostBackwardRows));
+  return pieces(kEffects.samples(multiply_adds_), backward_rows());
 }
 
 std::unique_ptr<Dataset> ProbeSamples::some(int64_t count) const {
-  return spread_pieces(data_, inputs_, count, data_.batch_size());
+  return pieces(count, data_.batch_size());
 }
 
 int64_t ProbeSamples::projections_for(const Dataset& samples) const {

@@ -14,7 +14,8 @@ namespace wring {
 class ProbeSamples {
  public:
   // May run the model on a few samples. `data` must outlive this object and what it gives.
-  ProbeSamples(const Model& model, const Dataset& data);
+  // Batches are cut only if the model `takes_any_rows`.
+  ProbeSamples(const Model& model, const Dataset& data, bool takes_any_rows);
 
   // Each layer's share of the multiply-adds.
   const std::map<std::string, double>& work() const { return work_; }
@@ -35,8 +36,11 @@ class ProbeSamples {
 
  private:
   int64_t samples_worth(double multiply_adds) const;
+  int64_t backward_rows() const;
+  std::unique_ptr<Dataset> pieces(int64_t samples, int64_t most_rows) const;
 
   const Dataset& data_;
+  bool takes_any_rows_;
   std::vector<InputSpec> inputs_;
   std::map<std::string, double> work_;
   double multiply_adds_ = 1;

@@ -10,7 +10,8 @@
 namespace wring {
 namespace {
 
-constexpr size_t kSamplesForEachStray = 20;
+// What comes more often is part of the data, and the model must serve it.
+constexpr size_t kSamplesForEachStray = 64;
 constexpr size_t kFewestToCompare = 8;
 // The least ratio of the smallest stray's peak to the next sample's, and to the median one's.
 constexpr double kStrayGap = 4;

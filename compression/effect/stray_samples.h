@@ -8,7 +8,8 @@ namespace wring {
 
 // By their positions in the data. Neither kind is over a quarter of it.
 struct OddSamples {
-  // At most one in twenty, whose greatest magnitude in some input is far beyond all the others'.
+  // One, or one in 64 at most, whose greatest magnitude in some input is far beyond all the
+  // others'.
   std::set<int64_t> strays;
   // With NaN or infinity in an input, if the model is not usually given those.
   std::set<int64_t> not_finite;

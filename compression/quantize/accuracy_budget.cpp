@@ -79,7 +79,7 @@ class BudgetSearch {
   }
 
   // A drop mostly grows as the noise does, or as its root.
-  Standing standing_of(const Verdict& verdict) const {
+  Judgement standing_of(const Verdict& verdict) const {
     const double noise = std::clamp(verdict.noise, 1e-30, 1e30);
     const double room = std::pow(budget_.max_drop / std::max(greatest_drop(verdict), 1e-30), 1.5);
     return {noise, noise * (holds(verdict) ? std::clamp(room, 1.0, kWidestGuess)
@@ -130,7 +130,7 @@ class BudgetSearch {
     const Departure departure =
         Fidelity(calibration.float_model(), judged, calibration.samples().first_look())
             .measure(start.model, context_.worker);
-    const Judge by_drop = [this](const std::string& trial, const Model& candidate) {
+    const JudgeCandidate by_drop = [this](const std::string& trial, const Model& candidate) {
       return standing_of(judge(trial, candidate));
     };
     repair.emplace(calibration, base.options, std::move(start), departure,

@@ -9,6 +9,7 @@
 #include "compression/scoring.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "quant/lower/qdq.h"
 
 namespace wring {
 namespace {
@@ -31,14 +32,20 @@ double allowance_for(const Dataset& calibration) {
   return std::min(16 / static_cast<double>(calibration.sample_count()), 1.5);
 }
 
-double work_of(const Diagnosed& found, const std::function<bool(const RoundingSite&)>& is_counted) {
-  std::set<std::string> nodes;
-  for (const RoundingSite& site : found.sites) {
-    if (!site.is_weight() && is_counted(site))
-      nodes.insert(site.readers.begin(), site.readers.end());
-  }
+// Those that an earlier step or tool quantized count too.
+double integer_work(const Model& quantized, const std::map<std::string, double>& shares) {
+  const GraphIndex index(quantized.graph);
   double work = 0;
-  for (const auto& [node, share] : found.work) work += nodes.contains(node) ? share : 0;
+  for_each_node(quantized.graph, [&](const Node& node) {
+    if (!shares.contains(node.name)) return;
+    const Node* weights = index.producer(node.input(1));
+    const bool has_integer_weights = comes_from_quantizer(node.input(1), index) &&
+                                     !(is_product(node) && is_stored_weight(*weights));
+    if (is_quantized_operator(node) ||
+        (has_integer_weights && comes_from_quantizer(node.input(0), index))) {
+      work += shares.at(node.name);
+    }
+  });
   return work;
 }
 
@@ -56,7 +63,7 @@ class FaithfulQuantization {
     QuantizedModel result = calibration_.quantize(options_);
     if (judged_.empty()) return adopt(std::move(result), written);
     look_at(calibration_.samples().first_look());
-    Standing standing = judge("a first look", result.model);
+    Judgement standing = judge("a first look", result.model);
     const Diagnosed found = survey(result, options_, calibration_);
     const bool has_free_means = dynamic_work(found) >= kLeastDynamicWork;
     const auto needs_work = [&](double margin) {
@@ -77,7 +84,7 @@ class FaithfulQuantization {
     check_.emplace(calibration_.float_model(), judged_, std::move(samples));
   }
 
-  Standing judge(const std::string& trial, const Model& candidate) {
+  Judgement judge(const std::string& trial, const Model& candidate) {
     departure_ = check_->measure(candidate, context_.worker);
     log_info(fmt::format("{}: {:.1f} dB on {}", trial, decibels(departure_.noise()),
                          count_of(check_->sample_count(), "sample")));
@@ -86,11 +93,16 @@ class FaithfulQuantization {
 
   double dynamic_work(const Diagnosed& found) const {
     if (!context_.target.has_dynamic_activations) return 0;
-    return work_of(found, [&](const RoundingSite& site) {
-      return site.could_be_dynamic && std::ranges::all_of(site.readers, [&](auto& node) {
-               return may_become_dynamic(found.layers.at(node), {});
-             });
-    });
+    const auto is_free = [&](const std::string& node) {
+      return may_become_dynamic(found.layers.at(node), {});
+    };
+    double work = 0;
+    for (const RoundingSite& site : found.sites) {
+      if (!site.could_be_dynamic || !std::ranges::all_of(site.readers, is_free)) continue;
+      for (const std::string& node : site.readers)
+        work += found.work.contains(node) ? found.work.at(node) : 0;
+    }
+    return work;
   }
 
   bool can_raise(Diagnosed found) const {
@@ -98,8 +110,8 @@ class FaithfulQuantization {
     return Ladder(found, context_.target, {}).size() > 0;
   }
 
-  std::unique_ptr<Repair> begin_repair(QuantizedModel result, const Standing& standing) {
-    const Judge by_fidelity = [this](const std::string& trial, const Model& candidate) {
+  std::unique_ptr<Repair> begin_repair(QuantizedModel result, const Judgement& standing) {
+    const JudgeCandidate by_fidelity = [this](const std::string& trial, const Model& candidate) {
       return judge(trial, candidate);
     };
     return std::make_unique<Repair>(calibration_, options_, std::move(result), departure_, standing,
@@ -112,7 +124,7 @@ class FaithfulQuantization {
     options.smooth.scope = Smoothing::kLayers;
     calibration_.observe_for(options);
     QuantizedModel result = calibration_.quantize(options);
-    const Standing standing = judge("smoothing convolutions", result.model);
+    const Judgement standing = judge("smoothing convolutions", result.model);
     if (standing.noise > kSmoothedNoise * repair->standing().noise) return;
     options_ = options;
     is_smoothed_ = true;
@@ -120,7 +132,7 @@ class FaithfulQuantization {
     repair = begin_repair(std::move(result), standing);
   }
 
-  StepOutcome repaired(QuantizedModel start, const Standing& standing, Model& written) {
+  StepOutcome repaired(QuantizedModel start, const Judgement& standing, Model& written) {
     std::unique_ptr<Repair> repair = begin_repair(std::move(start), standing);
     smooth_convolutions(repair);
     repair->range_dynamically();
@@ -130,9 +142,9 @@ class FaithfulQuantization {
     return conclude(repair->finish(), repair->standing(), repair.get(), written);
   }
 
-  StepOutcome conclude(QuantizedModel result, const Standing& standing, const Repair* repair,
+  StepOutcome conclude(QuantizedModel result, const Judgement& standing, const Repair* repair,
                        Model& written) const {
-    const double work = work_of(survey(result, options_, calibration_), [](auto&) { return true; });
+    const double work = integer_work(result.model, calibration_.samples().work());
     StepOutcome outcome = adopt(std::move(result), written);
     std::vector<std::string> parts{
         fmt::format("compressed {} of {} layers",

@@ -71,7 +71,7 @@ StatsByTensor Calibration::collect(const Model& model, const std::vector<StatsRe
 const ProbeSamples& Calibration::samples_for(const Model& model) const {
   if (!samples_) {
     ordinary_ = without_samples(*context_.calibration, odd_.not_finite);
-    samples_.emplace(model, *ordinary_);
+    samples_.emplace(model, *ordinary_, context_.takes_any_rows);
   }
   return *samples_;
 }

@@ -45,8 +45,8 @@ KeyTable quantized_layer_keys() {
         "on "
         "the outputs."},
        {"percentile", takes::real(0, 100), usual.percentile, "Of `hist`; at least 50."},
-       {"weight_bits", takes::whole(2, kWideWeightBits), usual.weight_bits,
-        "Up to 8; or 16, beside float activations. A target may [halve the "
+       {"weight_bits", takes::whole(2, 8) | takes::one_of({kWideBitsName}), usual.weight_bits,
+        "`int16` goes with float activations. A target may [halve the "
         "range](targets.md#saturation) of 8-bit weights."},
        {"activation_bits", takes::whole(2, 8), usual.activation_bits,
         "Of the activations that the layer reads."},

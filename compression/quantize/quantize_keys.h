@@ -8,6 +8,9 @@
 // The keys of the steps that quantize.
 namespace wring {
 
+// As `weight_bits`, for kWideWeightBits.
+inline constexpr const char* kWideBitsName = "int16";
+
 inline constexpr double kLargestGivenValue = 1e30;  // in `scales`
 
 // In the order of RoundingMethod.

@@ -21,6 +21,8 @@ constexpr int kFewestBitsWithoutClipping = 7;
 // open too.
 int read_bits(const Settings& bits, int fallback, const Target& target) {
   if (!bits.present()) return fallback;
+  if (!bits.is_number() && bits.text() == kWideBitsName && !bits.choices().empty())
+    return kWideWeightBits;
   const auto value = static_cast<int>(bits.integer());
   if (value < target.fewest_bits) {
     bits.fail(fmt::format("{} takes no fewer than {} bits", target.name, target.fewest_bits));
@@ -77,11 +79,10 @@ void check_weight_bits(const Settings& keys, const LayerSettings& settings) {
   const bool is_wide = settings.weight_bits == kWideWeightBits;
   if (settings.ranges == Ranges::kNone && !is_wide && settings.weight_bits != 8) {
     keys["activations"].fail(
-        "float activations go with `weight_bits` of 8 or 16; for fewer, use `quantize_weights`");
+        "float activations go with `weight_bits` of 8 or int16; for fewer, use `quantize_weights`");
   }
-  if (settings.weight_bits > 8 && (!is_wide || settings.ranges != Ranges::kNone)) {
-    keys["weight_bits"].fail(
-        "this is from 2 to 8; or 16, in an override that has `activations: float`");
+  if (is_wide && settings.ranges != Ranges::kNone) {
+    keys["weight_bits"].fail("int16 is only for an override that has `activations: float`");
   }
 }
 
@@ -101,6 +102,7 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   if (dynamic) {
     if (settings.rounding != RoundingMethod::kNearest) refuse_with_dynamic(keys, {"rounding"});
     refuse_with_dynamic(keys, {"calibrator", "percentile", "activation_bits"});
+    if (read_activations(keys["activations"], target) == "float") settings.ranges = Ranges::kNone;
   } else {
     read_activation_settings(keys, target, settings);
   }
@@ -168,10 +170,13 @@ std::string as_list(const std::vector<Mention>& patterns) {
 
 // The reverse of read_layer_settings.
 Keys layer_keys(const LayerSettings& settings, bool dynamic) {
-  Keys keys{{"weight_bits", fmt::to_string(settings.weight_bits)},
+  Keys keys{{"weight_bits", settings.weight_bits == kWideWeightBits
+                                ? kWideBitsName
+                                : fmt::to_string(settings.weight_bits)},
             {"per_channel", fmt::to_string(settings.per_channel)},
             {"clip_weights", fmt::to_string(settings.clip_weights)},
             {"rounding", rounding_names()[static_cast<size_t>(settings.rounding)]}};
+  if (dynamic && settings.ranges == Ranges::kNone) keys["activations"] = "float";
   if (dynamic) return keys;
   const char* calibrated = settings.symmetric ? "symmetric" : "asymmetric";
   const char* otherwise = settings.ranges == Ranges::kDynamic ? "dynamic" : "float";
@@ -243,6 +248,8 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
   const LayerSettings usual{.symmetric = target.needs_symmetric_activations,
                             .ranges = options.dynamic ? Ranges::kDynamic : Ranges::kCalibrated};
   options.settings = read_layer_settings(keys, usual, options.dynamic, target);
+  // For a whole step, 8 bits only restate the default, which the filled-in recipe shows.
+  options.settings.given.weight_bits = keys["weight_bits"].integer() != usual.weight_bits;
   options.ops = read_ops(keys["ops"], options.dynamic, target);
   if (options.dynamic) {
     refuse_with_dynamic(keys, {"bias_correction", "full", "attention", "tie", "smooth"});
@@ -262,7 +269,9 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {
     const std::vector<Mention> patterns = read_match(entry);
-    if (options.dynamic) refuse_with_dynamic(entry, {"activations"});
+    if (options.dynamic && read_activations(entry["activations"], target) != "float") {
+      refuse_with_dynamic(entry, {"activations"});
+    }
     options.overrides.push_back(
         {patterns, read_layer_settings(entry, options.settings, options.dynamic, target)});
   }

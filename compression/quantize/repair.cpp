@@ -119,6 +119,13 @@ Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options
   const std::set<std::string> named = pinned_tensors(options);
   double total = 0;
   for (const RoundingSite& site : found.sites) {
+    // The step's keys are for integer layers, and say nothing of weights that are only stored.
+    if (site.is_weight() && site.quantizer().is_weight_only) {
+      const Node& node = *nodes.at(*site.readers.begin());
+      LayerSettings& settings = found.layers.at(node.name);
+      if (!selection.is_overridden(node))
+        settings = {.symmetric = settings.symmetric, .ranges = settings.ranges};
+    }
     bool is_named = named.contains(site.tensor);
     for (const auto& [input, quantizer] : site.quantizers) {
       if (!site.is_weight()) continue;
@@ -137,7 +144,8 @@ Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options
 }
 
 Repair::Repair(const Calibration& calibration, QuantizeOptions options, QuantizedModel start,
-               const Departure& departure, Standing standing, Judge judge, LadderRules rules)
+               const Departure& departure, Judgement standing, JudgeCandidate judge,
+               LadderRules rules)
     : calibration_(calibration),
       given_(std::move(options)),
       judge_(std::move(judge)),
@@ -223,7 +231,7 @@ QuantizedModel Repair::candidate(size_t rungs) {
 Repair::Attempt Repair::attempt(const std::string& trial, size_t rungs) {
   latest_.reset();
   latest_ = candidate(rungs);
-  Standing standing = judge_(trial, latest_->model);
+  Judgement standing = judge_(trial, latest_->model);
   standing.allowed += slack_;
   log_debug(fmt::format("the effects foretold a noise of {:.3g}, at a cost of {:.3f}",
                         ladder_->noise(rungs), ladder_->cost(rungs)));

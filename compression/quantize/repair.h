@@ -12,7 +12,7 @@
 namespace wring {
 
 // How a candidate did, in any one unit of noise.
-struct Standing {
+struct Judgement {
   double noise = 0;
   double allowed = 0;  // the noise that would meet the goal; a guess, but on the right side
 
@@ -20,7 +20,7 @@ struct Standing {
 };
 
 // A collective. `trial` says in a few words what is tried.
-using Judge = std::function<Standing(const std::string& trial, const Model& candidate)>;
+using JudgeCandidate = std::function<Judgement(const std::string& trial, const Model& candidate)>;
 
 // Treats the roundings that harm a quantized model most, by the cheapest means, until a judge is
 // content. The means are tried in the order of these methods, each a collective.
@@ -29,7 +29,7 @@ class Repair {
   // Measures the effects in `start`, which `calibration` made with `options`, and which departs so
   // from the float model. `calibration` must outlive this object.
   Repair(const Calibration& calibration, QuantizeOptions options, QuantizedModel start,
-         const Departure& departure, Standing standing, Judge judge, LadderRules rules);
+         const Departure& departure, Judgement standing, JudgeCandidate judge, LadderRules rules);
 
   // Whether smoothing the inputs of convolutions may save enough layers from float to be tried.
   bool might_gain_by_smoothing() const;
@@ -45,7 +45,7 @@ class Repair {
   // With no trial. False if none is left.
   bool raise_more(size_t rungs);
 
-  const Standing& standing() const { return chosen_.standing; }
+  const Judgement& standing() const { return chosen_.standing; }
   // Which give the result with no repair.
   QuantizeOptions options() const { return options_at(chosen_.rungs); }
   // A collective: the model that was chosen. Unlike what options() give, no rounding in it makes up
@@ -60,7 +60,7 @@ class Repair {
  private:
   struct Attempt {
     size_t rungs = 0;
-    Standing standing;
+    Judgement standing;
     double foretold = 0;  // the noise that the effects gave for it
   };
 
@@ -79,7 +79,7 @@ class Repair {
 
   const Calibration& calibration_;
   QuantizeOptions given_;
-  Judge judge_;
+  JudgeCandidate judge_;
   LadderRules rules_;
   Diagnosed found_;  // with the settings that dynamic ranges and error feedback have changed
   std::optional<Ladder> ladder_;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/base/arithmetic.h"
 #include "core/base/text.h"
@@ -99,8 +100,10 @@ RatedTraining train_at_chosen_rate(const TrainingProblem& problem, const std::ve
 
   const RateChoice choice = recall(pass.journal, kChoosingTheRate, [&] {
     if (!settings.finds_rate) return RateChoice();
-    return find_learning_rate(pass, problem, *parts.rest, loop, iterations,
-                              make_rate_search(pass, problem, settings, aside));
+    const RateSearch search = make_rate_search(pass, problem, settings, aside);
+    // Nothing can be judged by such samples. Training on them says which step they spoil.
+    if (search.given_loss && std::isnan(*search.given_loss)) return RateChoice();
+    return find_learning_rate(pass, problem, *parts.rest, loop, iterations, search);
   });
   if (!choice.rate) {
     TrainedModel trained = train(pass, problem, all, loop, on_tune);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/effect/stray_samples.h"
 #include "coordinator/job/classes.h"
 #include "coordinator/job/job.h"
 #include "coordinator/report/report.h"
@@ -10,6 +11,7 @@
 #include "coordinator/verdict/spot_samples.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/data/pieces.h"
 #include "core/data/subset.h"
 #include "core/tensor/idle_memory.h"
 #include "core/tensor/math.h"
@@ -209,21 +211,28 @@ void spot_check(const Comparison& models, const Assessment& plan, Report& report
   if (metrics.empty()) return;
 
   const Dataset& all = *plan.data;
-  const auto look_at = [&](int64_t count) {
-    const std::unique_ptr<Dataset> samples = plan.evidence == Evidence::kLabels
-                                                 ? spread_subset(all, kMostSpotSamples)
-                                                 : spot_samples(*models.baseline.model, all, count);
+  const auto look_at = [&](const Dataset& data, int64_t count) {
+    const std::unique_ptr<Dataset> samples =
+        plan.evidence == Evidence::kLabels ? spread_subset(data, kMostSpotSamples)
+                                           : spot_samples(*models.baseline.model, data, count);
     report.eval_samples = samples->sample_count();
     return measure({models.worker, models.baseline, models.compressed}, plan, samples.get(),
                    metrics);
   };
-  std::vector<MetricResult> results =
-      look_at(std::clamp(std::max(kMultiplyAddsAtFirstLook / std::max<int64_t>(plan.sample_cost, 1),
-                                  all.sample_count() / kSamplesForEachAtFirstLook),
-                         kFewestAtFirstLook, kMostSpotSamples));
-  if (!std::ranges::all_of(results, is_plainly_good) &&
-      report.eval_samples < std::min(kSamplesAtCloserLook, all.sample_count())) {
-    results = look_at(kSamplesAtCloserLook);
+  std::vector<MetricResult> results = look_at(
+      all, std::clamp(std::max(kMultiplyAddsAtFirstLook / std::max<int64_t>(plan.sample_cost, 1),
+                               all.sample_count() / kSamplesForEachAtFirstLook),
+                      kFewestAtFirstLook, kMostSpotSamples));
+  if (!std::ranges::all_of(results, is_plainly_good)) {
+    // One stray sample's huge outputs would decide a pooled figure, for better or worse.
+    const std::set<int64_t> strays = plan.evidence == Evidence::kLabels
+                                         ? std::set<int64_t>()
+                                         : find_odd_samples(all, models.worker).strays;
+    if (!strays.empty()) {
+      results = look_at(*without_samples(all, strays), kSamplesAtCloserLook);
+    } else if (report.eval_samples < std::min(kSamplesAtCloserLook, all.sample_count())) {
+      results = look_at(all, kSamplesAtCloserLook);
+    }
   }
   std::ranges::move(results, std::back_inserter(report.metrics));
 }

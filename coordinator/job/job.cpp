@@ -150,7 +150,8 @@ StepContext Job::step_context(SharedStatistics* statistics) {
           &model,
           data.scoring.get(),
           data.scoring_metric,
-          statistics};
+          statistics,
+          data.trial && data.trial->shows_separate_rows()};
 }
 
 const std::vector<Dependencies>& Job::dependencies() {

@@ -49,6 +49,12 @@ int64_t fixed_batch_size(const Model& model) {
 
 }  // namespace
 
+bool Trial::shows_separate_rows() const {
+  return is_part && std::ranges::all_of(outputs, [&](const Tensor& output) {
+           return output.rank() > 0 && output.dim(0) == rows;
+         });
+}
+
 std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, int64_t count) {
   if (batch.rows <= count) return std::nullopt;
   NamedTensors rows;
@@ -67,7 +73,7 @@ Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Executor executor(model, device, {}, WeightCopies::kPerUse);
   if (const std::optional<NamedTensors> inputs = first_rows(model, batch, kTrialRows)) {
     try {
-      return {*inputs, kTrialRows, lasting(executor.run(*inputs))};
+      return {*inputs, kTrialRows, lasting(executor.run(*inputs)), true};
     } catch (const InputError& error) {
       log_debug(fmt::format("trying a whole batch, since part of one failed: {}", error.what()));
     }

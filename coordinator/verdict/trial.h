@@ -13,7 +13,11 @@ namespace wring {
 struct Trial {
   NamedTensors inputs;
   int64_t rows = 1;
-  Tensors outputs;  // mapped, if they are large
+  Tensors outputs;       // mapped, if they are large
+  bool is_part = false;  // of a batch
+
+  // Whether it shows that a batch's samples can be run apart.
+  bool shows_separate_rows() const;
 };
 
 // Absent if the batch is that small already, or if some input's first axis does not count samples.

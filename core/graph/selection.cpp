@@ -26,6 +26,8 @@ std::vector<std::string> tensor_names(const Graph& root) {
 std::vector<std::string> matching_nodes(const Graph& graph, const Mention& pattern) {
   std::vector<std::string> nodes;
   for_each_node(graph, [&](const Node& node) { nodes.push_back(node.name); });
+  // So that a node can be named whatever characters its name has.
+  if (std::ranges::find(nodes, pattern.text) != nodes.end()) return {pattern.text};
   std::vector<std::string> matches;
   std::ranges::copy_if(nodes, std::back_inserter(matches),
                        [&](const std::string& name) { return matches_glob(pattern.text, name); });

@@ -137,10 +137,12 @@ class JudgedFinder {
       const std::string tensor = std::move(open.back());
       open.pop_back();
       if (!learned_.contains(tensor) || !visited_.insert(tensor).second) continue;
-      if (is_float(tensor) && smooth_.contains(tensor)) {
+      const Node& maker = *index_.producer(tensor);
+      const bool hides_its_floats = !maker.subgraphs.empty() && has_weights(maker);
+      if (smooth_.contains(tensor) && (is_float(tensor) || hides_its_floats)) {
         judged_.push_back({tensor});
       } else {
-        std::ranges::reverse_copy(all_inputs(*index_.producer(tensor)), std::back_inserter(open));
+        std::ranges::reverse_copy(all_inputs(maker), std::back_inserter(open));
       }
     }
   }

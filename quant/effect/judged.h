@@ -7,7 +7,8 @@
 
 namespace wring {
 
-// A floating tensor of the main graph whose noise stands for the harm done to the model.
+// A tensor of the main graph whose noise stands for the harm done to the model. It is floating,
+// unless a sub-graph keeps the floats that it was made from.
 struct JudgedTensor {
   std::string name;
   // It is rounded to whole numbers that decide a shape, as a voice's durations do. Its error counts

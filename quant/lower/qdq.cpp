@@ -191,13 +191,18 @@ void lower_to_qdq(Model& model, const Target& target) {
   if (shares_copies) keep_single_copies(model, settled);
 }
 
+bool is_quantized_operator(const Node& node) {
+  return std::ranges::any_of(
+      std::initializer_list<const char*>{"*uantizeLinear", "QLinear*", "*Integer*", "QGemm",
+                                         "QAttention", "DynamicQuantize*", "MatMulNBits",
+                                         "GatherBlockQuantized"},
+      [&](const char* pattern) { return matches_glob(pattern, node.op); });
+}
+
 std::string find_quantized_operator(const Model& model) {
   std::string found;
   for_each_node(model.graph, [&](const Node& node) {
-    for (const char* pattern : {"*uantizeLinear", "QLinear*", "*Integer*", "QGemm", "QAttention",
-                                "DynamicQuantize*", "MatMulNBits", "GatherBlockQuantized"}) {
-      if (found.empty() && matches_glob(pattern, node.op)) found = node.op;
-    }
+    if (found.empty() && is_quantized_operator(node)) found = node.op;
   });
   return found;
 }

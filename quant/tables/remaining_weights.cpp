@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "core/base/arithmetic.h"
 #include "core/graph/edit.h"
 #include "core/runtime/operators/recurrent.h"
 #include "core/tensor/layout.h"
@@ -24,6 +25,9 @@ constexpr int64_t kLeastSharedLimit = 63;
 // Measured in ONNX Runtime on AVX2: at this size its integer LSTM is a fifth faster than the float
 // one, and at 48 hardly as fast.
 constexpr int64_t kLeastIntegerLstmSize = 64;
+
+// The most noise that 8 bits may leave in the usual column of a table or of a recurrent layer.
+constexpr double kMostColumnNoise = 0.005;
 
 // A float32 constant, and the inputs that read it as a weight with no quantizer between.
 struct FloatWeight {
@@ -61,6 +65,29 @@ Quantizer stored_quantizer(const Tensor& scale, int64_t limit, int64_t axis, int
       .block = block,
       .is_weight_only = true,
       .format = limit > range_of(DType::kInt8).highest ? kWideWeightFormat : kStoredWeightFormat};
+}
+
+// Such a table holds numbers to be looked up, such as ids, and not learned values.
+bool holds_whole_numbers(const Tensor& table) {
+  const auto is_whole = [](const Tensor& x) {
+    return reduce(ReduceOp::kAbsMax, x - map(MapOp::kRound, x), all_axes(x)).item<float>() == 0;
+  };
+  return is_whole(slice(table, 0, table.dim(0) / 2, 1)) && is_whole(table);
+}
+
+// Whether a few large columns set each row's scale, so that the usual one is rounded away. Nothing
+// smooths such weights, and some steps have no data to find the harm by.
+bool has_uneven_columns(const Tensor& weights) {
+  constexpr int64_t kMostRows = 1024;
+  const Tensor all = reshape(weights, {-1, weights.dim(-1)});
+  const int64_t stride = divide_up(all.dim(0), kMostRows);
+  const Tensor rows = slice(all, 0, 0, divide_up(all.dim(0), stride), stride);
+  const Tensor steps = reduce(ReduceOp::kAbsMax, rows, {1}) * (1.0 / 127);
+  const double noise = reduce(ReduceOp::kSum, steps * steps, {0, 1}).item<double>() / 12;
+  std::vector<double> energies = reduce(ReduceOp::kSum, rows * rows, {0}).to_vector<double>();
+  std::erase(energies, 0);
+  std::ranges::sort(energies);
+  return !energies.empty() && noise > kMostColumnNoise * energies[energies.size() / 2];
 }
 
 // The scales of a weight, at any limit on its codes.
@@ -213,6 +240,8 @@ class WeightStorer {
       if (node->op == "Gather" && weight.values.byte_count() > kLargestCopiedTableBytes) {
         return "it is over 1 GiB; quantize_embeddings takes such a table without copying it";
       }
+      if (node->op == "Gather" && holds_whole_numbers(weight.values))
+        return "it holds whole numbers";
     }
     return is_finite(weight.values) ? "" : "its weights are not finite";
   }
@@ -258,6 +287,10 @@ class WeightStorer {
       if (limit < kLeastSharedLimit || limit != -other.codes.lowest) continue;
       Quantizer shared = fitter.fit(limit);
       if (have_equal_values(shared.scale, other.scale)) return shared;
+    }
+    const Node& reader = *weight.readers.front().node;
+    if ((reader.op == "Gather" || is_recurrent(reader)) && has_uneven_columns(weight.values)) {
+      return fitter.fit(range_of(DType::kInt16).highest);
     }
     const bool is_integer = std::ranges::any_of(
         weight.readers, [&](const GraphIndex::Use& use) { return wants_integers(*use.node); });

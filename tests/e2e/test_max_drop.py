@@ -215,6 +215,13 @@ def test_the_whole_interval_of_the_drop_is_within_the_budget(search, write_model
     assert sum(drop_and_margin(budget, "tight")) <= budget
 
 
+def test_a_dynamic_step_can_be_written_with_the_layers_that_it_spared(search, uneven, wring):
+    options = {"activations": "dynamic", "max_drop": 0.05, "remedies": []}
+    result = search(uneven, options, without=["calibration"])
+    assert raised(result)["second"] == "float"
+    assert_plain_recipe_reproduces(result, wring)
+
+
 def test_a_budget_in_points_draws_a_warning(wring, write_recipe, classifier):
     recipe = classifier.recipe | {"steps": [{"quantize": {"max_drop": 1}}]}
     assert "for 1%, write 0.01" in wring("run", write_recipe(recipe)).stderr

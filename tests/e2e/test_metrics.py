@@ -170,7 +170,7 @@ def test_likeness_to_the_original_ignores_padding_and_rank_count(
     data["calibration"] = data["eval"]
     metrics = [{"metric": name} for name in ["agreement", "cosine", "sqnr"]]
     metrics.append({"metric": "cosine", "output": "pooled"})
-    steps = [{"quantize": {"weight_bits": 3}}]
+    steps = [{"quantize": {"weight_bits": 3, "repair": False}}]
     reports = run(data, metrics, steps=steps)
     assert run(data, metrics, ranks=None, steps=steps) == reports
 

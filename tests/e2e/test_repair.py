@@ -125,7 +125,7 @@ def test_keys_that_the_user_gave_keep_a_layer_in_integers(quantize, spectrogram,
 
 
 def test_given_weight_bits_leave_only_the_activations_to_a_repair(quantize, spectrogram):
-    result = quantize(spectrogram, tones(128, 0), {"weight_bits": 8, "repair": 40})
+    result = quantize(spectrogram, tones(128, 0), {"overrides": [{"match": "*", "weight_bits": 8}], "repair": 40})
     assert raised(result)["cosines"] == 8
     assert raised(quantize(spectrogram, tones(128, 0), {"repair": 40}))["cosines"] > 8
 
@@ -320,6 +320,85 @@ def test_uneven_channels_are_smoothed_before_a_convolution_is_spared(quantize, w
     assert result.float_convolutions == 0
 
 
+def test_large_values_that_recur_stay_in_range(quantize, chain):
+    x, new = normal(400, 48), normal(400, 48, seed=7)
+    x[::25, 0] = new[::25, 0] = 100
+    result = quantize(chain, {"x": x})
+    assert result.sqnr({"x": new[::25]}) > 20
+    assert result.sqnr({"x": new[1::25]}) > 20
+
+
+def test_a_stray_sample_does_not_decide_the_verdict(quantize, write_model):
+    model = write_model("m (float[N, 48] x) => (float[N, 8] y) { y = MatMul(x, w) }", {"w": (48, 8)})
+    x = normal(128, 48)
+    x[3, 0] = 999
+    data = {"calibration": "run0/data/all.npz"}
+    assert quantize(model, {"x": x}, data=data, default_gate=True).report["sqnr_db"] > 30
+
+
+@pytest.mark.parametrize("mixing", ["Gather(b, neighbours)", "MatMul(adjacency, b)"])
+def test_rows_that_depend_on_each_other_stay_together(quantize, write_model, mixing):
+    model = write_model(
+        f"""nodes (float[N, 48] x, int64[N] neighbours) => (float[N, 8] y) {{
+            a = MatMul(x, w0) b = Relu(a) c = {mixing} y = MatMul(c, w1)
+        }}""",
+        {"w0": matrix(48, 48, 1), "w1": matrix(48, 8, 2), "adjacency": matrix(100, 100, 3)},
+    )
+    graphs = [
+        {"x": normal(100, 48, seed=seed), "neighbours": np.arange(100)[::-1]} for seed in range(4)
+    ]
+    assert quantize(model, graphs).sqnr() > 25
+
+
+@pytest.mark.parametrize(
+    "options", [{"calibrator": "mse"}, {"rounding": "gptq"}, {"activations": "dynamic"}]
+)
+def test_a_table_with_one_large_column_keeps_the_others(quantize, write_model, options):
+    table, weights = normal(256, 64), matrix(64, 32, 1)
+    table[:, 0] *= 300
+    model = write_model(
+        """lookup (int64[N] ids) => (float[N, 32] y) {
+            a = Gather(table, ids) b = Mul(a, gains) y = MatMul(b, w)
+        }""",
+        {"table": table, "w": weights, "gains": np.float32([1 / 300] + [1] * 63)},
+    )
+    assert quantize(model, {"ids": np.arange(256)}, options).sqnr() > 25
+
+
+def test_a_table_of_whole_numbers_stays_exact(quantize, write_model):
+    numbers = np.random.default_rng(0).integers(0, 1000, (256, 8))
+    model = write_model(
+        """lookup (int64[N] ids) => (float[N, 32] y, int64[N, 8] found) {
+            a = Gather(table, ids) y = MatMul(a, w)
+            b = Gather(numbers, ids) found = Cast<to = 7>(b)
+        }""",
+        {"table": normal(256, 64), "w": (64, 32), "numbers": numbers.astype(np.float32)},
+    )
+    inputs = {"ids": np.arange(256)}
+    np.testing.assert_array_equal(run_model(quantize(model, inputs).path, inputs)[1], numbers)
+
+
+def test_whole_numbers_from_a_sub_graph_are_judged_by_their_changes(quantize, write_model):
+    model = write_model(
+        """labels (float[N, 4, 48] x) => (int64[N, 4] y) {
+            y = Scan(x) <num_scan_inputs = 1, scan_input_axes = [1], scan_output_axes = [1],
+                body = step (float[N, 48] row) => (int64[N] label) {
+                    [layer] a = MatMul(row, w)
+                    label = ArgMax<axis = 1, keepdims = 0>(a)
+                }>
+        }""",
+        {"w": 0.02 * matrix(48, 32, 1) + matrix(48, 1, 2)},
+    )
+    new = {"x": normal(256, 4, 48, seed=5)}
+
+    def agreement(options):
+        result = quantize(model, {"x": normal(128, 4, 48)}, options)
+        return np.mean(run_model(model, new)[0] == run_model(result.path, new)[0])
+
+    assert agreement(UNCHECKED) < 0.8
+    assert agreement({}) > 0.95
+
+
 def test_a_named_calibrator_keeps_stray_values_in_range(quantize, chain):
     x = normal(256, 48)
     x[17, 5] = 999
@@ -329,7 +408,7 @@ def test_a_named_calibrator_keeps_stray_values_in_range(quantize, chain):
 
 def test_an_override_can_ask_for_each_treatment(quantize, chain):
     overrides = [
-        {"match": "first", "activations": "float", "weight_bits": 16},
+        {"match": "first", "activations": "float", "weight_bits": "int16"},
         {"match": "second", "activations": "dynamic"},
     ]
     result = quantize(chain, {"x": normal(128, 48)}, {"overrides": overrides}, split={"batch_size": 128})
@@ -343,8 +422,8 @@ def test_an_override_can_ask_for_each_treatment(quantize, chain):
     ("options", "message"),
     [
         ({"activations": "float"}, "quantize_weights"),
-        ({"weight_bits": 16}, "`activations: float`"),
-        ({"overrides": [{"match": "head", "activations": "float", "weight_bits": 4}]}, "8 or 16"),
+        ({"weight_bits": "int16"}, "`activations: float`"),
+        ({"overrides": [{"match": "head", "activations": "float", "weight_bits": 4}]}, "8 or int16"),
         ({"repair": 30, "max_drop": 0.1}, "remove one of them"),
         ({"repair": True, "activations": "dynamic"}, "reads no data"),
         ({"repair": "always"}, "repair"),

@@ -79,12 +79,13 @@ def test_a_chain_has_every_section(wring, write_recipe, classifier, tmp_path):
 
 
 def test_the_worst_layer_comes_first(wring, write_recipe, classifier, tmp_path):
-    for sensitivity, explanation in [
-        (False, "own input and weights"),
-        (True, "model's output when"),
+    for keys, explanation in [
+        ({"repair": False}, "own input and weights"),
+        ({}, "model's output when"),
+        ({"repair": False, "sensitivity": True}, "model's output when"),
     ]:
         overrides = [{"match": "conv2", "weight_bits": 3}]
-        steps = [{"quantize": {"overrides": overrides, "sensitivity": sensitivity}}]
+        steps = [{"quantize": {"overrides": overrides, **keys}}]
         wring("run", write_recipe(classifier.recipe | {"steps": steps}))
         ranking = Page(tmp_path / "out").sections["Layers by error"]
         assert rows(ranking)[0][0] == "conv2"

@@ -51,7 +51,7 @@ def test_it_shows_one_bar_and_goes_on_at_any_rank_count(
     catching = {"metrics": [*recipe["metrics"], KEEP_A_COPY], "checkpoint": AT_EVERY_CHANCE}
     lines = wring("run", write_recipe(recipe | catching), ranks=2).stderr.splitlines()
     start = lines.index(f"{bar} layers on 6 batches")
-    assert lines[start + 1].startswith(("measuring rounding errors:", "evaluating:"))
+    assert lines[start + 1].startswith(("measuring rounding errors:", "checking:", "evaluating:"))
 
     caught, expected = Caught.after_run(tmp_path), result_in(tmp_path / "out")
     write_recipe(recipe)
