@@ -43,7 +43,11 @@ pkg_check_modules(leptonica REQUIRED IMPORTED_TARGET lept)
 pkg_check_modules(libexif REQUIRED IMPORTED_TARGET libexif)
 pkg_check_modules(libwebp REQUIRED IMPORTED_TARGET libwebpdemux libwebp)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
+# glibc has iconv too, but where there is a libiconv, its header is the one that is found.
+find_library(WRING_ICONV iconv)
 
 include(cmake/sanitizer.cmake)
 include(cmake/cuda.cmake)
@@ -60,12 +64,14 @@ set_target_properties(paddle_proto PROPERTIES UNITY_BUILD OFF)
 wring_layer(core/base PUBLIC cereal::cereal fmt::fmt PRIVATE spdlog::spdlog PkgConfig::xxhash)
 wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy OpenMP::OpenMP_CXX)
 wring_layer(core/settings USES core/base PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
+wring_layer(core/text USES core/base
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
 wring_layer(core/graph USES core/tensor)
 wring_layer(core/files USES core/graph
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
-wring_layer(core/data USES core/tensor
+wring_layer(core/data USES core/tensor core/text
   PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF PkgConfig::leptonica PkgConfig::libexif PkgConfig::libwebp
-  ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json)
+  ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json $<$<BOOL:${WRING_ICONV}>:${WRING_ICONV}>)
 wring_layer(core/stats USES core/tensor)
 wring_layer(core/runtime USES core/files)
 wring_layer(quant USES core/runtime core/stats

@@ -27,6 +27,9 @@ dependencies:
   - libexif
   - zlib
   - libzip
+  - libiconv
+  - pcre2
+  - libutf8proc
   - eigen
   - libhwy
   - xxhash

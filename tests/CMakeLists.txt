@@ -26,6 +26,9 @@ endforeach()
 # It writes its graphs in ONNX's text syntax.
 target_link_libraries(core_graph_test PRIVATE core_files)
 
+# It writes tokenizer.json files.
+target_link_libraries(core_text_test PRIVATE nlohmann_json::nlohmann_json)
+
 # It reads ONNX's test cases itself, to choose among them whether or not wring can load them.
 target_link_libraries(core_runtime_test PRIVATE ONNX::onnx_proto protobuf::libprotobuf)
 
