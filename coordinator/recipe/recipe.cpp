@@ -67,6 +67,7 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.seed = settings["seed"].integer();
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer();
   recipe.splits = read_splits(settings["data"], recipe.seed);
+  for (auto& [name, split] : recipe.splits) split.options.text.model = recipe.model.path;
   recipe.steps = read_steps(settings["steps"], *recipe.target);
   recipe.metrics = read_metrics(settings);
   recipe.has_default_gate = settings["default_gate"].flag();

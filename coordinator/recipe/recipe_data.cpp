@@ -121,6 +121,10 @@ DatasetOptions read_split(const Settings& split, DatasetOptions options) {
     options.batch_size = split["batch_size"].integer();
   }
   if (split["limit"].present()) options.limit = split["limit"].integer();
+  if (split["sequence_length"].present()) {
+    options.text.sequence_length = split["sequence_length"].integer();
+  }
+  if (split["field"].present()) options.text.field = split["field"].text();
   return read_shared_keys(split, std::move(options));
 }
 

@@ -1,5 +1,7 @@
 #include "coordinator/recipe/recipe_keys.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "compression/model_key.h"
@@ -67,7 +69,15 @@ KeyType data_type() {
        {"batch_size", takes::whole(1),
         Fallback::varies("The model's, if fixed; otherwise chosen from the size of a sample"),
         "Samples in a batch, at any number of ranks."},
-       {"limit", takes::whole(1), Fallback::varies("All"), "Use a seeded sample of this many."}}};
+       {"limit", takes::whole(1), Fallback::varies("All"),
+        "Use a seeded sample of this many. Of text, it counts sequences."},
+       {"sequence_length", takes::whole(2, 1 << 20),
+        Fallback::varies(
+            fmt::format("The model's, if fixed; otherwise `{}`, or its context if that is shorter",
+                        kUsualSequenceLength)),
+        "Of [text](text.md): the tokens in a sample."},
+       {"field", takes::text(), Fallback::varies(fmt::format("`{}`", kUsualTextField)),
+        "Of a `.jsonl` file: the key that holds each record's text."}}};
   const KeyTable training{"The train split",
                           {{"shuffle", takes::flag(), true,
                             "Draws a new order for each epoch from the recipe's `seed`."},

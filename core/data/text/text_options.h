@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace wring {
+
+inline constexpr int64_t kUsualSequenceLength = 512;
+inline constexpr const char* kUsualTextField = "text";
+
+struct TextOptions {
+  std::filesystem::path model;  // its folder, or a file in that, which leads to its tokenizer
+  std::optional<int64_t> sequence_length;
+  std::optional<std::string> field;  // of a JSON record
+};
+
+}  // namespace wring
