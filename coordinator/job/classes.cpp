@@ -9,6 +9,7 @@
 #include "core/data/class_numbers.h"
 #include "core/data/image_files.h"
 #include "core/data/name_order.h"
+#include "core/data/text/text_source.h"
 
 namespace wring {
 namespace {
@@ -222,6 +223,7 @@ void require_settled_classes(const Job& job, const std::string& measured,
   const LabelUses uses(job, measured, metrics);
   for (const LabelUse& use : uses.all()) {
     const Split& split = splits.at(use.split);
+    if (takes_tokens(split.options, input_specs(job.model))) continue;  // folders are no classes
     const ClassOptions& classes = split.options.classes;
     in_context(split.where, [&] {
       if (!classes.file.empty()) return require_whole_class_file(classes, use);

@@ -7,6 +7,7 @@
 #include "core/data/image_sources.h"
 #include "core/data/name_order.h"
 #include "core/data/sample_set.h"
+#include "core/data/text/text_source.h"
 
 namespace wring {
 namespace {
@@ -117,6 +118,7 @@ std::vector<std::string> array_names(const DatasetOptions& options) {
 OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);
+  if (auto text = open_text(options, inputs)) return {.samples = std::move(text)};
   std::error_code ignored;
   return fs::is_directory(options.path, ignored) ? open_folder(options, inputs)
                                                  : open_file(options, inputs);

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/data/text/text_options.h"
 #include "core/tensor/tensor.h"
 
 namespace wring {
@@ -72,6 +73,7 @@ struct DatasetOptions {
   bool finds_masks = true;  // by their names, unless `mask` is an array that feeds no input
   // Arrays to deliver in Batch::labels, beside "labels".
   std::vector<std::string> label_arrays;
+  TextOptions text;
 };
 
 // What a model takes.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle_seeds
+import tokenizer_seeds
 
 
 def npy():
@@ -42,6 +43,12 @@ def lists():
 
 
 if __name__ == "__main__":
-    seeds = {"npy": npy, "idx": idx, "list": lists, "paddle": paddle_seeds.pieces}[sys.argv[1]]
+    seeds = {
+        "npy": npy,
+        "idx": idx,
+        "list": lists,
+        "paddle": paddle_seeds.pieces,
+        "tokenizer": tokenizer_seeds.files,
+    }[sys.argv[1]]
     for number, seed in enumerate(seeds()):
         (Path(sys.argv[2]) / f"seed-{number}").write_bytes(seed)

@@ -4,7 +4,7 @@
 //
 // Keys are a split's and its preprocessing's, with lists as 1,2,3, and also
 //   input=NAME:DTYPE:SHAPE   a model input; -1 is a dynamic axis
-//   array=INPUT:ARRAY  constant=INPUT:VALUES  label_array=ARRAY  class_file=PATH
+//   array=INPUT:ARRAY  constant=INPUT:VALUES  label_array=ARRAY  class_file=PATH  model=PATH
 //   epochs=N                 read as training data, with shuffle=0|1 and augment=crop,flip
 //   at_once=N                and take at most so many samples in one read
 // Arrays are named "BATCH/inputs/NAME", "BATCH/labels/NAME", "BATCH/mask" and "BATCH/counts".
@@ -89,6 +89,9 @@ void set(const std::string& key, const std::string& value, Request& request) {
       {"exif", [&] { preprocess.exif = value == "True"; }},
       {"batch_size", [&] { options.batch_size = std::stoll(value); }},
       {"limit", [&] { options.limit = std::stoll(value); }},
+      {"model", [&] { options.text.model = value; }},
+      {"sequence_length", [&] { options.text.sequence_length = std::stoll(value); }},
+      {"field", [&] { options.text.field = value; }},
       {"seed", [&] { options.seed = std::stoull(value); }},
       {"epochs", [&] { request.epochs = std::stoll(value); }},
       {"at_once", [&] { request.at_once = std::stoll(value); }},

@@ -227,6 +227,7 @@ Tensor valid_positions(const CountedTensor& output, const Tensor& mask, const Sh
 
 std::string token_input(const Model& model) {
   for (const std::string& name : model.graph.inputs) {
+    if (name == "position_ids") continue;
     const InputSpec input{name, model.types.at(name).dtype, known_shape(model, name)};
     if (!is_floating(input.dtype) && input.dtype != DType::kBool && !is_padding_mask(input)) {
       return name;
