@@ -55,7 +55,10 @@ void add_recipe_options(CLI::App& command, RecipeArguments& recipe, const char* 
 }
 
 void add_model_options(CLI::App& command, const std::string& name, Arguments& arguments) {
-  command.add_option(name, arguments.model, "An ONNX file, or a Paddle program, prefix or folder")
+  command
+      .add_option(name, arguments.model,
+                  "An ONNX file; a Hugging Face folder, or a name in its cache; or a Paddle "
+                  "program, prefix or folder")
       ->required();
   command.add_option("--params", arguments.params, "Paddle's parameters, if named unusually")
       ->type_name("FILE");
@@ -138,7 +141,9 @@ std::string page_of_keys() {
 
 ExitStatus dispatch(Team& team, const Arguments& arguments) {
   if (arguments.command == "run") return run_recipe(team, arguments.recipe);
-  const auto model = [&] { return locate_model(arguments.model, arguments.params); };
+  const auto model = [&] {
+    return locate_named_model(arguments.model, arguments.model, arguments.params);
+  };
   if (arguments.command == "bench") {
     return (arguments.only_checks ? check_matrix : run_matrix)(team, arguments.recipe);
   }

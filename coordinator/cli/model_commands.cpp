@@ -90,6 +90,9 @@ ModelFile name_output(fs::path path, const fs::path& params) {
     throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
                      path.string());
   }
+  if (path.extension() == ".safetensors") {
+    throw InputError("{}: wring cannot write safetensors yet; name an .onnx file", path.string());
+  }
   if (path.extension() == ".json" || path.extension() == ".pdiparams") {
     throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
   }

@@ -42,14 +42,20 @@ struct FileFormat {
   bool ignores_zero_points = false;
   // Throws InputError, naming the nodes, if `save` would. Null if the format holds any graph.
   void (*require_form)(const Model& model, const WriteOptions& options) = nullptr;
-  // Returns the files that it wrote. Equal models give equal bytes.
-  std::vector<Path> (*save)(const Model& model, const ModelFile& file, const WriteOptions& options);
+  // Returns the files that it wrote. Equal models give equal bytes. Null if wring cannot write a
+  // graph in this format.
+  std::vector<Path> (*save)(const Model& model, const ModelFile& file,
+                            const WriteOptions& options) = nullptr;
 };
 
+const FileFormat& hugging_face_format();
 const FileFormat& onnx_format();
 const FileFormat& paddle_format();
 
 // In the order in which they are offered a path.
 const std::vector<const FileFormat*>& file_formats();
+
+// The names of the folder's files that some format takes for its model, sorted.
+std::vector<std::string> models_in_folder(const std::filesystem::path& folder);
 
 }  // namespace wring

@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/files/file_format.h"
+#include "core/files/huggingface/cache.h"
 
 namespace wring {
 namespace {
@@ -12,6 +13,28 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path only_model_in(const fs::path& folder) {
+  const std::vector<std::string> names = models_in_folder(folder);
+  if (names.size() == 1) return folder / names[0];
+  if (names.empty()) {
+    throw InputError(
+        "{}: this is a folder with no model (.onnx, config.json with .safetensors, .pdmodel, "
+        "__model__, or .json beside .pdiparams); give the model's file, and for Paddle its "
+        "`params` too",
+        folder.string());
+  }
+  throw InputError("{}: this is a folder with several models, {}; give one of them",
+                   folder.string(), join(names));
+}
+
+}  // namespace
+
+const std::vector<const FileFormat*>& file_formats() {
+  static const std::vector<const FileFormat*> kFormats{&hugging_face_format(), &paddle_format(),
+                                                       &onnx_format()};
+  return kFormats;
+}
+
+std::vector<std::string> models_in_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code unreadable;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, unreadable)) {
@@ -22,23 +45,8 @@ fs::path only_model_in(const fs::path& folder) {
       names.push_back(name);
     }
   }
-  if (names.size() == 1) return folder / names[0];
-  if (names.empty()) {
-    throw InputError(
-        "{}: this is a folder with no model (.onnx, .pdmodel, __model__, or .json beside "
-        ".pdiparams); give the model's file, and for Paddle its `params` too",
-        folder.string());
-  }
   std::ranges::sort(names);
-  throw InputError("{}: this is a folder with several models, {}; give one of them",
-                   folder.string(), join(names));
-}
-
-}  // namespace
-
-const std::vector<const FileFormat*>& file_formats() {
-  static const std::vector<const FileFormat*> kFormats{&paddle_format(), &onnx_format()};
-  return kFormats;
+  return names;
 }
 
 ModelFile locate_model(const fs::path& path, const fs::path& params) {
@@ -46,6 +54,20 @@ ModelFile locate_model(const fs::path& path, const fs::path& params) {
     if (std::optional<ModelFile> model = format->locate(path, params)) return *std::move(model);
   }
   return locate_model(only_model_in(path), params);
+}
+
+ModelFile locate_named_model(const std::string& name, const fs::path& path,
+                             const fs::path& params) {
+  ModelFile file = locate_model(path, params);
+  std::error_code absent;
+  if (fs::exists(fs::symlink_status(file.path, absent)) || !params.empty()) return file;
+  if (const auto cached = huggingface::find_in_cache(name)) return locate_model(*cached);
+  const auto claims = [&](const FileFormat* format) { return format->is_model_in_folder(path); };
+  if (!huggingface::is_hub_name(name) || std::ranges::any_of(file_formats(), claims)) return file;
+  throw InputError(
+      "{}: there is no such file or folder, and no such model in the Hugging Face cache; check the "
+      "path, or fetch the model with `hf download`",
+      path.string());
 }
 
 Model load_model(const ModelFile& file, InputSizes sizes) { return file.format->load(file, sizes); }

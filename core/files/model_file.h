@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 #include "core/graph/graph.h"
@@ -13,14 +14,19 @@ struct FileFormat;
 
 struct ModelFile {
   const FileFormat* format = nullptr;
-  std::filesystem::path path;    // the ONNX file, or Paddle's program
+  std::filesystem::path path;    // the model's file or folder, or Paddle's program
   std::filesystem::path params;  // Paddle's parameters: a file, or a folder with one a variable
 };
 
-// `path` is a file, or a Paddle model's prefix or folder. `params` is needed only where it does not
+// `path` is a file, a folder, or a Paddle model's prefix. `params` is needed only where it does not
 // follow from the program's name. Throws InputError if a folder holds no model or several; any
 // other fault is left for load_model to find.
 ModelFile locate_model(const std::filesystem::path& path, const std::filesystem::path& params = {});
+
+// The same, for the `path` that a user's `name` leads to. If no model is there, `name` may be that
+// of one in the local Hugging Face cache.
+ModelFile locate_named_model(const std::string& name, const std::filesystem::path& path,
+                             const std::filesystem::path& params);
 
 // Paddle does not hold an input to the height, width or length that its program declares, and
 // published models rely on that. ONNX's sizes always stay as declared.

@@ -20,7 +20,13 @@ class EveryFormat : public testing::TestWithParam<const FileFormat*> {
   std::filesystem::path folder_;
 };
 
-INSTANTIATE_TEST_SUITE_P(, EveryFormat, testing::ValuesIn(file_formats()),
+std::vector<const FileFormat*> formats_that_hold_graphs() {
+  std::vector<const FileFormat*> formats = file_formats();
+  std::erase_if(formats, [](const FileFormat* format) { return format->save == nullptr; });
+  return formats;
+}
+
+INSTANTIATE_TEST_SUITE_P(, EveryFormat, testing::ValuesIn(formats_that_hold_graphs()),
                          [](const auto& each) { return each.param->name; });
 
 TEST_P(EveryFormat, FindsAndReadsWhatItWrote) {

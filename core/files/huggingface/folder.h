@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "core/files/language/architecture.h"
+
+// A language model as transformers' save_pretrained leaves it. Errors are InputErrors.
+namespace wring::huggingface {
+
+constexpr const char* kConfigFile = "config.json";
+constexpr const char* kWeightsFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+constexpr const char* kAdapterFile = "adapter_config.json";
+
+// A link that leads nowhere counts, so that it is reported when it is read.
+bool has_file(const std::filesystem::path& folder, const std::string& name);
+
+// The config, any index, and the weights.
+std::vector<std::filesystem::path> folder_files(const std::filesystem::path& folder);
+
+// Every tensor of the folder has a place in the architecture, and every place a tensor.
+language::LanguageModel read_folder(const std::filesystem::path& folder);
+
+}  // namespace wring::huggingface

@@ -1,0 +1,54 @@
+#include "core/base/error.h"
+#include "core/files/file_format.h"
+#include "core/files/huggingface/folder.h"
+
+namespace wring {
+namespace {
+
+namespace fs = std::filesystem;
+using huggingface::has_file;
+
+// An exported model keeps its config.json, and sometimes its first weights too.
+bool is_hugging_face_folder(const fs::path& folder) {
+  const auto holds = [&](const char* name) { return has_file(folder, name); };
+  return (holds(huggingface::kConfigFile) || holds(huggingface::kWeightsFile) ||
+          holds(huggingface::kIndexFile) || holds(huggingface::kAdapterFile)) &&
+         models_in_folder(folder).empty();
+}
+
+std::optional<ModelFile> locate_hugging_face(const fs::path& path, const fs::path& params) {
+  std::error_code absent;
+  const bool is_paddles = !params.empty() || fs::exists(path.string() + ".pdiparams", absent) ||
+                          fs::exists(fs::path(path).replace_extension(".pdiparams"), absent);
+  if (is_paddles) return std::nullopt;
+  if (fs::is_directory(path, absent)) {
+    if (!is_hugging_face_folder(path)) return std::nullopt;
+    return ModelFile{&hugging_face_format(), path};
+  }
+  const fs::path name = path.filename();
+  if (name == huggingface::kConfigFile || name == huggingface::kWeightsFile ||
+      name == huggingface::kIndexFile) {
+    return ModelFile{&hugging_face_format(), path.has_parent_path() ? path.parent_path() : "."};
+  }
+  if (path.extension() != ".safetensors") return std::nullopt;
+  throw InputError("{}: this holds weights alone; give the model's folder, which has its {}",
+                   path.string(), huggingface::kConfigFile);
+}
+
+}  // namespace
+
+const FileFormat& hugging_face_format() {
+  static const FileFormat kFormat{
+      .name = "safetensors",
+      .title = "a Hugging Face folder",
+      .locate = locate_hugging_face,
+      .is_model_in_folder = [](const fs::path& /*file*/) { return false; },
+      .load = [](const ModelFile& file,
+                 InputSizes /*sizes*/) { return build_graph(huggingface::read_folder(file.path)); },
+      .files = [](const ModelFile& file) { return huggingface::folder_files(file.path); },
+      .usual_file = huggingface::kWeightsFile,
+      .usual_target = "onnxruntime"};
+  return kFormat;
+}
+
+}  // namespace wring

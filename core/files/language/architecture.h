@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/files/language/rope.h"
+#include "core/graph/graph.h"
+
+// A causal language model, apart from its weights and from the file that holds it.
+namespace wring::language {
+
+// Readers refuse more, so that no product of two sizes overflows.
+constexpr int64_t kLargestSize = int64_t{1} << 24U;
+constexpr int64_t kMostBlocks = 1024;
+constexpr int64_t kWidestHead = 4096;
+
+// A module with a weight.
+enum class Part : uint8_t {
+  // Outside the blocks.
+  kTable,
+  kPositions,
+  kLastNorm,
+  kHead,
+  // Of attention.
+  kAttentionNorm,
+  kQuery,
+  kKey,
+  kValue,
+  kQueryKeyValue,
+  kQueryNorm,
+  kKeyNorm,
+  kOutput,
+  kAfterAttentionNorm,
+  // Of the feed-forward half.
+  kFeedNorm,
+  kAfterFeedNorm,
+  kGate,
+  kUp,
+  kGateUp,
+  kDown,
+  kRouter,
+  kExpertGate,
+  kExpertUp,
+  kExpertDown,
+};
+
+enum class Norm : uint8_t { kRms, kRmsPlusOne /* its gain is 1 + weight */, kLayer };
+enum class Nonlinearity : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
+
+struct Block {
+  int64_t window = 0;  // how many keys a query sees, its own included; 0 for all
+  double score_scale = 1;
+  bool has_experts = false;
+};
+
+struct Experts {
+  int64_t count = 0;
+  int64_t used = 0;  // by each token
+  int64_t width = 0;
+  bool renormalizes = true;  // the shares of those that are used
+};
+
+struct Architecture {
+  std::string family;  // Hugging Face's `model_type`
+  // Hugging Face's name for each part that the model has; so also which parts those are. In a
+  // name, `#` stands for the block's number and `%` for the expert's.
+  std::map<Part, std::string> names;
+  std::set<Part> biased;
+
+  int64_t vocabulary = 0;
+  int64_t context = 0;  // the longest sequence that it is made for
+  int64_t width = 0;
+  int64_t inner_width = 0;  // of a feed-forward half without experts
+  int64_t heads = 0;
+  int64_t key_heads = 0;
+  int64_t head_width = 0;
+  std::vector<Block> blocks;
+  Experts experts;
+
+  std::optional<Rope> rope;
+  std::optional<Rope> window_rope;  // where blocks with a window have their own
+  Norm norm = Norm::kRms;
+  double epsilon = 0;
+  Nonlinearity nonlinearity = Nonlinearity::kSilu;
+  bool scales_table = false;         // by the root of `width`
+  bool stores_inputs_first = false;  // the blocks' matrices are [inputs, outputs]
+  double score_cap = 0;              // c in c·tanh(x / c); 0 for none
+  double logit_cap = 0;
+
+  bool has(Part part) const { return names.contains(part); }
+};
+
+// One tensor of a model.
+struct Weight {
+  Part part;
+  int64_t block = 0;
+  int64_t expert = 0;
+  bool is_bias = false;
+  std::string name;  // Hugging Face's
+  Shape shape;
+};
+
+// `name` with numbers for its `#` and `%`.
+std::string numbered(const std::string& name, int64_t block, int64_t expert = 0);
+
+// The parts outside the blocks, then block by block; the experts of one part follow each other.
+// Throws InputError if the sizes do not fit together.
+void for_each_weight(const Architecture& model, const std::function<void(const Weight&)>& visit);
+
+struct LanguageModel {
+  Architecture architecture;
+  NamedTensors weights;  // each of for_each_weight, row-major, in any floating type
+};
+
+// From `input_ids` [batch, sequence] to `logits`, in float32 and ONNX's own operators. A layer's
+// node has its module's name.
+Model build_graph(const LanguageModel& model);
+
+}  // namespace wring::language

@@ -1,0 +1,232 @@
+// Between the table and the head, a model's state is [tokens, width]. So each layer is a Gemm that
+// reads its matrix as the file holds it.
+#include <cmath>
+
+#include "core/files/language/architecture.h"
+#include "core/files/language/attention.h"
+#include "core/files/onnx.h"
+#include "core/tensor/math.h"
+
+namespace wring::language {
+namespace {
+
+constexpr int64_t kOpsetWithRmsNorm = 23;
+constexpr const char* kTokenIds = "input_ids";
+constexpr const char* kLogits = "logits";
+
+std::string parent_of(const std::string& module) { return module.substr(0, module.rfind('.')); }
+
+class LanguageGraph {
+ public:
+  LanguageGraph(const Architecture& model, const NamedTensors& weights)
+      : model_(model), weights_(weights) {}
+
+  Model build() && {
+    result_.graph.name = model_.family;
+    result_.graph.inputs = {kTokenIds};
+    result_.graph.outputs = {kLogits};
+    result_.types[kTokenIds] = {DType::kInt64, {{{-1, "batch"}, {-1, "sequence"}}}};
+    result_.types[kLogits] = {DType::kFloat32,
+                              {{{-1, "batch"}, {-1, "sequence"}, {model_.vocabulary}}}};
+    write_positions();
+    std::string state = embed();
+    for (; block_ < std::ssize(model_.blocks); ++block_) state = transform(state);
+    write_logits(normalize(Part::kLastNorm, state));
+    infer_types(result_);
+    return std::move(result_);
+  }
+
+ private:
+  using enum Part;
+
+  std::string name_of(Part part, int64_t expert = 0) const {
+    return numbered(model_.names.at(part), block_, expert);
+  }
+
+  // Matrices stay in their files. Vectors are widened, so that steps find them as constants.
+  std::string constant(const std::string& name) {
+    const Tensor& stored = weights_.at(name);
+    (result_.graph.constants[name] = stored.rank() == 1 ? cast(stored, DType::kFloat32) : stored)
+        .freeze();
+    return name;
+  }
+
+  std::string float_matrix(const std::string& name) {
+    if (weights_.at(name).dtype() == DType::kFloat32) return constant(name);
+    return top_.within(name).as_float(constant(name));
+  }
+
+  std::string unflatten(const GraphWriter& out, const std::string& x, const Shape& rest) const {
+    const std::string shape =
+        out.node("Concat", {batch_shape_, out.integers(rest)}, {{"axis", int64_t{0}}});
+    return out.node("Reshape", {x, shape});
+  }
+
+  std::string linear(Part part, const std::string& x, int64_t expert = 0) {
+    const std::string name = name_of(part, expert);
+    GraphWriter::Names inputs{x, float_matrix(name + ".weight")};
+    if (model_.biased.contains(part)) inputs.push_back(constant(name + ".bias"));
+    return top_.within(name).module("Gemm", inputs,
+                                    {{"transB", int64_t{model_.stores_inputs_first ? 0 : 1}}});
+  }
+
+  // `x` itself, if the model has no such norm.
+  std::string normalize(Part part, const std::string& x) {
+    if (!model_.has(part)) return x;
+    const std::string name = name_of(part);
+    const GraphWriter out = top_.within(name);
+    GraphWriter::Names inputs{x, constant(name + ".weight")};
+    if (model_.norm == Norm::kRmsPlusOne) inputs[1] = out.node("Add", {inputs[1], out.real(1)});
+    if (model_.biased.contains(part)) inputs.push_back(constant(name + ".bias"));
+    return out.module(model_.norm == Norm::kLayer ? "LayerNormalization" : "RMSNormalization",
+                      inputs, {{"epsilon", static_cast<float>(model_.epsilon)}});
+  }
+
+  std::string look_up(Part part, const std::string& rows) {
+    const std::string table = constant(name_of(part) + ".weight");
+    const GraphWriter out = top_.within(name_of(part));
+    const std::string found = out.module("Gather", {table, rows});
+    return weights_.at(table).dtype() == DType::kFloat32 ? found : out.as_float(found);
+  }
+
+  void write_positions() {
+    batch_shape_ = top_.node("Shape", {kTokenIds});
+    length_ = top_.node("Gather", {batch_shape_, top_.integer(1)});
+    const GraphWriter out = top_.within("model.rotary_emb");
+    if (model_.rope) turns_ = write_turns(out, *model_.rope, length_);
+    if (model_.window_rope) window_turns_ = write_turns(out, *model_.window_rope, length_);
+  }
+
+  std::string embed() {
+    std::string x = look_up(kTable, kTokenIds);
+    if (model_.scales_table) x = top_.times(x, std::sqrt(model_.width));
+    if (model_.has(kPositions)) {
+      x = top_.node("Add", {x, look_up(kPositions, top_.range(top_.integer(0), length_))});
+    }
+    return top_.reshape(x, {-1, model_.width});
+  }
+
+  std::string transform(const std::string& state) {
+    const GraphWriter out = top_.within(parent_of(name_of(kAttentionNorm)));
+    const std::string attended = attend(normalize(kAttentionNorm, state));
+    const std::string middle = out.node("Add", {state, normalize(kAfterAttentionNorm, attended)});
+    const std::string x = normalize(kFeedNorm, middle);
+    const std::string fed = model_.blocks[block_].has_experts ? mix_experts(x) : feed_forward(x);
+    return out.node("Add", {middle, normalize(kAfterFeedNorm, fed)});
+  }
+
+  std::string attend(const std::string& x) {
+    const GraphWriter out = top_.within(parent_of(name_of(kOutput)));
+    const int64_t width = model_.head_width;
+    const int64_t keys = model_.key_heads * width;
+    const GraphWriter::Names flat =
+        model_.has(kQueryKeyValue)
+            ? out.split(linear(kQueryKeyValue, x), {model_.heads * width, keys, keys})
+            : GraphWriter::Names{linear(kQuery, x), linear(kKey, x), linear(kValue, x)};
+    const auto by_head = [&](const std::string& values, int64_t sharing) {
+      return unflatten(out, values, {model_.key_heads, sharing, width});
+    };
+    Heads heads{normalize(kQueryNorm, by_head(flat[0], model_.heads / model_.key_heads)),
+                normalize(kKeyNorm, by_head(flat[1], 1)), by_head(flat[2], 1)};
+    const Block& block = model_.blocks[block_];
+    if (const auto& turns = block.window > 0 && window_turns_ ? window_turns_ : turns_) {
+      heads.queries = write_rotation(out, heads.queries, width, *turns);
+      heads.keys = write_rotation(out, heads.keys, width, *turns);
+    }
+    return linear(kOutput, write_attention(out, model_, block, heads, length_, result_.types));
+  }
+
+  std::string activate(const GraphWriter& out, const std::string& x) const {
+    switch (model_.nonlinearity) {
+      case Nonlinearity::kSilu:
+        return out.node("Mul", {x, out.node("Sigmoid", {x})});
+      case Nonlinearity::kGelu:
+        return out.node("Gelu", {x});
+      case Nonlinearity::kGeluTanh:
+        return out.node("Gelu", {x}, {{"approximate", "tanh"}});
+      default:
+        return out.node("Relu", {x});
+    }
+  }
+
+  std::string feed_forward(const std::string& x) {
+    const GraphWriter out = top_.within(parent_of(name_of(kDown)));
+    if (model_.has(kGateUp)) {
+      const auto halves = out.split(linear(kGateUp, x), {model_.inner_width, model_.inner_width});
+      return linear(kDown, out.node("Mul", {activate(out, halves[0]), halves[1]}));
+    }
+    if (!model_.has(kGate)) return linear(kDown, activate(out, linear(kUp, x)));
+    return linear(kDown, out.node("Mul", {activate(out, linear(kGate, x)), linear(kUp, x)}));
+  }
+
+  std::string run_expert(int64_t expert, const std::string& x, const std::string& tokens) {
+    const GraphWriter out = top_.within(parent_of(name_of(kExpertDown, expert)));
+    const std::string own = out.node("Gather", {x, tokens});
+    const std::string gated = out.node(
+        "Mul", {activate(out, linear(kExpertGate, own, expert)), linear(kExpertUp, own, expert)});
+    return linear(kExpertDown, gated, expert);
+  }
+
+  // A pick is one of a token's choices of an expert. Each expert runs on its own picks alone.
+  std::string mix_experts(const std::string& x) {
+    const GraphWriter out = top_.within(parent_of(name_of(kRouter)));
+    const GraphWriter::Attributes first_axis{{"axis", int64_t{0}}};
+    const auto best = out.outputs(
+        2, "TopK", {out.node("Softmax", {linear(kRouter, x)}), out.integers({model_.experts.used})},
+        {});
+    std::string shares = best[0];
+    if (model_.experts.renormalizes) {
+      shares = out.node("Div", {shares, out.node("ReduceSum", {shares, out.integers({1})})});
+    }
+    const std::string chosen = out.reshape(best[1], {-1});
+    const std::string picks = out.range(out.integer(0), out.node("Size", {chosen}));
+    const std::string picks_of_token = out.integer(model_.experts.used);
+
+    GraphWriter::Names served;
+    GraphWriter::Names results;
+    for (int64_t expert = 0; expert < model_.experts.count; ++expert) {
+      const std::string is_own = out.node("Equal", {chosen, out.integer(expert)});
+      served.push_back(out.node("Compress", {picks, is_own}, first_axis));
+      results.push_back(run_expert(expert, x, out.node("Div", {served.back(), picks_of_token})));
+    }
+    // Each pick was served once, so this permutation takes the results back to the picks' order.
+    const std::string places =
+        out.node("ScatterElements", {picks, out.node("Concat", served, first_axis), picks});
+    const std::string by_token = out.node(
+        "Gather",
+        {out.node("Concat", results, first_axis), out.reshape(places, {-1, model_.experts.used})});
+    const std::string weighed = out.node("Mul", {by_token, out.unsqueeze(shares, {2})});
+    return out.node("ReduceSum", {weighed, out.integers({1})}, {{"keepdims", int64_t{0}}});
+  }
+
+  void write_logits(const std::string& x) {
+    const GraphWriter out = top_.within("lm_head");
+    const std::string matrix =
+        float_matrix(name_of(model_.has(kHead) ? kHead : kTable) + ".weight");
+    std::string logits = out.module("Gemm", {x, matrix}, {{"transB", int64_t{1}}});
+    if (const double cap = model_.logit_cap; cap > 0) {
+      logits = out.times(out.node("Tanh", {out.times(logits, 1 / cap)}), cap);
+    }
+    unflatten(out, logits, {model_.vocabulary});
+    out.last_node().outputs = {kLogits};
+  }
+
+  const Architecture& model_;
+  const NamedTensors& weights_;
+  Model result_{.opset = kOpsetWithRmsNorm};
+  NameMaker names_{Graph()};
+  GraphWriter top_{result_.graph, names_, "model"};
+  int64_t block_ = 0;  // the one that is being written
+  std::string batch_shape_;
+  std::string length_;
+  std::optional<Turns> turns_;
+  std::optional<Turns> window_turns_;
+};
+
+}  // namespace
+
+Model build_graph(const LanguageModel& model) {
+  return LanguageGraph(model.architecture, model.weights).build();
+}
+
+}  // namespace wring::language
