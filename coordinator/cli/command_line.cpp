@@ -56,9 +56,10 @@ void add_recipe_options(CLI::App& command, RecipeArguments& recipe, const char* 
 
 void add_model_options(CLI::App& command, const std::string& name, Arguments& arguments) {
   command
-      .add_option(name, arguments.model,
-                  "An ONNX file; a Hugging Face folder, or a name in its cache; or a Paddle "
-                  "program, prefix or folder")
+      .add_option(
+          name, arguments.model,
+          "An ONNX or GGUF file; a Hugging Face folder, or a name in its cache; or a Paddle "
+          "program, prefix or folder")
       ->required();
   command.add_option("--params", arguments.params, "Paddle's parameters, if named unusually")
       ->type_name("FILE");
@@ -85,11 +86,12 @@ void add_commands(CLI::App& app, Arguments& arguments) {
       ->check(CLI::IsMember({"auto", "cpu", "cuda"}))
       ->capture_default_str();
 
-  CLI::App& convert = *app.add_subcommand("convert", "Turn a Paddle model into ONNX, or back");
+  CLI::App& convert =
+      *app.add_subcommand("convert", "Write a model as ONNX, GGUF or Paddle's, without loss");
   add_model_options(convert, "IN", arguments);
   convert
       .add_option("OUT", arguments.output_model,
-                  "An .onnx file, or a Paddle program, prefix or folder")
+                  "An .onnx or .gguf file, or a Paddle program, prefix or folder")
       ->required();
   convert.add_option("--output-params", arguments.output_params, "Where Paddle's parameters go")
       ->type_name("FILE");

@@ -14,6 +14,7 @@
 #include "core/data/input_binding.h"
 #include "core/data/npz.h"
 #include "core/files/file_format.h"
+#include "core/files/gguf/gguf.h"
 #include "core/files/onnx.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
@@ -85,13 +86,15 @@ fs::path resolved(const fs::path& path) {
 // A name that is neither a folder's nor a program's is a prefix, unless `params` is given too.
 ModelFile name_output(fs::path path, const fs::path& params) {
   if (path.empty()) throw InputError("the output's name is empty; name a file or a folder");
-  if (path.extension() == ".onnx") {
-    if (params.empty()) return {&onnx_format(), path};
-    throw InputError("{}: an ONNX file holds its own weights; leave --output-params out",
+  for (const FileFormat* format : {&onnx_format(), &gguf_format()}) {
+    if (!format->is_model_in_folder(path)) continue;
+    if (params.empty()) return {format, path};
+    throw InputError("{}: such a file holds its own weights; leave --output-params out",
                      path.string());
   }
   if (path.extension() == ".safetensors") {
-    throw InputError("{}: wring cannot write safetensors yet; name an .onnx file", path.string());
+    throw InputError("{}: wring cannot write safetensors yet; name an .onnx or a .gguf file",
+                     path.string());
   }
   if (path.extension() == ".json" || path.extension() == ".pdiparams") {
     throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
@@ -112,6 +115,32 @@ void make_folder_of(const fs::path& file) {
   fs::create_directories(fs::absolute(file).parent_path(), failure);
   if (failure)
     throw InputError("{}: cannot make its folder ({})", file.string(), failure.message());
+}
+
+Paths write_as_graph(const ModelFile& input, const ModelFile& file, const InputWatch& files) {
+  Model model = load_model(input, InputSizes::kFreeIfSure);
+  const FileFormat& format = *file.format;
+  if (format.external_data != nullptr && weight_bytes_of(model) > kMostInlineModelBytes) {
+    require_replaceable(format.external_data(file.path), files);
+  }
+  prepare_for(format, model);
+  if (format.require_form != nullptr) {
+    in_context(input.path.string(), [&] { format.require_form(model, {}); });
+  }
+  make_folder_of(file.path);
+  if (!file.params.empty()) make_folder_of(file.params);
+  return format.save(model, file, {});
+}
+
+void write_as_gguf(const ModelFile& input, const fs::path& output) {
+  if (input.format != &hugging_face_format()) {
+    throw InputError(
+        "{}: a GGUF file is made from a language model's Hugging Face folder; give that, or its "
+        "config.json",
+        input.path.string());
+  }
+  make_folder_of(output);
+  gguf::convert_folder(input.path, output);
 }
 
 }  // namespace
@@ -154,17 +183,11 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
   Paths written{file.path};
   if (!file.params.empty()) written.push_back(file.params);
   for (const fs::path& path : written) require_replaceable(path, files);
-  Model model = load_model(input, InputSizes::kFreeIfSure);
-  const FileFormat& format = *file.format;
-  if (format.external_data != nullptr && weight_bytes_of(model) > kMostInlineModelBytes) {
-    require_replaceable(format.external_data(file.path), files);
+  if (file.format == &gguf_format()) {
+    write_as_gguf(input, file.path);
+  } else {
+    written = write_as_graph(input, file, files);
   }
-  prepare_for(format, model);
-  if (format.require_form != nullptr) {
-    in_context(input.path.string(), [&] { format.require_form(model, {}); });
-  }
-  for (const fs::path& path : written) make_folder_of(path);
-  written = format.save(model, file, {});
   for (const fs::path& path : written) mark_as_own(path);
   files.require_unchanged();
   for (const fs::path& path : written) print_output(path.string() + "\n");

@@ -48,6 +48,7 @@ struct FileFormat {
                             const WriteOptions& options) = nullptr;
 };
 
+const FileFormat& gguf_format();
 const FileFormat& hugging_face_format();
 const FileFormat& onnx_format();
 const FileFormat& paddle_format();

@@ -17,7 +17,8 @@ fs::path only_model_in(const fs::path& folder) {
   if (names.size() == 1) return folder / names[0];
   if (names.empty()) {
     throw InputError(
-        "{}: this is a folder with no model (.onnx, config.json with .safetensors, .pdmodel, "
+        "{}: this is a folder with no model (.onnx, .gguf, config.json with .safetensors, "
+        ".pdmodel, "
         "__model__, or .json beside .pdiparams); give the model's file, and for Paddle its "
         "`params` too",
         folder.string());
@@ -29,8 +30,8 @@ fs::path only_model_in(const fs::path& folder) {
 }  // namespace
 
 const std::vector<const FileFormat*>& file_formats() {
-  static const std::vector<const FileFormat*> kFormats{&hugging_face_format(), &paddle_format(),
-                                                       &onnx_format()};
+  static const std::vector<const FileFormat*> kFormats{&hugging_face_format(), &gguf_format(),
+                                                       &paddle_format(), &onnx_format()};
   return kFormats;
 }
 

@@ -314,7 +314,7 @@ def test_quantized_weights_run_in_onnx_runtime(compress, case):
 def test_gptq_writes_the_same_bytes_on_more_ranks(compress, tmp_path, case):
     steps = [{"quantize_weights": {"bits": 4, "rounding": "gptq"}}]
     layers = compress(case, steps, "one")["steps"][0]["layers"]
-    assert all("GPTQ" in layer["detail"] for layer in layers if layer["compressed"])
+    assert all(layer["detail"].endswith("; GPTQ") for layer in layers if layer["compressed"])
     compress(case, steps, "two", ranks=2)
     one, two = ((tmp_path / name / "model.onnx").read_bytes() for name in ["one", "two"])
     assert one == two

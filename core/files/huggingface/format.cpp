@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "core/base/error.h"
 #include "core/files/file_format.h"
 #include "core/files/huggingface/folder.h"
@@ -8,12 +10,15 @@ namespace {
 namespace fs = std::filesystem;
 using huggingface::has_file;
 
-// An exported model keeps its config.json, and sometimes its first weights too.
+// An exported model keeps its config.json, and sometimes its first weights too. GGUF files are
+// often left beside the weights that they were made from.
 bool is_hugging_face_folder(const fs::path& folder) {
   const auto holds = [&](const char* name) { return has_file(folder, name); };
-  return (holds(huggingface::kConfigFile) || holds(huggingface::kWeightsFile) ||
-          holds(huggingface::kIndexFile) || holds(huggingface::kAdapterFile)) &&
-         models_in_folder(folder).empty();
+  std::vector<std::string> others = models_in_folder(folder);
+  if (holds(huggingface::kWeightsFile) || holds(huggingface::kIndexFile)) {
+    return std::ranges::all_of(others, gguf_format().is_model_in_folder);
+  }
+  return (holds(huggingface::kConfigFile) || holds(huggingface::kAdapterFile)) && others.empty();
 }
 
 std::optional<ModelFile> locate_hugging_face(const fs::path& path, const fs::path& params) {

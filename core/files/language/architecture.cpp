@@ -5,9 +5,6 @@
 namespace wring::language {
 namespace {
 
-bool is_in_blocks(Part part) { return part > Part::kHead; }
-bool is_of_expert(Part part) { return part > Part::kRouter; }
-
 bool block_has(const Block& block, Part part) {
   return part < Part::kGate || block.has_experts == (part >= Part::kRouter);
 }

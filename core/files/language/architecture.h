@@ -49,6 +49,9 @@ enum class Part : uint8_t {
   kExpertDown,
 };
 
+inline bool is_in_blocks(Part part) { return part > Part::kHead; }
+inline bool is_of_expert(Part part) { return part > Part::kRouter; }
+
 enum class Norm : uint8_t { kRms, kRmsPlusOne /* its gain is 1 + weight */, kLayer };
 enum class Nonlinearity : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
 
@@ -93,6 +96,9 @@ struct Architecture {
   double logit_cap = 0;
 
   bool has(Part part) const { return names.contains(part); }
+  const std::optional<Rope>& rope_of(const Block& block) const {
+    return block.window > 0 && window_rope ? window_rope : rope;
+  }
 };
 
 // One tensor of a model.
