@@ -35,6 +35,10 @@ ModelFile Recipe::model_in(const fs::path& folder) const {
 ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
   const FileFormat& format =
       **std::ranges::find(file_formats(), recipe["format"].choice(input.name), &FileFormat::name);
+  if (format.save == nullptr && !recipe["steps"].items().empty()) {
+    recipe["format"].fail(fmt::format(
+        "wring cannot yet write a compressed model as {}; set `format: onnx`", format.name));
+  }
 
   const Settings names = recipe["output_files"].expanded();
   ModelFile file{&format, read_file_name(names["model"], format.usual_file)};

@@ -305,6 +305,10 @@ std::vector<double> Settings::reals() const {
 
 void Settings::fill_in(const std::vector<std::string>& texts) const { value_->filled_list = texts; }
 
+void Settings::fill_in_path(const std::filesystem::path& path) const {
+  value_->filled_scalar = path.string();
+}
+
 std::string Settings::where() const {
   const std::string name = value_->dotted_name();
   return name.empty() ? value_->origin() : value_->origin() + ": " + name;

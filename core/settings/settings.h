@@ -60,6 +60,7 @@ class Settings {
   std::vector<double> reals() const;
   // Makes the filled-in recipe show this list in place of what was written.
   void fill_in(const std::vector<std::string>& texts) const;
+  void fill_in_path(const std::filesystem::path& path) const;  // likewise, after path()
 
   // "recipe.yaml:12: steps.quantize.exclude", for errors that are found later.
   std::string where() const;

@@ -5,6 +5,7 @@ import struct
 import sys
 from pathlib import Path
 
+import language_seeds
 import numpy as np
 import paddle_seeds
 import tokenizer_seeds
@@ -48,6 +49,8 @@ if __name__ == "__main__":
         "idx": idx,
         "list": lists,
         "paddle": paddle_seeds.pieces,
+        "safetensors": language_seeds.folders,
+        "gguf": language_seeds.gguf_files,
         "tokenizer": tokenizer_seeds.files,
     }[sys.argv[1]]
     for number, seed in enumerate(seeds()):
