@@ -48,7 +48,8 @@ CASES = {
     "ppocr_recognizer": Case(has_cnn=True),
     "resnet18": Case(samples=250, is_cnn=True),
     "resnet50": Case(samples=250, is_cnn=True),
-    "mobilenet_v2_imagenet": Case(is_cnn=True),
+    "mobilenet_v1_fashion": Case(samples=256, is_cnn=True),
+    "mobilenet_v2_imagenet": Case(samples=250, is_cnn=True),
     "piper": Case(batches=20),
     # No default was chosen with these in view.
     "dinov2": Case(is_encoder=True),

@@ -296,7 +296,9 @@ def test_with_no_keys_it_recovers_from_the_calibration_data(network, distill, qu
     rounded = quantize(model, inputs, options).path
     distilled = distill(model, inputs, {}, [{"quantize": options}], data=["calibration"]).model
     reference, before, after = (run_model(path, unseen)[0] for path in (model, rounded, distilled))
-    assert sqnr(reference, after) > sqnr(reference, before)
+    # A softmax ignores what all of a sample's scores have in common.
+    right, start, end = (x - x.mean(1, keepdims=True) for x in (reference, before, after))
+    assert sqnr(right, end) > sqnr(right, start) + 0.5
     least, first, last = (
         -(np.exp(log_softmax(reference)) * log_softmax(logits)).sum()
         for logits in (reference, before, after)

@@ -180,7 +180,8 @@ def test_failed_training_leaves_the_earlier_result(wring, write_recipe, classifi
     recipe = write_recipe(classifier.recipe)
     wring("run", recipe)
     earlier = classifier.result()
-    training = ["--set", "steps=[train]", "--set", "data.train={path: spoilt.npz, batch_size: 4}"]
+    training = ["--set", "steps=[{train: {learning_rate: 0.0001}}]"]
+    training += ["--set", "data.train={path: spoilt.npz, batch_size: 4}"]
     for ranks in (None, 2):
         done = wring("run", recipe, *training, "--fresh", status=1, ranks=ranks)
         assert classifier.result() == earlier
