@@ -87,22 +87,70 @@ Axes operand_axes(InferenceContext& context, size_t input, const std::string& le
   return axes;
 }
 
-void infer_fused_matmul(InferenceContext& context) {
+// Of input 0 and input `second`.
+Axes product_axes(InferenceContext& context, size_t second) {
   const Axes left = operand_axes(context, 0, "A");
-  const Axes right = operand_axes(context, 1, "B");
-  Axes axes;
-  if (!left.empty() && !right.empty()) {
-    const auto batch_of = [](const Axes& operand) {
-      onnx::TensorShapeProto shape;
-      shape.mutable_dim()->Add(operand.begin(), operand.end() - 2);
-      return shape;
-    };
-    onnx::TensorShapeProto batch;
-    onnx::bidirectionalBroadcastShapeInference(batch_of(left), batch_of(right), batch);
-    axes.assign(batch.dim().begin(), batch.dim().end());
-    axes.insert(axes.end(), {left.end()[-2], right.back()});
+  const Axes right = operand_axes(context, second, "B");
+  if (left.empty() || right.empty()) return {};
+  const auto batch_of = [](const Axes& operand) {
+    onnx::TensorShapeProto shape;
+    shape.mutable_dim()->Add(operand.begin(), operand.end() - 2);
+    return shape;
+  };
+  onnx::TensorShapeProto batch;
+  onnx::bidirectionalBroadcastShapeInference(batch_of(left), batch_of(right), batch);
+  Axes axes(batch.dim().begin(), batch.dim().end());
+  axes.insert(axes.end(), {left.end()[-2], right.back()});
+  return axes;
+}
+
+template <size_t like>
+void infer_fused_matmul(InferenceContext& context) {
+  set_output(context, 0, like, product_axes(context, 1));
+}
+
+// The result has the type of its zero point or, with none, of the scales.
+void infer_integer_gemm(InferenceContext& context) {
+  set_output(context, 0, context.hasInput(8) ? 8 : 1, product_axes(context, 3));
+}
+
+void infer_packed_matmul(InferenceContext& context) {
+  Axes axes = input_axes(context, 0);
+  if (!axes.empty()) axes.back() = fixed_axis(onnx::getAttribute(context, "N", int64_t{0}));
+  set_output(context, 0, 2, axes);
+}
+
+void infer_on_two_codes(InferenceContext& context) {
+  set_output(context, 0, 0, {});
+  if (!onnx::hasInputShape(context, 0) || !onnx::hasInputShape(context, 3)) return;
+  onnx::bidirectionalBroadcastShapeInference(onnx::getInputShape(context, 0),
+                                             onnx::getInputShape(context, 3),
+                                             *onnx::getOutputShape(context, 0));
+}
+
+// The parts are every third input from the third on.
+void infer_concat_of_codes(InferenceContext& context) {
+  Axes axes = input_axes(context, 2);
+  int64_t axis = onnx::getAttribute(context, "axis", int64_t{0});
+  if (axis < 0) axis += std::ssize(axes);
+  if (axis < 0 || axis >= std::ssize(axes)) axes.clear();
+  for (size_t input = 5; input < context.getNumInputs() && !axes.empty(); input += 3) {
+    const Axis part = input_axis_at(context, input, axes.size(), axis);
+    const bool is_known = part.has_dim_value() && axes[axis].has_dim_value();
+    axes[axis] = is_known ? fixed_axis(axes[axis].dim_value() + part.dim_value()) : Axis();
   }
-  set_output(context, 0, 0, axes);
+  set_output(context, 0, 2, axes);
+}
+
+void infer_scaler(InferenceContext& context) {
+  onnx::updateOutputElemType(context, 0, onnx::TensorProto::FLOAT);
+  if (onnx::hasInputShape(context, 0)) onnx::propagateShapeFromInputToOutput(context, 0, 0);
+}
+
+onnx::InferenceFunction if_channels_first(const onnx::InferenceFunction& infer) {
+  return [infer](InferenceContext& context) {
+    if (onnx::getAttribute(context, "channels_last", 0) == 0) infer(context);
+  };
 }
 
 using FusedSchemas = std::map<std::pair<std::string, std::string>, onnx::OpSchema>;
@@ -124,9 +172,19 @@ FusedSchemas make_fused_schemas() {
   add(kFusedDomain, {"EmbedLayerNormalization"}, infer_embedding_norm);
   add(kFusedDomain, {"Attention"}, infer_attention);
   add(kFusedDomain, {"MultiHeadAttention"}, infer_multi_head_attention);
-  add(kFusedDomain, {"FusedMatMul", "TransposeMatMul"}, infer_fused_matmul);
+  add(kFusedDomain, {"FusedMatMul", "TransposeMatMul", "DynamicQuantizeMatMul"},
+      infer_fused_matmul<0>);
   add(kFusedDomain, {"FusedConv"}, as_for("Conv"));
   add(kFusedDomain, {"FusedGemm"}, as_for("Gemm"));
+  add(kFusedDomain, {"MatMulIntegerToFloat"}, infer_fused_matmul<2>);
+  add(kFusedDomain, {"MatMulNBits"}, infer_packed_matmul);
+  add(kFusedDomain, {"QGemm"}, infer_integer_gemm);
+  add(kFusedDomain, {"QLinearAdd", "QLinearMul"}, infer_on_two_codes);
+  add(kFusedDomain, {"QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax"}, infer_like_input);
+  add(kFusedDomain, {"QLinearAveragePool"}, if_channels_first(as_for("AveragePool")));
+  add(kFusedDomain, {"QLinearGlobalAveragePool"}, if_channels_first(as_for("GlobalAveragePool")));
+  add(kFusedDomain, {"QLinearConcat"}, infer_concat_of_codes);
+  add("ai.onnx.ml", {"Scaler"}, infer_scaler);
   // The runtime puts its norms in ONNX's domain, at any opset. The others stand for fused operators
   // while wring runs them, also in opsets that lack them.
   add("", {"Gelu", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"},

@@ -66,6 +66,11 @@ std::optional<std::vector<Dimension>> Definition::input_shape(size_t index) cons
   return type_of(model_, input(index)).value_or(TensorType()).shape;
 }
 
+std::optional<DType> Definition::input_dtype(size_t index) const {
+  const std::optional<TensorType> type = type_of(model_, input(index));
+  return type ? std::optional(type->dtype) : std::nullopt;
+}
+
 std::string Definition::add(const std::string& op, Names inputs, Attributes attributes) {
   while (inputs.back().empty()) inputs.pop_back();
   std::string name = fresh(op);
@@ -90,8 +95,11 @@ std::string Definition::constant(const Tensor& value) {
 }
 
 std::string Definition::number(float value) {
-  return constant(
-      cast(Tensor::scalar(value), type_of(model_, input(0)).value_or(TensorType()).dtype));
+  return constant(cast(Tensor::scalar(value), input_dtype(0).value_or(DType::kFloat32)));
+}
+
+std::string cast_to(Definition& body, const std::string& x, DType dtype) {
+  return body.add("Cast", {x}, {{"to", dtype_to_onnx(dtype)}});
 }
 
 void expand_fused_nodes(Model& model) {

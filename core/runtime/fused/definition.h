@@ -27,6 +27,7 @@ class Definition {
   void expect(const std::vector<size_t>& needed, size_t most_inputs, size_t most_outputs) const;
   // Absent if even the rank is unknown.
   std::optional<std::vector<Dimension>> input_shape(size_t index) const;
+  std::optional<DType> input_dtype(size_t index) const;
 
   // Appends a node, and returns its output.
   std::string add(const std::string& op, Names inputs, Attributes attributes = {});
@@ -54,6 +55,17 @@ class Definition {
   Graph graph_;
 };
 
+std::string cast_to(Definition& body, const std::string& x, DType dtype);
+
+// Those of `names` that the node has, as they are.
+template <typename T>
+void copy_attributes(NodeReader& node, std::initializer_list<const char*> names,
+                     Definition::Attributes& to) {
+  for (const char* name : names) {
+    if (std::optional<T> value = node.find<T>(name)) to[name] = *std::move(value);
+  }
+}
+
 struct FusedOperator {
   // Throws InputError for what it does not support.
   std::function<void(NodeReader&, Definition&)> define;
@@ -61,6 +73,11 @@ struct FusedOperator {
   // definition is valid in a file.
   std::vector<size_t> weight_inputs;
 };
+
+using FusedOperators = std::map<std::string, FusedOperator>;
+
+// Those that compute on integer codes. They have no `weight_inputs`, so steps keep them whole.
+FusedOperators quantized_fused_operators();
 
 // Null if the node is none of them.
 const FusedOperator* find_fused_operator(const Node& node);

@@ -4,7 +4,6 @@
 
 #include "core/base/error.h"
 #include "core/files/fused_domain.h"
-#include "core/files/onnx.h"
 #include "core/runtime/fused/definition.h"
 #include "core/runtime/operators/attention.h"
 
@@ -13,15 +12,6 @@ namespace {
 
 constexpr float kFusedEpsilon = 1e-12F;
 constexpr int64_t kOpsetWithSplitCount = 18;
-
-// Those of `names` that the node has, as they are.
-template <typename T>
-void copy_attributes(NodeReader& node, std::initializer_list<const char*> names,
-                     Definition::Attributes& to) {
-  for (const char* name : names) {
-    if (std::optional<T> value = node.find<T>(name)) to[name] = *std::move(value);
-  }
-}
 
 template <bool approximates, size_t inputs>
 void define_gelu(NodeReader& /*node*/, Definition& body) {
@@ -73,10 +63,6 @@ std::string size_along(Definition& body, const std::string& x, int64_t axis) {
 std::string count_to(Definition& body, const std::string& limit) {
   return body.add("Range", {body.constant(Tensor::scalar<int64_t>(0)), limit,
                             body.constant(Tensor::scalar<int64_t>(1))});
-}
-
-std::string cast_to(Definition& body, const std::string& x, DType dtype) {
-  return body.add("Cast", {x}, {{"to", dtype_to_onnx(dtype)}});
 }
 
 void define_embedding_norm(NodeReader& node, Definition& body) {
@@ -285,11 +271,24 @@ void define_fused_conv(NodeReader& node, Definition& body) {
   body.give(0);
 }
 
+void define_scaler(NodeReader& node, Definition& body) {
+  body.expect({0}, 1, 1);
+  const auto numbers = [&](const char* name) {
+    return body.constant(Tensor::of(node.require<std::vector<float>>(name)));
+  };
+  const std::string x = cast_to(body, body.input(0), DType::kFloat32);
+  const std::string centred = body.add("Sub", {x, numbers("offset")});
+  body.add_main("Mul", {centred, numbers("scale")});
+  body.give(0);
+}
+
 }  // namespace
 
 const FusedOperator* find_fused_operator(const Node& node) {
   static const FusedOperator kSimplifiedNorm{define_simplified_norm};
-  static const std::map<std::string, FusedOperator> kOperators{
+  static const FusedOperator kScaler{define_scaler};
+  static const FusedOperators kQuantized = quantized_fused_operators();
+  static const FusedOperators kOperators{
       {"Attention", {define_attention, {kPacked}}},
       {"BiasGelu", {define_gelu<false, 2>}},
       {"EmbedLayerNormalization", {define_embedding_norm, {2}}},
@@ -305,9 +304,13 @@ const FusedOperator* find_fused_operator(const Node& node) {
   };
   // The runtime puts this one in ONNX's own domain.
   if (node.domain.empty() && node.op == "SimplifiedLayerNormalization") return &kSimplifiedNorm;
+  // scikit-learn's pipelines have this one before their layers, where it cannot be carried.
+  if (node.domain == "ai.onnx.ml" && node.op == "Scaler") return &kScaler;
   if (node.domain != kFusedDomain) return nullptr;
-  const auto found = kOperators.find(node.op);
-  return found == kOperators.end() ? nullptr : &found->second;
+  for (const FusedOperators* table : {&kOperators, &kQuantized}) {
+    if (const auto found = table->find(node.op); found != table->end()) return &found->second;
+  }
+  return nullptr;
 }
 
 }  // namespace wring
