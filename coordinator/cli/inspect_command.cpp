@@ -6,6 +6,7 @@
 #include "coordinator/verdict/trial.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/foreign_values.h"
 #include "core/files/model_file.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
@@ -25,8 +26,13 @@ std::string describe_shape(const TensorType& type) {
 }
 
 std::string describe_tensors(const Model& model, const std::vector<std::string>& names) {
+  const ForeignValues foreign = foreign_outputs(model);
   Table rows;
   for (const std::string& name : names) {
+    if (foreign.contains(name)) {
+      rows.push_back({name, foreign.at(name)});
+      continue;
+    }
     const TensorType& type = model.types.at(name);
     rows.push_back({name, name_of(type.dtype), describe_shape(type)});
   }

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/files/foreign_values.h"
 #include "core/files/onnx.h"
 #include "core/graph/downstream.h"
 #include "core/graph/edit.h"
@@ -59,14 +60,34 @@ void add_their_helpers(const Model& model, std::set<std::string>& carried) {
   }
 }
 
+// Strings and sequences can be neither outputs of the part that runs nor measured, so their makers
+// are carried too. Returns whether it added any.
+bool add_makers_of(const ForeignValues& foreign, const Graph& graph,
+                   std::set<std::string>& carried) {
+  TensorSet read(graph.outputs.begin(), graph.outputs.end());
+  const auto is_wanted = [&](const std::string& tensor) {
+    return read.contains(tensor) && foreign.contains(tensor);
+  };
+  const size_t before = carried.size();
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (std::ranges::any_of(node.outputs, is_wanted)) carried.insert(node.name);
+    if (!carried.contains(node.name)) continue;
+    for (const std::string& tensor : tensors_read(node)) read.insert(tensor);
+  }
+  return carried.size() > before;
+}
+
 // Of the main graph.
 std::set<std::string> nodes_to_carry(const Model& model) {
   std::set<std::string> carried;
   for (const Node& node : model.graph.nodes) {
     if (!can_run_node(node, model)) carried.insert(node.name);
   }
-  carried.merge(nodes_after(model.graph, carried));
-  add_their_helpers(model, carried);
+  const ForeignValues foreign = foreign_values(model);
+  do {
+    carried.merge(nodes_after(model.graph, carried));
+    add_their_helpers(model, carried);
+  } while (add_makers_of(foreign, model.graph, carried));
   return carried;
 }
 

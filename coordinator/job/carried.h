@@ -9,8 +9,9 @@
 
 namespace wring {
 
-// The nodes of a model that wring cannot run, and all that depend on them. Steps work on the rest,
-// whose outputs are the tensors that these nodes read; the nodes go into the result as they are.
+// The nodes of a model that wring cannot run or whose outputs it cannot hold, and all that depend
+// on them. Steps work on the rest, whose outputs are the tensors that these nodes read; the nodes
+// go into the result as they are.
 class CarriedNodes {
  public:
   // Absent if wring can run all of `model`, or nothing that leads to its outputs.

@@ -4,6 +4,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/foreign_values.h"
 #include "core/graph/index.h"
 #include "core/runtime/fused.h"
 #include "core/runtime/late_weights.h"
@@ -37,7 +38,9 @@ std::vector<std::string> find_problems(const Model& model, const Node& node) {
       for (const Graph& graph : node.subgraphs) bodies[graph.role] = describe_body(model, graph);
       value_operator->build(reader, bodies);
     } else if (!read_fused_node(reader)) {
-      return {"the operator is not supported"};
+      // Loading leaves no other Constant nodes.
+      return {node.op == "Constant" ? "strings are not supported"
+                                    : "the operator is not supported"};
     }
   } catch (const InputError& error) {
     return {error.what()};
@@ -62,6 +65,9 @@ std::vector<std::string> list_problems(const Model& expanded) {
   for (const auto& [problem, nodes] : nodes_by_problem) {
     lines.push_back(fmt::format("{} ({} {})", problem, nodes.size() == 1 ? "node" : "nodes",
                                 join(nodes, kNodesNamed)));
+  }
+  for (const auto& [name, type] : foreign_outputs(expanded)) {
+    lines.push_back(fmt::format("output '{}': the type {} is not supported", name, type));
   }
   return lines;
 }

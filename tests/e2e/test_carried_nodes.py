@@ -1,10 +1,13 @@
 """Nodes that wring cannot run go into the result, unless a layer to be compressed needs them."""
 
+import json
+import re
+
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from quantized import normal
+from quantized import normal, run_model, sqnr
 from training import constants_of
 
 # ONNX Runtime has Inverse, and wring does not.
@@ -92,3 +95,120 @@ def test_the_result_is_the_same_at_any_rank_count(quantize, write_odd):
     alone, shared = (quantize(model, DATA, ranks=n, split={"batch_size": 8}) for n in (None, 2))
     assert alone.path.read_bytes() == shared.path.read_bytes()
     assert alone.report["sqnr_db"] == shared.report["sqnr_db"]
+
+
+LABELS = {
+    "int64": np.array([3, 5, 8, 13]),
+    "string": np.array(["ant", "bee", "cat", "éel"], object),
+}
+
+
+@pytest.fixture
+def write_ending(write_model):
+    """A scaler and an MLPClassifier as skl2onnx writes them, and `tail` on the probabilities."""
+
+    def write(tail, outputs, constants=None, opset=14):
+        offsets, scales = (np.linspace(first, 1.2, 16).tolist() for first in (-1.2, 0.5))
+        text = f"""g (float[N, 16] X) => ({outputs}) {{
+            scaled = ai.onnx.ml.Scaler<offset = {offsets}, scale = {scales}>(X)
+            cast_input = Cast<to = 1>(scaled)
+            a = MatMul(cast_input, w)
+            b = Add(a, w_bias)
+            c = Relu(b)
+            d = MatMul(c, v)
+            e = Add(d, v_bias)
+            f = Softmax<axis = 1>(e)
+            probabilities = Identity(f)
+            {tail}
+        }}"""
+        weights = {"w": (16, 32), "w_bias": (1, 32), "v": normal(32, 4) / 2, "v_bias": (1, 4)}
+        path = write_model(text, weights | (constants or {}), opset=opset)
+        model = onnx.load(path)
+        model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+        onnx.save(model, path)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def write_classifier(write_ending):
+    def write(kind, opset=14):
+        labels = LABELS[kind]
+        listed = json.dumps(labels.tolist(), ensure_ascii=False)
+        tail = f"""best = ArgMax<axis = 1>(probabilities)
+            picked = ai.onnx.ml.ArrayFeatureExtractor(classes, best)
+            flat = Reshape(picked, shape)
+            label = {"Identity" if kind == "string" else "Cast<to = 7>"}(flat)
+            [zip] scores = ai.onnx.ml.ZipMap<classlabels_{kind}s = {listed}>(probabilities)"""
+        outputs = f"{kind}[N] label, seq(map({kind}, float[])) scores"
+        return write_ending(tail, outputs, {"classes": labels, "shape": np.array([-1])}, opset)
+
+    return write
+
+
+ROWS = {"X": normal(128, 16)}
+
+
+def scores_of(maps):
+    return [list(row.values()) for row in maps]
+
+
+@pytest.mark.parametrize("opset", [9, 14])
+@pytest.mark.parametrize("step", [{"quantize": {}}, {"quantize_weights": {"bits": 4, "block": 16}}])
+@pytest.mark.parametrize("kind", LABELS)
+def test_a_classifier_keeps_its_labels_and_maps(quantize, write_classifier, kind, step, opset):
+    model = write_classifier(kind, opset)
+    result = quantize(model, ROWS, steps=[step])
+    assert [result.codes(layer).shape for layer in "ad"] == [(16, 32), (32, 4)]
+    assert result.model.graph.output == onnx.load(model).graph.output
+    assert result.nodes["zip"] == onnx.load(model).graph.node[-1]
+    assert "label, scores cannot be measured" in result.log
+
+    fresh = {"X": normal(200, 16, seed=1)}
+    (labels, maps), (new_labels, new_maps) = (run_model(m, fresh) for m in (model, result.path))
+    assert set(new_labels) == set(new_maps[0]) == set(LABELS[kind])
+    assert np.mean(labels == new_labels) > 0.85
+    assert sqnr(scores_of(maps), scores_of(new_maps)) > (25 if "quantize" in step else 15)
+
+
+@pytest.mark.parametrize(
+    ("tail", "output"),
+    [
+        (
+            "s = SequenceConstruct(e, f)\n t = SequenceInsert(s, d)\n y = Identity(t)",
+            "seq(float[])",
+        ),
+        ("k = ArgMax<axis = 1, keepdims = 0>(f)\n y = Cast<to = 8>(k)", "string[N]"),
+        (
+            'names = Constant<value_strings = ["a", "b", "c", "d"]>()\n'
+            "k = ArgMax<axis = 1, keepdims = 0>(f)\n y = Gather(names, k)",
+            "string[N]",
+        ),
+    ],
+)
+def test_standard_operators_may_make_such_outputs(quantize, write_ending, tail, output):
+    model = write_ending(tail, f"{output} y, float[N, 4] probabilities")
+    result = quantize(model, ROWS, default_gate=True)
+    assert result.integer_products == 2
+    assert result.model.graph.output == onnx.load(model).graph.output
+    before, after = (np.array(run_model(path, ROWS)[0]) for path in (model, result.path))
+    assert np.mean(before == after) > 0.9 if "string" in output else sqnr(before, after) > 25
+
+
+def test_the_figures_are_those_of_the_maps(quantize, write_classifier):
+    model = write_classifier("string")
+    result = quantize(model, ROWS, default_gate=True)
+    before, after = (scores_of(run_model(path, ROWS)[1]) for path in (model, result.path))
+    assert result.integer_products == 2
+    assert result.report["sqnr_db"] == pytest.approx(sqnr(before, after), abs=0.5)
+
+
+def test_other_commands_name_those_outputs(wring, write_classifier, tmp_path):
+    write_classifier("string")
+    listing = wring("inspect", "model.onnx").stdout
+    assert re.search(r"label +string\s+scores +sequence", listing)
+    np.savez(tmp_path / "in.npz", **ROWS)
+    message = wring("predict", "model.onnx", "in.npz", "out.npz", status=2).stderr
+    assert "output 'scores': the type sequence is not supported" in message
+    assert "strings are not supported (node 'classes')" in message

@@ -18,8 +18,37 @@ using onnx::AttributeProto;
 
 std::string plain_domain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
 
+bool holds_strings(const AttributeProto& value) {
+  return value.type() == AttributeProto::STRING || value.type() == AttributeProto::STRINGS ||
+         value.t().data_type() == onnx::TensorProto::STRING;
+}
+
+// No Tensor holds strings, so a Constant of them stays a node, which cannot run.
 bool is_constant_node(const onnx::NodeProto& node) {
-  return node.op_type() == "Constant" && plain_domain(node.domain()).empty();
+  return node.op_type() == "Constant" && plain_domain(node.domain()).empty() &&
+         std::ranges::none_of(node.attribute(), holds_strings);
+}
+
+void move_strings_into_nodes(onnx::GraphProto& graph) {
+  auto& initializers = *graph.mutable_initializer();
+  auto& inputs = *graph.mutable_input();
+  const auto is_numeric = [](const onnx::TensorProto* tensor) {
+    return tensor->data_type() != onnx::TensorProto::STRING;
+  };
+  const auto numeric = static_cast<int>(
+      std::stable_partition(initializers.pointer_begin(), initializers.pointer_end(), is_numeric) -
+      initializers.pointer_begin());
+  while (initializers.size() > numeric) {
+    onnx::NodeProto& node = *graph.add_node();
+    node.set_op_type("Constant");
+    AttributeProto& value = *node.add_attribute();
+    value.set_name("value");
+    value.set_type(AttributeProto::TENSOR);
+    value.set_allocated_t(initializers.ReleaseLast());
+    node.add_output(value.t().name());
+    const auto listed = std::ranges::find(inputs, node.output(0), &onnx::ValueInfoProto::name);
+    if (listed != inputs.end()) inputs.erase(listed);
+  }
 }
 
 template <typename T, typename Field>
@@ -43,6 +72,7 @@ class Importer {
   Graph read_graph(onnx::GraphProto& proto) {
     Graph graph{.name = proto.name()};
     scopes_.emplace_back();
+    move_strings_into_nodes(proto);
     read_initializers(proto, graph);
     for (const auto& input : proto.input()) {
       if (is_initializer(input.name(), graph)) continue;
@@ -56,7 +86,9 @@ class Importer {
     }
     for (const auto& output : proto.output()) {
       graph.outputs.push_back(resolve(output.name(), "an output of the graph"));
-      if (output.has_type()) read_type(output, graph.outputs.back(), "output");
+      if (output.has_type() && !is_foreign(output.type())) {
+        read_type(output, graph.outputs.back(), "output");
+      }
     }
     scopes_.pop_back();
     return graph;
@@ -101,10 +133,8 @@ class Importer {
     if (!value.type().has_tensor_type()) {
       const auto* kind =
           onnx::TypeProto::descriptor()->FindFieldByNumber(value.type().value_case());
-      throw InputError(
-          "{} '{}' has {}, but only tensors are supported; export the model with "
-          "tensors for inputs and outputs",
-          role, name, kind != nullptr ? kind->name() : "no type");
+      throw InputError("{} '{}' has {}; export the model with a tensor in its place", role, name,
+                       kind != nullptr ? kind->name() : "no type");
     }
     try {
       dtype_from_onnx(value.type().tensor_type().elem_type());
@@ -256,6 +286,13 @@ std::optional<TensorType> import_type(const onnx::TypeProto& proto) {
         {dim.has_dim_value() ? std::max<int64_t>(dim.dim_value(), -1) : -1, dim.dim_param()});
   }
   return type;
+}
+
+bool is_foreign(const onnx::TypeProto& proto) {
+  if (!proto.has_tensor_type()) return proto.value_case() != onnx::TypeProto::VALUE_NOT_SET;
+  const int32_t code = proto.tensor_type().elem_type();
+  return code != onnx::TensorProto::UNDEFINED && onnx::TensorProto::DataType_IsValid(code) &&
+         !find_dtype(code);
 }
 
 Model import_model(onnx::ModelProto& proto, TensorFiles& files) {

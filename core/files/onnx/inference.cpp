@@ -2,12 +2,14 @@
 #include <onnx/shape_inference/implementation.h>
 
 #include <algorithm>
+#include <cctype>
 #include <limits>
 #include <mutex>
 #include <unordered_set>
 #include <utility>
 
 #include "core/base/log.h"
+#include "core/files/foreign_values.h"
 #include "core/files/onnx.h"
 #include "core/files/onnx/fused_types.h"
 #include "core/files/onnx/proto.h"
@@ -123,7 +125,8 @@ class Schemas : public onnx::ISchemaRegistry {
     // Before opset 22, ceil_mode is inferred to keep a last window that starts in the padding.
     if (domain.empty() && op.ends_with("Pool")) opset = std::max(opset, 22);
     const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(op, opset, domain);
-    if (schema == nullptr) return find_fused_schema(op, domain);
+    // Its schema of Scaler infers nothing.
+    if (schema == nullptr || op == "Scaler") return find_fused_schema(op, domain);
     const std::scoped_lock lock(mutex_);
     if (!corrected_.contains(schema)) corrected_.emplace(schema, corrected(*schema));
     return &corrected_.at(schema);
@@ -135,7 +138,7 @@ class Schemas : public onnx::ISchemaRegistry {
 };
 
 // What follows from the model's inputs and constants alone.
-Types run_inference(const Model& model) {
+onnx::GraphProto inferred_graph(const Model& model) {
   onnx::ModelProto proto = export_model(model, write_if_small);
   onnx::GraphProto& graph = *proto.mutable_graph();
   graph.clear_output();
@@ -148,6 +151,11 @@ Types run_inference(const Model& model) {
   } catch (const std::exception& error) {
     log_debug("shape inference stopped early: " + library_message(error));
   }
+  return std::move(graph);
+}
+
+Types run_inference(const Model& model) {
+  onnx::GraphProto graph = inferred_graph(model);
   Types types;
   const auto collect = [&](onnx::GraphProto& scope) {
     for (const auto* values : {&scope.input(), &scope.output(), &scope.value_info()}) {
@@ -188,7 +196,42 @@ void keep_declaration(const TensorType& declared, TensorType& inferred) {
   }
 }
 
+std::string word_for_foreign(const onnx::TypeProto& type) {
+  if (!type.has_tensor_type()) {
+    const std::string field(
+        onnx::TypeProto::descriptor()->FindFieldByNumber(type.value_case())->name());
+    return field.substr(0, field.rfind("_type"));
+  }
+  std::string word = onnx::TensorProto::DataType_Name(type.tensor_type().elem_type());
+  for (char& letter : word) letter = static_cast<char>(std::tolower(letter));
+  return word;
+}
+
+ForeignValues foreign_among(const onnx::GraphProto& graph) {
+  ForeignValues found;
+  for (const onnx::ValueInfoProto& value : graph.value_info()) {
+    if (is_foreign(value.type())) found[value.name()] = word_for_foreign(value.type());
+  }
+  return found;
+}
+
 }  // namespace
+
+ForeignValues foreign_outputs(const Model& model) {
+  onnx::ModelProto header;
+  if (!header.ParseFromString(model.file_header)) return {};  // another format's
+  ForeignValues found = foreign_among(header.graph());
+  std::erase_if(found, [&](const auto& entry) {
+    return std::ranges::count(model.graph.outputs, entry.first) == 0;
+  });
+  return found;
+}
+
+ForeignValues foreign_values(const Model& model) {
+  ForeignValues found = foreign_outputs(model);
+  found.merge(foreign_among(inferred_graph(model)));
+  return found;
+}
 
 void for_each_node_proto(google::protobuf::RepeatedPtrField<onnx::NodeProto>& nodes,
                          const std::function<void(onnx::NodeProto&)>& visit) {

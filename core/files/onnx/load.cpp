@@ -19,8 +19,8 @@ std::string make_header(onnx::ModelProto& proto) {
   *described.mutable_metadata_props() = graph.metadata_props();
   for (const auto* values : {&graph.input(), &graph.output()}) {
     for (const onnx::ValueInfoProto& value : *values) {
-      if (value.doc_string().empty() && value.metadata_props().empty()) continue;
-      *described.add_value_info() = value;
+      const bool is_described = !value.doc_string().empty() || !value.metadata_props().empty();
+      if (is_described || is_foreign(value.type())) *described.add_value_info() = value;
     }
   }
   for (const onnx::NodeProto& node : graph.node()) {

@@ -25,8 +25,8 @@ bool needs_conversion(const Node& node, int64_t from, int64_t to) {
     throw InputError("node '{}' is a Scan of opset 8; export the model at opset 9 or later",
                      node.name);
   }
-  // Since then If, Loop and Scan have only gained types.
-  if (!node.subgraphs.empty()) return false;
+  // Since then Constant, If, Loop and Scan have only gained types.
+  if (node.op == "Constant" || !node.subgraphs.empty()) return false;
   const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op, static_cast<int>(from));
   return schema != nullptr &&
          schema != onnx::OpSchemaRegistry::Schema(node.op, static_cast<int>(to));

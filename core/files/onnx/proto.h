@@ -68,6 +68,8 @@ void with_stored_bytes(const Tensor& tensor, const std::function<void(std::strin
 
 // Absent for what is not a tensor of one of wring's types.
 std::optional<TensorType> import_type(const onnx::TypeProto& proto);
+// Whether it is a type, but not one of those (see foreign_values.h).
+bool is_foreign(const onnx::TypeProto& proto);
 onnx::TypeProto export_type(const TensorType& type);
 
 // Of ONNX's own domain; 0 if it is not imported.

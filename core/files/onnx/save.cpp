@@ -166,7 +166,8 @@ void restore_descriptions(const onnx::GraphProto& header, onnx::GraphProto& grap
     for (onnx::ValueInfoProto& value : *list) {
       const auto found = values.find(value.name());
       if (found == values.end()) continue;
-      value.set_doc_string(found->second->doc_string());
+      if (is_foreign(found->second->type())) *value.mutable_type() = found->second->type();
+      if (found->second->has_doc_string()) value.set_doc_string(found->second->doc_string());
       *value.mutable_metadata_props() = found->second->metadata_props();
     }
   }

@@ -207,8 +207,6 @@ TEST(Onnx, RefusalsNameTheTensorOrNode) {
       {"g (string[2] words) => (int64[1] y) { y = Shape(words) }", "'words': the type STRING"},
       {"g (float8e4m3fn[2] x) => (int64[1] y) { y = Shape(x) }", "'x': the type FLOAT8E4M3FN"},
       {"g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "'x' has sequence"},
-      {R"(g () => (int64[1] y) <string[1] s = {"a"}> { y = Shape(s) })", "'s': the type STRING"},
-      {R"(g () => (int64[0] y) { s = Constant<value_string = "a">() y = Shape(s) })", "'s'"},
       {"g (float x) => (float y) { y = Add(x, ghost) }", "nothing defines tensor 'ghost'"},
       {"g (float x) => (float y) { y = Abs(x) y = Neg(x) }", "'y' is defined twice"},
       {"g (float x) => (float y) { [sum] y = Add(x) }", "node 'sum' is not a valid Add"}};
