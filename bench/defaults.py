@@ -13,7 +13,7 @@ from harness.decoding import decode
 from harness.kernels import count_convolutions, optimized_by_runtime
 from harness.ort_quantizer import quantize_dynamically
 from harness.results import Results, Row, run_benchmark
-from harness.runtime import cache_folder, median_latencies_ms, open_session, sqnr_db
+from harness.runtime import cache_folder, open_session, sqnr_db, time_in_turns
 from harness.usage import measure_command
 from harness.wring import GATE_MISSED, Recipe, Wring
 
@@ -48,6 +48,7 @@ CASES = {
     "ppocr_recognizer": Case(has_cnn=True),
     "resnet18": Case(samples=250, is_cnn=True),
     "resnet50": Case(samples=250, is_cnn=True),
+    "mobilenet_v1": Case(samples=250, is_cnn=True),
     "mobilenet_v1_fashion": Case(samples=256, is_cnn=True),
     "mobilenet_v2_imagenet": Case(samples=250, is_cnn=True),
     "piper": Case(batches=20),
@@ -147,7 +148,9 @@ def dynamic_peer(folder: Path) -> Path:
 def check_speed(
     held_out: HeldOut, models: dict[str, Path], rows: dict[str, Row], results: Results
 ) -> None:
-    latencies = median_latencies_ms(models, held_out.timed_inputs(), rounds=3)
+    # Other work on a shared host only ever adds time, so the fastest run of each counts.
+    seconds = time_in_turns(models, held_out.timed_inputs(), rounds=5)
+    latencies = {name: 1000 * min(times) for name, times in seconds.items()}
     speeds = {name: latencies["float"] / latency for name, latency in latencies.items()}
     for name, speed in speeds.items():
         rows[name] |= {"ms": latencies[name], "speed": speed}
@@ -163,6 +166,12 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
     runs = {"wring": quantize(folder, wring, "default")}
     if held_out.case.is_cnn and options.before:
         runs["released wring"] = quantize(folder, wring, "released", program=options.before)
+        for name, output, program in 2 * is_timed * [
+            ("wring", "default", None),
+            ("released wring", "released", options.before),
+        ]:
+            again = quantize(folder, wring, output, program=program)
+            runs[name] = min(runs[name], again, key=lambda run: run.step_seconds)
     if folder.name == "wav2vec2" and is_timed:
         runs["without repair"] = quantize(folder, wring, "plain", {"quantize": {"repair": False}})
     own = runs["wring"]

@@ -97,9 +97,7 @@ class Classifier:
         )
 
 
-def median_latencies_ms(
-    models: dict[str, Path], inputs: Arrays, rounds: int = 7
-) -> dict[str, float]:
+def time_in_turns(models: dict[str, Path], inputs: Arrays, rounds: int) -> dict[str, list[float]]:
     """The models take turns, so that drift in the machine's speed falls on all alike.
 
     Each turn has a new session, since two sessions of one model can differ by several percent.
@@ -115,4 +113,11 @@ def median_latencies_ms(
                 session.run(None, inputs)
                 seconds[name].append(time.perf_counter() - start)
             del session  # its threads would spin on, and take the next one's cores
+    return seconds
+
+
+def median_latencies_ms(
+    models: dict[str, Path], inputs: Arrays, rounds: int = 7
+) -> dict[str, float]:
+    seconds = time_in_turns(models, inputs, rounds)
     return {name: 1000 * statistics.median(times) for name, times in seconds.items()}

@@ -1,6 +1,7 @@
 #include "compression/effect/fidelity.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/tensor/layout.h"
@@ -22,7 +23,19 @@ constexpr double kUsualSampleAllowance = 4;
 constexpr double kLeastNoise = 1e-12;
 constexpr double kMostNoise = 100;
 
-enum FidelitySum : uint8_t { kError, kEnergy, kLogNoise, kSamples, kFidelitySums };
+// The goal leaves room for so much more noise on other samples, and no more.
+constexpr double kUsualUncertainty = 1.25;
+
+enum FidelitySum : uint8_t {
+  kError,
+  kEnergy,
+  kLogNoise,
+  kSamples,
+  kErrorSquares,
+  kProducts,
+  kEnergySquares,
+  kFidelitySums
+};
 
 std::vector<double> energies_by_sample(const Tensor& x, int64_t samples) {
   const bool has_samples = x.rank() > 0 && x.dim(0) == samples;
@@ -63,12 +76,26 @@ std::array<double, kFidelitySums> compare(const JudgedTensor& judged,
   std::vector<double> energies = energies_by_sample(right, samples);
   const auto parts = static_cast<double>(errors.size());
   if (judged.decides_shape) std::ranges::fill(energies, energy / parts);
-  double logs = 0;
+  std::array<double, kFidelitySums> sums{error, energy, 0, count};
   for (size_t at = 0; at < errors.size(); ++at) {
     const double noise = energies[at] > 0 ? errors[at] / energies[at] : 0;
-    logs += std::log(std::clamp(noise, kLeastNoise, kMostNoise));
+    sums[kLogNoise] += std::log(std::clamp(noise, kLeastNoise, kMostNoise)) * count / parts;
+    sums[kErrorSquares] += errors[at] * errors[at];
+    sums[kProducts] += errors[at] * energies[at];
+    sums[kEnergySquares] += energies[at] * energies[at];
   }
-  return {error, energy, logs * count / parts, count};
+  return sums;
+}
+
+// Pooled over the samples; but more where a few of them make most of it, so that others may well
+// make more, and where one with huge outputs would hide the ruin of the rest.
+double cautious_noise(const std::array<double, kFidelitySums>& sums) {
+  const double pooled = sums[kError] / sums[kEnergy];
+  const double scatter =
+      sums[kErrorSquares] - 2 * pooled * sums[kProducts] + pooled * pooled * sums[kEnergySquares];
+  const double standard_error = std::sqrt(std::max(scatter, 0.0)) / sums[kEnergy];
+  return std::max({pooled, (pooled + 2 * standard_error) / kUsualUncertainty,
+                   std::exp(sums[kLogNoise] / sums[kSamples]) / kUsualSampleAllowance});
 }
 
 std::vector<CountedTensor> run_counted(const Executor& executor, const PaddingFinder& padding,
@@ -136,14 +163,11 @@ Departure Fidelity::measure(const Model& candidate, Worker& worker) const {
                  });
   Departure departure;
   for (size_t first = 0; first < totals.size(); first += kFidelitySums) {
-    const auto total = [&](FidelitySum sum) { return totals[first + sum].item<double>(); };
-    const bool is_known = total(kEnergy) > 0;
-    // One sample with huge outputs must not hide the ruin of the others.
-    departure.noises.push_back(
-        is_known ? std::max(total(kError) / total(kEnergy),
-                            std::exp(total(kLogNoise) / total(kSamples)) / kUsualSampleAllowance)
-                 : 0);
-    departure.energies.push_back(is_known ? total(kEnergy) / total(kSamples) : 0);
+    std::array<double, kFidelitySums> sums{};
+    for (size_t sum = 0; sum < sums.size(); ++sum) sums[sum] = totals[first + sum].item<double>();
+    const bool is_known = sums[kEnergy] > 0;
+    departure.noises.push_back(is_known ? cautious_noise(sums) : 0);
+    departure.energies.push_back(is_known ? sums[kEnergy] / sums[kSamples] : 0);
   }
   return departure;
 }

@@ -11,7 +11,7 @@ namespace {
 
 // In multiply-adds. A backward pass keeps every activation, so its batches must be small.
 constexpr double kBackwardBatch = 2.5e8;
-constexpr double kFirstLook = 5e8;
+constexpr double kFirstLook = 1e8;
 constexpr int64_t kMostBackwardRows = 32;
 
 // A look takes its usual samples, unless they cost over `most` multiply-adds or under `least`.
@@ -28,7 +28,7 @@ struct Look {
         std::clamp(wanted, static_cast<double>(fewest), static_cast<double>(greatest)));
   }
 };
-constexpr Look kCloseLook{8, 32, 256, 5e9, 1e11};
+constexpr Look kCloseLook{8, 64, 256, 5e9, 1e11};
 constexpr Look kEffects{4, 16, 128, 1e9, 2.5e10};
 
 }  // namespace

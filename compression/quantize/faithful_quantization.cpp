@@ -29,7 +29,7 @@ double noise_at(double sqnr) { return std::pow(10, -sqnr / 10); }
 
 // In dB. The fewer the samples that set the ranges, the more they flatter the result.
 double allowance_for(const Dataset& calibration) {
-  return std::min(16 / static_cast<double>(calibration.sample_count()), 1.5);
+  return std::clamp(16 / static_cast<double>(calibration.sample_count()) - 0.25, 0.0, 1.5);
 }
 
 // Those that an earlier step or tool quantized count too.

@@ -25,6 +25,8 @@ constexpr double kRuinous = 0.1;
 constexpr double kAim = 0.9;
 // The trials that go by the effects; later ones halve what is left.
 constexpr int kGuidedTrials = 3;
+// After so many, the first that meets the goal will do.
+constexpr int kEnoughTrials = 6;
 // In the ladder's cost: a saving that is worth no further trial; and what the step's time counts
 // for, to sweep through a whole model of so many bytes and to solve all of its layers.
 constexpr double kPettySaving = 0.02;
@@ -382,7 +384,8 @@ std::optional<size_t> Repair::next_count(const Attempt& last, size_t least, int 
     return std::clamp(std::max(guess, trials < kGuidedTrials ? 0 : 2 * least), least,
                       ladder_->size());
   }
-  if (least >= chosen_.rungs || (last.standing.holds() && guess >= chosen_.rungs) ||
+  if (trials >= kEnoughTrials || least >= chosen_.rungs ||
+      (last.standing.holds() && guess >= chosen_.rungs) ||
       ladder_->cost(chosen_.rungs) - ladder_->cost(least) < kPettySaving) {
     return std::nullopt;
   }

@@ -39,6 +39,15 @@ Tensor discount_padding(Tensor filters, const Node& conv, const TensorStats& inp
   return filters;
 }
 
+// The input of `reader` that it adds to `product` before anything else, if it has one.
+std::optional<size_t> bias_input_of(const Node* reader, const std::string& product) {
+  if (reader == nullptr) return std::nullopt;
+  if (reader->op == "Add") return reader->inputs[0] == product ? 1 : 0;
+  if (reader->op == "BiasGelu" || reader->op == "FastGelu") return 1;
+  if (reader->op == "SkipLayerNormalization") return 4;
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::optional<BiasCorrection> BiasCorrection::find(const Layer& layer, const GraphIndex& index) {
@@ -50,9 +59,10 @@ std::optional<BiasCorrection> BiasCorrection::find(const Layer& layer, const Gra
   correction.bias_ = layer.bias(index);
 
   const Node* next = index.sole_consumer(node.outputs[0]);
-  if (node.op == "MatMul" && next != nullptr && next->op == "Add") {
+  if (const auto input =
+          node.op == "MatMul" ? bias_input_of(next, node.outputs[0]) : std::nullopt) {
     correction.reader_ = next;
-    correction.reader_input_ = next->inputs[0] == node.outputs[0] ? 1 : 0;
+    correction.reader_input_ = *input;
     const Tensor* addend = index.constant(next->inputs[correction.reader_input_]);
     if (addend != nullptr && addend->shape() == Shape{layer.weight.dim(1)}) {
       correction.bias_ = *addend;

@@ -125,7 +125,7 @@ RateChoice find_learning_rate(const Pass& pass, const TrainingProblem& problem,
                               int64_t iterations, const RateSearch& search) {
   const double usual_rate = options.schedule.learning_rate;
   const double given_loss = search.given_loss.value_or(HUGE_VAL);
-  if (std::isnan(given_loss) || given_loss <= 0) return {usual_rate};  // trials could show nothing
+  if (given_loss <= 0) return {usual_rate};  // trials could show nothing
 
   RateChoice choice{.steps = std::clamp(iterations / kRunOverTrial,
                                         std::min(iterations, kShortestTrial), kLongestTrial)};
