@@ -166,10 +166,14 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
     runs = {"wring": quantize(folder, wring, "default")}
     if held_out.case.is_cnn and options.before:
         runs["released wring"] = quantize(folder, wring, "released", program=options.before)
-        for name, output, program in 2 * is_timed * [
-            ("wring", "default", None),
-            ("released wring", "released", options.before),
-        ]:
+        for name, output, program in (
+            2
+            * is_timed
+            * [
+                ("wring", "default", None),
+                ("released wring", "released", options.before),
+            ]
+        ):
             again = quantize(folder, wring, output, program=program)
             runs[name] = min(runs[name], again, key=lambda run: run.step_seconds)
     if folder.name == "wav2vec2" and is_timed:

@@ -34,12 +34,27 @@ Tensors peaks_in(const Batch& batch) {
   return peaks;
 }
 
+using Peak = std::pair<double, int64_t>;  // and its sample
+
+std::vector<Peak> strays_among(std::vector<Peak> peaks) {
+  if (peaks.size() < kFewestToCompare) return {};
+  std::ranges::sort(peaks, std::greater());
+  const double median = peaks[peaks.size() / 2].first;
+  const auto stands_apart = [&](size_t count) {
+    const double least = peaks[count - 1].first;
+    return least >= kStrayGap * peaks[count].first && least >= kStrayReach * median;
+  };
+  size_t count = median > 0 ? std::max<size_t>(peaks.size() / kSamplesForEachStray, 1) : 0;
+  while (count > 0 && !stands_apart(count)) --count;
+  peaks.resize(count);
+  return peaks;
+}
+
 }  // namespace
 
 OddSamples find_odd_samples(const Dataset& data, Worker& worker) {
   if (data.read_labels(0).contains("image_geometry"))
-    return {};                              // pixels are bounded, and slow to decode
-  using Peak = std::pair<double, int64_t>;  // and its sample
+    return {};  // pixels are bounded, and slow to decode
   std::map<size_t, std::vector<Peak>> by_input;
   OddSamples odd;
   for (const Tensors& batch :
@@ -59,16 +74,7 @@ OddSamples find_odd_samples(const Dataset& data, Worker& worker) {
     }
   }
   for (auto& [input, peaks] : by_input) {
-    if (peaks.size() < kFewestToCompare) continue;
-    std::ranges::sort(peaks, std::greater());
-    const double median = peaks[peaks.size() / 2].first;
-    const auto stands_apart = [&](size_t count) {
-      const double least = peaks[count - 1].first;
-      return least >= kStrayGap * peaks[count].first && least >= kStrayReach * median;
-    };
-    size_t count = median > 0 ? std::max<size_t>(peaks.size() / kSamplesForEachStray, 1) : 0;
-    while (count > 0 && !stands_apart(count)) --count;
-    for (const Peak& peak : std::span(peaks).first(count)) odd.strays.insert(peak.second);
+    for (const Peak& peak : strays_among(std::move(peaks))) odd.strays.insert(peak.second);
   }
   for (std::set<int64_t>* some : {&odd.strays, &odd.not_finite}) {
     if (std::ssize(*some) * 4 > data.sample_count()) some->clear();

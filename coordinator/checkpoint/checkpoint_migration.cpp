@@ -10,6 +10,7 @@
 #include "coordinator/file_digest.h"
 #include "coordinator/job/job.h"
 #include "core/base/digest.h"
+#include "core/base/log.h"
 #include "core/base/mapped_file.h"
 #include "core/data/image.h"
 #include "core/runtime/cost.h"
@@ -69,19 +70,41 @@ const std::vector<FormerDefault>& former_defaults() {
 
 std::string key_of(const std::string& line) { return line.substr(0, line.find(':')); }
 
+struct StoredLine {
+  explicit StoredLine(const std::string& line)
+      : depth(std::min(line.find_first_not_of(' '), line.size())), entry(line.substr(depth)) {}
+
+  size_t depth;
+  std::string entry;
+};
+
+// By key. Those are the step's own, and the others its overrides'.
+std::map<std::string, StoredLine> outermost_lines(const std::string& stored) {
+  std::map<std::string, StoredLine> outermost;
+  std::istringstream lines(stored);
+  for (std::string line; std::getline(lines, line);) {
+    const StoredLine parts(line);
+    StoredLine& own = outermost.try_emplace(key_of(parts.entry), parts).first->second;
+    if (parts.depth < own.depth) own = parts;
+  }
+  return outermost;
+}
+
 // `stored`, with today's default for each former one that `now` lacks. A key that is no longer
 // filled in also goes where an override only repeated the step's value.
 std::string with_todays_defaults(const std::string& stored, const std::string& now,
                                  const Target& target) {
   std::string result;
-  std::map<std::string, std::string> of_step;  // its own line, by key
+  const std::map<std::string, StoredLine> of_step = outermost_lines(stored);
   std::istringstream lines(stored);
   for (std::string line; std::getline(lines, line);) {
-    const size_t depth = std::min(line.find_first_not_of(' '), line.size());
-    const std::string entry = line.substr(depth);
-    const auto [own, is_own] = of_step.try_emplace(key_of(entry), entry);
+    const StoredLine parts(line);
+    const auto& [depth, entry] = parts;
+    const StoredLine& own = of_step.at(key_of(entry));
     const auto former = std::ranges::find_if(former_defaults(), [&](const FormerDefault& each) {
-      if (!is_own && each.is.empty()) return key_of(each.was) == own->first && entry == own->second;
+      if (depth > own.depth && each.is.empty()) {
+        return key_of(each.was) == key_of(entry) && entry == own.entry;
+      }
       return entry == each.was && has_lines_of(stored, each.with) &&
              (!each.is_for_symmetric_targets || target.needs_symmetric_activations);
     });
@@ -229,10 +252,14 @@ void migrate_format_1(std::string& bytes, bool is_of_step, const Job& job,
 }
 
 // Training that began before rates were chosen goes on as it began: with no trials, on all samples.
-void add_choice_of_rate(std::string& bytes) {
+// Layers that were solved as floats are of no use.
+void update_journal(std::string& bytes) {
   std::pair<CheckpointHeader, uint64_t> beginning;
   std::vector<JournalEntry> journal;
   decode(bytes, beginning, journal);
+  if (std::ranges::count(journal, "a round of solving", &JournalEntry::label) > 0) {
+    log_info("the layers that an earlier release had begun to solve are solved again");
+  }
   if (journal.empty() || !journal.front().label.starts_with("training, ")) return;
   journal.insert(journal.begin(), {kChoosingTheRate, /*is_finished=*/true, encode(RateChoice())});
   bytes = encode(beginning, journal);
@@ -243,7 +270,7 @@ void add_choice_of_rate(std::string& bytes) {
 void migrate(CheckpointContent& content, bool is_of_step, const Job& job,
              const std::vector<Dependencies>& current) {
   if (content.format == 1) migrate_format_1(content.bytes, is_of_step, job, current);
-  if (!is_of_step) add_choice_of_rate(content.bytes);
+  if (!is_of_step) update_journal(content.bytes);
 }
 
 }  // namespace wring

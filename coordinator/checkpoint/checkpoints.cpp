@@ -11,6 +11,7 @@
 #include "coordinator/output/checkpoint_file.h"
 #include "coordinator/output/checkpoint_folder.h"
 #include "coordinator/output/output_folder.h"
+#include "core/base/digest.h"
 #include "core/base/log.h"
 #include "worker/comm/team.h"
 
@@ -53,6 +54,7 @@ bool Checkpoints::is_writer() const {
 void Checkpoints::tidy(bool keeps_steps) const {
   if (!job_.team.is_coordinator()) return;
   remove_checkpoints(folder_, kProgressKind);
+  remove_checkpoints(folder_, kResultKind);
   if (!keeps_steps) remove_checkpoints(folder_, kStepKind);
   std::error_code ignored;
   fs::remove(folder_ / kUnfinishedCheckpoint, ignored);
@@ -138,6 +140,29 @@ std::optional<Model> Checkpoints::resume(Report& report) {
   return model;
 }
 
+// With each result that was kept apart back in its entry. Absent if one is lost.
+std::optional<std::string> Checkpoints::with_results(const std::string& progress) const {
+  std::pair<CheckpointHeader, uint64_t> beginning;
+  std::vector<JournalEntry> entries;
+  decode(progress, beginning, entries);
+  for (JournalEntry& entry : entries) {
+    if (!entry.label.starts_with(kKeptApart)) continue;
+    const std::optional<CheckpointContent> file =
+        read_checkpoint(checkpoint_path(folder_, kResultKind, decoded<int64_t>(entry.state)));
+    if (!file) return std::nullopt;
+    entry = {entry.label.substr(1), true, decoded<std::string>(file->bytes)};
+  }
+  return encode(beginning, entries);
+}
+
+// Its number comes from its content, so that no earlier run's checkpoint finds another under it.
+std::string Checkpoints::keep_apart(const std::string& state) {
+  const auto number = static_cast<int64_t>(digest_of(state) >> 8U);
+  write_checkpoint(checkpoint_path(folder_, kResultKind, number),
+                   [&](Encoder& encoder) { encoder(state); });
+  return encode(number);
+}
+
 // Training rounds differently at another rank count, so equal dependencies do not show that the
 // stage started from the same model. The checksum does.
 std::string Checkpoints::find_progress(size_t stage) {
@@ -147,9 +172,11 @@ std::string Checkpoints::find_progress(size_t stage) {
     if (!file) continue;
     const auto [found, basis] = decoded<std::pair<CheckpointHeader, uint64_t>>(file->bytes);
     if (!fits(found, stage + 1) || basis != basis_) continue;
+    std::optional<std::string> whole = with_results(file->bytes);
+    if (!whole) continue;
     adopt(found);
     log_info("resuming from " + path.string());
-    return std::move(file->bytes);
+    return *std::move(whole);
   }
   if (!change_.empty()) log_info(change_);
   return "";

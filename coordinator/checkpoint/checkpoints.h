@@ -38,6 +38,7 @@ class Checkpoints final : public CheckpointStore {
   CheckpointNeed need() const override;
   void save(CheckpointNeed need,
             const std::function<std::vector<JournalEntry>()>& entries) override;
+  std::string keep_apart(const std::string& state) override;
 
  private:
   bool is_writer() const;
@@ -48,6 +49,7 @@ class Checkpoints final : public CheckpointStore {
   void adopt(const CheckpointHeader& found);
   std::string find_steps();
   std::string find_progress(size_t stage);
+  std::optional<std::string> with_results(const std::string& progress) const;
   bool fits(const CheckpointHeader& found, size_t stages);
   void write_step();
   void write_progress(const std::vector<JournalEntry>& entries);

@@ -40,7 +40,7 @@ void remove_checkpoints(const fs::path& folder, const std::string& kind, size_t 
 void require_only_own_checkpoints(const fs::path& output) {
   const fs::path folder = output / kCheckpointFolder;
   std::vector<fs::path> paths{folder / kUnfinishedCheckpoint};
-  for (const char* kind : {kStepKind, kProgressKind}) {
+  for (const char* kind : {kStepKind, kProgressKind, kResultKind}) {
     for (const int64_t number : checkpoint_numbers(folder, kind))
       paths.push_back(checkpoint_path(folder, kind, number));
   }
@@ -54,7 +54,7 @@ void require_only_own_checkpoints(const fs::path& output) {
 }
 
 void discard_checkpoints(const fs::path& output) {
-  for (const char* kind : {kStepKind, kProgressKind})
+  for (const char* kind : {kStepKind, kProgressKind, kResultKind})
     remove_checkpoints(output / kCheckpointFolder, kind);
 }
 

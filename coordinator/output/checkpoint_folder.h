@@ -10,6 +10,7 @@ namespace wring {
 
 inline constexpr const char* kStepKind = "step";
 inline constexpr const char* kProgressKind = "progress";
+inline constexpr const char* kResultKind = "result";
 
 std::filesystem::path checkpoint_path(const std::filesystem::path& folder, const std::string& kind,
                                       int64_t number);

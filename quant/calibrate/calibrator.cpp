@@ -89,8 +89,7 @@ Interval mean_squared_error(const CalibrationInput& input) {
 Interval least_harm(const CalibrationInput& input) {
   if (input.weights == nullptr) return mean_squared_error(input);
   const Distribution weighted = input.values.weighted(*input.weights);
-  const CalibrationInput felt{input.stats, weighted, input.format};
-  return minimize(felt, squared_error(felt, getenv("KAPPA") ? atof(getenv("KAPPA")) : 1));
+  return mean_squared_error({input.stats, weighted, input.format});
 }
 
 // Keeps the mean and the standard deviation, over thresholds from 100% down to 30% of the greatest.

@@ -22,7 +22,9 @@ NUMBERS = {name: np.array(value, np.float32) for name, value in {"low": 0.25, "h
 def test_a_product_fuses_whatever_reads_it(quantize, write_model, shape, body, products):
     text = f"g (float[{shape}] x) => (float[{shape}] y) {{ {body} }}"
     x = normal(64, 8) if "N" in shape else normal(4, 5, 8)
-    result = quantize(write_model(text, {"w": (8, 8), "b": (8,)} | NUMBERS), {"x": x}, {"repair": False})
+    result = quantize(
+        write_model(text, {"w": (8, 8), "b": (8,)} | NUMBERS), {"x": x}, {"repair": False}
+    )
     assert result.integer_products == products
     assert result.sqnr() > 30
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from quantized import normal, run_model, sqnr
+from quantized import normal
 from wording import lacks
 
 BOUNDS = {"zero": np.array(0, np.float32), "six": np.array(6, np.float32)}

@@ -125,7 +125,9 @@ def test_keys_that_the_user_gave_keep_a_layer_in_integers(quantize, spectrogram,
 
 
 def test_given_weight_bits_leave_only_the_activations_to_a_repair(quantize, spectrogram):
-    result = quantize(spectrogram, tones(128, 0), {"overrides": [{"match": "*", "weight_bits": 8}], "repair": 40})
+    result = quantize(
+        spectrogram, tones(128, 0), {"overrides": [{"match": "*", "weight_bits": 8}], "repair": 40}
+    )
     assert raised(result)["cosines"] == 8
     assert raised(quantize(spectrogram, tones(128, 0), {"repair": 40}))["cosines"] > 8
 
@@ -329,7 +331,9 @@ def test_large_values_that_recur_stay_in_range(quantize, chain):
 
 
 def test_a_stray_sample_does_not_decide_the_verdict(quantize, write_model):
-    model = write_model("m (float[N, 48] x) => (float[N, 8] y) { y = MatMul(x, w) }", {"w": (48, 8)})
+    model = write_model(
+        "m (float[N, 48] x) => (float[N, 8] y) { y = MatMul(x, w) }", {"w": (48, 8)}
+    )
     x = normal(128, 48)
     x[3, 0] = 999
     data = {"calibration": "run0/data/all.npz"}
@@ -411,7 +415,9 @@ def test_an_override_can_ask_for_each_treatment(quantize, chain):
         {"match": "first", "activations": "float", "weight_bits": "int16"},
         {"match": "second", "activations": "dynamic"},
     ]
-    result = quantize(chain, {"x": normal(128, 48)}, {"overrides": overrides}, split={"batch_size": 128})
+    result = quantize(
+        chain, {"x": normal(128, 48)}, {"overrides": overrides}, split={"batch_size": 128}
+    )
     types = {tensor.data_type for tensor in result.model.graph.initializer}
     assert onnx.TensorProto.INT16 in types
     assert result.count("DynamicQuantizeMatMul") == result.integer_products == 1
@@ -423,7 +429,10 @@ def test_an_override_can_ask_for_each_treatment(quantize, chain):
     [
         ({"activations": "float"}, "quantize_weights"),
         ({"weight_bits": "int16"}, "`activations: float`"),
-        ({"overrides": [{"match": "head", "activations": "float", "weight_bits": 4}]}, "8 or int16"),
+        (
+            {"overrides": [{"match": "head", "activations": "float", "weight_bits": 4}]},
+            "8 or int16",
+        ),
         ({"repair": 30, "max_drop": 0.1}, "remove one of them"),
         ({"repair": True, "activations": "dynamic"}, "reads no data"),
         ({"repair": "always"}, "repair"),

@@ -69,3 +69,24 @@ def test_without_a_temporary_folder_weights_stay_in_memory(tmp_path, wring, writ
     result = wring("run", recipe, "--fresh", env=os.environ | {"TMPDIR": str(tmp_path / "gone")})
     assert result.stderr.count("stay in memory") == 1 and "set TMPDIR" in result.stderr
     assert (tmp_path / "out/model.onnx").read_bytes() == expected
+
+
+def test_solved_layers_are_written_once_for_all_checkpoints(tmp_path, wring, write_recipe, blocks):
+    recipe = blocks(640) | {"steps": [GPTQ], "metrics": [{"metric": "cosine"}]}
+    catching = {"metrics": [*recipe["metrics"], KEEP_A_COPY], "checkpoint": AT_EVERY_CHANCE}
+    wring("run", write_recipe(recipe | catching))
+    caught, expected = Caught.after_run(tmp_path), result_in(tmp_path / "out")
+    results = [name for name in caught.names if name.startswith("result")]
+    assert len(results) == len(set(results)) >= 1
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-1.checkpoint"]
+
+    place = caught.names.index(results[0]) + 1
+    sizes = [(caught.kept / caught.names[at]).stat().st_size for at in (place - 1, place)]
+    assert sizes[0] > 4 * 640 * 640 > 10 * sizes[1]
+    for is_lost in (False, True):
+        caught.put_back(place, tmp_path / "out")
+        if is_lost:
+            (tmp_path / "out/checkpoints" / results[0]).unlink()
+        log = wring("run", write_recipe(recipe), ranks=2).stderr
+        assert (caught.names[place] in log) != is_lost
+        assert result_in(tmp_path / "out") == expected

@@ -3,6 +3,12 @@
 #include <utility>
 
 namespace wring {
+namespace {
+
+// In bytes. A smaller result costs less to write again than a file does.
+constexpr size_t kLeastKeptApart = size_t{1} << 20U;
+
+}  // namespace
 
 void Journal::restart(CheckpointStore* store, std::vector<JournalEntry> earlier) {
   store_ = store;
@@ -14,8 +20,11 @@ void Journal::save(CheckpointNeed need) {
   store_->save(need, [this] {
     std::vector<JournalEntry> saved;
     saved.reserve(entries_.size());
-    for (const auto& [label, is_finished, state] : entries_) {
-      saved.push_back({label, is_finished, state ? state() : ""});
+    for (auto& [label, is_finished, state, kept_as] : entries_) {
+      std::string bytes = state && kept_as.empty() ? state() : "";
+      if (is_finished && bytes.size() >= kLeastKeptApart) kept_as = store_->keep_apart(bytes);
+      saved.push_back(kept_as.empty() ? JournalEntry{label, is_finished, std::move(bytes)}
+                                      : JournalEntry{kKeptApart + label, true, kept_as});
     }
     return saved;
   });

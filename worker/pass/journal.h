@@ -15,6 +15,9 @@ struct JournalEntry {
   std::string state;         // its result, or how far it has come
 };
 
+// Before the label of an entry whose state is only what CheckpointStore::keep_apart() gave for it.
+inline constexpr char kKeptApart = '@';
+
 // In order of urgency.
 enum class CheckpointNeed : uint8_t { kNone, kDue, kInterrupted };
 
@@ -28,6 +31,8 @@ class CheckpointStore {
   // A collective, which calls `entries` on one rank. For kInterrupted it does not return.
   virtual void save(CheckpointNeed need,
                     const std::function<std::vector<JournalEntry>()>& entries) = 0;
+  // From within `entries`: stores a result once, for every later checkpoint to refer to.
+  virtual std::string keep_apart(const std::string& state) = 0;
 };
 
 // How a step goes on from a checkpoint. Its code runs again from the start, and asks for the same
@@ -74,6 +79,7 @@ class Journal {
     std::string label;
     bool is_finished = false;
     Save state;
+    std::string kept_as;  // on the rank that saves, once the result is kept apart
   };
 
   CheckpointStore* store_ = nullptr;
