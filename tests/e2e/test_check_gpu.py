@@ -13,7 +13,7 @@ from checkout import BUILD, ROOT
 WRING = f"""#!/usr/bin/env bash
 more=()
 if [[ $1 == run ]]; then
-  more=(--set threads=1 --set data.calibration.limit=8 --set data.eval.limit=16)
+  more=(--set threads=1 --set data.calibration.limit=8 --set data.eval.limit=64)
   [[ $2 != *training.yaml ]] || more+=(--set data.train.batch_size=4)
   [[ $2 != *recipe.yaml ]] || more+=(--set evaluate.max_drop=1)
   [[ -z $FAULT || $* != *device=cuda* ]] || more+=(--set "$FAULT")
