@@ -17,7 +17,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 Recipe recipe_of(const std::string& text) {
-  return read_recipe({.file = "r.yaml", .text = "model: m\n" + text, .working_folder = "/"});
+  return read_recipe({.file = "r.yaml", .text = "model: m.onnx\n" + text, .working_folder = "/"});
 }
 
 TEST(Recipe, ASplitOverridesSharedKeysOneByOne) {
