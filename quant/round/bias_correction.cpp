@@ -63,7 +63,7 @@ std::optional<BiasCorrection> BiasCorrection::find(const Layer& layer, const Gra
           node.op == "MatMul" ? bias_input_of(next, node.outputs[0]) : std::nullopt) {
     correction.reader_ = next;
     correction.reader_input_ = *input;
-    const Tensor* addend = index.constant(next->inputs[correction.reader_input_]);
+    const Tensor* addend = index.constant(next->input(correction.reader_input_));
     if (addend != nullptr && addend->shape() == Shape{layer.weight.dim(1)}) {
       correction.bias_ = *addend;
     }

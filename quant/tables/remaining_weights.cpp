@@ -289,7 +289,8 @@ class WeightStorer {
       if (have_equal_values(shared.scale, other.scale)) return shared;
     }
     const Node& reader = *weight.readers.front().node;
-    if ((reader.op == "Gather" || is_recurrent(reader)) && has_uneven_columns(weight.values)) {
+    const bool has_rows = (reader.op == "Gather" && weight.axis == 0) || is_recurrent(reader);
+    if (has_rows && has_uneven_columns(weight.values)) {
       return fitter.fit(range_of(DType::kInt16).highest);
     }
     const bool is_integer = std::ranges::any_of(
