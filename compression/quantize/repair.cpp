@@ -27,6 +27,10 @@ constexpr double kAim = 0.9;
 constexpr int kGuidedTrials = 3;
 // After so many, the first that meets the goal will do.
 constexpr int kEnoughTrials = 6;
+// So it will from the start for a model of this many bytes, whose trials are slow; and after a
+// miss, the next guess aims this much further in.
+constexpr int64_t kCostlyBytes = 300'000'000;
+constexpr double kAimAfterCostlyMiss = 0.7;
 // In the ladder's cost: a saving that is worth no further trial; and what the step's time counts
 // for, to sweep through a whole model of so many bytes and to solve all of its layers.
 constexpr double kPettySaving = 0.02;
@@ -378,7 +382,11 @@ bool Repair::is_near_goal() const {
 
 std::optional<size_t> Repair::next_count(const Attempt& last, size_t least, int trials) const {
   const bool has_passed = chosen_.standing.holds();
-  const size_t guess = with_bargains(ladder_->reaching(wanted_after(last)));
+  const bool is_costly =
+      !rules_.overrules_keys && weight_bytes(calibration_.float_model()) >= kCostlyBytes;
+  if (is_costly && has_passed) return std::nullopt;
+  const double aim = is_costly && trials > 0 ? kAimAfterCostlyMiss : 1;
+  const size_t guess = with_bargains(ladder_->reaching(aim * wanted_after(last)));
   if (!has_passed) {
     if (least > ladder_->size()) return std::nullopt;
     return std::clamp(std::max(guess, trials < kGuidedTrials ? 0 : 2 * least), least,
