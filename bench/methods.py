@@ -10,6 +10,7 @@ from harness.runtime import Classifier
 from harness.wring import Recipe, Wring, quantize_recipe
 
 PLAIN: Recipe = {"bias_correction": False, "equalize": False, "smooth": False, "calibrator": "mse"}
+PLAIN["repair"] = False
 METHODS: dict[str, Recipe] = {
     "none": {},
     "bias_correction": {"bias_correction": True},
