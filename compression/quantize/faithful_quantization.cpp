@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "compression/quantize/repair.h"
+#include "compression/quantize/survey.h"
 #include "compression/scoring.h"
 #include "core/base/log.h"
 #include "core/base/text.h"

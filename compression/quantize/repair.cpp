@@ -1,7 +1,5 @@
 #include "compression/quantize/repair.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -9,12 +7,11 @@
 #include "compression/effect/gradient_passes.h"
 #include "compression/quantize/quantize_settings.h"
 #include "compression/quantize/rounding_stage.h"
-#include "compression/scoring.h"
+#include "compression/quantize/survey.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/graph/weight_bytes.h"
 #include "quant/place/shared_weights.h"
-#include "quant/transform/channel_paths.h"
 
 namespace wring {
 namespace {
@@ -86,68 +83,7 @@ double cost_of_solving(const std::set<std::string>& layers, const Diagnosed& fou
   return cost;
 }
 
-OutcomeTable table_of_effects(const Diagnosed& found) {
-  std::multimap<double, const RoundingSite*, std::greater<>> by_noise;
-  for (size_t at = 0; at < found.sites.size(); ++at) {
-    if (!found.sites[at].is_copy) by_noise.emplace(found.effects[at].noise, &found.sites[at]);
-  }
-  OutcomeTable table{"effects", {"rounding", "of", "output_sqnr_db"}};
-  for (const auto& [noise, site] : by_noise) {
-    table.rows.push_back({std::string(site->is_weight() ? "weights" : "activation"),
-                          site->is_weight() ? *site->readers.begin() : site->tensor,
-                          decibels(noise)});
-  }
-  return table;
-}
-
-std::string name_some(const char* what, const std::vector<std::string>& layers) {
-  return fmt::format("{} in {} ({})", what, count_of(std::ssize(layers), "layer"), join(layers, 3));
-}
-
 }  // namespace
-
-bool may_become_dynamic(const LayerSettings& settings, const LadderRules& rules) {
-  return settings.activation_bits == 8 && (rules.overrules_keys || !settings.given.activations);
-}
-
-Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options,
-                 const Calibration& calibration) {
-  Diagnosed found{.sites = find_rounding_sites(quantized), .work = calibration.samples().work()};
-  const Selection<LayerSettings> selection = calibration.selection(options);
-  const GraphIndex index(quantized.float_model.graph);
-  std::map<std::string, const Node*> nodes;
-  for_each_node(quantized.float_model.graph, [&](const Node& node) {
-    nodes[node.name] = &node;
-    found.layers[node.name] = selection.settings(node);
-    const bool is_asked_for = options.full || std::ranges::count(options.ops, node.op) > 0;
-    if (is_product(node) ? !find_layer(node, index) : is_asked_for) found.pinned.insert(node.name);
-  });
-  const std::set<std::string> named = pinned_tensors(options);
-  double total = 0;
-  for (const RoundingSite& site : found.sites) {
-    // The step's keys are for integer layers, and say nothing of weights that are only stored.
-    if (site.is_weight() && site.quantizer().is_weight_only) {
-      const Node& node = *nodes.at(*site.readers.begin());
-      LayerSettings& settings = found.layers.at(node.name);
-      if (!selection.is_overridden(node))
-        settings = {.symmetric = settings.symmetric, .ranges = settings.ranges};
-    }
-    bool is_named = named.contains(site.tensor);
-    for (const auto& [input, quantizer] : site.quantizers) {
-      if (!site.is_weight()) continue;
-      const Node& node = *nodes.at(*site.readers.begin());
-      is_named = is_named || named.contains(node.inputs[input]);
-      const auto size = static_cast<double>(index.constant(node.inputs[input])->size());
-      found.weights[node.name] += size;
-      total += size;
-    }
-    if (!is_named) continue;
-    found.pinned.insert(site.readers.begin(), site.readers.end());
-    found.pinned.insert(site.maker);
-  }
-  for (auto& [node, share] : found.weights) share /= total;
-  return found;
-}
 
 Repair::Repair(const Calibration& calibration, QuantizeOptions options, QuantizedModel start,
                const Departure& departure, Judgement standing, JudgeCandidate judge,
@@ -365,7 +301,7 @@ void Repair::solve_weights(RoundingMethod method) {
     found_.layers.at(node).rounding = method;
     samples = std::max(samples, kEnoughRowsToSolve * needs.at(node));
   }
-  if (methods_in(given_).size() == 1 && given_.settings.rounding == RoundingMethod::kNearest) {
+  if (methods_in(given_) == std::set{RoundingMethod::kNearest}) {
     samples_to_solve_on_ = static_cast<int64_t>(samples);
   }
   solved_ = best;
@@ -453,64 +389,6 @@ bool Repair::raise_more(size_t rungs) {
 QuantizedModel Repair::finish() {
   if (!latest_) return candidate(chosen_.rungs);
   return *std::exchange(latest_, std::nullopt);
-}
-
-std::string Repair::describe() const {
-  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
-  const auto layers_where = [&](const auto& is_chosen) {
-    std::vector<std::string> layers;
-    for (const RoundingSite& site : found_.sites) {
-      if (!site.is_weight()) continue;
-      const std::string& node = *site.readers.begin();
-      if (is_chosen(node, raised.contains(node) ? raised.at(node) : Precision::kAsGiven)) {
-        layers.push_back(node);
-      }
-    }
-    return layers;
-  };
-  std::vector<std::string> parts;
-  const auto add = [&](const char* what, const std::vector<std::string>& layers) {
-    if (!layers.empty()) parts.push_back(name_some(what, layers));
-  };
-  for (const auto& [what, level] :
-       {std::pair("floats", Precision::kFloat),
-        {"float activations and 16-bit weights", Precision::kWideWeights},
-        {"float activations", Precision::kFloatActivations},
-        {"8 bits", Precision::kEightBits}}) {
-    add(what, layers_where([&](auto&, Precision precision) { return precision == level; }));
-  }
-  add("dynamic ranges", layers_where([&](auto& node, Precision precision) {
-        return dynamic_.contains(node) && precision < Precision::kFloatActivations;
-      }));
-  add("error feedback", layers_where([&](auto& node, Precision precision) {
-        return solved_.contains(node) && precision == Precision::kAsGiven;
-      }));
-  return fmt::format("{}", fmt::join(parts, "; "));
-}
-
-void Repair::record(StepOutcome& outcome) const {
-  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
-  OutcomeTable table{"raised", {"layer", "to", "weight_bits", "multiply_add_share"}};
-  for (LayerOutcome& layer : outcome.layers) {
-    if (!raised.contains(layer.name)) continue;
-    const Precision precision = raised.at(layer.name);
-    const bool is_float = precision == Precision::kFloat;
-    if (is_float) layer.detail = "spared, since any rounding here harms the outputs";
-    const int bits = raised_to(precision, found_.layers.at(layer.name), rules_).weight_bits;
-    table.rows.push_back({layer.name,
-                          std::string(precision == Precision::kEightBits ? "8 bits" : "float"),
-                          int64_t{layer.compressed ? bits : 32},
-                          found_.work.contains(layer.name) ? found_.work.at(layer.name) : 0.0});
-  }
-  outcome.tables.push_back(std::move(table));
-  outcome.tables.push_back(table_of_effects(found_));
-  for (size_t at = 0; at < found_.sites.size(); ++at) {
-    std::set<std::string> nodes = found_.sites[at].readers;
-    if (!found_.sites[at].maker.empty()) nodes.insert(found_.sites[at].maker);
-    for (const std::string& node : nodes) {
-      if (!raised.contains(node)) outcome.output_noise[node] += found_.effects[at].noise;
-    }
-  }
 }
 
 }  // namespace wring

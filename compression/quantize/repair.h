@@ -92,11 +92,4 @@ class Repair {
   std::optional<Model> solution_;         // that trials borrow their rounding from
 };
 
-// Whether a layer's keys leave the step free to range its input at inference time.
-bool may_become_dynamic(const LayerSettings& settings, const LadderRules& rules);
-
-// The sites of a quantized model, with all but their effects.
-Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options,
-                 const Calibration& calibration);
-
 }  // namespace wring

@@ -1,0 +1,89 @@
+// What a repair says of its work, for the summary and the report.
+#include <fmt/ranges.h>
+
+#include "compression/quantize/repair.h"
+#include "compression/scoring.h"
+#include "core/base/text.h"
+
+namespace wring {
+namespace {
+
+OutcomeTable table_of_effects(const Diagnosed& found) {
+  std::multimap<double, const RoundingSite*, std::greater<>> by_noise;
+  for (size_t at = 0; at < found.sites.size(); ++at) {
+    if (!found.sites[at].is_copy) by_noise.emplace(found.effects[at].noise, &found.sites[at]);
+  }
+  OutcomeTable table{"effects", {"rounding", "of", "output_sqnr_db"}};
+  for (const auto& [noise, site] : by_noise) {
+    table.rows.push_back({std::string(site->is_weight() ? "weights" : "activation"),
+                          site->is_weight() ? *site->readers.begin() : site->tensor,
+                          decibels(noise)});
+  }
+  return table;
+}
+
+std::string name_some(const char* what, const std::vector<std::string>& layers) {
+  return fmt::format("{} in {} ({})", what, count_of(std::ssize(layers), "layer"), join(layers, 3));
+}
+
+}  // namespace
+
+std::string Repair::describe() const {
+  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  const auto layers_where = [&](const auto& is_chosen) {
+    std::vector<std::string> layers;
+    for (const RoundingSite& site : found_.sites) {
+      if (!site.is_weight()) continue;
+      const std::string& node = *site.readers.begin();
+      if (is_chosen(node, raised.contains(node) ? raised.at(node) : Precision::kAsGiven)) {
+        layers.push_back(node);
+      }
+    }
+    return layers;
+  };
+  std::vector<std::string> parts;
+  const auto add = [&](const char* what, const std::vector<std::string>& layers) {
+    if (!layers.empty()) parts.push_back(name_some(what, layers));
+  };
+  for (const auto& [what, level] :
+       {std::pair("floats", Precision::kFloat),
+        {"float activations and 16-bit weights", Precision::kWideWeights},
+        {"float activations", Precision::kFloatActivations},
+        {"8 bits", Precision::kEightBits}}) {
+    add(what, layers_where([&](auto&, Precision precision) { return precision == level; }));
+  }
+  add("dynamic ranges", layers_where([&](auto& node, Precision precision) {
+        return dynamic_.contains(node) && precision < Precision::kFloatActivations;
+      }));
+  add("error feedback", layers_where([&](auto& node, Precision precision) {
+        return solved_.contains(node) && precision == Precision::kAsGiven;
+      }));
+  return fmt::format("{}", fmt::join(parts, "; "));
+}
+
+void Repair::record(StepOutcome& outcome) const {
+  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  OutcomeTable table{"raised", {"layer", "to", "weight_bits", "multiply_add_share"}};
+  for (LayerOutcome& layer : outcome.layers) {
+    if (!raised.contains(layer.name)) continue;
+    const Precision precision = raised.at(layer.name);
+    const bool is_float = precision == Precision::kFloat;
+    if (is_float) layer.detail = "spared, since any rounding here harms the outputs";
+    const int bits = raised_to(precision, found_.layers.at(layer.name), rules_).weight_bits;
+    table.rows.push_back({layer.name,
+                          std::string(precision == Precision::kEightBits ? "8 bits" : "float"),
+                          int64_t{layer.compressed ? bits : 32},
+                          found_.work.contains(layer.name) ? found_.work.at(layer.name) : 0.0});
+  }
+  outcome.tables.push_back(std::move(table));
+  outcome.tables.push_back(table_of_effects(found_));
+  for (size_t at = 0; at < found_.sites.size(); ++at) {
+    std::set<std::string> nodes = found_.sites[at].readers;
+    if (!found_.sites[at].maker.empty()) nodes.insert(found_.sites[at].maker);
+    for (const std::string& node : nodes) {
+      if (!raised.contains(node)) outcome.output_noise[node] += found_.effects[at].noise;
+    }
+  }
+}
+
+}  // namespace wring
