@@ -75,14 +75,14 @@ wring_layer(core/data USES core/tensor core/text
 wring_layer(core/stats USES core/tensor)
 wring_layer(core/runtime USES core/files)
 wring_layer(quant USES core/runtime core/stats
-  PARTS formats . place calibrate transform round lower tables qat ptq effect)
+  PARTS formats . place calibrate transform round pack lower tables qat ptq effect PRIVATE hwy::hwy)
 wring_layer(prune USES core/runtime core/stats)
 wring_layer(distill USES core/runtime)
 wring_layer(search USES core/base)
 wring_layer(worker USES core/runtime core/data core/stats
   PARTS comm pass . train PRIVATE MPI::MPI_CXX Threads::Threads)
 wring_layer(compression USES distill prune quant search worker core/settings
-  PARTS . effect layerwise quantize train prune search PRIVATE nlohmann_json::nlohmann_json)
+  PARTS . effect layerwise quantize language train prune search PRIVATE nlohmann_json::nlohmann_json)
 wring_layer(coordinator USES compression
   PARTS . output recipe verdict report job checkpoint bench cli
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
@@ -98,7 +98,7 @@ endforeach()
 
 # These configure Highway or Eigen by macros, which must not meet another file's.
 set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/cpu/winograd_tiles.cpp
-  core/tensor/linear_algebra.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  core/tensor/linear_algebra.cpp quant/pack/group_rounding.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Leptonica declares many short names of its own.
 set_source_files_properties(core/data/codecs/bmp.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

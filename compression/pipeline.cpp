@@ -1,8 +1,10 @@
 #include "compression/pipeline.h"
 
 #include "core/base/stopwatch.h"
+#include "core/graph/packed/packing.h"
 #include "quant/lower/qdq.h"
 #include "quant/tables/embedding_lowering.h"
+#include "quant/target.h"
 
 namespace wring {
 
@@ -32,6 +34,8 @@ StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& con
 }
 
 Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {
+  if (target.takes_packed_weights()) return model;
+  unpack_to_floats(model);
   lower_to_qdq(model, target);
   lower_tables(model, target, unfilled);
   return model;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/language/packing_step.h"
 #include "compression/prune/prune_keys.h"
 #include "compression/prune/prune_step.h"
 #include "compression/prune/sparsify_step.h"
@@ -16,6 +17,7 @@
 #include "compression/train/train_keys.h"
 #include "compression/train/train_step.h"
 #include "core/base/text.h"
+#include "quant/target.h"
 
 namespace wring {
 namespace {
@@ -26,7 +28,16 @@ struct StepKind {
   std::vector<KeyTable> (*keys)();
   std::string purpose;  // for the manual
   std::string remedy;
+  // In place of `make`, for a target that takes packed weights.
+  std::unique_ptr<Step> (*make_packing)(const Settings&, const Target&) = nullptr;
 };
+
+std::unique_ptr<Step> refuse_for_packing(const Settings& settings, const Target& target) {
+  settings.fail(fmt::format(
+      "{} rounds activations by itself, and takes no grids for them; use `quantize_weights`, or "
+      "set `format: onnx`",
+      target.name));
+}
 
 const std::vector<StepKind>& registry() {
   static const std::vector<StepKind> kKinds{
@@ -35,12 +46,15 @@ const std::vector<StepKind>& registry() {
       {"quantize", make_quantize_step, quantize_keys,
        "[Quantizes weights and activations](quantize.md).",
        "give it `max_drop` or a higher `repair`, remove keys that fix its bits or ranges, "
-       "`exclude` the worst layers, or use `quantize_weights`"},
+       "`exclude` the worst layers, or use `quantize_weights`",
+       refuse_for_packing},
       {"quantize_embeddings", make_quantize_embeddings_step, quantize_embeddings_keys,
-       "[Quantizes embedding tables](embeddings.md).", "give it more `bits`, or `exclude` a table"},
+       "[Quantizes embedding tables](embeddings.md).", "give it more `bits`, or `exclude` a table",
+       make_table_packing_step},
       {"quantize_weights", make_quantize_weights_step, quantize_weights_keys,
        "[Quantizes weights alone](weights.md).",
-       "give it more `bits`, a smaller `block`, or `rounding: gptq` with calibration data"},
+       "give it more `bits`, a smaller `block`, or `rounding: gptq` with calibration data",
+       make_weight_packing_step},
       {"train", make_train_step, train_keys,
        "[Trains on labels](train.md); after `quantize`, [with its rounding](qat.md).",
        "check the labels, train for longer, or lower `learning_rate`"},
@@ -88,7 +102,9 @@ std::string remedy_for(const std::string& kind) {
 std::unique_ptr<Step> make_step(const std::string& kind, const Settings& settings,
                                 const Target& target) {
   for (const StepKind& entry : registry()) {
-    if (entry.kind == kind) return entry.make(settings, target);
+    if (entry.kind != kind) continue;
+    const bool packs = target.takes_packed_weights() && entry.make_packing != nullptr;
+    return (packs ? entry.make_packing : entry.make)(settings, target);
   }
   settings.fail("there is no such step; " + suggest(kind, step_kinds()));
 }

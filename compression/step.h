@@ -20,6 +20,7 @@ class Dataset;
 class SharedStatistics;
 class TrainingData;
 class Worker;
+struct ModelFile;
 struct Target;
 
 // Figures that only one kind of step has. The report lists them as they are, and reads no
@@ -100,6 +101,7 @@ struct StepContext {
   SharedStatistics* statistics = nullptr;  // of `calibration`, if other jobs read that too
   // The model was seen to take part of a batch, and to give a row of each output for each sample.
   bool takes_any_rows = false;
+  const ModelFile* source = nullptr;  // what `original` was read from
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

@@ -59,6 +59,7 @@ struct GivenScale {
 struct SolverOptions {
   int64_t layers_per_round = 4;
   double damping = 0.01;  // added to a Gram matrix's diagonal, as a share of that diagonal's mean
+  double shrinkage = 0;   // added to each entry of that diagonal, as a share of itself
   int64_t adaround_iterations = 40;
 };
 

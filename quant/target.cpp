@@ -107,10 +107,18 @@ Target paddle_tensorrt() {
   return target;
 }
 
+Target llama_cpp() {
+  return {.name = "llama.cpp",
+          .file_format = "gguf",
+          .packed_types = {"q2_k", "q3_k", "iq4_xs", "mxfp4", "q4_k", "iq4_nl", "q4_0", "q4_1",
+                           "q5_k", "q5_0", "q5_1", "q6_k", "q8_0"},
+          .best_packed_types = {"q2_k", "q3_k", "q4_k", "iq4_nl", "q5_k", "q5_0", "q6_k", "q8_0"}};
+}
+
 const std::vector<Target>& targets() {
-  static const std::vector<Target> kTargets{onnxruntime(), onnxruntime_vnni(), tensorrt(),
-                                            openvino(),    onednn(),           arm(),
-                                            paddle(),      paddle_onednn(),    paddle_tensorrt()};
+  static const std::vector<Target> kTargets{
+      onnxruntime(), onnxruntime_vnni(), tensorrt(),      openvino(),        onednn(),
+      arm(),         paddle(),           paddle_onednn(), paddle_tensorrt(), llama_cpp()};
   return kTargets;
 }
 

@@ -63,6 +63,13 @@ struct Target {
   // Those of them that it does whether their inputs have quantizers or not.
   std::set<std::string> always_integer_ops;
 
+  // For a runtime of language models: the one `format` that it loads, and its rows of
+  // packed_formats(). Of those, the ones that serve best for their size, from the smallest.
+  std::string file_format;
+  std::vector<std::string> packed_types;
+  std::vector<std::string> best_packed_types;
+
+  bool takes_packed_weights() const { return !packed_types.empty(); }
   const BlockSizes& blocks_at(int bits) const {
     return bits == 4 ? four_bit_blocks : eight_bit_blocks;
   }

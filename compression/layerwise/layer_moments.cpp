@@ -41,16 +41,17 @@ std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t cou
 // One layer's part in a pass: which sums are its own, and what it adds to them.
 class LayerSums {
  public:
-  LayerSums(const Node& node, const Shape& weight_shape, bool has_reference, int64_t samples,
-            uint64_t seed, std::vector<Shape>& shapes)
+  LayerSums(const Node& node, const Shape& weight_shape, Aim aim, int64_t samples, uint64_t seed,
+            std::vector<Shape>& shapes)
       : matrix_(*LayerMatrix::of(node, weight_shape)),
         seed_(seed),
         samples_(samples),
-        has_reference_(has_reference),
+        aim_(aim),
         first_(shapes.size()) {
     const int64_t groups = matrix_.groups();
     const int64_t columns = matrix_.columns();
-    const int64_t outputs = has_reference ? matrix_.outputs() : 1;
+    int64_t outputs = aim == Aim::kInput ? columns : matrix_.outputs();
+    if (aim == Aim::kNone) outputs = 1;
     shapes.insert(shapes.end(),
                   {{}, {groups, 1, columns}, {groups, outputs, 1}, {groups, outputs, columns}});
     for (int64_t top = 0; top < columns; top += kStripHeight) {
@@ -59,11 +60,13 @@ class LayerSums {
     }
   }
 
-  void add(const Batch& batch, const Value& marked, const Tensor& output,
+  // `aimed` is the reference's input or output, as the aim says.
+  void add(const Batch& batch, const Value& marked, const Tensor& aimed,
            const Worker::AddTerm& add_term) const {
     const Tensor& input = marked.tensor;
     // After a data-dependent selection, the two models' rows may not correspond.
-    if (has_reference_ && output.shape() != matrix_.output_shape(input.shape())) return;
+    if (aim_ == Aim::kOutput && aimed.shape() != matrix_.output_shape(input.shape())) return;
+    if (aim_ == Aim::kInput && aimed.shape() != input.shape()) return;
     const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
     if (rows.empty()) return;
     const auto chosen = [&](const Tensor& all) {
@@ -73,8 +76,10 @@ class LayerSums {
     const Tensor x = chosen(matrix_.input_rows(input));
     add_term(first_ + kRows, Tensor::scalar(static_cast<double>(rows.size())));
     add_term(first_ + kInputs, reduce(ReduceOp::kSum, x, {1}));
-    if (has_reference_) {
-      const Tensor y = swap_axes(chosen(matrix_.output_rows(output)), 1, 2);
+    if (aim_ != Aim::kNone) {
+      const Tensor y = swap_axes(aim_ == Aim::kInput ? chosen(matrix_.input_rows(aimed)) - x
+                                                     : chosen(matrix_.output_rows(aimed)),
+                                 1, 2);
       add_term(first_ + kOutputs, reduce(ReduceOp::kSum, y, {2}));
       add_term(first_ + kCross, matmul(y, x));
     }
@@ -107,7 +112,8 @@ class LayerSums {
         assign(slice(slice(half, 1, top, strip.dim(1)), 2, 0, strip.dim(2)), strip);
       }
     }
-    if (has_reference_) {
+    if (aim_ != Aim::kNone) {
+      moments.is_input_shortfall = aim_ == Aim::kInput;
       moments.cross = mean_of(kCross);
       moments.outputs = mean_of(kOutputs);
     }
@@ -135,45 +141,90 @@ class LayerSums {
   LayerMatrix matrix_;
   uint64_t seed_;
   int64_t samples_;
-  bool has_reference_;
+  Aim aim_;
   size_t first_;
 };
+
+// Makes tensors the outputs of a slice, each once.
+class SliceOutputs {
+ public:
+  explicit SliceOutputs(Model& slice) : nodes_(nodes_by_name(slice)), names_(slice.graph.outputs) {
+    names_.clear();
+  }
+
+  const Node& node(const std::string& name) const { return *nodes_.at(name); }
+
+  // Returns its place among the outputs.
+  size_t add(const std::string& tensor) {
+    const size_t place = std::ranges::find(names_, tensor) - names_.begin();
+    if (place == names_.size()) names_.push_back(tensor);
+    return place;
+  }
+
+ private:
+  std::unordered_map<std::string, const Node*> nodes_;
+  std::vector<std::string>& names_;
+};
+
+// Where a layer's tensors are among the outputs of the slices.
+struct LayerTaps {
+  size_t input;
+  std::optional<size_t> addend;  // the other operand of its sum
+  std::optional<size_t> aimed;   // in the reference
+};
+
+LayerTaps tap_layer(const MomentsRequest& request, Aim aim, SliceOutputs& own,
+                    std::optional<SliceOutputs>& reference) {
+  const Node& node = own.node(request.layer);
+  LayerTaps taps{own.add(node.inputs[0])};
+  if (aim == Aim::kNone || !reference) return taps;
+  if (aim == Aim::kInput) {
+    taps.aimed = reference->add(reference->node(request.layer).inputs[0]);
+  } else if (request.sum.empty()) {
+    taps.aimed = reference->add(reference->node(request.layer).outputs[0]);
+  } else {
+    const std::vector<std::string>& operands = own.node(request.sum).inputs;
+    taps.addend = own.add(operands[operands[0] == node.outputs[0] ? 1 : 0]);
+    taps.aimed = reference->add(reference->node(request.sum).outputs[0]);
+  }
+  return taps;
+}
 
 }  // namespace
 
 std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
                                          const std::vector<MomentsRequest>& requests,
                                          uint64_t seed) {
-  std::optional<Model>& reference = slices.reference;
-  const auto nodes = nodes_by_name(slices.model);
+  SliceOutputs own(slices.model);
+  std::optional<SliceOutputs> reference;
+  if (slices.reference) reference.emplace(*slices.reference);
   std::vector<Shape> shapes;
   std::vector<LayerSums> layers;
+  std::vector<LayerTaps> taps;
   std::vector<size_t> places;  // of each request, in `layers`
-  std::map<std::string, size_t> products_by_input;
-  slices.model.graph.outputs.clear();
-  for (const auto& [layer, weight_shape] : requests) {
-    const Node& node = *nodes.at(layer);
+  std::map<std::pair<std::string, Aim>, size_t> products_by_input;
+  for (const MomentsRequest& request : requests) {
+    const Node& node = own.node(request.layer);
+    const Aim aim = reference ? request.aim : Aim::kNone;
     // Products of one input, as a query's, a key's and a value's are, have the same moments.
-    places.push_back(node.op == "MatMul" && !reference
-                         ? products_by_input.emplace(node.inputs[0], layers.size()).first->second
-                         : layers.size());
+    const bool may_share = node.op != "Conv" && !transposes_operand(node, 0) && aim != Aim::kOutput;
+    places.push_back(
+        may_share
+            ? products_by_input.try_emplace({node.inputs[0], aim}, layers.size()).first->second
+            : layers.size());
     if (places.back() < layers.size()) continue;
-    layers.emplace_back(node, weight_shape, reference.has_value(), sweep.sample_count(), seed,
-                        shapes);
-    slices.model.graph.outputs.push_back(node.inputs[0]);
+    layers.emplace_back(node, request.weight_shape, aim, sweep.sample_count(), seed, shapes);
+    taps.push_back(tap_layer(request, aim, own, reference));
   }
-  if (reference) {
-    const auto counterparts = nodes_by_name(*reference);
-    reference->graph.outputs.clear();
-    for (const MomentsRequest& request : requests) {
-      reference->graph.outputs.push_back(counterparts.at(request.layer)->outputs[0]);
-    }
-  }
+  if (slices.reference && slices.reference->graph.outputs.empty()) slices.reference.reset();
 
   const auto observe = [&](const Batch& batch, const Values& x, const Values& y,
                            const Worker::AddTerm& add_term) {
     for (size_t i = 0; i < layers.size(); ++i) {
-      layers[i].add(batch, x[i], y.empty() ? Tensor() : y[i].tensor, add_term);
+      const auto [input, addend, aimed] = taps[i];
+      Tensor wanted = aimed ? y[*aimed].tensor : Tensor();
+      if (addend) wanted = std::move(wanted) - x[*addend].tensor;
+      layers[i].add(batch, x[input], wanted, add_term);
     }
   };
   Tensors sums = sweep.sum(slices, shapes, observe);

@@ -8,14 +8,24 @@
 
 namespace wring {
 
+// What a layer is to give, if the sweep has a reference.
+enum class Aim : uint8_t {
+  kNone,    // what its float weights make of its own input
+  kOutput,  // the output of the reference's node of the same name
+  kInput,   // the same, from that node's input: the quicker for a layer that widens
+};
+
 // A node of a sweep's slice that has a LayerMatrix.
 struct MomentsRequest {
   std::string layer;
   Shape weight_shape;
+  Aim aim = Aim::kOutput;
+  // With kOutput: an Add in the slice that reads the output, or "". The layer then aims at the
+  // reference's sum, and so makes up for the other operand's error too.
+  std::string sum;
 };
 
 // A collective: one pass over the stored activations, which runs the `slices` of the sweep's stop.
-// With a reference, y is the output of its node of the same name.
 //
 // Padding counts in nothing. A layer with far more rows than columns gives a seeded sample of them,
 // drawn evenly from all batches. Each layer takes about 14 bytes for each entry of its Gram matrix,

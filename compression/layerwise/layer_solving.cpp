@@ -34,10 +34,11 @@ struct Task {
 };
 
 // The longest first; those of one layer stay in order.
-std::vector<Task> make_tasks(std::span<const SolvableLayer> layers, int64_t outputs_per_task) {
+std::vector<Task> make_tasks(std::span<const SolvableLayer> layers, const LayerSolver& solver) {
   std::vector<Task> tasks;
   for (size_t layer = 0; layer < layers.size(); ++layer) {
     const LayerMatrix matrix = matrix_of(layers[layer]);
+    const int64_t outputs_per_task = solver.outputs_per_task(matrix.columns());
     for (int64_t first = 0; first < matrix.outputs(); first += outputs_per_task) {
       const int64_t count = std::min(outputs_per_task, matrix.outputs() - first);
       tasks.push_back(
@@ -93,10 +94,10 @@ class Rounds {
       const auto rest = std::span(layers_).subspan(solutions_.size());
       const auto round = rest.first(std::min<size_t>(options_.layers_per_round, rest.size()));
       // As a whole, so that the journal does not keep the moments.
-      const std::vector<Result> results = recall(
+      const SolvedRound results = recall(
           context_.worker.journal(), "a round of coded layers",
           [&] { return solve_round(stop, round); },
-          [&](std::vector<Result>& solved) { put_away(solved); });
+          [&](SolvedRound& solved) { put_away(solved, spill_); });
       const Tensors weights = weights_of(round, results);
       for (size_t layer = 0; layer < round.size(); ++layer)
         adopt(round[layer], weights[layer], results[layer]);
@@ -105,10 +106,9 @@ class Rounds {
   }
 
  private:
-  // The coded tensors and the bias's shift; and whether the layer had any input to go by.
-  using Result = std::pair<Tensors, bool>;
+  using Result = SolvedRound::value_type;
 
-  std::vector<Result> solve_round(size_t stop, std::span<const SolvableLayer> round) {
+  SolvedRound solve_round(size_t stop, std::span<const SolvableLayer> round) {
     const size_t done = solutions_.size();
     log_debug(fmt::format("solving layers {} to {} of {}", done + 1, done + round.size(),
                           layers_.size()));
@@ -127,34 +127,15 @@ class Rounds {
       if (later.contains(round[layer].node.name)) moments[layer].cross = Tensor();
     }
 
-    const std::vector<Task> tasks = make_tasks(round, solver_.outputs_per_task);
-    std::vector<Tensors> results =
-        context_.worker.map("rounding", std::ssize(tasks), [&](int64_t number, Worker& /*alone*/) {
-          const Task& task = tasks[number];
-          const Reconstruction problem(round[task.layer], moments[task.layer], task.first,
-                                       task.count, options_.damping);
-          auto [weights, result] = solver_.solve(done + task.layer, task.first, problem);
-          result.push_back(problem.bias_shift(weights));
-          return result;
-        });
-    std::vector<Result> by_layer;
-    by_layer.reserve(round.size());
-    for (size_t layer = 0; layer < round.size(); ++layer) {
-      by_layer.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows > 0);
-    }
-    return by_layer;
-  }
-
-  void put_away(std::vector<Result>& results) {
-    std::vector<Tensor*> tensors;
-    for (auto& [own, had_input] : results) {
-      for (Tensor& tensor : own) tensors.push_back(&tensor);
-    }
-    spill_.move_out(tensors);
+    const auto solve = [&](size_t layer, int64_t first, const Reconstruction& problem) {
+      return solver_.solve(done + layer, first, problem);
+    };
+    return solve_in_tasks(round, moments, {solver_.outputs_per_task, solve}, options_,
+                          context_.worker);
   }
 
   // As the model will hold them.
-  Tensors weights_of(std::span<const SolvableLayer> round, const std::vector<Result>& results) {
+  Tensors weights_of(std::span<const SolvableLayer> round, const SolvedRound& results) {
     Tensors weights(round.size());
     std::vector<Tensor*> tensors;
     for (size_t layer = 0; layer < round.size(); ++layer) {
@@ -176,7 +157,7 @@ class Rounds {
   }
 
   void adopt(const SolvableLayer& layer, const Tensor& weight, const Result& solved) {
-    const auto& [result, had_input] = solved;
+    const auto& [result, rows] = solved;
     sweep_.constants().set_input(layer.node.name, 1, weight);
     if (const auto& bias = layer.bias) {
       const Tensor shifted = cast(bias->values, DType::kFloat32) + reshape(result.back(), {-1});
@@ -185,8 +166,7 @@ class Rounds {
       }
     }
     solutions_.push_back({weight, coded_in(solved)});
-    if (had_input) return;
-    solutions_.back().failure = "the calibration data gave it no input, or one that is not finite";
+    if (rows == 0) solutions_.back().failure = kNoInputToSolveFrom;
   }
 
   ConstantEditor constants_;  // of the caller's model
@@ -200,6 +180,34 @@ class Rounds {
 };
 
 }  // namespace
+
+SolvedRound solve_in_tasks(std::span<const SolvableLayer> layers,
+                           const std::vector<LayerMoments>& moments, const LayerSolver& solver,
+                           const SolverOptions& options, Worker& worker) {
+  const std::vector<Task> tasks = make_tasks(layers, solver);
+  std::vector<Tensors> results =
+      worker.map("rounding", std::ssize(tasks), [&](int64_t number, Worker& /*alone*/) {
+        const auto [layer, first, count, work] = tasks[number];
+        const Reconstruction problem(layers[layer], moments[layer], first, count, options);
+        auto [weights, result] = solver.solve(layer, first, problem);
+        result.push_back(problem.bias_shift(weights));
+        return result;
+      });
+  SolvedRound round;
+  round.reserve(layers.size());
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    round.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows);
+  }
+  return round;
+}
+
+void put_away(SolvedRound& round, Spill& spill) {
+  std::vector<Tensor*> tensors;
+  for (auto& [own, rows] : round) {
+    for (Tensor& tensor : own) tensors.push_back(&tensor);
+  }
+  spill.move_out(tensors);
+}
 
 int count_rounds(size_t layers, const SolverOptions& options) {
   return static_cast<int>(divide_up(layers, options.layers_per_round));

@@ -4,10 +4,12 @@
 
 #include "compression/mentions.h"
 #include "compression/quantize/quantization.h"
+#include "compression/quantize/quantize_keys.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/graph/number_formats/logarithmic.h"
+#include "core/settings/settings_checks.h"
 #include "core/settings/settings_enum.h"
 #include "quant/layer.h"
 #include "quant/tables/embedding_codes.h"
@@ -288,6 +290,7 @@ class QuantizeEmbeddingsStep : public Step {
 
 std::unique_ptr<Step> make_quantize_embeddings_step(const Settings& settings,
                                                     const Target& target) {
+  refuse_keys(settings, {"type"}, kOnlyForPackedTypes);
   return std::make_unique<QuantizeEmbeddingsStep>(settings, target);
 }
 

@@ -12,9 +12,16 @@
 namespace wring {
 namespace {
 
-Key rounding_key() {
-  return {"rounding", takes::one_of(rounding_names()),
-          rounding_names()[static_cast<size_t>(LayerSettings().rounding)],
+Key type_key() {
+  return {"type",
+          takes::text(),
+          {},
+          "One of [the packed types](language-models.md#types), in any letter case, in place of "
+          "`bits`."};
+}
+
+Key rounding_key(Fallback fallback = "nearest") {
+  return {"rounding", takes::one_of(rounding_names()), std::move(fallback),
           "[`gptq`](weights.md#gptq) and [`adaround`](adaround.md) take further passes, and have "
           "[keys of their own](#gptq-and-adaround)."};
 }
@@ -152,7 +159,9 @@ std::vector<KeyTable> quantize_keys() {
 std::vector<KeyTable> quantize_weights_keys() {
   const KeyTable layer{
       "quantize_weights: a layer",
-      {{"bits", takes::whole(4, 8), Fallback::varies("`8`"), "8 or 4."},
+      {{"bits", takes::whole(2, 8), Fallback::varies("`8`"),
+        "8 or 4. In GGUF also 6, 5, 3 or 2: the best type of that width."},
+       type_key(),
        {"block", takes::whole(0, 256), Fallback::varies("`0`; `32` at 4 bits"),
         "Input channels that share a scale: 16, 32, 64, 128 or 256. With 0, each output channel "
         "has one scale. [The target](targets.md#weights-alone-and-tables) may take fewer, and has "
@@ -162,7 +171,7 @@ std::vector<KeyTable> quantize_weights_keys() {
         "is always symmetric."},
        {"clip_weights", takes::flag(), Fallback::varies("`false`; `true` at 4 bits"),
         "Choose each range by least squared error, not by its extremes."},
-       rounding_key()}};
+       rounding_key(Fallback::varies("`nearest`; `gptq` for packed types"))}};
   const KeyTable own{
       "quantize_weights",
       {{"ops", takes::list_of(takes::one_of({"Conv", "DepthwiseConv", "Gemm", "MatMul"})),
@@ -174,7 +183,11 @@ std::vector<KeyTable> quantize_weights_keys() {
                      "What an entry leaves out comes from the step; but if it changes `bits`, then "
                      "`block`, `symmetric` and `clip_weights` take the defaults of those bits."),
        {"smooth", smoothing_type(), false,
-        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."}}};
+        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."},
+       {"shrinkage", takes::real(0, 100), 0.3,
+        "For packed types: added to each entry of the Gram matrix's diagonal, as a share of "
+        "itself. "
+        "Less fits the calibration text more closely, and other text worse."}}};
   return {layer, own, solver_keys()};
 }
 
@@ -183,7 +196,8 @@ std::vector<KeyTable> quantize_embeddings_keys() {
       {"quantize_embeddings",
        {{"method", takes::one_of({"abs_max", "log"}), "abs_max",
          "Evenly spaced codes, or a logarithmic dictionary."},
-        {"bits", takes::whole(4, 16), 8, "4, 8 or 16; `log` takes only 8."},
+        {"bits", takes::whole(2, 16), 8, "4, 8 or 16; `log` takes only 8. In GGUF, as for layers."},
+        type_key(),
         {"scale", takes::one_of({"auto", "row", "table"}), "auto",
          "Of `abs_max`: one a row or one a table. `auto` is `row`, unless a row has fewer than 8 "
          "values."},

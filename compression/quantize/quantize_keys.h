@@ -13,6 +13,9 @@ inline constexpr const char* kWideBitsName = "int16";
 
 inline constexpr double kLargestGivenValue = 1e30;  // in `scales`
 
+inline constexpr const char* kOnlyForPackedTypes =
+    "this is for a language model's packed types; set `format: gguf`, or remove this";
+
 // In the order of RoundingMethod.
 std::vector<std::string> rounding_names();
 

@@ -7,6 +7,7 @@
 #include "compression/layerwise/layer_solving.h"
 #include "compression/mentions.h"
 #include "compression/quantize/quantization.h"
+#include "compression/quantize/quantize_keys.h"
 #include "compression/quantize/quantize_settings.h"
 #include "compression/quantize/weight_rounding.h"
 #include "core/base/error.h"
@@ -40,6 +41,7 @@ NumberFormat usual_format(int bits, const Target& target) {
 
 WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings& base,
                                  const Target& target) {
+  refuse_keys(keys, {"type"}, kOnlyForPackedTypes);
   const auto bits = static_cast<int>(keys["bits"].integer(base.format.bits));
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
   const NumberFormat usual = bits == base.format.bits ? base.format : usual_format(bits, target);
@@ -64,6 +66,7 @@ WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings&
 WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   WeightOnlyOptions options;
   options.settings = read_settings(keys, {usual_format(8, target)}, target);
+  refuse_keys(keys, {"shrinkage"}, kOnlyForPackedTypes);
   options.ops = read_choices(keys["ops"]);
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);
@@ -73,6 +76,8 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   }
   // Left out of the filled-in recipe unless it is given, so that earlier jobs still match theirs.
   if (keys["smooth"].present()) options.smooth = read_smoothing(keys["smooth"]);
+  options.head_settings = options.settings;
+  if (options.settings.format.bits < 8) options.head_settings.format = usual_format(8, target);
   options.solver = read_solver_options(keys, methods_in(options));
   return options;
 }

@@ -95,7 +95,7 @@ std::vector<RoundedLayer> round_layers(Model& model, const Model* reference,
   const bool has_adaround =
       std::ranges::count(layers, RoundingMethod::kAdaRound, &LayerToRound::method) > 0;
   const LayerSolver solver{
-      has_adaround ? kAdaRoundOutputsPerTask : kGptqOutputsPerTask,
+      [=](int64_t) { return has_adaround ? kAdaRoundOutputsPerTask : kGptqOutputsPerTask; },
       [&](size_t layer, int64_t first, const Reconstruction& problem) {
         return round_outputs(layers[layer], first, problem, options);
       },

@@ -13,8 +13,8 @@
 #include "core/data/input_binding.h"
 #include "core/data/npz.h"
 #include "core/files/file_format.h"
-#include "core/files/gguf/gguf.h"
 #include "core/files/onnx.h"
+#include "core/graph/packed/packing.h"
 #include "core/graph/weight_bytes.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
@@ -117,30 +117,21 @@ void make_folder_of(const fs::path& file) {
     throw InputError("{}: cannot make its folder ({})", file.string(), failure.message());
 }
 
-Paths write_as_graph(const ModelFile& input, const ModelFile& file, const InputWatch& files) {
+Paths write_converted(const ModelFile& input, const ModelFile& file, const InputWatch& files) {
   Model model = load_model(input, InputSizes::kFreeIfSure);
   const FileFormat& format = *file.format;
+  require_source_for(format, input);
+  if (format.read_language_model == nullptr) unpack_to_floats(model);
   if (format.external_data != nullptr && weight_bytes(model) > kMostInlineModelBytes) {
     require_replaceable(format.external_data(file.path), files);
   }
   prepare_for(format, model);
   if (format.require_form != nullptr) {
-    in_context(input.path.string(), [&] { format.require_form(model, {}); });
+    in_context(input.path.string(), [&] { format.require_form(model, {input}); });
   }
   make_folder_of(file.path);
   if (!file.params.empty()) make_folder_of(file.params);
-  return format.save(model, file, {});
-}
-
-void write_as_gguf(const ModelFile& input, const fs::path& output) {
-  if (input.format != &hugging_face_format()) {
-    throw InputError(
-        "{}: a GGUF file is made from a language model's Hugging Face folder; give that, or its "
-        "config.json",
-        input.path.string());
-  }
-  make_folder_of(output);
-  gguf::convert_folder(input.path, output);
+  return format.save(model, file, {input});
 }
 
 }  // namespace
@@ -183,11 +174,7 @@ void convert(const ModelFile& input, const fs::path& output, const fs::path& out
   Paths written{file.path};
   if (!file.params.empty()) written.push_back(file.params);
   for (const fs::path& path : written) require_replaceable(path, files);
-  if (file.format == &gguf_format()) {
-    write_as_gguf(input, file.path);
-  } else {
-    written = write_as_graph(input, file, files);
-  }
+  written = write_converted(input, file, files);
   for (const fs::path& path : written) mark_as_own(path);
   files.require_unchanged();
   for (const fs::path& path : written) print_output(path.string() + "\n");

@@ -151,7 +151,8 @@ StepContext Job::step_context(SharedStatistics* statistics) {
           data.scoring.get(),
           data.scoring_metric,
           statistics,
-          data.trial && data.trial->shows_separate_rows()};
+          data.trial && data.trial->shows_separate_rows(),
+          &recipe.model};
 }
 
 const std::vector<Dependencies>& Job::dependencies() {

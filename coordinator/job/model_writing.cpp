@@ -95,8 +95,10 @@ Model lowered(Model model, const Recipe& recipe, std::vector<StoredTable>* unfil
   return deployable(std::move(model), *recipe.target, unfilled);
 }
 
-WriteOptions options_for(const Target& target) {
-  return {.weight_form = {target.folds_paddle_weights, target.guesses_scale_axis}};
+WriteOptions options_for(const Recipe& recipe) {
+  const Target& target = *recipe.target;
+  return {.source = recipe.model,
+          .weight_form = {target.folds_paddle_weights, target.guesses_scale_axis}};
 }
 
 }  // namespace
@@ -109,10 +111,11 @@ void prepare_for(const FileFormat& format, Model& model) {
 }
 
 void require_writable(Model model, const Recipe& recipe) {
+  require_source_for(*recipe.output_files.format, recipe.model);
   const auto require_form = recipe.output_files.format->require_form;
   if (require_form == nullptr) return;
   std::vector<StoredTable> unfilled;
-  require_form(lowered(std::move(model), recipe, &unfilled), options_for(*recipe.target));
+  require_form(lowered(std::move(model), recipe, &unfilled), options_for(recipe));
 }
 
 void write_deployable(Job& job, Model& model, const ModelFile& file) {
@@ -122,7 +125,7 @@ void write_deployable(Job& job, Model& model, const ModelFile& file) {
   if (job.team.is_coordinator() || (fills_later && has_external_tables(model))) {
     model = lowered(std::move(model), job.recipe, fills_later ? &unfilled : nullptr);
   }
-  WriteOptions options = options_for(*job.recipe.target);
+  WriteOptions options = options_for(job.recipe);
   std::vector<std::string>& reserved = options.reserved;
   for (const StoredTable& table : unfilled) {
     reserved.push_back(table.codes);

@@ -37,7 +37,8 @@ ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
       **std::ranges::find(file_formats(), recipe["format"].choice(input.name), &FileFormat::name);
   if (format.save == nullptr && !recipe["steps"].items().empty()) {
     recipe["format"].fail(fmt::format(
-        "wring cannot yet write a compressed model as {}; set `format: onnx`", format.name));
+        "wring cannot yet write a compressed model as {}; set `format: gguf` or `format: onnx`",
+        format.name));
   }
 
   const Settings names = recipe["output_files"].expanded();
@@ -52,7 +53,7 @@ ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
     if (file.params == file.path) names["model"].fail("the parameters have this name too");
   } else if (names["params"].present()) {
     names["params"].fail(fmt::format(
-        "an {} file holds its own weights; remove this, or set `format: paddle`", format.title));
+        "this {} file holds its own weights; remove this, or set `format: paddle`", format.title));
   }
   return file;
 }
@@ -60,6 +61,12 @@ ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
 const Target& read_target(const Settings& value, const FileFormat& format) {
   const std::string chosen = value.choice(format.usual_target);
   const Target& target = find_target(chosen);
+  if (target.file_format != find_target(format.usual_target).file_format) {
+    value.fail(fmt::format(
+        "{} does not load a model in the format {}; remove this key{}", chosen, format.name,
+        target.file_format.empty() ? ""
+                                   : fmt::format(", or set `format: {}`", target.file_format)));
+  }
   if (!format.ignores_zero_points || target.loads_paddle_models) return target;
   std::vector<std::string> fitting = target_names();
   std::erase_if(fitting,

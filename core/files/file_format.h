@@ -10,7 +10,13 @@
 
 namespace wring {
 
+namespace language {
+struct LanguageModel;
+}
+
 struct WriteOptions {
+  // What the graph was read from, which has what no graph holds, such as a tokenizer.
+  ModelFile source;
   paddle::WeightForm weight_form;
   // Constants whose elements the caller will write into the external data; see reserved_offsets().
   std::vector<std::string> reserved;
@@ -29,6 +35,9 @@ struct FileFormat {
   bool (*is_model_in_folder)(const Path& file);
   Model (*load)(const ModelFile& file, InputSizes sizes);
   std::vector<Path> (*files)(const ModelFile& file);
+  // Null unless the format holds language models, from which `load` builds its graph. It can then
+  // hold no other model.
+  language::LanguageModel (*read_language_model)(const ModelFile& file) = nullptr;
   bool may_free_input_sizes = false;
 
   Path usual_file;  // in an output folder
@@ -52,6 +61,9 @@ const FileFormat& gguf_format();
 const FileFormat& hugging_face_format();
 const FileFormat& onnx_format();
 const FileFormat& paddle_format();
+
+// Throws InputError if `format` holds only language models, and `source` is none that wring knows.
+void require_source_for(const FileFormat& format, const ModelFile& source);
 
 // In the order in which they are offered a path.
 const std::vector<const FileFormat*>& file_formats();

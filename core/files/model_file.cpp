@@ -35,6 +35,15 @@ const std::vector<const FileFormat*>& file_formats() {
   return kFormats;
 }
 
+void require_source_for(const FileFormat& format, const ModelFile& source) {
+  if (format.read_language_model == nullptr || source.format->read_language_model != nullptr)
+    return;
+  throw InputError(
+      "{}: a {} model is made from a language model's Hugging Face folder; give that, or its "
+      "config.json",
+      source.path.string(), format.name);
+}
+
 std::vector<std::string> models_in_folder(const fs::path& folder) {
   std::vector<std::string> names;
   std::error_code unreadable;

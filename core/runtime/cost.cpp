@@ -10,6 +10,7 @@
 #include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
 #include "core/graph/index.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/runtime/executor.h"
 #include "core/runtime/limits.h"
 #include "core/runtime/operators/attention.h"
@@ -243,9 +244,13 @@ int64_t count_parameters(const Tensor& constant) {
 }
 
 int64_t count_parameters(const Model& model) {
+  const auto packed = packed_constants(model.graph);
   int64_t count = 0;
   for_each_graph(model.graph, [&](const Graph& graph) {
-    for (const auto& [name, constant] : graph.constants) count += count_parameters(constant);
+    for (const auto& [name, constant] : graph.constants) {
+      count += packed.contains(name) ? packed.at(name)->columns_in(constant.size())
+                                     : count_parameters(constant);
+    }
   });
   return count;
 }

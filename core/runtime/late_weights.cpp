@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "core/graph/edit.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/storage.h"
@@ -23,7 +24,8 @@ NameSet find_decoders(const Graph& graph) {
       of_convolutions.insert(node.input(1));
     } else if (!node.outputs.empty() && of_convolutions.contains(node.outputs.front())) {
       of_convolutions.insert(node.input(0));
-    } else if (node.op == "DequantizeLinear" || node.op == "Cast" || is_quantizer(node)) {
+    } else if (node.op == "DequantizeLinear" || node.op == "Cast" || is_quantizer(node) ||
+               is_unpacking(node)) {
       decoders.insert(node.name);
     }
   }

@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/runtime/operators/attention.h"
@@ -30,7 +31,7 @@ constexpr std::array kWithoutGradient = {
     // Integer codes. A QuantizeLinear that is fused with its DequantizeLinear does have a gradient.
     "DynamicQuantizeLSTM",
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
-    "QuantizeLinear",
+    "QuantizeLinear", kUnpackOp,
     // Computed from plain numbers on the host.
     "CumProd", "Det", "DFT", "MelWeightMatrix", "STFT"};
 // clang-format on
@@ -108,7 +109,7 @@ std::unordered_map<std::string, Operator> index_tables() {
 }
 
 std::string_view domain_of_kernel(const std::string& op) {
-  if (op == kQuantizerOp || op == kRowRoundingOp) return kWringDomain;
+  if (op == kQuantizerOp || op == kRowRoundingOp || op == kUnpackOp) return kWringDomain;
   return op == attention::kOp || op == "DynamicQuantizeLSTM" ? kFusedDomain : "";
 }
 

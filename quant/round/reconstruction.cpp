@@ -17,6 +17,9 @@ constexpr double kShrinkage = 0.1;
 // The same holds, far more, of what the weights seem able to undo of the errors before the layer.
 constexpr double kSlopeShrinkage = 4;
 
+// With fewer rows than columns, as an expert may have, even the diagonal is partly chance.
+constexpr double kDampingOfFewRows = 0.02;
+
 // Variances below this share of the inputs' mean square are lost in the rounding of float32.
 constexpr double kSmallestVariance = 1e-4;
 constexpr double kSmallestMeanSquare = 1e-30;
@@ -64,7 +67,7 @@ SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool cor
 }
 
 Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& moments,
-                               int64_t first, int64_t count, double damping) {
+                               int64_t first, int64_t count, const SolverOptions& options) {
   const WeightMatrix matrix = *WeightMatrix::of(layer.node, layer.weight.shape());
   const int64_t groups = matrix.groups();
   const int64_t columns = matrix.columns();
@@ -83,7 +86,10 @@ Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& m
 
   input_means_ = moments.inputs;
   const Tensor means = swap_axes(input_means_, 1, 2);
-  if (moments.cross.defined() && layer.own_bias.defined()) {
+  if (moments.is_input_shortfall) {
+    mean_drift_ = matmul(weights_, moments.outputs);
+    slope_ = matmul(weights_, moments.cross);
+  } else if (moments.cross.defined() && layer.own_bias.defined()) {
     const Tensor bias = own_outputs(reshape(layer.own_bias, {groups, -1, 1}));
     mean_drift_ = own_outputs(moments.outputs) - bias - matmul(weights_, means);
     slope_ = own_outputs(moments.cross) - bias * input_means_ - matmul(weights_, moments.gram);
@@ -101,7 +107,9 @@ Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& m
   curvature_ = row_major(std::move(curvature_) / unit);
   scarcity_ = static_cast<double>(columns) / static_cast<double>(moments.rows);
   slope_ = row_major(std::move(slope_) / (unit * (1 + kSlopeShrinkage * scarcity_)));
-  assign(diagonal(), map(MapOp::kRelu, diagonal()) * (1 + kShrinkage * scarcity_) + damping);
+  const double growth = 1 + options.shrinkage + kShrinkage * scarcity_;
+  const double damping = options.damping + kDampingOfFewRows * std::max(scarcity_ - 1, 0.0);
+  assign(diagonal(), map(MapOp::kRelu, diagonal()) * growth + damping);
 }
 
 Tensor Reconstruction::diagonal() const { return diagonal_of(curvature_); }

@@ -34,6 +34,9 @@ const char* title_of(RoundingMethod method);
 // The end of a layer's detail in the report: the method, or the objection to it if there is one.
 std::string describe_rounding(RoundingMethod method, const std::string& objection);
 
+inline constexpr const char* kNoInputToSolveFrom =
+    "the calibration data gave it no input, or one that is not finite";
+
 // For a node that there is no objection to.
 SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool corrects_bias);
 
@@ -43,10 +46,11 @@ SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool cor
 // data.
 class Reconstruction {
  public:
-  // Of `count` outputs of each group, from `first`. `damping` is added to the curvature's diagonal,
-  // whose mean is 1. With no rows in the moments, the best weights are the nearest.
+  // Of `count` outputs of each group, from `first`. The options' damping is added to the
+  // curvature's diagonal, whose mean is 1. With no rows in the moments, the best weights are the
+  // nearest.
   Reconstruction(const SolvableLayer& layer, const LayerMoments& moments, int64_t first,
-                 int64_t count, double damping);
+                 int64_t count, const SolverOptions& options);
 
   // Float32 and row-major.
   const Tensor& weights() const { return weights_; }      // [groups, outputs, columns]

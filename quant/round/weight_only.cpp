@@ -11,6 +11,7 @@
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/place/given_forms.h"
+#include "quant/place/language_layers.h"
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
 #include "quant/transform/smoothing.h"
@@ -119,6 +120,18 @@ std::map<std::string, std::string> fold_weights(Model& model, const Exclusions& 
   return objections;
 }
 
+// By layer, for a language model's head and routers that no override names.
+std::map<std::string, LayerRole> protected_roles(const Graph& graph, const GraphIndex& index,
+                                                 const Selection<WeightOnlySettings>& selection) {
+  std::map<std::string, LayerRole> roles;
+  const std::vector<LanguageLayer> layers = find_language_layers(graph, index);
+  if (layers.empty() || layers.back().role != LayerRole::kHead) return roles;
+  for (const LanguageLayer& layer : layers) {
+    if (!selection.is_overridden(*layer.node)) roles[layer.node->name] = layer.role;
+  }
+  return roles;
+}
+
 std::map<std::string, const Node*> nodes_by_name(const Graph& graph) {
   std::map<std::string, const Node*> nodes;
   for_each_node(graph, [&](const Node& node) { nodes[node.name] = &node; });
@@ -135,6 +148,10 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
   narrow_double_layers(model, selection);
   const GraphIndex index(model.graph);
   WeightOnlyPlan plan{selection};
+  const std::map<std::string, LayerRole> roles = protected_roles(model.graph, index, selection);
+  const auto has_role = [&](const Node& node, LayerRole role) {
+    return roles.contains(node.name) && roles.at(node.name) == role;
+  };
   for_each_node(model.graph, [&](const Node& node) {
     if (has_unquantizable_weights(node, index)) {
       plan.outcomes.push_back({node.name, node.op, false,
@@ -143,13 +160,15 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     if (!is_product(node)) return;
     std::string objection = objections[node.name];
     if (objection.empty()) objection = objection_to_layer(node, index, options);
+    if (objection.empty() && has_role(node, LayerRole::kRouter)) objection = kWhyRoutersStayFloat;
     if (!objection.empty()) {
       plan.outcomes.push_back({node.name, node.op, false, objection});
       return;
     }
 
     const Tensor& weight = *index.constant(node.inputs[1]);
-    auto [format, rounding] = selection.settings(node);
+    const bool is_head = has_role(node, LayerRole::kHead);
+    auto [format, rounding] = is_head ? options.head_settings : selection.settings(node);
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
     if (node.op == "Conv" && weight.dim(1) < format.block &&
@@ -162,6 +181,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
       return;
     }
     std::string detail = describe(format);
+    if (is_head && format.bits > options.settings.format.bits) detail += ", to protect the logits";
     if (rounding != RoundingMethod::kNearest) {
       objection = objection_to_solving(node, model.graph, index);
       if (!objection.empty()) {

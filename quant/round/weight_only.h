@@ -20,6 +20,7 @@ struct WeightOnlySettings {
 
 struct WeightOnlyOptions {
   WeightOnlySettings settings;
+  WeightOnlySettings head_settings;  // of a language model's last layer, unless it is overridden
   std::vector<OverrideOf<WeightOnlySettings>> overrides;  // the last that matches a node decides
   std::vector<std::string> ops;
   std::vector<Mention> exclude;

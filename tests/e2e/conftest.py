@@ -17,6 +17,7 @@ from checkout import PROGRAM, ROOT
 from job import Job
 from linear_models import linear  # noqa: F401
 from onnx import helper, numpy_helper
+from packing import pack  # noqa: F401
 from pruning import cnn, mlp, prune  # noqa: F401
 from quantized import Quantized, normal
 from training import Trained

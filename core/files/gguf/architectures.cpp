@@ -26,7 +26,8 @@ Tensor change_layout(const language::Architecture& model, const language::Weight
   if (is_turned_by_rope && dialect_of(model).pairs_neighbours) {
     return with_rows_reordered(values, model.head_width, outer_rows);
   }
-  return is_transposed(model, weight) ? row_major(swap_axes(values, 0, 1)) : values;
+  const bool is_packed = !is_floating(values.dtype());
+  return is_transposed(model, weight) && !is_packed ? row_major(swap_axes(values, 0, 1)) : values;
 }
 
 }  // namespace
@@ -64,7 +65,7 @@ const Dialect& dialect_of(const language::Architecture& model) {
   for (const Dialect& dialect : dialects()) {
     if (std::ranges::count(dialect.families, model.family) > 0) return dialect;
   }
-  throw InputError("wring cannot write a {} model as GGUF; name an .onnx file", model.family);
+  throw InputError("wring cannot write a {} model as GGUF; write ONNX instead", model.family);
 }
 
 std::string tensor_name(const language::Weight& weight) {

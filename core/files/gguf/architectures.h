@@ -27,6 +27,7 @@ std::string tensor_name(const language::Weight& weight);
 Shape stored_shape(const language::Architecture& model, const language::Weight& weight);
 
 // Between a weight as Hugging Face and as GGUF lay it out. Each returns `values` itself if it can.
+// They may be floats, or packed rows.
 Tensor to_stored_layout(const language::Architecture& model, const language::Weight& weight,
                         const Tensor& values);
 Tensor from_stored_layout(const language::Architecture& model, const language::Weight& weight,

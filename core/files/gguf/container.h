@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/tensor/tensor.h"
+#include "core/graph/packed/packed_format.h"
 
 // GGUF's container, version 3: keys with values, then tensors. It knows nothing of models.
 namespace wring::gguf {
@@ -56,6 +56,7 @@ struct TensorFormat {
   int64_t block_bytes;
   uint32_t file_type;  // `general.file_type`, of a file that is mostly so
   DType dtype;         // of a view of its bytes
+  const PackedFormat* packed = nullptr;
 
   // Throws InputError unless `block` divides the last size.
   int64_t bytes_of(const Shape& shape) const;

@@ -12,8 +12,17 @@ namespace {
 
 // With storage of its own, since the executor sizes and packs weights by their storage.
 Tensor one_of_stack(const Tensor& stack, const language::Weight& weight) {
-  return Tensor::borrow(stack.storage(), slice(stack, 0, weight.expert, 1).address(), weight.shape,
-                        stack.dtype());
+  return Tensor::borrow(stack.storage(), slice(stack, 0, weight.expert, 1).address(),
+                        {stack.dim(1), stack.dim(2)}, stack.dtype());
+}
+
+// A packed matrix stays as rows of bytes. llama.cpp's own tools pack no vector, but others may.
+Tensor view_of(const IncomingTensor& tensor, const std::shared_ptr<const void>& owner) {
+  const PackedFormat* packed = tensor.format->packed;
+  Shape shape = tensor.shape;
+  if (packed != nullptr) shape.back() = packed->row_bytes(shape.back());
+  const Tensor view = Tensor::borrow(owner, tensor.bytes.data(), shape, tensor.format->dtype);
+  return packed != nullptr && shape.size() == 1 ? packed->decode(view) : view;
 }
 
 void refuse_shard(const Metadata& keys) {
@@ -31,8 +40,10 @@ language::LanguageModel parse_model(std::string_view file,
   const Container container = parse_container(file);
   refuse_shard(container.metadata);
   NamedTensors stored;
+  std::map<std::string, const IncomingTensor*> records;
   for (const IncomingTensor& each : container.tensors) {
-    stored[each.name] = Tensor::borrow(owner, each.bytes.data(), each.shape, each.format->dtype);
+    stored[each.name] = view_of(each, owner);
+    records[each.name] = &each;
   }
   language::LanguageModel model{read_architecture(container.metadata, stored)};
   NamedTensors unused = stored;
@@ -41,11 +52,14 @@ language::LanguageModel parse_model(std::string_view file,
     const std::string name = tensor_name(weight);
     const Shape shape = stored_shape(model.architecture, weight);
     const auto found = stored.find(name);
-    if (found == stored.end() || found->second.shape() != shape) {
+    if (found == stored.end() || records.at(name)->shape != shape) {
       throw InputError("its keys call for a tensor '{}' of shape {}; convert the model again", name,
                        to_string(shape));
     }
     unused.erase(name);
+    if (const PackedFormat* packed = records.at(name)->format->packed; packed && shape.size() > 1) {
+      model.packed[weight.name] = packed;
+    }
     const Tensor own =
         is_of_expert(weight.part) ? one_of_stack(found->second, weight) : found->second;
     Tensor& values = model.weights[weight.name] =
@@ -70,12 +84,25 @@ std::optional<ModelFile> locate_gguf(const FileFormat::Path& path, const FileFor
   throw InputError("{}: a GGUF file holds its own weights; leave `params` out", path.string());
 }
 
-Model load_gguf(const ModelFile& file, InputSizes /*sizes*/) {
+language::LanguageModel read_gguf(const ModelFile& file) {
   const auto mapped = std::make_shared<const MappedFile>(file.path);
-  Model model;
-  in_context(file.path.string(),
-             [&] { model = build_graph(gguf::parse_model(mapped->bytes(), mapped)); });
+  language::LanguageModel model;
+  in_context(file.path.string(), [&] { model = gguf::parse_model(mapped->bytes(), mapped); });
   return model;
+}
+
+language::LanguageModel language_model_in(const Model& model, const ModelFile& source) {
+  return read_graph(model, source.format->read_language_model(source));
+}
+
+void require_gguf_form(const Model& model, const WriteOptions& options) {
+  gguf::require_writable(language_model_in(model, options.source), options.source);
+}
+
+std::vector<FileFormat::Path> save_gguf(const Model& model, const ModelFile& file,
+                                        const WriteOptions& options) {
+  gguf::write_model(language_model_in(model, options.source), options.source, file.path);
+  return {file.path};
 }
 
 }  // namespace
@@ -86,10 +113,14 @@ const FileFormat& gguf_format() {
       .title = "GGUF",
       .locate = locate_gguf,
       .is_model_in_folder = is_named_as_gguf,
-      .load = load_gguf,
+      .load = [](const ModelFile& file,
+                 InputSizes /*sizes*/) { return build_graph(read_gguf(file)); },
       .files = [](const ModelFile& file) { return std::vector{file.path}; },
+      .read_language_model = read_gguf,
       .usual_file = "model.gguf",
-      .usual_target = "onnxruntime"};
+      .usual_target = "llama.cpp",
+      .require_form = require_gguf_form,
+      .save = save_gguf};
   return kFormat;
 }
 

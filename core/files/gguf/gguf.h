@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/files/language/architecture.h"
+#include "core/files/model_file.h"
 
 // Language models in llama.cpp's format. Errors are InputErrors.
 namespace wring::gguf {
@@ -14,9 +15,12 @@ namespace wring::gguf {
 language::LanguageModel parse_model(std::string_view file,
                                     const std::shared_ptr<const void>& owner);
 
-// Writes a Hugging Face folder's weights unrounded, with its tokenizer and chat template. It
-// refuses a model that llama.cpp would compute differently. Equal folders of equal names give
+// Writes the weights as they are, with the tokenizer and chat template of `source`. It refuses a
+// model that llama.cpp would compute differently. Equal models from sources of equal names give
 // equal bytes.
-void convert_folder(const std::filesystem::path& folder, const std::filesystem::path& output);
+void write_model(const language::LanguageModel& model, const ModelFile& source,
+                 const std::filesystem::path& output);
+// Throws if that would.
+void require_writable(const language::LanguageModel& model, const ModelFile& source);
 
 }  // namespace wring::gguf

@@ -51,6 +51,8 @@ const FileFormat& hugging_face_format() {
       .load = [](const ModelFile& file,
                  InputSizes /*sizes*/) { return build_graph(huggingface::read_folder(file.path)); },
       .files = [](const ModelFile& file) { return huggingface::folder_files(file.path); },
+      .read_language_model =
+          [](const ModelFile& file) { return huggingface::read_folder(file.path); },
       .usual_file = huggingface::kWeightsFile,
       .usual_target = "onnxruntime"};
   return kFormat;

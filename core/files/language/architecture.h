@@ -11,6 +11,10 @@
 #include "core/files/language/rope.h"
 #include "core/graph/graph.h"
 
+namespace wring {
+struct PackedFormat;
+}
+
 // A causal language model, apart from its weights and from the file that holds it.
 namespace wring::language {
 
@@ -121,10 +125,17 @@ void for_each_weight(const Architecture& model, const std::function<void(const W
 struct LanguageModel {
   Architecture architecture;
   NamedTensors weights;  // each of for_each_weight, row-major, in any floating type
+  // The matrices that are instead rows of bytes, one for each output, however the family lays out
+  // its floats.
+  std::map<std::string, const PackedFormat*> packed;
 };
 
-// From `input_ids` [batch, sequence] to `logits`, in float32 and ONNX's own operators. A layer's
-// node has its module's name.
+// From `input_ids` [batch, sequence] to `logits`, in float32 and, but for unpacking, ONNX's own
+// operators. A layer's node has its module's name.
 Model build_graph(const LanguageModel& model);
+
+// The reverse, once steps have changed the weights of the graph that `source` gave. Throws
+// InputError if they have changed what it computes with them.
+LanguageModel read_graph(const Model& model, const LanguageModel& source);
 
 }  // namespace wring::language

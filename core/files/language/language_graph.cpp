@@ -5,6 +5,7 @@
 #include "core/files/language/architecture.h"
 #include "core/files/language/attention.h"
 #include "core/files/onnx.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/tensor/math.h"
 
 namespace wring::language {
@@ -18,8 +19,8 @@ std::string parent_of(const std::string& module) { return module.substr(0, modul
 
 class LanguageGraph {
  public:
-  LanguageGraph(const Architecture& model, const NamedTensors& weights)
-      : model_(model), weights_(weights) {}
+  explicit LanguageGraph(const LanguageModel& model)
+      : model_(model.architecture), weights_(model.weights), packed_(model.packed) {}
 
   Model build() && {
     result_.graph.name = model_.family;
@@ -51,9 +52,18 @@ class LanguageGraph {
     return name;
   }
 
+  // `rows` are some or all of the matrix's.
+  std::string as_floats(const GraphWriter& out, const std::string& matrix,
+                        const std::string& rows) {
+    if (weights_.at(matrix).dtype() == DType::kFloat32) return rows;
+    if (!packed_.contains(matrix)) return out.as_float(rows);
+    std::string floats = out.fresh(kUnpackOp);
+    result_.graph.nodes.push_back(unpack_node(rows, floats, *packed_.at(matrix)));
+    return floats;
+  }
+
   std::string float_matrix(const std::string& name) {
-    if (weights_.at(name).dtype() == DType::kFloat32) return constant(name);
-    return top_.within(name).as_float(constant(name));
+    return as_floats(top_.within(name), name, constant(name));
   }
 
   std::string unflatten(const GraphWriter& out, const std::string& x, const Shape& rest) const {
@@ -66,8 +76,8 @@ class LanguageGraph {
     const std::string name = name_of(part, expert);
     GraphWriter::Names inputs{x, float_matrix(name + ".weight")};
     if (model_.biased.contains(part)) inputs.push_back(constant(name + ".bias"));
-    return top_.within(name).module("Gemm", inputs,
-                                    {{"transB", int64_t{model_.stores_inputs_first ? 0 : 1}}});
+    const bool is_turned = model_.stores_inputs_first && !packed_.contains(name + ".weight");
+    return top_.within(name).module("Gemm", inputs, {{"transB", int64_t{is_turned ? 0 : 1}}});
   }
 
   // `x` itself, if the model has no such norm.
@@ -85,8 +95,7 @@ class LanguageGraph {
   std::string look_up(Part part, const std::string& rows) {
     const std::string table = constant(name_of(part) + ".weight");
     const GraphWriter out = top_.within(name_of(part));
-    const std::string found = out.module("Gather", {table, rows});
-    return weights_.at(table).dtype() == DType::kFloat32 ? found : out.as_float(found);
+    return as_floats(out, table, out.module("Gather", {table, rows}));
   }
 
   void write_positions() {
@@ -213,6 +222,7 @@ class LanguageGraph {
 
   const Architecture& model_;
   const NamedTensors& weights_;
+  const std::map<std::string, const PackedFormat*>& packed_;
   Model result_{.opset = kOpsetWithRmsNorm};
   NameMaker names_{Graph()};
   GraphWriter top_{result_.graph, names_, "model"};
@@ -225,8 +235,6 @@ class LanguageGraph {
 
 }  // namespace
 
-Model build_graph(const LanguageModel& model) {
-  return LanguageGraph(model.architecture, model.weights).build();
-}
+Model build_graph(const LanguageModel& model) { return LanguageGraph(model).build(); }
 
 }  // namespace wring::language

@@ -14,6 +14,7 @@
 #include "core/files/onnx/fused_types.h"
 #include "core/files/onnx/proto.h"
 #include "core/graph/index.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/layout.h"
 
@@ -44,10 +45,20 @@ void for_each_subgraph(onnx::GraphProto& graph,
 
 void replace_quantizer(onnx::NodeProto& node) {
   if (node.domain() != kWringDomain) return;
-  node.set_op_type("Identity");
   node.clear_domain();
+  if (node.op_type() == kUnpackOp) return;
+  node.set_op_type("Identity");
   node.clear_attribute();
   while (node.input_size() > 1) node.mutable_input()->RemoveLast();
+}
+
+void infer_unpacking(onnx::InferenceContext& context) {
+  onnx::updateOutputElemType(context, 0, onnx::TensorProto::FLOAT);
+  if (!onnx::hasInputShape(context, 0)) return;
+  onnx::propagateShapeFromInputToOutput(context, 0, 0);
+  auto& row = *onnx::getOutputShape(context, 0)->mutable_dim()->rbegin();
+  const PackedFormat& format = find_packed_format(context.getAttribute("format")->s());
+  if (row.has_dim_value()) row.set_dim_value(format.columns_in(row.dim_value()));
 }
 
 // Declared sizes may be stale, or true of a loop's first iteration only.
@@ -121,6 +132,9 @@ class Schemas : public onnx::ISchemaRegistry {
  public:
   const onnx::OpSchema* GetSchema(const std::string& op, int opset,
                                   const std::string& domain) const override {
+    static const onnx::OpSchema kUnpacking =
+        onnx::OpSchema().TypeAndShapeInferenceFunction(infer_unpacking);
+    if (domain.empty() && op == kUnpackOp) return &kUnpacking;
     if (domain.empty() && op == "Resize" && opset >= 11) opset = std::numeric_limits<int>::max();
     // Before opset 22, ceil_mode is inferred to keep a last window that starts in the padding.
     if (domain.empty() && op.ends_with("Pool")) opset = std::max(opset, 22);

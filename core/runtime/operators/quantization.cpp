@@ -2,11 +2,13 @@
 #include "core/runtime/operators/quantization.h"
 
 #include "core/files/onnx.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/pieces.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/autodiff.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring {
@@ -127,6 +129,12 @@ Kernel build_row_rounding(NodeReader& node) {
   };
 }
 
+Kernel build_unpack(NodeReader& node) {
+  return [&format = find_packed_format(node.require<std::string>("format"))](Tensors& inputs) {
+    return single(to_device(format.decode(inputs[0]), inputs[0].device()));
+  };
+}
+
 }  // namespace
 
 Tensor round_dynamically(const Tensor& x) {
@@ -142,6 +150,7 @@ OperatorTable quantization_operators() {
       {"QuantizeLinear", build_quantize_linear},
       {kQuantizerOp, build_quantizer},
       {kRowRoundingOp, build_row_rounding},
+      {kUnpackOp, build_unpack},
   };
 }
 

@@ -22,7 +22,8 @@ class EveryFormat : public testing::TestWithParam<const FileFormat*> {
 
 std::vector<const FileFormat*> formats_that_hold_graphs() {
   std::vector<const FileFormat*> formats = file_formats();
-  std::erase_if(formats, [](const FileFormat* format) { return format->save == nullptr; });
+  std::erase_if(formats,
+                [](const FileFormat* format) { return format->read_language_model != nullptr; });
   return formats;
 }
 

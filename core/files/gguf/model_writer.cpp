@@ -2,13 +2,14 @@
 #include <cmath>
 #include <utility>
 
-#include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/base/mapped_file.h"
+#include "core/files/file_format.h"
 #include "core/files/gguf/architectures.h"
 #include "core/files/gguf/gguf.h"
 #include "core/files/gguf/vocabulary.h"
-#include "core/files/huggingface/folder.h"
 #include "core/files/output_file.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring::gguf {
@@ -63,7 +64,7 @@ void require_same_arithmetic(const language::LanguageModel& model, const Hyperpa
   if (const char* difference = find_difference(model.architecture, read)) {
     throw InputError(
         "llama.cpp's {} architecture cannot have this model's {}, so a GGUF file would compute "
-        "something else; name an .onnx file",
+        "something else; write ONNX instead",
         dialect_of(read).name, difference);
   }
 }
@@ -83,28 +84,52 @@ std::string_view bytes_in(const Tensor& values) {
   return {static_cast<const char*>(values.address()), static_cast<size_t>(values.byte_count())};
 }
 
-// `stack` is one weight, or a block's experts. ggml adds and multiplies by float32 alone.
+const TensorFormat& format_of_weight(const language::LanguageModel& model, const Weight& weight) {
+  const auto packed = model.packed.find(weight.name);
+  if (packed == model.packed.end()) {
+    // ggml adds and multiplies by float32 alone.
+    const bool is_float32 =
+        weight.shape.size() == 1 || weight.part == Part::kRouter || weight.part == Part::kPositions;
+    return format_holding(is_float32 ? DType::kFloat32 : model.weights.at(weight.name).dtype());
+  }
+  const auto found = std::ranges::find(tensor_formats(), packed->second, &TensorFormat::packed);
+  if (found != tensor_formats().end()) return *found;
+  throw InputError("'{}' is {}, which GGUF does not have; start from the float model", weight.name,
+                   packed->second->name);
+}
+
+const TensorFormat& format_of_stack(const language::LanguageModel& model,
+                                    const std::vector<Weight>& stack) {
+  const TensorFormat* format = &format_of_weight(model, stack.front());
+  for (const Weight& weight : stack) {
+    const TensorFormat& own = format_of_weight(model, weight);
+    if (&own == format) continue;
+    if (own.packed != nullptr || format->packed != nullptr) {
+      throw InputError(
+          "GGUF holds a block's experts in one tensor, but '{}' is {} and '{}' is {}; make "
+          "`overrides` and `exclude` match all of those experts, or none",
+          stack.front().name, format->name, weight.name, own.name);
+    }
+    format = &format_holding(DType::kFloat32);
+  }
+  return *format;
+}
+
+// `stack` is one weight, or a block's experts.
 OutgoingTensor plan_tensor(const language::LanguageModel& model, const std::vector<Weight>& stack) {
   const Weight& first = stack.front();
-  DType dtype = model.weights.at(first.name).dtype();
-  const auto differs = [&](const Weight& each) {
-    return model.weights.at(each.name).dtype() != dtype;
-  };
-  if (first.shape.size() == 1 || first.part == Part::kRouter || first.part == Part::kPositions ||
-      std::ranges::any_of(stack, differs)) {
-    dtype = DType::kFloat32;
-  }
+  const TensorFormat& format = format_of_stack(model, stack);
+  const DType dtype = format.dtype;
   const bool adds_one = model.architecture.norm == language::Norm::kRmsPlusOne &&
                         first.shape.size() == 1 && !first.is_bias;
   const auto produce = [&model, stack, dtype, adds_one](const OutgoingTensor::Sink& sink) {
     for (const Weight& weight : stack) {
       const Tensor values = cast(model.weights.at(weight.name), dtype);
-      sink(
-          bytes_in(to_stored_layout(model.architecture, weight, adds_one ? values + 1.0 : values)));
+      sink(bytes_in(row_major(
+          to_stored_layout(model.architecture, weight, adds_one ? values + 1.0 : values))));
     }
   };
-  return {{tensor_name(first), &format_holding(dtype), stored_shape(model.architecture, first)},
-          produce};
+  return {{tensor_name(first), &format, stored_shape(model.architecture, first)}, produce};
 }
 
 std::vector<OutgoingTensor> plan_tensors(const language::LanguageModel& model,
@@ -123,9 +148,12 @@ std::vector<OutgoingTensor> plan_tensors(const language::LanguageModel& model,
   return tensors;
 }
 
+// A small model's table may outweigh all its blocks, whose type is what names a file.
 const TensorFormat& commonest_format(const std::vector<OutgoingTensor>& tensors) {
   std::map<const TensorFormat*, int64_t> weights;
-  for (const OutgoingTensor& each : tensors) weights[each.format] += element_count(each.shape);
+  for (const OutgoingTensor& each : tensors) {
+    if (each.name.starts_with("blk.")) weights[each.format] += element_count(each.shape);
+  }
   return *std::ranges::max_element(weights, {}, [](const auto& each) {
             return each.second;
           })->first;
@@ -139,31 +167,54 @@ std::string name_of_model(const fs::path& folder) {
   return repository.substr(repository.rfind("--") + 2);
 }
 
-}  // namespace
-
-void convert_folder(const fs::path& folder, const fs::path& output) {
-  language::LanguageModel model = huggingface::read_folder(folder);
-  Architecture& architecture = model.architecture;
-  const int64_t context = std::exchange(architecture.context, faithful_context(architecture));
-  Hyperparameters written;
-  in_context(folder.string(), [&] {
-    written = write_architecture(architecture);
-    require_same_arithmetic(model, written);
-  });
-  Metadata& keys = written.keys;
-  keys.merge(describe_tokenizer(folder, architecture.vocabulary));
-  if (architecture.context < context) {
-    log_warning(fmt::format(
-        "llama.cpp ignores this family's sliding window, so the file gives its context as {} "
-        "tokens, and not {}",
-        architecture.context, context));
+// The keys that say nothing of the model's arithmetic.
+Metadata describe_source(const ModelFile& source, int64_t vocabulary) {
+  if (source.format != &gguf_format()) {
+    Metadata keys = describe_tokenizer(source.path, vocabulary);
+    keys["general.name"] = Value::text(name_of_model(source.path));
+    return keys;
   }
+  Metadata keys = parse_container(MappedFile(source.path).bytes()).metadata;
+  std::erase_if(keys, [](const auto& entry) {
+    const std::string& key = entry.first;
+    return key == "general.alignment" ||
+           !(key.starts_with("general.") || key.starts_with("tokenizer."));
+  });
+  return keys;
+}
 
-  const std::vector<OutgoingTensor> tensors = plan_tensors(model, written.tables);
-  keys["general.name"] = Value::text(name_of_model(folder));
+// The tensors refer to `model`, whose context becomes that which the file gives.
+std::pair<Metadata, std::vector<OutgoingTensor>> plan_file(language::LanguageModel& model,
+                                                           const ModelFile& source) {
+  model.architecture.context = faithful_context(model.architecture);
+  Hyperparameters written = write_architecture(model.architecture);
+  require_same_arithmetic(model, written);
+  std::vector<OutgoingTensor> tensors = plan_tensors(model, written.tables);
+  Metadata& keys = written.keys;
   keys["general.type"] = Value::text("model");
   keys["general.file_type"] = Value::count(commonest_format(tensors).file_type);
   keys["general.quantization_version"] = Value::count(2);
+  keys.merge(describe_source(source, model.architecture.vocabulary));
+  return {std::move(keys), std::move(tensors)};
+}
+
+}  // namespace
+
+void require_writable(const language::LanguageModel& model, const ModelFile& source) {
+  language::LanguageModel written = model;
+  plan_file(written, source);
+}
+
+void write_model(const language::LanguageModel& model, const ModelFile& source,
+                 const fs::path& output) {
+  language::LanguageModel written = model;
+  const auto [keys, tensors] = plan_file(written, source);
+  if (written.architecture.context < model.architecture.context) {
+    log_warning(fmt::format(
+        "llama.cpp ignores this family's sliding window, so the file gives its context as {} "
+        "tokens, and not {}",
+        written.architecture.context, model.architecture.context));
+  }
   OutputFile file(output);
   write_container(file.stream(), keys, tensors);
   file.commit();

@@ -1,0 +1,236 @@
+#include "compression/language/packing_sweep.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "compression/layerwise/layer_moments.h"
+#include "compression/layerwise/layer_solving.h"
+#include "core/base/arithmetic.h"
+#include "core/base/text.h"
+#include "core/graph/packed/packing.h"
+#include "core/graph/pieces.h"
+#include "core/graph/spill.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "quant/pack/block_solver.h"
+#include "worker/pass/resumable.h"
+
+namespace wring {
+namespace {
+
+// Of each stream of activations. A language model's are mostly on disk in any case.
+constexpr int64_t kStreamBytesInMemory = int64_t{16} << 20U;
+
+// Places among the layers.
+using Round = std::vector<size_t>;
+
+bool is_solved(const LayerToPack& layer) {
+  return layer.settings.rounding != RoundingMethod::kNearest;
+}
+
+// A round is a run of layers, none of which depends on another.
+std::vector<Round> find_rounds(const Graph& graph, const std::vector<LayerToPack>& layers) {
+  std::vector<Round> rounds;
+  std::unordered_set<std::string> reached;  // from the last round's layers
+  const auto is_reached = [&](const std::string& tensor) { return reached.contains(tensor); };
+  size_t next = 0;
+  for (const Node& node : graph.nodes) {
+    bool depends = std::ranges::any_of(node.inputs, is_reached) ||
+                   std::ranges::any_of(captured_inputs(node), is_reached);
+    if (next < layers.size() && layers[next].name == node.name && is_solved(layers[next++])) {
+      if (depends || rounds.empty()) {
+        rounds.emplace_back();
+        reached.clear();
+      }
+      rounds.back().push_back(next - 1);
+      depends = true;
+    }
+    if (depends) reached.insert(node.outputs.begin(), node.outputs.end());
+  }
+  return rounds;
+}
+
+// Each task factors the Gram matrix anew, which then takes a fifth of its time.
+int64_t outputs_per_packing_task(int64_t columns) { return std::max<int64_t>(columns / 4, 384); }
+
+double noise_of(const Tensor& weight, const PackedMatrix& packed) {
+  double error = 0;
+  double energy = 0;
+  const auto sum_of_squares = [](const Tensor& x) {
+    return reduce(ReduceOp::kSum, map(MapOp::kSquare, x), {0, 1}).item<double>();
+  };
+  for_each_piece(weight, 0, [&](int64_t first, int64_t count) {
+    const Tensor floats = cast(slice(weight, 0, first, count), DType::kFloat32);
+    error += sum_of_squares(packed.format->decode(slice(packed.bytes, 0, first, count)) - floats);
+    energy += sum_of_squares(floats);
+  });
+  return energy > 0 ? error / energy : 0;
+}
+
+class Packer {
+ public:
+  Packer(Model& model, PackingPlan& plan, const StepContext& context)
+      : model_(model), plan_(plan), context_(context), bytes_(placeholder_bytes(plan.layers)) {}
+
+  void round_to_nearest(size_t place) {
+    constexpr int64_t kWeightsOfTask = int64_t{1} << 17U;
+    const Tensor& weight = plan_.layers[place].weight;
+    const PackedFormat& format = *plan_.layers[place].settings.format;
+    const int64_t rows = round_up(divide_up(kWeightsOfTask, weight.dim(1)), 32);
+    const auto pack_rows = [&](int64_t task, Worker& /*alone*/) {
+      const int64_t count = std::min(rows, weight.dim(0) - task * rows);
+      return Tensors{
+          format.pack(round_blocks(slice(weight, 0, task * rows, count), format.scheme))};
+    };
+    const auto pack_all = [&] {
+      Tensors parts;
+      const int64_t tasks = divide_up(weight.dim(0), rows);
+      for (Tensors& part : context_.worker.map("rounding", tasks, pack_rows)) {
+        parts.push_back(std::move(part[0]));
+      }
+      return concatenate(parts, 0);
+    };
+    bytes_[place] = recall(context_.worker.journal(), "a packed layer", pack_all,
+                           [&](Tensor& bytes) { spill_.move_out({&bytes}); });
+  }
+
+  void solve(const Dataset& data, const SolverOptions& options) {
+    const std::vector<Round> rounds = find_rounds(model_.graph, plan_.layers);
+    if (rounds.empty()) return;
+    const Model packed = model_to_sweep();
+    const GraphIndex index(packed.graph);
+    for (const Node& node : packed.graph.nodes) nodes_[node.name] = &node;
+    Sweep sweep("solving", packed, &model_, stops_of(rounds), data, context_.worker,
+                kStreamBytesInMemory);
+    ConstantEditor constants(model_);
+    for (size_t stop = 0; stop < rounds.size(); ++stop) {
+      std::vector<SolvableLayer> layers;
+      for (const size_t place : rounds[stop]) layers.push_back(solvable(place, index));
+      const SolvedRound solved = recall(
+          context_.worker.journal(), "a round of packed layers",
+          [&] { return solve_round(sweep, stop, rounds[stop], layers, options); },
+          [&](SolvedRound& round) { put_away(round, spill_); });
+      for (size_t at = 0; at < layers.size(); ++at) {
+        const auto& [tensors, rows] = solved[at];
+        const size_t place = rounds[stop][at];
+        bytes_[place] = squeeze(tensors.front(), 0);
+        sweep.constants().set(weight_constant(layers[at].node, index), bytes_[place]);
+        if (const auto& bias = layers[at].bias) {
+          const Tensor shifted = bias->values + reshape(tensors.back(), {-1});
+          for (ConstantEditor* each : {&sweep.constants(), &constants}) {
+            each->set(layers[at].node.inputs[bias->input], shifted);
+          }
+        }
+        note_rounding(place, rows);
+      }
+    }
+  }
+
+  void finish() && {
+    apply_packing(model_, plan_.layers, bytes_);
+    const auto measure = [&](int64_t place, Worker& /*alone*/) {
+      const LayerToPack& layer = plan_.layers[place];
+      return Tensors{
+          Tensor::scalar(noise_of(layer.weight, {layer.settings.format, bytes_[place]}))};
+    };
+    const std::vector<Tensors> noises =
+        context_.worker.map("measuring rounding errors", std::ssize(bytes_), measure);
+    for (size_t place = 0; place < noises.size(); ++place) {
+      const auto noise = noises[place][0].item<double>();
+      if (noise > 0) plan_.outcomes[plan_.layers[place].outcome].weight_noise = noise;
+    }
+  }
+
+ private:
+  // No layer runs before it is solved. A table that is solved with its head is float until then.
+  Model model_to_sweep() const {
+    std::vector<LayerToPack> layers = plan_.layers;
+    for (LayerToPack& layer : layers) {
+      if (is_solved(layer)) layer.tied.clear();
+    }
+    Model packed = model_;
+    apply_packing(packed, layers, bytes_);
+    return packed;
+  }
+
+  std::vector<Stop> stops_of(const std::vector<Round>& rounds) const {
+    std::vector<Stop> stops;
+    for (const Round& round : rounds) {
+      Stop& stop = stops.emplace_back();
+      for (const size_t place : round) {
+        stop.push_back(plan_.layers[place].name);
+        if (!plan_.layers[place].sum.empty()) stop.push_back(plan_.layers[place].sum);
+      }
+    }
+    return stops;
+  }
+
+  // A file has no place for a bias that its model lacks.
+  SolvableLayer solvable(size_t place, const GraphIndex& index) const {
+    const LayerToPack& layer = plan_.layers[place];
+    const Node& node = *nodes_.at(layer.name);
+    const Tensor* bias = index.constant(node.input(2));
+    if (bias == nullptr) {
+      return {node, layer.weight, full({layer.weight.dim(0)}, 0, DType::kFloat32)};
+    }
+    return {node, layer.weight, *bias, SolvableLayer::Bias{node.name, 2, *bias}};
+  }
+
+  // The two models route different tokens to an expert. A tied head must stay near its table.
+  static MomentsRequest request_for(const LayerToPack& layer) {
+    MomentsRequest request{layer.name, layer.weight.shape(), Aim::kInput, layer.sum};
+    if (!layer.sum.empty()) request.aim = Aim::kOutput;
+    if (layer.role == LayerRole::kExpert || !layer.tied.empty()) request.aim = Aim::kNone;
+    return request;
+  }
+
+  SolvedRound solve_round(Sweep& sweep, size_t stop, const Round& round,
+                          const std::vector<SolvableLayer>& layers,
+                          const SolverOptions& options) const {
+    std::vector<MomentsRequest> requests;
+    for (const size_t place : round) requests.push_back(request_for(plan_.layers[place]));
+    const auto solve_outputs = [&](size_t at, int64_t /*first*/, const Reconstruction& problem) {
+      const PackedFormat& format = *plan_.layers[round[at]].settings.format;
+      const BlockCodes coded = solve_blocks(problem, format.scheme);
+      return SolvedOutputs{unsqueeze(weights_of(format.scheme, coded), 0),
+                           {unsqueeze(format.pack(coded), 0)}};
+    };
+    return solve_in_tasks(layers,
+                          gather_moments(sweep, sweep.move_to(stop), requests, context_.seed),
+                          {outputs_per_packing_task, solve_outputs}, options, context_.worker);
+  }
+
+  void note_rounding(size_t place, int64_t rows) {
+    const LayerToPack& layer = plan_.layers[place];
+    std::string& detail = plan_.outcomes[layer.outcome].detail;
+    detail += describe_rounding(layer.settings.rounding, rows > 0 ? "" : kNoInputToSolveFrom);
+    if (rows > 0 && rows < layer.weight.dim(1)) {
+      detail += fmt::format(", held back since only {} reached it", count_of(rows, "token"));
+    }
+  }
+
+  Model& model_;
+  PackingPlan& plan_;
+  const StepContext& context_;
+  Tensors bytes_;  // by layer
+  Spill spill_;
+  std::unordered_map<std::string, const Node*> nodes_;  // of the model that is swept
+};
+
+}  // namespace
+
+int count_packing_rounds(const Model& model, const std::vector<LayerToPack>& layers) {
+  return static_cast<int>(find_rounds(model.graph, layers).size());
+}
+
+void pack_layers(Model& model, PackingPlan& plan, const Dataset* data, const SolverOptions& options,
+                 const StepContext& context) {
+  Packer packer(model, plan, context);
+  for (size_t place = 0; place < plan.layers.size(); ++place) {
+    if (data == nullptr || !is_solved(plan.layers[place])) packer.round_to_nearest(place);
+  }
+  if (data != nullptr) packer.solve(*data, options);
+  std::move(packer).finish();
+}
+
+}  // namespace wring

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "core/tensor/tensor.h"
+
+// The arithmetic of weights that are stored in blocks along their rows, whatever the bytes.
+namespace wring {
+
+enum class FactorType : uint8_t { kFloat16, kPowerOfTwo };
+
+// The nearest finite factor that can be stored.
+float storable_factor(FactorType type, float factor);
+
+// A weight is `scale * levels[code] + offset`, where a group of neighbours shares the scale and the
+// offset. Each of those is a float of the whole block, its factor, times a small integer of the
+// group, its multiple.
+struct BlockScheme {
+  std::vector<float> levels;  // by code
+  int64_t group = 32;
+  int64_t block = 32;
+  FactorType factor_type = FactorType::kFloat16;
+  IntegerRange multiples{1, 1};
+  int offset_sign = 0;        // by which an offset is multiplied too; 0 if there are none
+  bool shuns_lowest = false;  // no weight is given the lowest level, which kernels may not negate
+
+  int code_bits() const;
+  bool has_offsets() const { return offset_sign != 0; }
+  bool has_multiples() const { return block > group; }
+};
+
+// A matrix in a scheme. Row-major, on the host.
+struct BlockCodes {
+  Tensor codes;      // uint8 [rows, columns]
+  Tensor multiples;  // float32 [rows, groups]
+  Tensor factors;    // float32 [rows, blocks]
+  // As those two; zeros in a scheme with no offsets.
+  Tensor offset_multiples;
+  Tensor offset_factors;
+
+  // Of zeros, but for multiples of 1.
+  static BlockCodes of_size(const BlockScheme& scheme, int64_t rows, int64_t columns);
+};
+
+// Float32 [rows, columns].
+Tensor weights_of(const BlockScheme& scheme, const BlockCodes& coded);
+
+}  // namespace wring

@@ -1,0 +1,165 @@
+#include "core/graph/packed/packed_format.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "core/base/error.h"
+#include "core/graph/pieces.h"
+#include "core/tensor/convert.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+
+namespace wring {
+namespace {
+
+constexpr int kExponentBias = 127;
+
+float read_factor(FactorType type, const uint8_t* bytes) {
+  if (type == FactorType::kPowerOfTwo) return std::ldexp(1.0F, *bytes - kExponentBias);
+  scalar::Float16 half{};
+  std::memcpy(&half, bytes, sizeof(half));
+  return half.value();
+}
+
+void write_factor(FactorType type, float factor, uint8_t* bytes) {
+  if (type == FactorType::kPowerOfTwo) {
+    *bytes = factor == 0 ? 0 : static_cast<uint8_t>(std::ilogb(factor) + kExponentBias);
+    return;
+  }
+  const scalar::Float16 half = scalar::Float16::from(factor);
+  std::memcpy(bytes, &half, sizeof(half));
+}
+
+// The factors and multiples of a matrix's scales, or of its offsets.
+struct ScaleFields {
+  const PackedFormat& format;
+  int factor_at;
+  const BitLayout& layout;
+
+  void write(const Tensor& factors, const Tensor& multiples, uint8_t* bytes) const {
+    const BlockScheme& scheme = format.scheme;
+    std::vector<uint8_t> stored(scheme.block / scheme.group);
+    const auto lowest = static_cast<float>(scheme.multiples.lowest);
+    const float* multiple = multiples.values<float>().data();
+    for (const float factor : factors.values<float>()) {
+      write_factor(scheme.factor_type, factor, bytes + factor_at);
+      for (uint8_t& value : stored) value = static_cast<uint8_t>(*multiple++ - lowest);
+      layout.write(stored.data(), bytes);
+      bytes += format.block_bytes;
+    }
+  }
+
+  void read(const uint8_t* bytes, Tensor& factors, Tensor& multiples) const {
+    const BlockScheme& scheme = format.scheme;
+    std::vector<uint8_t> stored(scheme.block / scheme.group);
+    float* multiple = multiples.mutable_values<float>().data();
+    for (float& factor : factors.mutable_values<float>()) {
+      factor = read_factor(scheme.factor_type, bytes + factor_at);
+      layout.read(bytes, stored.data());
+      for (uint8_t& value : stored) {
+        *multiple++ = static_cast<float>(std::exchange(value, 0) + scheme.multiples.lowest);
+      }
+      bytes += format.block_bytes;
+    }
+  }
+};
+
+}  // namespace
+
+BitLayout& BitLayout::add(int first, int end, int bits, const std::function<Place(int)>& place) {
+  bits_placed_.resize(std::max<size_t>(bits_placed_.size(), end));
+  for (int value = first; value < end; ++value) {
+    const Run own{value, 1, place(value), bits, bits_placed_[value]};
+    bits_placed_[value] += bits;
+    if (value > first && runs_.back().place.byte + runs_.back().count == own.place.byte &&
+        runs_.back().place.shift == own.place.shift) {
+      ++runs_.back().count;
+    } else {
+      runs_.push_back(own);
+    }
+  }
+  return *this;
+}
+
+BitLayout& BitLayout::as_signed_bytes() {
+  flipped_ = 0x80;
+  return *this;
+}
+
+void BitLayout::read(const uint8_t* __restrict bytes, uint8_t* __restrict values) const {
+  const uint8_t flipped = flipped_;
+  for (const auto [first, count, place, bits, lowest_bit] : runs_) {
+    const auto mask = static_cast<uint8_t>((1 << bits) - 1);
+    for (int at = 0; at < count; ++at) {
+      values[first + at] |= (((bytes[place.byte + at] ^ flipped) >> place.shift) & mask)
+                            << lowest_bit;
+    }
+  }
+}
+
+void BitLayout::write(const uint8_t* __restrict values, uint8_t* __restrict bytes) const {
+  const uint8_t flipped = flipped_;
+  for (const auto [first, count, place, bits, lowest_bit] : runs_) {
+    const auto mask = static_cast<uint8_t>((1 << bits) - 1);
+    for (int at = 0; at < count; ++at) {
+      bytes[place.byte + at] |= (((values[first + at] ^ flipped) >> lowest_bit) & mask)
+                                << place.shift;
+    }
+  }
+}
+
+double PackedFormat::bits_per_weight() const {
+  return 8 * static_cast<double>(block_bytes) / static_cast<double>(scheme.block);
+}
+
+Tensor PackedFormat::pack(const BlockCodes& coded) const {
+  Tensor packed = full({coded.codes.dim(0), row_bytes(coded.codes.dim(1))}, 0, DType::kUInt8);
+  uint8_t* bytes = packed.mutable_values<uint8_t>().data();
+  const uint8_t* own = coded.codes.values<uint8_t>().data();
+  for (int64_t block = 0; block < coded.factors.size(); ++block) {
+    codes.write(own + block * scheme.block, bytes + block * block_bytes);
+  }
+  ScaleFields{*this, factor_at, multiples}.write(coded.factors, coded.multiples, bytes);
+  if (scheme.has_offsets()) {
+    ScaleFields{*this, offset_factor_at, offset_multiples}.write(coded.offset_factors,
+                                                                 coded.offset_multiples, bytes);
+  }
+  return packed;
+}
+
+BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
+  const Tensor dense = row_major(to_device(bytes, host()));
+  const uint8_t* packed = dense.values<uint8_t>().data();
+  BlockCodes coded = BlockCodes::of_size(scheme, bytes.dim(0), columns_in(bytes.dim(1)));
+  uint8_t* own = coded.codes.mutable_values<uint8_t>().data();
+  for (int64_t block = 0, blocks = coded.factors.size(); block < blocks; ++block) {
+    codes.read(packed + block * block_bytes, own + block * scheme.block);
+  }
+  ScaleFields{*this, factor_at, multiples}.read(packed, coded.factors, coded.multiples);
+  if (scheme.has_offsets()) {
+    ScaleFields{*this, offset_factor_at, offset_multiples}.read(packed, coded.offset_factors,
+                                                                coded.offset_multiples);
+  }
+  return coded;
+}
+
+Tensor PackedFormat::decode(const Tensor& bytes) const {
+  if (bytes.dtype() != DType::kUInt8 || bytes.rank() == 0 || bytes.dim(-1) == 0 ||
+      bytes.dim(-1) % block_bytes != 0) {
+    throw InputError("{} of shape {} is no whole number of {} blocks", name_of(bytes.dtype()),
+                     to_string(bytes.shape()), name);
+  }
+  const Tensor rows = reshape(bytes, {bytes.size() / bytes.dim(-1), bytes.dim(-1)});
+  const Tensor weights = Tensor::empty({rows.dim(0), columns_in(rows.dim(1))}, DType::kFloat32);
+  for_each_piece(weights, 0, [&](int64_t first, int64_t count) {
+    assign(slice(weights, 0, first, count),
+           weights_of(scheme, unpack(slice(rows, 0, first, count))));
+  });
+  Shape shape = bytes.shape();
+  shape.back() = weights.dim(1);
+  return reshape(weights, shape);
+}
+
+}  // namespace wring

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/graph/packed/block_scheme.h"
+
+// Number formats in which a row of weights is a row of bytes, scales and all.
+namespace wring {
+
+// Where a block's bytes hold its codes, its multiples or its offsets' multiples. Each of those is
+// stored as its distance from the least that it may be.
+class BitLayout {
+ public:
+  struct Place {
+    int byte;
+    int shift;
+  };
+
+  // Each call gives the next `bits` bits, from the lowest, of the values from `first` to `end`.
+  BitLayout& add(int first, int end, int bits, const std::function<Place(int value)>& place);
+  // For values that are stored in two's complement, as whole bytes.
+  BitLayout& as_signed_bytes();
+
+  // `values` and `bytes` are those of one block, and those that are written start as zeros.
+  void read(const uint8_t* bytes, uint8_t* values) const;
+  void write(const uint8_t* values, uint8_t* bytes) const;
+
+ private:
+  // Neighbouring values, in neighbouring bytes.
+  struct Run {
+    int first;
+    int count;
+    Place place;
+    int bits;
+    int lowest_bit;
+  };
+
+  std::vector<Run> runs_;
+  std::vector<int> bits_placed_;  // by value
+  uint8_t flipped_ = 0;
+};
+
+struct PackedFormat {
+  std::string name;  // as recipes and checkpoints have it
+  BlockScheme scheme;
+  int64_t block_bytes = 0;
+  int factor_at = 0;  // a byte of the block
+  int offset_factor_at = 0;
+  BitLayout codes;
+  BitLayout multiples;
+  BitLayout offset_multiples;
+
+  double bits_per_weight() const;
+  bool fits(int64_t columns) const { return columns % scheme.block == 0; }
+  int64_t row_bytes(int64_t columns) const { return columns / scheme.block * block_bytes; }
+  int64_t columns_in(int64_t bytes) const { return bytes / block_bytes * scheme.block; }
+
+  // To uint8 [rows, row bytes], and back. Any bytes can be unpacked.
+  Tensor pack(const BlockCodes& coded) const;
+  BlockCodes unpack(const Tensor& bytes) const;
+  // The float32 weights of uint8 [..., row bytes], on the host.
+  Tensor decode(const Tensor& bytes) const;
+};
+
+const std::vector<PackedFormat>& packed_formats();
+// Throws InputError if no row has that name.
+const PackedFormat& find_packed_format(const std::string& name);
+
+}  // namespace wring

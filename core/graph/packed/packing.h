@@ -1,0 +1,23 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/graph/packed/unpack_node.h"
+
+// Between float and packed weights, in a model's main graph.
+namespace wring {
+
+// The constant that a product has as its weights, or a Gather as its table, if it is at most
+// widened or unpacked on the way; otherwise "".
+std::string weight_constant(const Node& layer, const GraphIndex& index);
+
+// Makes each layer, by its name, read these weights. A layer is a Gemm, or a Gather of rows. Layers
+// that shared a constant, and are given the same bytes, still do. A constant keeps its name if no
+// other layer reads it.
+void set_packed_weights(Model& model, const std::map<std::string, PackedMatrix>& layers);
+
+// Makes all packed weights float32, in the temporary folder.
+void unpack_to_floats(Model& model);
+
+}  // namespace wring

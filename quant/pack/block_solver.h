@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/graph/packed/block_scheme.h"
+#include "quant/round/reconstruction.h"
+
+// Chooses the codes and scales of a matrix, whose columns are a whole number of a scheme's blocks.
+namespace wring {
+
+// With the least error in the weights themselves, which are [outputs, columns].
+BlockCodes round_blocks(const Tensor& weights, const BlockScheme& scheme);
+
+// With the least error in the layer's output, by error feedback. The blocks with the largest inputs
+// go first, and likewise a block's groups and a group's columns. A group's grid is chosen when its
+// turn comes, for the weights as feedback has left them. `problem` has one group of channels.
+BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme);
+
+}  // namespace wring

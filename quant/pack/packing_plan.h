@@ -1,0 +1,54 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/graph/outcome.h"
+#include "core/graph/packed/packed_format.h"
+#include "quant/options.h"
+#include "quant/place/language_layers.h"
+#include "quant/target.h"
+
+// Which of a language model's matrices are packed, and in which type.
+namespace wring {
+
+struct PackingSettings {
+  const PackedFormat* format = nullptr;
+  RoundingMethod rounding = RoundingMethod::kGptq;
+};
+
+struct PackingOptions {
+  PackingSettings settings;
+  std::vector<OverrideOf<PackingSettings>> overrides;  // the last that matches a node decides
+  std::vector<Mention> exclude;
+  std::vector<Mention> exclude_after;
+  bool takes_only_tables = false;  // with a head that is tied to one
+  SolverOptions solver;
+};
+
+struct LayerToPack {
+  std::string name;  // of its node
+  LayerRole role;
+  Tensor weight;     // a view, [outputs, columns], in any floating type
+  std::string tied;  // of a head: the Gather that reads the same matrix, or ""
+  std::string sum;   // as in LanguageLayer, or ""
+  PackingSettings settings;
+  size_t outcome;  // its place among the outcomes
+};
+
+struct PackingPlan {
+  std::vector<LayerToPack> layers;  // in execution order
+  // For every matrix. For those that will be packed, the detail does not yet say how.
+  std::vector<LayerOutcome> outcomes;
+};
+
+// Throws InputError if the options name what the model lacks.
+PackingPlan plan_packing(const Model& model, const PackingOptions& options, const Target& target);
+
+// Makes the layers, and the tables that they are tied to, read `bytes`, which are in their order.
+void apply_packing(Model& model, const std::vector<LayerToPack>& layers, const Tensors& bytes);
+
+// Zeros, which take no memory, for each layer.
+Tensors placeholder_bytes(const std::vector<LayerToPack>& layers);
+
+}  // namespace wring
