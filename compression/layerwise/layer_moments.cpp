@@ -41,8 +41,8 @@ std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t cou
 // One layer's part in a pass: which sums are its own, and what it adds to them.
 class LayerSums {
  public:
-  LayerSums(const Node& node, const Shape& weight_shape, Aim aim, int64_t samples, uint64_t seed,
-            std::vector<Shape>& shapes)
+  LayerSums(const Node& node, const Shape& weight_shape, MomentsAim aim, int64_t samples,
+            uint64_t seed, std::vector<Shape>& shapes)
       : matrix_(*LayerMatrix::of(node, weight_shape)),
         seed_(seed),
         samples_(samples),
@@ -50,8 +50,8 @@ class LayerSums {
         first_(shapes.size()) {
     const int64_t groups = matrix_.groups();
     const int64_t columns = matrix_.columns();
-    int64_t outputs = aim == Aim::kInput ? columns : matrix_.outputs();
-    if (aim == Aim::kNone) outputs = 1;
+    int64_t outputs = aim == MomentsAim::kInput ? columns : matrix_.outputs();
+    if (aim == MomentsAim::kNone) outputs = 1;
     shapes.insert(shapes.end(),
                   {{}, {groups, 1, columns}, {groups, outputs, 1}, {groups, outputs, columns}});
     for (int64_t top = 0; top < columns; top += kStripHeight) {
@@ -65,8 +65,8 @@ class LayerSums {
            const Worker::AddTerm& add_term) const {
     const Tensor& input = marked.tensor;
     // After a data-dependent selection, the two models' rows may not correspond.
-    if (aim_ == Aim::kOutput && aimed.shape() != matrix_.output_shape(input.shape())) return;
-    if (aim_ == Aim::kInput && aimed.shape() != input.shape()) return;
+    if (aim_ == MomentsAim::kOutput && aimed.shape() != matrix_.output_shape(input.shape())) return;
+    if (aim_ == MomentsAim::kInput && aimed.shape() != input.shape()) return;
     const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
     if (rows.empty()) return;
     const auto chosen = [&](const Tensor& all) {
@@ -76,9 +76,9 @@ class LayerSums {
     const Tensor x = chosen(matrix_.input_rows(input));
     add_term(first_ + kRows, Tensor::scalar(static_cast<double>(rows.size())));
     add_term(first_ + kInputs, reduce(ReduceOp::kSum, x, {1}));
-    if (aim_ != Aim::kNone) {
-      const Tensor y = swap_axes(aim_ == Aim::kInput ? chosen(matrix_.input_rows(aimed)) - x
-                                                     : chosen(matrix_.output_rows(aimed)),
+    if (aim_ != MomentsAim::kNone) {
+      const Tensor y = swap_axes(aim_ == MomentsAim::kInput ? chosen(matrix_.input_rows(aimed)) - x
+                                                            : chosen(matrix_.output_rows(aimed)),
                                  1, 2);
       add_term(first_ + kOutputs, reduce(ReduceOp::kSum, y, {2}));
       add_term(first_ + kCross, matmul(y, x));
@@ -112,8 +112,8 @@ class LayerSums {
         assign(slice(slice(half, 1, top, strip.dim(1)), 2, 0, strip.dim(2)), strip);
       }
     }
-    if (aim_ != Aim::kNone) {
-      moments.is_input_shortfall = aim_ == Aim::kInput;
+    if (aim_ != MomentsAim::kNone) {
+      moments.is_input_shortfall = aim_ == MomentsAim::kInput;
       moments.cross = mean_of(kCross);
       moments.outputs = mean_of(kOutputs);
     }
@@ -141,7 +141,7 @@ class LayerSums {
   LayerMatrix matrix_;
   uint64_t seed_;
   int64_t samples_;
-  Aim aim_;
+  MomentsAim aim_;
   size_t first_;
 };
 
@@ -173,12 +173,12 @@ struct LayerTaps {
   std::optional<size_t> aimed;   // in the reference
 };
 
-LayerTaps tap_layer(const MomentsRequest& request, Aim aim, SliceOutputs& own,
+LayerTaps tap_layer(const MomentsRequest& request, MomentsAim aim, SliceOutputs& own,
                     std::optional<SliceOutputs>& reference) {
   const Node& node = own.node(request.layer);
   LayerTaps taps{own.add(node.inputs[0])};
-  if (aim == Aim::kNone || !reference) return taps;
-  if (aim == Aim::kInput) {
+  if (aim == MomentsAim::kNone || !reference) return taps;
+  if (aim == MomentsAim::kInput) {
     taps.aimed = reference->add(reference->node(request.layer).inputs[0]);
   } else if (request.sum.empty()) {
     taps.aimed = reference->add(reference->node(request.layer).outputs[0]);
@@ -202,12 +202,13 @@ std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
   std::vector<LayerSums> layers;
   std::vector<LayerTaps> taps;
   std::vector<size_t> places;  // of each request, in `layers`
-  std::map<std::pair<std::string, Aim>, size_t> products_by_input;
+  std::map<std::pair<std::string, MomentsAim>, size_t> products_by_input;
   for (const MomentsRequest& request : requests) {
     const Node& node = own.node(request.layer);
-    const Aim aim = reference ? request.aim : Aim::kNone;
+    const MomentsAim aim = reference ? request.aim : MomentsAim::kNone;
     // Products of one input, as a query's, a key's and a value's are, have the same moments.
-    const bool may_share = node.op != "Conv" && !transposes_operand(node, 0) && aim != Aim::kOutput;
+    const bool may_share =
+        node.op != "Conv" && !transposes_operand(node, 0) && aim != MomentsAim::kOutput;
     places.push_back(
         may_share
             ? products_by_input.try_emplace({node.inputs[0], aim}, layers.size()).first->second

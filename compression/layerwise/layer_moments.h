@@ -9,7 +9,7 @@
 namespace wring {
 
 // What a layer is to give, if the sweep has a reference.
-enum class Aim : uint8_t {
+enum class MomentsAim : uint8_t {
   kNone,    // what its float weights make of its own input
   kOutput,  // the output of the reference's node of the same name
   kInput,   // the same, from that node's input: the quicker for a layer that widens
@@ -19,7 +19,7 @@ enum class Aim : uint8_t {
 struct MomentsRequest {
   std::string layer;
   Shape weight_shape;
-  Aim aim = Aim::kOutput;
+  MomentsAim aim = MomentsAim::kOutput;
   // With kOutput: an Add in the slice that reads the output, or "". The layer then aims at the
   // reference's sum, and so makes up for the other operand's error too.
   std::string sum;

@@ -36,7 +36,22 @@ def widened_folder(folder, case, times=1, dtype="BF16", **keys):
 
 def write_text(path, seed, words=600):
     random = np.random.RandomState(seed)
-    known = "the a wring packs weights of models in blocks and then it runs them".split()
+    known = [
+        "the",
+        "a",
+        "wring",
+        "packs",
+        "weights",
+        "of",
+        "models",
+        "in",
+        "blocks",
+        "and",
+        "then",
+        "it",
+        "runs",
+        "them",
+    ]
     path.write_text(" ".join(random.choice(known, words)))
     return path
 
