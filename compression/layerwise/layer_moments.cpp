@@ -19,7 +19,7 @@ constexpr int64_t kRowsPerColumn = 32;
 constexpr int64_t kFewestRows = 32768;
 
 // A Gram matrix is symmetric, so it is summed in strips of this height that end at the diagonal.
-constexpr int64_t kStripHeight = 512;
+constexpr int64_t kStripHeight = 256;
 
 std::unordered_map<std::string, const Node*> nodes_by_name(const Model& model) {
   std::unordered_map<std::string, const Node*> nodes;

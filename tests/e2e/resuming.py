@@ -16,7 +16,7 @@ def result_in(folder):
     report = json.loads((folder / "report.json").read_text())
     steps = [step | {"seconds": 0, "reused": False} for step in report["steps"]]
     metrics = [metric for metric in report["metrics"] if metric["name"] != "command"]
-    return (folder / "model.onnx").read_bytes(), steps, metrics
+    return next(folder.glob("model.*")).read_bytes(), steps, metrics
 
 
 def reused_in(folder):

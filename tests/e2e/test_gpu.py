@@ -3,9 +3,11 @@
 import re
 import subprocess
 
+import language_models as tiny
 import numpy as np
 import pytest
 from checkout import BUILD, PROGRAM, ROOT
+from packing import divergence, widened_folder
 from quantized import normal, run_model, sqnr
 from training import PLAIN_SGD
 
@@ -66,6 +68,18 @@ def test_float_training_with_synchronized_batch_norm(gpu, train, labelled, ranks
     actual = train(*labelled, options, split=split, device="cuda", ranks=ranks)
     assert {"w0", "w3", "w4", "gamma", "mean", "variance", "b5"} <= actual.changed
     actual.assert_matches(expected.weights, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_packing_a_language_model(gpu, wring, tmp_path, pack, family):
+    """Other sums round some weights the other way, so only the loss is alike."""
+    folder = widened_folder(tmp_path / "tiny", family, 2)
+    original = tiny.predict(wring, tmp_path, folder)
+    on_cpu, on_gpu = (
+        divergence(original, tiny.predict(wring, tmp_path, packed.file))
+        for packed in (pack(folder, {"bits": 4}, device=device) for device in ("cpu", "cuda"))
+    )
+    assert on_gpu == pytest.approx(on_cpu, rel=0.2)
 
 
 def test_a_language_model_with_adam_and_masks(gpu, train, write_model):

@@ -112,9 +112,11 @@ def test_feedback_halves_the_divergence(pack, wide, loss_of, name):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_is_packed_and_read_back(tmp_path, pack, loss_of, family):
     folder = widened_folder(tmp_path / "tiny", family, 2)
-    fine, coarse = (loss_of(folder, pack(folder, {"bits": bits})) for bits in (8, 4))
-    has_experts = family in ("mixtral", "qwen3_moe")  # a few tokens then change their route
-    assert 0 < fine < (5e-3 if has_experts else 1e-3) and 2 * fine < coarse < 0.1
+    fine, coarse, nearest = (
+        loss_of(folder, pack(folder, options))
+        for options in ({"bits": 8}, {"bits": 4}, {"bits": 4, "rounding": "nearest"})
+    )
+    assert 0 < fine < coarse / 10 and coarse < nearest * 0.7
 
 
 @needs_llama_cpp

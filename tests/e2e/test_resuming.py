@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 from held_job import METRIC, ranks_in, wait_until_held
+from packing import widened_folder, write_text
 from quantized import normal
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
 from training import constants_of
@@ -189,6 +190,45 @@ def test_a_chain_survives_sigkill(tmp_path, wring, start_wring, write_recipe, ch
     assert lacks(wring("run", "recipe.yaml", ranks=2).stderr, "warning")
     assert result_in(output) == result_in(tmp_path / "whole")
     assert {path.stem for path in output.glob("checkpoints/*")} == {f"step-{n}" for n in "1234"}
+
+
+@pytest.fixture(params=["llama", "mixtral"])
+def packing(request, tmp_path):
+    text = {"path": write_text(tmp_path / "corpus.txt", 0), "sequence_length": 64}
+    return {
+        "model": widened_folder(tmp_path / "tiny", request.param, 2),
+        "format": "gguf",
+        "output": "out",
+        "data": {"calibration": text, "eval": text},
+        "steps": [{"quantize_weights": {"bits": 4}}],
+        "metrics": [{"metric": "perplexity"}],
+        "default_gate": False,
+    }
+
+
+def test_packing_goes_on_at_another_rank_count(tmp_path, wring, packing, catch):
+    caught, expected = catch(packing, ranks=2)
+    for place, ranks in zip(caught.spread(4, step=1), [None, 5, None, None], strict=True):
+        caught.put_back(place, tmp_path / "out")
+        assert "resuming from" in wring("run", "recipe.yaml", ranks=ranks).stderr
+        assert result_in(tmp_path / "out") == expected
+
+
+def test_packing_survives_sigkill_and_sigusr1(tmp_path, wring, start_wring, write_recipe, packing):
+    wring("run", write_recipe(packing), "--output", "whole")
+    write_recipe(packing | {"checkpoint": AT_EVERY_CHANCE})
+    output = tmp_path / "out"
+    process = start_wring("run", "recipe.yaml", ranks=2)
+    wait_for_checkpoint(process, output)
+    kill_all(process)
+    known = list(output.glob("checkpoints/*"))
+    process = start_wring("run", "recipe.yaml")
+    wait_for_checkpoint(process, output, known)
+    process.send_signal(signal.SIGUSR1)
+    process.communicate(timeout=60)
+    assert process.returncode == 75
+    assert "resuming from" in wring("run", write_recipe(packing)).stderr
+    assert result_in(output) == result_in(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
