@@ -23,7 +23,8 @@ class ScratchFile {
   size_t append(std::string_view bytes);
   size_t size() const { return size_; }
 
-  // Bytes that have been appended, at least one. They cost no private memory, and may outlive this.
+  // At least one byte. Each may be read once it has been appended. They cost no private memory, and
+  // may outlive this.
   std::shared_ptr<const char> map(size_t start, size_t count) const;
 
  private:

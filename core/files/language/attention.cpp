@@ -55,6 +55,18 @@ std::string write_mask(const GraphWriter& out, const std::string& queries, const
   return out.node("Where", {is_seen, out.real(0), out.real(std::numeric_limits<float>::lowest())});
 }
 
+std::string write_scaled_queries(const GraphWriter& out, const std::string& queries,
+                                 const Architecture& model, const Block& block) {
+  return out.times(queries, block.score_scale / (model.score_cap > 0 ? model.score_cap : 1));
+}
+
+// The queries are already divided by the cap.
+std::string write_scores(const GraphWriter& out, const std::string& queries,
+                         const std::string& keys, double cap) {
+  const std::string scores = out.node("MatMul", {queries, keys});
+  return cap > 0 ? out.times(out.node("Tanh", {scores}), cap) : scores;
+}
+
 struct Run {
   std::string number;
   std::string size;
@@ -76,18 +88,18 @@ std::string write_run(const GraphWriter& out, const Heads& heads, const std::str
   const std::string mask = write_mask(out, rows, out.range(first_key, end), window);
 
   const std::string queries = out.node("Gather", {heads.queries, rows}, {{"axis", int64_t{3}}});
-  std::string scores = out.node("MatMul", {queries, out.slice(heads.keys, 4, first_key, end)});
-  if (cap > 0) scores = out.times(out.node("Tanh", {scores}), cap);
+  const std::string scores =
+      write_scores(out, queries, out.slice(heads.keys, 4, first_key, end), cap);
   const std::string shares = out.node("Softmax", {out.node("Add", {scores, mask})});
   return out.node("MatMul", {shares, out.slice(heads.values, 3, first_key, end)});
 }
 
 }  // namespace
 
-Turns write_turns(const GraphWriter& out, const Rope& rope, const std::string& length) {
-  const std::string positions =
-      out.unsqueeze(out.as_float(out.range(out.integer(0), length)), {1, 2, 3});
-  const std::string angles = out.node("Mul", {positions, write_frequencies(out, rope, length)});
+Turns write_turns(const GraphWriter& out, const Rope& rope, const std::string& positions,
+                  const std::string& length) {
+  const std::string column = out.unsqueeze(out.as_float(positions), {1, 2, 3});
+  const std::string angles = out.node("Mul", {column, write_frequencies(out, rope, length)});
   return {rope.width, out.times(out.node("Cos", {angles}), rope.amplitude),
           out.times(out.node("Sin", {angles}), rope.amplitude)};
 }
@@ -109,10 +121,9 @@ std::string write_rotation(const GraphWriter& out, const std::string& heads, int
 std::string write_attention(const GraphWriter& out, const Architecture& model, const Block& block,
                             const Heads& heads, const std::string& length,
                             std::map<std::string, TensorType>& types) {
-  const double scale = block.score_scale / (model.score_cap > 0 ? model.score_cap : 1);
-  const Heads by_head{out.transpose(out.times(heads.queries, scale), {0, 2, 3, 1, 4}),
-                      out.transpose(heads.keys, {0, 2, 3, 4, 1}),
-                      out.transpose(heads.values, {0, 2, 3, 1, 4})};
+  const Heads by_head{
+      out.transpose(write_scaled_queries(out, heads.queries, model, block), {0, 2, 3, 1, 4}),
+      out.transpose(heads.keys, {0, 2, 3, 4, 1}), out.transpose(heads.values, {0, 2, 3, 1, 4})};
   const std::string runs = write_division_up(out, length, out.integer(kLongestRun));
   const Run run{out.fresh("run"), write_division_up(out, length, runs)};
 
@@ -130,6 +141,23 @@ std::string write_attention(const GraphWriter& out, const Architecture& model, c
   const std::string padded =
       out.reshape(out.transpose(stacked, {1, 0, 4, 2, 3, 5}), {0, -1, width});
   return out.reshape(out.slice(padded, 1, out.integer(0), length), {-1, width});
+}
+
+CachedAttention write_cached_attention(const GraphWriter& out, const Architecture& model,
+                                       const Block& block, const Heads& heads,
+                                       const std::string& cache) {
+  const auto by_head = [&](const std::string& x) { return out.transpose(x, {1, 0, 2, 3, 4}); };
+  const std::string entry =
+      out.node("Concat", {by_head(heads.keys), by_head(heads.values)}, {{"axis", int64_t{0}}});
+  const std::string seen = out.node("Concat", {entry, cache}, {{"axis", int64_t{3}}});
+  const auto half = [&](int64_t which) {
+    return out.slice(seen, 0, out.integer(which), out.integer(which + 1));
+  };
+  const std::string scores =
+      write_scores(out, by_head(write_scaled_queries(out, heads.queries, model, block)),
+                   out.transpose(half(0), {0, 1, 2, 4, 3}), model.score_cap);
+  const std::string attended = out.node("MatMul", {out.node("Softmax", {scores}), half(1)});
+  return {out.reshape(attended, {-1, model.heads * model.head_width}), entry};
 }
 
 }  // namespace wring::language

@@ -14,7 +14,8 @@ struct Turns {
   std::string sines;
 };
 
-Turns write_turns(const GraphWriter& out, const Rope& rope, const std::string& length);
+Turns write_turns(const GraphWriter& out, const Rope& rope, const std::string& positions,
+                  const std::string& length);
 std::string write_rotation(const GraphWriter& out, const std::string& heads, int64_t head_width,
                            const Turns& turns);
 
@@ -30,5 +31,15 @@ struct Heads {
 std::string write_attention(const GraphWriter& out, const Architecture& model, const Block& block,
                             const Heads& heads, const std::string& length,
                             std::map<std::string, TensorType>& types);
+
+struct CachedAttention {
+  std::string attended;  // [batch, all heads' values]
+  std::string entry;     // for the cache
+};
+
+// The same for one token of each sequence, which also sees all of `cache`; see step_graph.h.
+CachedAttention write_cached_attention(const GraphWriter& out, const Architecture& model,
+                                       const Block& block, const Heads& heads,
+                                       const std::string& cache);
 
 }  // namespace wring::language

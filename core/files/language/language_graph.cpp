@@ -2,31 +2,36 @@
 // reads its matrix as the file holds it.
 #include <cmath>
 
+#include "core/base/arithmetic.h"
 #include "core/files/language/architecture.h"
 #include "core/files/language/attention.h"
+#include "core/files/language/step_graph.h"
 #include "core/files/onnx.h"
 #include "core/graph/packed/unpack_node.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring::language {
 namespace {
 
 constexpr int64_t kOpsetWithRmsNorm = 23;
-constexpr const char* kTokenIds = "input_ids";
 constexpr const char* kLogits = "logits";
 
 std::string parent_of(const std::string& module) { return module.substr(0, module.rfind('.')); }
 
 class LanguageGraph {
  public:
-  explicit LanguageGraph(const LanguageModel& model)
-      : model_(model.architecture), weights_(model.weights), packed_(model.packed) {}
+  // With `stepped_length`, it is a step graph.
+  LanguageGraph(const LanguageModel& model, std::optional<int64_t> stepped_length)
+      : model_(model.architecture),
+        weights_(model.weights),
+        packed_(model.packed),
+        stepped_length_(stepped_length) {}
 
   Model build() && {
     result_.graph.name = model_.family;
-    result_.graph.inputs = {kTokenIds};
     result_.graph.outputs = {kLogits};
-    result_.types[kTokenIds] = {DType::kInt64, {{{-1, "batch"}, {-1, "sequence"}}}};
+    add_input(kTokenIds, {DType::kInt64, {{{-1, "batch"}, {-1, "sequence"}}}});
     result_.types[kLogits] = {DType::kFloat32,
                               {{{-1, "batch"}, {-1, "sequence"}, {model_.vocabulary}}}};
     write_positions();
@@ -72,12 +77,49 @@ class LanguageGraph {
     return out.node("Reshape", {x, shape});
   }
 
+  // With few tokens, most of a product's time would go on its matrix. So that is widened in pieces,
+  // which are still in the processor's cache when they are used; and it is the left operand, of
+  // which no packed copy is made.
+  std::string multiply_in_pieces(const GraphWriter& out, const std::string& x,
+                                 const std::string& matrix) {
+    constexpr int64_t kWeightsOfPiece = int64_t{1} << 19U;
+    const Tensor& stored = weights_.at(matrix);
+    const int64_t columns =
+        packed_.contains(matrix) ? packed_.at(matrix)->columns_in(stored.dim(1)) : stored.dim(1);
+    const int64_t rows = round_up(divide_up(kWeightsOfPiece, columns), 192);
+    // Flattening turns it in memory too, once for all the pieces.
+    const std::string turned =
+        out.reshape(out.reshape(out.transpose(x, {1, 0}), {-1}), {columns, -1});
+    GraphWriter::Names pieces;
+    for (int64_t first = 0; first < stored.dim(0); first += rows) {
+      const Tensor piece = slice(stored, 0, first, std::min(rows, stored.dim(0) - first));
+      pieces.push_back(out.node("Gemm", {as_floats(out, matrix, out.constant(piece)), turned}));
+    }
+    return out.transpose(out.node("Concat", pieces, {{"axis", int64_t{0}}}), {1, 0});
+  }
+
+  // `bias` may be empty.
+  std::string multiply(const GraphWriter& out, const std::string& x, const std::string& matrix,
+                       const std::string& bias, bool is_turned) {
+    if (stepped_length_ && !is_turned) {
+      const std::string product = multiply_in_pieces(out, x, matrix);
+      return bias.empty() ? product : out.node("Add", {product, constant(bias)});
+    }
+    GraphWriter::Names inputs{x, float_matrix(matrix)};
+    if (!bias.empty()) inputs.push_back(constant(bias));
+    return out.module("Gemm", inputs, {{"transB", int64_t{is_turned ? 0 : 1}}});
+  }
+
   std::string linear(Part part, const std::string& x, int64_t expert = 0) {
     const std::string name = name_of(part, expert);
-    GraphWriter::Names inputs{x, float_matrix(name + ".weight")};
-    if (model_.biased.contains(part)) inputs.push_back(constant(name + ".bias"));
-    const bool is_turned = model_.stores_inputs_first && !packed_.contains(name + ".weight");
-    return top_.within(name).module("Gemm", inputs, {{"transB", int64_t{is_turned ? 0 : 1}}});
+    return multiply(top_.within(name), x, name + ".weight",
+                    model_.biased.contains(part) ? name + ".bias" : "",
+                    model_.stores_inputs_first && !packed_.contains(name + ".weight"));
+  }
+
+  void add_input(const std::string& name, TensorType type) {
+    result_.graph.inputs.push_back(name);
+    result_.types[name] = std::move(type);
   }
 
   // `x` itself, if the model has no such norm.
@@ -100,17 +142,25 @@ class LanguageGraph {
 
   void write_positions() {
     batch_shape_ = top_.node("Shape", {kTokenIds});
-    length_ = top_.node("Gather", {batch_shape_, top_.integer(1)});
+    if (stepped_length_) {
+      add_input(kPosition, {DType::kInt64, std::vector<Dimension>()});
+      length_ = top_.integer(*stepped_length_);
+      positions_ = top_.unsqueeze(kPosition, {0});
+    } else {
+      length_ = top_.node("Gather", {batch_shape_, top_.integer(1)});
+      positions_ = top_.range(top_.integer(0), length_);
+    }
     const GraphWriter out = top_.within("model.rotary_emb");
-    if (model_.rope) turns_ = write_turns(out, *model_.rope, length_);
-    if (model_.window_rope) window_turns_ = write_turns(out, *model_.window_rope, length_);
+    if (model_.rope) turns_ = write_turns(out, *model_.rope, positions_, length_);
+    if (model_.window_rope)
+      window_turns_ = write_turns(out, *model_.window_rope, positions_, length_);
   }
 
   std::string embed() {
     std::string x = look_up(kTable, kTokenIds);
     if (model_.scales_table) x = top_.times(x, std::sqrt(model_.width));
     if (model_.has(kPositions)) {
-      x = top_.node("Add", {x, look_up(kPositions, top_.range(top_.integer(0), length_))});
+      x = top_.node("Add", {x, look_up(kPositions, positions_)});
     }
     return top_.reshape(x, {-1, model_.width});
   }
@@ -142,7 +192,23 @@ class LanguageGraph {
       heads.queries = write_rotation(out, heads.queries, width, *turns);
       heads.keys = write_rotation(out, heads.keys, width, *turns);
     }
-    return linear(kOutput, write_attention(out, model_, block, heads, length_, result_.types));
+    return linear(kOutput, stepped_length_ ? attend_to_cache(out, heads)
+                                           : write_attention(out, model_, block, heads, length_,
+                                                             result_.types));
+  }
+
+  std::string attend_to_cache(const GraphWriter& out, const Heads& heads) {
+    const auto type_for = [&](int64_t tokens) {
+      return TensorType{DType::kFloat32,
+                        {{{2}, {-1, "batch"}, {model_.key_heads}, {tokens}, {model_.head_width}}}};
+    };
+    const std::string cache = cache_input(block_);
+    add_input(cache, type_for(-1));
+    const CachedAttention result =
+        write_cached_attention(out, model_, model_.blocks[block_], heads, cache);
+    result_.graph.outputs.push_back(result.entry);
+    result_.types[result.entry] = type_for(1);
+    return result.attended;
   }
 
   std::string activate(const GraphWriter& out, const std::string& x) const {
@@ -210,9 +276,8 @@ class LanguageGraph {
 
   void write_logits(const std::string& x) {
     const GraphWriter out = top_.within("lm_head");
-    const std::string matrix =
-        float_matrix(name_of(model_.has(kHead) ? kHead : kTable) + ".weight");
-    std::string logits = out.module("Gemm", {x, matrix}, {{"transB", int64_t{1}}});
+    const std::string matrix = name_of(model_.has(kHead) ? kHead : kTable) + ".weight";
+    std::string logits = multiply(out, x, matrix, "", /*is_turned=*/false);
     if (const double cap = model_.logit_cap; cap > 0) {
       logits = out.times(out.node("Tanh", {out.times(logits, 1 / cap)}), cap);
     }
@@ -223,18 +288,24 @@ class LanguageGraph {
   const Architecture& model_;
   const NamedTensors& weights_;
   const std::map<std::string, const PackedFormat*>& packed_;
+  std::optional<int64_t> stepped_length_;
   Model result_{.opset = kOpsetWithRmsNorm};
   NameMaker names_{Graph()};
   GraphWriter top_{result_.graph, names_, "model"};
   int64_t block_ = 0;  // the one that is being written
   std::string batch_shape_;
   std::string length_;
+  std::string positions_;
   std::optional<Turns> turns_;
   std::optional<Turns> window_turns_;
 };
 
 }  // namespace
 
-Model build_graph(const LanguageModel& model) { return LanguageGraph(model).build(); }
+Model build_graph(const LanguageModel& model) { return LanguageGraph(model, std::nullopt).build(); }
+
+Model build_step_graph(const LanguageModel& model, int64_t length) {
+  return LanguageGraph(model, length).build();
+}
 
 }  // namespace wring::language
