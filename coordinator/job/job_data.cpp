@@ -7,6 +7,7 @@
 #include "coordinator/verdict/evaluation.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/data/text/text_source.h"
 #include "core/runtime/executor.h"
 #include "worker/model_data.h"
 
@@ -64,6 +65,17 @@ Split with_labels_of_steps(Split split, const std::vector<StepPlan>& plans) {
     for (const std::string& name : plan.label_arrays) add_label_array(split.options, name);
   }
   return split;
+}
+
+// A corpus may be of any size, and more of it than this changes a result little.
+void limit_calibration_text(Job& job) {
+  constexpr int64_t kUsualSequences = 128;
+  const auto found = job.recipe.splits.find("calibration");
+  if (found == job.recipe.splits.end()) return;
+  DatasetOptions& options = found->second.options;
+  in_context(found->second.where, [&] {
+    if (!options.limit && is_text(options, input_specs(job.model))) options.limit = kUsualSequences;
+  });
 }
 
 void prepare_calibration(Job& job) {
@@ -137,6 +149,7 @@ void prepare_training(Job& job) {
 }  // namespace
 
 void open_splits_of_steps(Job& job) {
+  limit_calibration_text(job);
   prepare_training(job);
   prepare_scoring(job);
   prepare_calibration(job);

@@ -231,6 +231,12 @@ bool takes_tokens(const DatasetOptions& options, const std::vector<InputSpec>& i
   return find_token_input(options, inputs) != nullptr;
 }
 
+bool is_text(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+  std::error_code ignored;
+  return takes_tokens(options, inputs) && fs::exists(options.path, ignored) &&
+         !holds_arrays(options.path);
+}
+
 std::optional<SampleSet> open_text(const DatasetOptions& options,
                                    const std::vector<InputSpec>& inputs) {
   const InputSpec* tokens = find_token_input(options, inputs);
