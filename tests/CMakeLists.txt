@@ -43,6 +43,10 @@ target_link_libraries(emulated_wring PRIVATE coordinator test_devices)
 add_executable(dump_batches support/dump_batches.cpp)
 target_link_libraries(dump_batches PRIVATE core_data)
 
+# Shows them a language model's logits and draws, a token at a time.
+add_executable(step_tokens support/step_tokens.cpp)
+target_link_libraries(step_tokens PRIVATE compression)
+
 # Cuts and masks the same random units of a model, for them to compare.
 add_executable(cut_groups support/cut_groups.cpp)
 target_link_libraries(cut_groups PRIVATE core_data prune nlohmann_json::nlohmann_json)

@@ -81,7 +81,8 @@ PackingOptions read_weight_packing(const Settings& keys, const Target& target) {
     options.solver.damping = keys["damping"].real();
     options.solver.shrinkage = keys["shrinkage"].real();
   } else {
-    refuse_keys(keys, {"damping", "shrinkage"}, "this serves only `rounding: gptq`; remove it");
+    refuse_keys(keys, {"damping", "shrinkage", "own_text"},
+                "this serves only `rounding: gptq`; remove it");
   }
   return options;
 }

@@ -184,6 +184,11 @@ std::vector<KeyTable> quantize_weights_keys() {
                      "`block`, `symmetric` and `clip_weights` take the defaults of those bits."),
        {"smooth", smoothing_type(), false,
         "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."},
+       {"own_text", takes::flag() | takes::whole(0, 1 << 24),
+        Fallback::varies(
+            "As many as the calibration data has, from 8,192 to 65,536; with no data, 16,384"),
+        "For packed types: how many tokens of [the model's own text](text.md#the-models-own-text) "
+        "join the calibration data, or `false`."},
        {"shrinkage", takes::real(0, 100), 0.3,
         "For packed types: added to each entry of the Gram matrix's diagonal, as a share of "
         "itself. "

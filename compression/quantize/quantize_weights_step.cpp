@@ -66,7 +66,7 @@ WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings&
 WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   WeightOnlyOptions options;
   options.settings = read_settings(keys, {usual_format(8, target)}, target);
-  refuse_keys(keys, {"shrinkage"}, kOnlyForPackedTypes);
+  refuse_keys(keys, {"shrinkage", "own_text"}, kOnlyForPackedTypes);
   options.ops = read_choices(keys["ops"]);
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);

@@ -143,6 +143,11 @@ class Bench {
     if (std::error_code absent; records_) fs::remove(folder / kCaseFile, absent);
     // Files may change between cases.
     read.calibration_key += content_of(job, "the model") + content_of(job, "data.calibration");
+    // Text has a `limit` even where the recipe gives none.
+    const auto split = job.recipe.splits.find("calibration");
+    if (split != job.recipe.splits.end() && split->second.options.limit) {
+      read.calibration_key += std::to_string(job.recipe.seed);
+    }
     read.evaluation_key += content_of(job, "the model") + content_of(job, "data.eval");
     row = run(entry, read, job, whole, warnings);
     if (records_ && row["exit_status"] != ExitStatus::kFailed) {

@@ -5,6 +5,7 @@
 #include "coordinator/verdict/evaluation.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/data/text/text_source.h"
 #include "core/tensor/device.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
@@ -30,7 +31,11 @@ std::string describe_split(const Job& job, const std::string& name) {
   }
   if (name == job.assessment.source) data = job.assessment.data.get();
   if (data == nullptr) return "not read by any step";
-  return describe_batches(data->sample_count(), data->batch_count(), data->batch_size());
+  const DatasetOptions& options = job.recipe.splits.at(name).options;
+  const bool is_cut =
+      data->sample_count() == options.limit && is_text(options, input_specs(job.model));
+  return describe_batches(data->sample_count(), data->batch_count(), data->batch_size()) +
+         (is_cut ? "; that is the text's `limit`" : "");
 }
 
 std::string describe_metrics(const Assessment& assessment) {

@@ -69,7 +69,7 @@ KeyType data_type() {
        {"batch_size", takes::whole(1),
         Fallback::varies("The model's, if fixed; otherwise chosen from the size of a sample"),
         "Samples in a batch, at any number of ranks."},
-       {"limit", takes::whole(1), Fallback::varies("All"),
+       {"limit", takes::whole(1), Fallback::varies("All; `128` of calibration text"),
         "Use a seeded sample of this many. Of text, it counts sequences."},
        {"sequence_length", takes::whole(2, 1 << 20),
         Fallback::varies(
