@@ -178,7 +178,8 @@ class Packer {
 
   // The two models route different tokens to an expert. A tied head must stay near its table.
   static MomentsRequest request_for(const LayerToPack& layer) {
-    MomentsRequest request{layer.name, layer.weight.shape(), MomentsAim::kInput, layer.sum};
+    MomentsRequest request{layer.name, layer.weight.shape(), MomentsAim::kInput, layer.sum,
+                           /*takes_every_row=*/true};
     if (!layer.sum.empty()) request.aim = MomentsAim::kOutput;
     if (layer.role == LayerRole::kExpert || !layer.tied.empty()) request.aim = MomentsAim::kNone;
     return request;

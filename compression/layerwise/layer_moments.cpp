@@ -41,8 +41,9 @@ std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t cou
 // One layer's part in a pass: which sums are its own, and what it adds to them.
 class LayerSums {
  public:
-  LayerSums(const Node& node, const Shape& weight_shape, MomentsAim aim, int64_t samples,
-            uint64_t seed, std::vector<Shape>& shapes)
+  // `samples` is absent if every row counts.
+  LayerSums(const Node& node, const Shape& weight_shape, MomentsAim aim,
+            std::optional<int64_t> samples, uint64_t seed, std::vector<Shape>& shapes)
       : matrix_(*LayerMatrix::of(node, weight_shape)),
         seed_(seed),
         samples_(samples),
@@ -132,15 +133,16 @@ class LayerSums {
       const std::vector<float> counts = matrix_.valid_rows(valid, input).to_vector<float>();
       std::erase_if(rows, [&](int64_t row) { return counts[row] == 0; });
     }
+    if (!samples_) return rows;
     const int64_t wanted = std::max(kFewestRows, kRowsPerColumn * matrix_.columns());
-    const int64_t share = divide_up(wanted * batch.samples, samples_);
+    const int64_t share = divide_up(wanted * batch.samples, *samples_);
     if (share >= std::ssize(rows)) return rows;
     return sample_evenly(rows, share, random_bits(seed_, batch.index));
   }
 
   LayerMatrix matrix_;
   uint64_t seed_;
-  int64_t samples_;
+  std::optional<int64_t> samples_;
   MomentsAim aim_;
   size_t first_;
 };
@@ -214,7 +216,9 @@ std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
             ? products_by_input.try_emplace({node.inputs[0], aim}, layers.size()).first->second
             : layers.size());
     if (places.back() < layers.size()) continue;
-    layers.emplace_back(node, request.weight_shape, aim, sweep.sample_count(), seed, shapes);
+    const auto samples =
+        request.takes_every_row ? std::nullopt : std::optional(sweep.sample_count());
+    layers.emplace_back(node, request.weight_shape, aim, samples, seed, shapes);
     taps.push_back(tap_layer(request, aim, own, reference));
   }
   if (slices.reference && slices.reference->graph.outputs.empty()) slices.reference.reset();

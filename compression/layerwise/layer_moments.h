@@ -23,6 +23,8 @@ struct MomentsRequest {
   // With kOutput: an Add in the slice that reads the output, or "". The layer then aims at the
   // reference's sum, and so makes up for the other operand's error too.
   std::string sum;
+  // A sample is shared out by the batches' samples, which is unfair if those differ in length.
+  bool takes_every_row = false;
 };
 
 // A collective: one pass over the stored activations, which runs the `slices` of the sweep's stop.
