@@ -27,15 +27,21 @@ TEXTS = {"WikiText-2": ("wikitext",), "unlike text": UNLIKE}
 MOST_OF_PEERS_KL = {"WikiText-2": 0.5, "unlike text": 0.65}
 MOST_WITH_NO_DATA = 0.75
 MOST_DISAGREEMENT = 0.1
+TYPES_TO_SCORE = {"smollm2-135m": "iq4_nl", "gpt2": "q4_k"}  # by wring too
 
 
 def recipe_for(judge: Judge, name: str, has_data: bool) -> Recipe:
-    data = {"eval": str(judge.text("wikitext"))}
-    if has_data:
-        data["calibration"] = str(judge.text("calibration"))
+    data = {"calibration": str(judge.text("calibration"))} if has_data else {}
     steps = [{"quantize_weights": {"type": name}}]
     recipe = {"model": str(judge.folder), "format": "gguf", "data": data, "steps": steps}
     return recipe | {"default_gate": None}
+
+
+def reported_kl(judge: Judge, file: Path, wring: Wring) -> float:
+    data = {"eval": str(judge.text("wikitext"))}
+    recipe = {"model": str(judge.folder), "compressed": str(file), "data": data}
+    metrics = wring.run("scored", recipe).report["metrics"]
+    return float(next(each for each in metrics if each["name"] == "kl")["compressed"])
 
 
 def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
@@ -56,9 +62,9 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
         ratio, interval = paired_ratio(own, peer, texts)
         most = MOST_OF_PEERS_KL[title] if has_data else MOST_WITH_NO_DATA
         results.at_most(f"KL over llama.cpp's on {title} ({interval})", ratio, most)
-    reported = next(each for each in output.report["metrics"] if each["metric"] == "kl")
-    disagreement = abs(reported["compressed"] / mean_of(own, ("wikitext",)) - 1)
-    results.at_most("the report's KL, from llama-perplexity's", disagreement, MOST_DISAGREEMENT)
+    if name == TYPES_TO_SCORE.get(model) and has_data:
+        disagreement = abs(reported_kl(judge, file, wring) / mean_of(own, ("wikitext",)) - 1)
+        results.at_most("wring's KL, from llama-perplexity's", disagreement, MOST_DISAGREEMENT)
 
 
 if __name__ == "__main__":

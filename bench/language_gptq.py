@@ -23,10 +23,12 @@ MOST_MB_TO_CHECK = 300
 
 def recipe_for(folder: Path, threads: int) -> Recipe:
     splits = ("calibration", "eval")
+    head = {"match": "*lm_head*"}  # or it would keep 8 bits
+    options = {"bits": 4, "block": BLOCK, "rounding": "gptq", "overrides": [head]}
     return {
         "model": str(folder / "model.onnx"),
         "data": {name: {"path": str(folder / f"{name}.npz"), "batch_size": 1} for name in splits},
-        "steps": [{"quantize_weights": {"bits": 4, "block": BLOCK, "rounding": "gptq"}}],
+        "steps": [{"quantize_weights": options}],
         "evaluate": "perplexity",
         "default_gate": True,
         "device": "cpu",
