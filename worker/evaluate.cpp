@@ -7,6 +7,7 @@
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
 #include "worker/comm/team.h"
+#include "worker/pass/language_model.h"
 #include "worker/pass/resumable.h"
 #include "worker/pass/scorer.h"
 #include "worker/pass/weight_copies.h"
@@ -44,7 +45,8 @@ class Predictor {
         names_(candidate.model->graph.outputs),
         padding_(*candidate.model) {
     if (known_ == nullptr)
-      executor_.emplace(*candidate.model, device, std::vector<std::string>(), copies);
+      executor_.emplace(with_head_in_pieces(*candidate.model), device, std::vector<std::string>(),
+                        copies);
   }
 
   MarkedTensors operator()(const Batch& batch) const {
@@ -109,23 +111,29 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
       merge_into(whole, decoded<std::vector<States>>(bytes));
     }
   });
-  pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
+  const auto score = [&](int thread, const Batch& batch) {
     // It goes first, so that its decoded weights are never held beside both models' outputs.
     const MarkedTensors outputs =
         predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
     const MarkedTensors reference = predict_baseline(batch);
+    SharedSummaries summaries;
     for (size_t index = 0; index < scorers.size(); ++index) {
       const Scorer& scorer = scorers[index];
       States& states = by_thread[thread][index];
-      const MetricInput before = scorer.select(batch, reference, reference);
+      MetricInput before = scorer.select(batch, reference, reference);
+      MetricInput after = predict_compressed ? scorer.select(batch, outputs, reference) : before;
+      summaries.attach(scorer, before, after);
       if (!predict_compressed || !scorer.perfect()) scorer.add(before, states.baseline);
       if (!predict_compressed) continue;
-      const MetricInput after = scorer.select(batch, outputs, reference);
       scorer.add(after, states.compressed);
       if (has_margin(scorer, margins)) {
         states.blocks.add(scorer.metric(), scorer.perfect() ? nullptr : &before, after);
       }
     }
+  };
+  const BatchCutter cutter(*baseline.model);
+  pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {
+    for (const Batch& part : cutter.parts_of(batch)) score(thread, part);
   });
   return whole;
 }
@@ -204,7 +212,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
   team_.guard([&] {
     const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
     if (scorers.empty()) return;
-    const Batch batch = data.read(0);
+    const Batch batch = BatchCutter(model).parts_of(data.read(0)).front();
     const MarkedTensors outputs = Predictor({&model}, device_, WeightCopies::kPerUse)(batch);
     std::vector<MetricInput> examples;
     for (const Scorer& scorer : scorers) {

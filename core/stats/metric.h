@@ -39,6 +39,7 @@ struct MetricTraits {
   std::optional<double> perfect;
   bool reads_all_outputs = false;    // all the floating ones, unless MetricOptions names one
   bool labels_may_be_input = false;  // with no labels, the model's first integer input serves
+  bool reads_summary = false;        // so that MetricOutput::summary is worth making
   double span = HUGE_VAL;            // of the scores that are possible, and so the largest drop
   // Of a metric that reads labels: the share of the original's score whose loss ruins a model.
   double ruinous_drop = 0;
@@ -64,6 +65,7 @@ struct MetricOutput {
   Tensor value;
   Tensor reference;  // the original model's
   Tensor valid;      // bool, false at padding, which broadcasts to `value`; undefined if all count
+  Tensor summary;    // of `value` against `reference`, as in logit_summary.h, if it has been made
 };
 
 // What a metric sees of one batch.
@@ -104,6 +106,14 @@ class Metric {
   virtual void warn(const MetricState& /*state*/) const {}
   // Of a metric that counts right answers: what one answer is worth.
   virtual double resolution(const MetricState& /*state*/) const { return 0; }
+
+  // For a result that is no smooth function of the samples: a figure of part of `whole` that is,
+  // and the result's margin, given that figure's.
+  virtual std::function<double(const MetricState&)> smooth_figure(
+      const MetricState& /*whole*/) const {
+    return [this](const MetricState& part) { return result(part); };
+  }
+  virtual double margin_from(double margin, const MetricState& /*whole*/) const { return margin; }
 
   // Throws the LabelError that add() would, for a `batch` that has labels but no outputs.
   // `example` is any batch that add() has accepted.

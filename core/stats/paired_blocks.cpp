@@ -44,9 +44,9 @@ MetricInput rows_of(const MetricInput& batch, int64_t first, int64_t count) {
                    .samples = count,
                    .labels = rows(batch.labels),
                    .image_geometry = rows(batch.image_geometry)};
-  for (const auto& [name, value, reference, valid] : batch.outputs) {
+  for (const auto& [name, value, reference, valid, summary] : batch.outputs) {
     part.outputs.push_back({name, column(rows(value)), column(rows(reference)),
-                            column(valid_rows(valid, value.shape()))});
+                            column(valid_rows(valid, value.shape())), rows(summary)});
   }
   if (!batch.valid_positions) return part;
   part.valid_positions = [&batch, valid_rows](Shape positions) {
@@ -125,10 +125,10 @@ double PairedBlocks::margin(const Metric& metric) const {
   if (blocks.size() < 2) return kNotANumber;
   const Pair whole = with({}, blocks);
   const bool has_baseline = whole.baseline != MetricState();
+  const auto figure = metric.smooth_figure(whole.compressed);
   std::vector<double> differences;
   leave_each_out({}, blocks, [&](const Pair& rest) {
-    differences.push_back(metric.result(rest.compressed) -
-                          (has_baseline ? metric.result(rest.baseline) : 0));
+    differences.push_back(figure(rest.compressed) - (has_baseline ? figure(rest.baseline) : 0));
   });
 
   const auto count = static_cast<double>(blocks.size());
@@ -139,7 +139,8 @@ double PairedBlocks::margin(const Metric& metric) const {
   // As Bonett and Price do for paired shares, count one more changed answer each way. Otherwise a
   // few samples on which no answer changed would claim certainty.
   variance += 2 * std::pow(metric.resolution(whole.compressed), 2);
-  return t_quantile(std::ssize(blocks) - 1) * std::sqrt(variance);
+  return metric.margin_from(t_quantile(std::ssize(blocks) - 1) * std::sqrt(variance),
+                            whole.compressed);
 }
 
 }  // namespace wring

@@ -117,4 +117,17 @@ std::string Scorer::locate(const LabelError& error, const MetricInput& input) co
                      error.what());
 }
 
+void SharedSummaries::attach(const Scorer& scorer, MetricInput& before, MetricInput& after) {
+  if (after.outputs.size() != 1) return;
+  MetricOutput& output = after.outputs.front();
+  if (scorer.reads_summary() && !by_output_.contains(output.name) &&
+      has_logits_for_each_token(output.value) && output.value.shape() == output.reference.shape()) {
+    by_output_[output.name] = summarize_logits(output.value, output.reference);
+  }
+  const auto found = by_output_.find(output.name);
+  if (found == by_output_.end()) return;
+  output.summary = found->second.of_value;
+  before.outputs.front().summary = found->second.of_reference;
+}
+
 }  // namespace wring

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "core/data/dataset.h"
 #include "core/stats/metric.h"
+#include "core/stats/metrics/logit_summary.h"
 #include "worker/pass/padding.h"
 
 namespace wring {
@@ -26,6 +28,8 @@ class Scorer {
   const Metric& metric() const { return *metric_; }
   // The original model's score, if it needs no computing.
   std::optional<double> perfect() const { return traits_.perfect; }
+
+  bool reads_summary() const { return traits_.reads_summary; }
 
   // Whether the labels are among those that Dataset::read_labels gives.
   bool reads_label_array() const { return source_ == LabelSource::kArray; }
@@ -49,6 +53,17 @@ class Scorer {
   std::vector<std::string> outputs_;
   LabelSource source_ = LabelSource::kNone;
   std::string labels_;
+};
+
+// The summaries of one batch's logits, each made once for all the scorers.
+class SharedSummaries {
+ public:
+  // `before` and `after` are what `scorer` selected of the original and of the other model. Gives
+  // their output its summary, if the scorer needs one or an earlier scorer did.
+  void attach(const Scorer& scorer, MetricInput& before, MetricInput& after);
+
+ private:
+  std::map<std::string, LogitSummaries> by_output_;
 };
 
 }  // namespace wring

@@ -1,6 +1,7 @@
 #include "worker/pass/weight_copies.h"
 
 #include "core/runtime/cost.h"
+#include "worker/pass/language_model.h"
 
 namespace wring {
 
@@ -9,7 +10,8 @@ WeightCopies choose_copies(const Model& model, const Dataset& data) {
   constexpr int64_t kMostParametersKept = 100'000'000;
   constexpr int64_t kMostParametersKeptForFewRows = 500'000'000;
   constexpr int64_t kRowsThatRepayACopy = 256;
-  if (data.batch_count() <= kBatchesThatRepayNone) return WeightCopies::kPerUse;
+  if (data.batch_count() <= kBatchesThatRepayNone || is_language_model(model))
+    return WeightCopies::kPerUse;
   const int64_t parameters = count_parameters(model);
   if (parameters <= kMostParametersKept) return WeightCopies::kKept;
   if (parameters > kMostParametersKeptForFewRows) return WeightCopies::kPerUse;

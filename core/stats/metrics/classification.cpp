@@ -4,6 +4,7 @@
 
 #include "core/base/log.h"
 #include "core/stats/metrics/classes.h"
+#include "core/stats/metrics/logit_summary.h"
 
 namespace wring {
 namespace {
@@ -100,6 +101,11 @@ class Agreement final : public Metric {
       const auto classes = output.value.to_vector<int64_t>();
       const auto expected = output.reference.to_vector<int64_t>();
       state.counts[kRight] += count_where([&](int64_t at) { return classes[at] == expected[at]; });
+      return;
+    }
+    if (output.summary.defined()) {
+      const std::vector<double> same = summary_column(output.summary, kAgrees);
+      state.counts[kRight] += count_where([&](int64_t at) { return same[at] != 0; });
       return;
     }
     note_range(layout, output.reference, state);

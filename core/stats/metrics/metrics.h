@@ -16,6 +16,8 @@ std::unique_ptr<Metric> make_agreement(const MetricOptions& options);
 std::unique_ptr<Metric> make_auc(const MetricOptions& options);
 std::unique_ptr<Metric> make_miou(const MetricOptions& options);
 std::unique_ptr<Metric> make_perplexity(const MetricOptions& options);
+std::unique_ptr<Metric> make_kl(const MetricOptions& options);
+std::unique_ptr<Metric> make_kl_p99(const MetricOptions& options);
 std::unique_ptr<Metric> make_sqnr(const MetricOptions& options);
 std::unique_ptr<Metric> make_cosine(const MetricOptions& options);
 std::unique_ptr<Metric> make_rmse(const MetricOptions& options);

@@ -1,32 +1,13 @@
 #include <cmath>
 
 #include "core/stats/metrics/classes.h"
-#include "core/tensor/layout.h"
-#include "core/tensor/math.h"
+#include "core/stats/metrics/logit_summary.h"
 
 namespace wring {
 namespace {
 
 constexpr const char* kLoss = "loss";
 constexpr const char* kTokens = "tokens";
-
-// log(sum(exp(row))) for each row of `logits`.
-std::vector<double> log_sum_exp(const Tensor& logits) {
-  // Few enough rows at a time that the exponentials stay in the cache.
-  const int64_t step = std::max<int64_t>(1, (int64_t{1} << 16) / logits.dim(1));
-  std::vector<double> result;
-  for (int64_t start = 0; start < logits.dim(0); start += step) {
-    const Tensor rows = slice(logits, 0, start, std::min(step, logits.dim(0) - start));
-    const Tensor peak = reduce(ReduceOp::kMax, rows, {1});
-    const auto peaks = peak.to_vector<double>();
-    const auto sums =
-        reduce(ReduceOp::kSum, map(MapOp::kExp, rows - peak), {1}).to_vector<double>();
-    for (size_t row = 0; row < sums.size(); ++row) {
-      result.push_back(peaks[row] + std::log(sums[row]));
-    }
-  }
-  return result;
-}
 
 // The logits at each position predict the label at the next. Neither may be padding.
 class Perplexity final : public Metric {
@@ -38,7 +19,9 @@ class Perplexity final : public Metric {
     const std::vector<int64_t> labels = label_classes(batch, layout, options());
     const Counted counted(batch, layout.positions);
     const Tensor logits = layout.scores(batch.output().value);
-    const std::vector<double> normalizers = log_sum_exp(logits);
+    const Tensor& known = batch.output().summary;
+    const std::vector<double> normalizers = summary_column(
+        known.defined() ? known : summarize_logits(logits, logits).of_value, kNormalizer);
     const auto length = static_cast<size_t>(layout.positions[1]);
     ExactSum& loss = state.sums[kLoss];
     int64_t& tokens = state.counts[kTokens];
@@ -62,7 +45,7 @@ class Perplexity final : public Metric {
  private:
   static ClassLayout token_layout(const MetricInput& batch) {
     const Tensor& logits = batch.output().value;
-    if (logits.rank() != 3 || !is_floating(logits.dtype()) || logits.dim(2) < 2 ||
+    if (!has_logits_for_each_token(logits) ||
         batch.labels.shape() != Shape{logits.dim(0), logits.dim(1)}) {
       throw InputError(
           "needs logits [batch, tokens, vocabulary] and labels [batch, tokens], but output '{}' is "

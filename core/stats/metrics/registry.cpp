@@ -41,11 +41,13 @@ constexpr MetricTraits share(double ruinous_drop, decltype(MetricTraits::chance)
 }
 constexpr MetricTraits kRegression = {
     .needs_labels = true, .higher_is_better = false, .ruinous_drop = 0.5, .may_be_near_zero = true};
+constexpr MetricTraits kDistance = {
+    .needs_labels = false, .higher_is_better = false, .perfect = 0.0, .reads_summary = true};
 constexpr MetricTraits likeness(double least) {
   return {.needs_labels = false, .higher_is_better = true, .perfect = 1.0, .span = 1 - least};
 }
 
-constexpr std::array<Registration, 12> kMetrics = {{
+constexpr std::array<Registration, 14> kMetrics = {{
     {"top1", share(0.15, chance_among<1>), make_top1},
     {"top5", share(0.15, chance_among<5>), make_top5},
     {"auc", share(0.1, chance_of_auc), make_auc},
@@ -53,6 +55,7 @@ constexpr std::array<Registration, 12> kMetrics = {{
      {.needs_labels = true,
       .higher_is_better = false,
       .labels_may_be_input = true,
+      .reads_summary = true,
       .ruinous_drop = 0.25,
       .chance = chance_of_perplexity},
      make_perplexity},
@@ -60,6 +63,8 @@ constexpr std::array<Registration, 12> kMetrics = {{
     {"mae", kRegression, make_mae},
     {"miou", share(0.15, chance_of_miou), make_miou},
     {"map", share(0.25, chance_of_map), make_map},
+    {"kl", kDistance, make_kl},
+    {"kl_p99", kDistance, make_kl_p99},
     {"agreement", likeness(0), make_agreement},
     {"cosine", likeness(-1), make_cosine},
     {"sqnr",
