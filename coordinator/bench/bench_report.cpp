@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <sstream>
 
 #include "coordinator/output/output_folder.h"
@@ -56,7 +57,12 @@ void add_accuracy(CaseRow& row, const std::vector<MetricResult>& metrics) {
   if (result.allowed_drop) row["max_drop"] = *result.allowed_drop;
   if (result.allowed_drop && result.interval) row["conclusive"] = !result.gate_is_in_interval;
   for (const MetricResult& each : metrics) {
-    if (describe_metric(each.entry) == "sqnr") row["sqnr_db"] = each.scores.compressed;
+    const std::string name = describe_metric(each.entry);
+    if (name == "sqnr") row["sqnr_db"] = each.scores.compressed;
+    if (name == "kl" || name == "kl_p99" || name == "agreement") row[name] = each.scores.compressed;
+    if (name != "perplexity") continue;
+    row.update({{"baseline_perplexity", each.scores.baseline},
+                {"compressed_perplexity", each.scores.compressed}});
   }
 }
 
@@ -121,6 +127,35 @@ Table case_table(const CaseRow& rows) {
                "max_drop", "size", "multiply-adds", "latency, ms", "samples/s"}};
   for (const CaseRow& row : rows) table.push_back(cells_of(row));
   return table;
+}
+
+// The cases of language models, under a row of titles; empty if there are none.
+Table language_table(const CaseRow& rows) {
+  Table table{{"case", "bits a weight", "kl", "kl_p99", "agreement", "perplexity"}};
+  for (const CaseRow& row : rows) {
+    if (std::isnan(number(row, "kl_p99"))) continue;
+    const auto score = [&](const char* key) {
+      return std::isnan(number(row, key)) ? "" : format_score(number(row, key));
+    };
+    table.push_back({text(row, "case"),
+                     fmt::format("{:.2f}", number(row, "compressed_bits_per_weight")), score("kl"),
+                     score("kl_p99"), score("agreement"),
+                     change(row, "_perplexity", format_score)});
+  }
+  return table.size() > 1 ? table : Table();
+}
+
+Markup language_html(const CaseRow& rows) {
+  const Table cells = language_table(rows);
+  if (cells.empty()) return {};
+  HtmlTable table;
+  for (const std::string& title : cells.front()) {
+    table.columns.push_back({title, !table.columns.empty()});
+  }
+  for (const auto& line : std::span(cells).subspan(1)) {
+    table.rows.emplace_back(line.begin(), line.end());
+  }
+  return table.whole();
 }
 
 std::vector<std::string> footnotes(const CaseRow& rows) {
@@ -260,6 +295,7 @@ std::string bench_html(const std::string& matrix, const CaseRow& rows) {
                        (faults.rows.empty() ? Markup() : faults.shortened(kFaultsShown)) +
                        warning_list(warnings_of(rows)) +
                        section("Cases", notes, styled("div", "dense", table.whole())) +
+                       section("Language models", {}, language_html(rows)) +
                        section("Accuracy against size", {}, trade_charts(rows)));
 }
 
@@ -294,6 +330,10 @@ CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& mess
     row[key] = nullptr;
   }
   row.update({{"seconds", 0}, {"reused", false}, {"gate", nullptr}, {"warnings", ""}});
+  for (const char* key : {"baseline_bits_per_weight", "compressed_bits_per_weight", "kl", "kl_p99",
+                          "agreement", "baseline_perplexity", "compressed_perplexity"}) {
+    row[key] = nullptr;
+  }
   return row;
 }
 
@@ -303,15 +343,18 @@ CaseRow finished_row(const Case& entry, const Report& report, const CaseExtras& 
     message += (message.empty() ? "" : " ") + fault;
   CaseRow row = failed_row(entry, exit_status(report), message);
   if (!report.metrics.empty()) add_accuracy(row, report.metrics);
-  row.update({{"baseline_bytes", report.size_bytes.baseline},
-              {"compressed_bytes", report.size_bytes.compressed},
-              {"baseline_macs", report.multiply_adds.baseline},
-              {"compressed_macs", report.multiply_adds.compressed},
-              {"calibration_passes", extras.calibration_passes},
-              {"calibration_seconds", extras.calibration_seconds},
-              {"folder", exit_status(report) == ExitStatus::kFailed ? Json() : Json(entry.folder)},
-              {"seconds", report.timings.total},
-              {"warnings", fmt::to_string(fmt::join(report.warnings, "\n"))}});
+  row.update(
+      {{"baseline_bytes", report.size_bytes.baseline},
+       {"compressed_bytes", report.size_bytes.compressed},
+       {"baseline_bits_per_weight", bits_per_weight(report, report.weight_bytes.baseline)},
+       {"compressed_bits_per_weight", bits_per_weight(report, report.weight_bytes.compressed)},
+       {"baseline_macs", report.multiply_adds.baseline},
+       {"compressed_macs", report.multiply_adds.compressed},
+       {"calibration_passes", extras.calibration_passes},
+       {"calibration_seconds", extras.calibration_seconds},
+       {"folder", exit_status(report) == ExitStatus::kFailed ? Json() : Json(entry.folder)},
+       {"seconds", report.timings.total},
+       {"warnings", fmt::to_string(fmt::join(report.warnings, "\n"))}});
   add_speed(row, "baseline", extras.baseline_speed);
   add_speed(row, "compressed", extras.compressed_speed);
   if (const std::optional<KernelSpeed>& speed = extras.compressed_speed) {
@@ -332,6 +375,8 @@ ExitStatus worst_status(const CaseRow& rows) {
 
 std::string bench_summary(const CaseRow& rows) {
   std::string summary = format_table(case_table(rows)) + "\n";
+  if (const Table table = language_table(rows); !table.empty())
+    summary += format_table(table) + "\n";
   for (const std::string& note : footnotes(rows)) summary += note + "\n";
   for (const CaseRow& row : rows) {
     if (status_of(row) == ExitStatus::kDone) continue;

@@ -186,7 +186,9 @@ class Bench {
     if (!team_.is_coordinator()) return {};
     extras.calibration_passes += statistics.passes();
     extras.calibration_seconds += statistics.seconds();
-    if (matrix_.times_kernels && job.assessment.source == "eval" &&
+    // A language model's runtime has kernels of its own, and float ones say nothing of them.
+    const bool has_own_kernels = job.recipe.model.format->read_language_model != nullptr;
+    if (matrix_.times_kernels && !has_own_kernels && job.assessment.source == "eval" &&
         exit_status(report) != ExitStatus::kFailed)
       time_kernels(job, extras);
     return finished_row(entry, report, extras);
@@ -199,9 +201,10 @@ class Bench {
     auto& known = original_.speed_by_threads;
     if (!known.contains(job.threads)) known.emplace(job.threads, measure(job.recipe.model));
     extras.baseline_speed = known.at(job.threads);
-    extras.compressed_speed = job.recipe.steps.empty()
-                                  ? extras.baseline_speed
-                                  : measure(job.recipe.model_in(job.recipe.output));
+    extras.compressed_speed =
+        job.recipe.has_result()
+            ? measure(job.recipe.compressed.value_or(job.recipe.model_in(job.recipe.output)))
+            : extras.baseline_speed;
   }
 
   Team& team_;

@@ -8,6 +8,7 @@
 #include "core/base/text.h"
 #include "core/files/foreign_values.h"
 #include "core/files/model_file.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "prune/groups.h"
@@ -52,6 +53,46 @@ std::string describe_operators(const Model& model) {
   return format_table(rows, "  ");
 }
 
+std::string describe_bits(int64_t bytes, int64_t weights) {
+  return fmt::format("{:.2f}", 8 * static_cast<double>(bytes) / static_cast<double>(weights));
+}
+
+// Empty unless some weights are packed. The type with the most weights comes first.
+std::string describe_types(const Model& model) {
+  struct Total {
+    int64_t tensors = 0;
+    int64_t weights = 0;
+    int64_t bytes = 0;
+  };
+  const auto packed = packed_constants(model.graph);
+  if (packed.empty()) return "";
+  std::map<std::string, Total> totals;
+  Total all;
+  for (const auto& [name, constant] : model.graph.constants) {
+    const PackedFormat* format = packed.contains(name) ? packed.at(name) : nullptr;
+    const int64_t weights =
+        format != nullptr ? format->columns_in(constant.size()) : count_parameters(constant);
+    if (weights < 2) continue;  // a setting
+    const std::string type = format != nullptr ? format->name : name_of(constant.dtype());
+    for (Total* total : {&totals[type], &all}) {
+      ++total->tensors;
+      total->weights += weights;
+      total->bytes += constant.byte_count();
+    }
+  }
+  std::vector<std::pair<std::string, Total>> sorted(totals.begin(), totals.end());
+  std::ranges::stable_sort(sorted, std::greater(),
+                           [](const auto& entry) { return entry.second.weights; });
+  sorted.emplace_back("all", all);
+  Table rows;
+  for (const auto& [type, total] : sorted) {
+    rows.push_back({type, count_of(total.tensors, "tensor"), abbreviate(total.weights) + " weights",
+                    abbreviate(total.bytes, "B"),
+                    describe_bits(total.bytes, total.weights) + " bits a weight"});
+  }
+  return "\ntypes\n" + format_table(rows, "  ");
+}
+
 std::string describe_size(const Group& group) {
   std::string text = count_of(group.units, group.kind == GroupKind::kHeads ? "head" : "channel");
   if (group.kind == GroupKind::kFeedForward) text += ", feed-forward";
@@ -79,6 +120,7 @@ std::string describe_model(const ModelFile& file) {
   const int64_t parameters = count_parameters(model);
   const int64_t bytes = model_size_bytes(file);
   const int64_t multiply_adds = multiply_adds_per_sample(model, std::nullopt);
+  const std::string types = describe_types(model);
 
   const Table facts{
       {"model", file.path.string()},
@@ -88,9 +130,9 @@ std::string describe_model(const ModelFile& file) {
       {"multiply-adds",
        fmt::format("{} ({}) a sample{}", multiply_adds, abbreviate(multiply_adds),
                    has_fixed_sample_shape(model) ? "" : ", with every dynamic axis at 1")},
-      {"quantized", is_quantized(model) ? "yes" : "no"}};
+      {"quantized", is_quantized(model) || !types.empty() ? "yes" : "no"}};
   std::string text =
-      fmt::format("{}\ninputs\n{}\noutputs\n{}\noperators\n{}", format_table(facts),
+      fmt::format("{}{}\ninputs\n{}\noutputs\n{}\noperators\n{}", format_table(facts), types,
                   describe_tensors(model, model.graph.inputs),
                   describe_tensors(model, model.graph.outputs), describe_operators(model));
   text += describe_groups(model);

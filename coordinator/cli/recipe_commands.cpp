@@ -13,6 +13,7 @@
 #include "core/base/log.h"
 #include "core/base/mapped_file.h"
 #include "core/base/printable.h"
+#include "core/runtime/cost.h"
 #include "core/settings/settings_document.h"
 #include "core/tensor/device.h"
 #include "quant/tables/embedding_lowering.h"
@@ -52,6 +53,15 @@ void require_shared_folder(const Job& job) {
   job.team.barrier();
 }
 
+ModelCost record_compressed(const Job& job, const Model& model, const ModelFile& file,
+                            Report& report) {
+  const ModelCost cost = cost_of(model, job.data.trial);
+  report.size_bytes.compressed = model_size_bytes(file);
+  report.multiply_adds.compressed = cost.multiply_adds;
+  report.weight_bytes.compressed = cost.weight_bytes;
+  return cost;
+}
+
 // What is known before the steps. Until one has run, the compressed model is the original.
 Report begin_report(const Job& job) {
   Report report{.model = job.recipe.model.path,
@@ -67,6 +77,12 @@ Report begin_report(const Job& job) {
     const ModelCost cost = report.costs.emplace_back(cost_of(job.model, job.data.trial));
     report.size_bytes = {bytes, bytes};
     report.multiply_adds = {cost.multiply_adds, cost.multiply_adds};
+    report.weight_bytes = {cost.weight_bytes, cost.weight_bytes};
+    report.parameters = count_parameters(job.model);
+    if (const std::optional<ModelFile>& given = job.recipe.compressed) {
+      report.given = given->path;
+      record_compressed(job, load_model(*given), *given, report);
+    }
   }
   return report;
 }
@@ -111,9 +127,9 @@ void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
   write_deployable(job, model, file);
   job.set_carried_aside(model);
   if (job.team.is_coordinator()) {
-    report.size_bytes.compressed = model_size_bytes(file);
-    report.multiply_adds.compressed =
-        report.costs.emplace_back(cost_of(model, job.data.trial)).multiply_adds;
+    // Such a file has types of its own for the vectors.
+    if (file.format->read_language_model != nullptr) model = load_model(file);
+    report.costs.push_back(record_compressed(job, model, file, report));
   }
   job.team.barrier();
   report.timings.writing = writing.seconds();

@@ -13,11 +13,13 @@
 #include "core/base/log.h"
 #include "core/data/pieces.h"
 #include "core/data/subset.h"
+#include "core/runtime/executor.h"
 #include "core/tensor/idle_memory.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
+#include "worker/pass/padding.h"
 
 namespace wring {
 namespace {
@@ -30,6 +32,8 @@ constexpr int64_t kSamplesForEachAtFirstLook = 128;
 constexpr int64_t kSamplesAtCloserLook = 64;
 constexpr int64_t kMostSpotSamples = 256;
 constexpr double kPlainlyGoodSqnr = 20;
+// A language model's every token is a sample of its divergence, so it needs only one look.
+constexpr int64_t kTokensAtOneLook = 2048;
 
 // On which the original is tried before the long work.
 constexpr int64_t kSamplesToRuleOutChance = 8;
@@ -107,6 +111,31 @@ void add_metric_of_training(Job& job, Assessment& plan) {
   }
 }
 
+// A language model that reads only earlier tokens predicts the next one of its own input.
+void add_perplexity(Job& job, Assessment& plan) {
+  const bool is_there = std::ranges::any_of(
+      plan.metrics, [](const MetricEntry& each) { return each.options.name == "perplexity"; });
+  if (is_there || plan.source == kMadeUpSource) return;
+  if (job.recipe.model.format->read_language_model == nullptr &&
+      !is_causal(job.model, job.worker.device(), *job.data.trial)) {
+    return;
+  }
+  const auto place = std::ranges::find_if(plan.metrics, [](const MetricEntry& each) {
+    return each.where.empty() && !each.options.name.starts_with("kl");
+  });
+  plan.metrics.insert(place, {.options = {.name = "perplexity", .labels = token_input(job.model)}});
+}
+
+// Throws InputError unless the recipe's `compressed` can stand in for its `model`.
+void try_given_model(Job& job, const Assessment& plan) {
+  const ModelFile& file = *job.recipe.compressed;
+  const Model given = load_model(file);
+  in_context(file.path.string(), [&] {
+    require_supported(given);
+    if (plan.data) require_same_outputs(given, job.model, job.worker.device(), *job.data.trial);
+  });
+}
+
 [[noreturn]] void refuse_baseline(const Split& split, const MetricEntry& entry, double score) {
   throw InputError(
       "{}: the original model scores {:.4g} in {}, which is no better than guessing; check that "
@@ -123,7 +152,8 @@ double score_original(Job& job, const Dataset& data, const MetricEntry& entry) {
 
 // Usually a few samples settle it. If they pass by luck, the evaluation finds it out.
 void rule_out_chance(Job& job, const Split& split, const Dataset& data, const MetricEntry& entry) {
-  const double at_first = score_original(job, *spread_subset(data, kSamplesToRuleOutChance), entry);
+  const int64_t few = job.data.trial->whole_sample.empty() ? kSamplesToRuleOutChance : 1;
+  const double at_first = score_original(job, *spread_subset(data, few), entry);
   const bool is_share = metric_traits(entry.options).higher_is_better;
   // A share is plainly above chance only if it still is when its distance from a half is doubled.
   if (!is_at_chance(entry, is_share ? std::min(at_first, 2 * at_first - 0.5) : at_first)) return;
@@ -153,10 +183,11 @@ bool has_gate_of_users(const Job& job) {
 
 void add_gates(Job& job, Assessment& plan) {
   for (MetricEntry& entry : plan.metrics) {
+    if (plan.sample_tokens > 0 && entry.where.empty()) continue;  // kl judges, and needs no labels
     entry.chance = chance_score(entry.options, job.model, *job.data.trial, *plan.data);
   }
   if (plan.evidence == Evidence::kOriginal && !job.plans.empty()) rule_out_chance(job, plan);
-  if (job.plans.empty() || has_gate_of_users(job)) return;
+  if (!job.recipe.has_result() || has_gate_of_users(job)) return;
   add_default_gate(plan.metrics, job.model, *job.data.trial, plan.evidence);
   const bool has_labels = std::ranges::any_of(plan.metrics, reads_labels);
   if (plan.evidence == Evidence::kOriginal && !has_labels) {
@@ -219,11 +250,14 @@ void spot_check(const Comparison& models, const Assessment& plan, Report& report
     return measure({models.worker, models.baseline, models.compressed}, plan, samples.get(),
                    metrics);
   };
-  std::vector<MetricResult> results = look_at(
-      all, std::clamp(std::max(kMultiplyAddsAtFirstLook / std::max<int64_t>(plan.sample_cost, 1),
-                               all.sample_count() / kSamplesForEachAtFirstLook),
-                      kFewestAtFirstLook, kMostSpotSamples));
-  if (!std::ranges::all_of(results, is_plainly_good)) {
+  const int64_t at_first =
+      plan.sample_tokens > 0
+          ? kTokensAtOneLook / plan.sample_tokens
+          : std::max(kMultiplyAddsAtFirstLook / std::max<int64_t>(plan.sample_cost, 1),
+                     all.sample_count() / kSamplesForEachAtFirstLook);
+  std::vector<MetricResult> results =
+      look_at(all, std::clamp(at_first, kFewestAtFirstLook, kMostSpotSamples));
+  if (plan.sample_tokens == 0 && !std::ranges::all_of(results, is_plainly_good)) {
     // One stray sample's huge outputs would decide a pooled figure, for better or worse.
     const std::set<int64_t> strays = plan.evidence == Evidence::kLabels
                                          ? std::set<int64_t>()
@@ -242,7 +276,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
   const Assessment& plan = job.assessment;
   const Candidate baseline{&job.model, job.recipe.model.path};
   std::optional<Model> written =
-      job.recipe.steps.empty() ? std::nullopt : std::optional(load_model(file));
+      job.recipe.has_result() ? std::optional(load_model(file)) : std::nullopt;
   if (written) job.set_carried_aside(*written);
   const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
                           shared};
@@ -254,7 +288,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
     spot_check(models, plan, report);
   }
   if (written && job.team.is_coordinator() && misses_a_gate(report)) {
-    report.diagnosis = diagnose(report.steps, job.model, *written);
+    report.diagnosis = diagnose(report.steps, job.model, *written, *job.recipe.target);
   }
 }
 
@@ -272,9 +306,10 @@ Assessment plan_assessment(Job& job) {
   const bool has_eval = job.recipe.splits.contains("eval");
   Assessment plan{.metrics = has_eval ? job.recipe.metrics : named_commands(job)};
   if (std::ranges::any_of(job.plans, &StepPlan::learns_anew)) plan.evidence = Evidence::kLabels;
-  if (has_eval || !job.plans.empty()) choose_samples(job, plan);
+  if (has_eval || job.recipe.has_result()) choose_samples(job, plan);
+  if (job.recipe.compressed) try_given_model(job, plan);
   if (!plan.data) {
-    if (!job.plans.empty() && plan.metrics.empty()) {
+    if (job.recipe.has_result() && plan.metrics.empty()) {
       log_warning(
           "the result cannot be measured, since the recipe has no data and the model takes no "
           "made-up inputs; add `eval: PATH` under `data`");
@@ -293,6 +328,11 @@ Assessment plan_assessment(Job& job) {
                   [](const MetricEntry& each) { return each.options.name == "agreement"; });
   }
   add_metric_of_training(job, plan);
+  if (const Trial& trial = *job.data.trial; output_kind(job.model, trial) == OutputKind::kLogits) {
+    const NamedTensors& sample = trial.whole_sample.empty() ? trial.inputs : trial.whole_sample;
+    plan.sample_tokens = sample.at(token_input(job.model)).dim(-1);
+    add_perplexity(job, plan);
+  }
   require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {
     if (labels_apply) explain_lack_of_labels(plan.metrics, *plan.data);
@@ -300,17 +340,19 @@ Assessment plan_assessment(Job& job) {
                [&] { job.worker.check_metrics(job.model, *plan.data, options_of(plan.metrics)); });
   } else {
     job.worker.check_commands(options_of(plan.metrics));
-    plan.sample_cost = multiply_adds_per_sample(job.model, job.data.trial);
+    if (plan.sample_tokens == 0)
+      plan.sample_cost = multiply_adds_per_sample(job.model, job.data.trial);
   }
   if (job.recipe.has_default_gate) add_gates(job, plan);
   if (plan.source == kMadeUpSource) job.data.trial.reset();  // it shows nothing of the real sizes
   return plan;
 }
 
-void assess(Job& job, const ModelFile& file, SharedBaseline* shared, Report& report) {
+void assess(Job& job, const ModelFile& written, SharedBaseline* shared, Report& report) {
   const Assessment& plan = job.assessment;
   if (plan.metrics.empty()) return;
   report.measured_on = plan.source;
+  const ModelFile file = job.recipe.compressed.value_or(written);
   int64_t is_hidden = !job.recipe.steps.empty() && !std::filesystem::exists(file.path) ? 1 : 0;
   job.team.max({&is_hidden, 1});
   if (is_hidden != 0) {

@@ -22,15 +22,16 @@ struct Assessment {
   Evidence evidence = Evidence::kOriginal;
   std::vector<MetricEntry> metrics;  // with the defaults and their gates
   std::optional<ScoreProbe> probe;
-  int64_t sample_cost = 0;  // in multiply-adds
+  int64_t sample_cost = 0;    // in multiply-adds
+  int64_t sample_tokens = 0;  // of a language model; otherwise 0
 };
 
 // A collective, once the job's other splits are open. Throws InputError if a metric cannot be
 // computed, or if the original is no better than guessing.
 Assessment plan_assessment(Job& job);
 
-// A collective. Measures `file` as it was written or, with no steps, the original alone.
-// `shared` may be null.
-void assess(Job& job, const ModelFile& file, SharedBaseline* shared, Report& report);
+// A collective. Measures the file that was `written`; with no steps, the recipe's `compressed`, or
+// else the original alone. `shared` may be null.
+void assess(Job& job, const ModelFile& written, SharedBaseline* shared, Report& report);
 
 }  // namespace wring

@@ -75,6 +75,9 @@ std::string describe_plan(const Job& job) {
       {"target", recipe.target->name},
       {"device", fmt::format("{}, {} of {}", job.hardware.choice.device().name(),
                              count_of(job.team.size(), "rank"), count_of(job.threads, "thread"))}};
+  if (recipe.compressed) {
+    facts.insert(facts.begin() + 1, {"compressed", recipe.compressed->path.string()});
+  }
   if (const std::optional<Gpu>& gpu = job.hardware.choice.gpu) {
     facts.push_back(
         {"gpu", fmt::format("{}, TF32 {}, statistics over {}", gpu->model,
@@ -93,6 +96,7 @@ std::string describe_plan(const Job& job) {
                                          job.assessment.data ? 1 : 0)});
   facts.push_back({"metrics", describe_metrics(job.assessment)});
   facts.push_back({"output", recipe.output.string()});
+  if (recipe.compressed) steps = "\nno steps: the two models are only compared\n";
   return format_table(facts) +
          (steps.empty() ? "\nno steps: the model is only evaluated\n" : steps);
 }

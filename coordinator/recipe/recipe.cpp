@@ -69,6 +69,12 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.splits = read_splits(settings["data"], recipe.seed);
   for (auto& [name, split] : recipe.splits) split.options.text.model = recipe.model.path;
   recipe.steps = read_steps(settings["steps"], *recipe.target);
+  if (const Settings compressed = settings["compressed"]; compressed.present()) {
+    if (!recipe.steps.empty()) {
+      compressed.fail("this model is scored as it is; remove `steps`, or make it the `model`");
+    }
+    recipe.compressed = read_model_key(compressed);
+  }
   recipe.metrics = read_metrics(settings);
   recipe.has_default_gate = settings["default_gate"].flag();
   return recipe;

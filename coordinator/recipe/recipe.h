@@ -62,6 +62,7 @@ struct CheckpointOptions {
 struct Recipe {
   std::string file;  // for messages
   ModelFile model;
+  std::optional<ModelFile> compressed;  // made elsewhere, and scored in the place of any steps
   std::filesystem::path output;
   ModelFile output_files;  // by their names within `output`
   const Target* target = nullptr;
@@ -75,6 +76,8 @@ struct Recipe {
   bool has_default_gate = true;
   std::string filled_in;  // YAML, with every default and absolute paths
 
+  // Whether there is a second model to compare with the original.
+  bool has_result() const { return compressed || !steps.empty(); }
   // `output_files`, as they lie in `folder`.
   ModelFile model_in(const std::filesystem::path& folder) const;
 };

@@ -93,6 +93,15 @@ std::optional<double> read_gate(const Settings& gate, const MetricOptions& optio
   return limit;
 }
 
+std::optional<double> read_relative_gate(const Settings& gate, const MetricOptions& options) {
+  if (gate.present() && metric_traits(options).perfect == 0.0) {
+    gate.fail(fmt::format(
+        "{} is 0 for the original model; give the most that it may be, as in `at_most: 0.05`",
+        options.name));
+  }
+  return read_gate(gate, options);
+}
+
 std::optional<double> read_bound(const Settings& bound, const MetricOptions& options) {
   if (!bound.present()) return std::nullopt;
   const double limit = bound.real();
@@ -116,7 +125,7 @@ std::vector<MetricEntry> read_metrics(const Settings& recipe) {
     const Settings entry = item.expanded();
     const MetricOptions options = read_options(entry);
     entries.push_back({options, read_gate(entry["max_drop"], options),
-                       read_gate(entry["max_relative_drop"], options),
+                       read_relative_gate(entry["max_relative_drop"], options),
                        read_bound(entry["at_least"], options),
                        read_bound(entry["at_most"], options), entry.where()});
   }

@@ -162,6 +162,11 @@ std::vector<std::string> metric_row(const MetricResult& result) {
 
 }  // namespace
 
+double bits_per_weight(const Report& report, int64_t weight_bytes) {
+  if (report.parameters == 0) return NAN;
+  return 8 * static_cast<double>(weight_bytes) / static_cast<double>(report.parameters);
+}
+
 bool misses_a_gate(const Report& report) {
   return std::ranges::any_of(report.metrics,
                              [](const MetricResult& result) { return result.passed == false; });
@@ -228,6 +233,12 @@ std::string describe_doubt(const Report& report, const MetricResult& result) {
       describe_gate(result.entry));
 }
 
+std::string describe_divergences(const Report& report) {
+  const auto is_tail = [](const MetricResult& each) { return each.entry.options.name == "kl_p99"; };
+  if (std::ranges::none_of(report.metrics, is_tail)) return "";
+  return "kl is the mean KL divergence from the original, in nats; kl_p99 is its 99th percentile";
+}
+
 std::string describe_samples(const Report& report) {
   if (report.measured_on == "eval" || (report.measured_on.empty() && !report.metrics.empty()))
     return "";
@@ -277,6 +288,7 @@ std::string report_json(const Report& report) {
   const Json json{{"format", kReportFormat},
                   {"version", WRING_VERSION},
                   {"model", report.model.string()},
+                  {"compressed", report.given.empty() ? Json() : Json(report.given.string())},
                   {"target", report.target},
                   {"files", listed_names(report.files)},
                   {"digests", report.files},
@@ -289,6 +301,9 @@ std::string report_json(const Report& report) {
                   {"measured_on", report.measured_on.empty() ? Json() : Json(report.measured_on)},
                   {"eval_samples", report.eval_samples},
                   {"size_bytes", pair_json(report.size_bytes)},
+                  {"bits_per_weight",
+                   {{"baseline", bits_per_weight(report, report.weight_bytes.baseline)},
+                    {"compressed", bits_per_weight(report, report.weight_bytes.compressed)}}},
                   {"macs", pair_json(report.multiply_adds)},
                   {"device", report.device},
                   {"ranks", report.ranks},
@@ -307,6 +322,13 @@ Table result_table(const Report& report) {
   for (const MetricResult& result : report.metrics) table.push_back(metric_row(result));
   table.push_back({"size", abbreviate(report.size_bytes.baseline, "B"),
                    abbreviate(report.size_bytes.compressed, "B")});
+  if (report.parameters > 0) {
+    const auto bits = [&](int64_t bytes) {
+      return fmt::format("{:.2f}", bits_per_weight(report, bytes));
+    };
+    table.push_back({"bits a weight", bits(report.weight_bytes.baseline),
+                     bits(report.weight_bytes.compressed)});
+  }
   table.push_back({"multiply-adds", abbreviate(report.multiply_adds.baseline),
                    abbreviate(report.multiply_adds.compressed)});
   return table;
@@ -314,6 +336,8 @@ Table result_table(const Report& report) {
 
 std::string report_summary(const Report& report) {
   std::string text = format_table(result_table(report)) + "\n";
+  if (const std::string legend = describe_divergences(report); !legend.empty())
+    text += legend + "\n";
   for (const StepRecord& step : report.steps) {
     text += fmt::format("{}: {}\n", step.name, describe_outcome(step.outcome));
     if (!step.outcome.missed.empty()) text += fmt::format("  MISSED: {}\n", step.outcome.missed);
@@ -324,7 +348,9 @@ std::string report_summary(const Report& report) {
   if (const std::string samples = describe_samples(report); !samples.empty())
     text += samples + "\n";
   for (const std::string& line : describe_diagnosis(report)) text += line + "\n";
-  if (report.steps.empty()) {
+  if (!report.given.empty()) {
+    text += fmt::format("scored: {}\n", report.given.string());
+  } else if (report.steps.empty()) {
     text += "no steps, so no model was written\n";
   } else {
     text += fmt::format("model:  {}\n", (report.output / report.model_file).string());

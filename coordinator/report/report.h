@@ -29,6 +29,7 @@ struct Timings {  // in seconds
 // The account of one run.
 struct Report {
   std::filesystem::path model;
+  std::filesystem::path given;  // the recipe's `compressed`, if it has one
   std::filesystem::path output;
   std::string model_file;  // within `output`
   FileDigests files;       // that the run wrote in `output`, but for report.json
@@ -39,6 +40,8 @@ struct Report {
   int64_t eval_samples = 0;
   BeforeAndAfter size_bytes;
   BeforeAndAfter multiply_adds;  // of one sample
+  BeforeAndAfter weight_bytes;
+  int64_t parameters = 0;  // of the original
   std::vector<StepRecord> steps;
   std::vector<ModelCost> costs;  // on rank 0: of the original, and then after each step
   std::string target;
@@ -48,6 +51,9 @@ struct Report {
   std::vector<std::string> hosts;
   Timings timings;
 };
+
+// For each parameter of the original, given one of Report::weight_bytes. NaN if it has none.
+double bits_per_weight(const Report& report, int64_t weight_bytes);
 
 bool misses_a_gate(const Report& report);
 ExitStatus exit_status(const Report& report);
@@ -61,7 +67,7 @@ std::string report_summary(const Report& report);
 
 // The rest are parts that those have in common.
 //
-// The metrics, size and multiply-adds, under a row of titles.
+// The metrics, size, bits a weight and multiply-adds, under a row of titles.
 Table result_table(const Report& report);
 std::string describe_outcome(const StepOutcome& outcome);
 // A sentence for each reason why the exit status is not 0.
@@ -70,6 +76,8 @@ std::vector<std::string> describe_faults(const Report& report);
 std::string describe_verdict(const MetricResult& result);
 std::string describe_doubt(const Report& report, const MetricResult& result);
 
+// What a language model's figures mean; empty if there are none.
+std::string describe_divergences(const Report& report);
 // Which samples the figures are of, if those are not `eval`; otherwise empty.
 std::string describe_samples(const Report& report);
 // A sentence for the worst layers, and one for each remedy.

@@ -67,7 +67,11 @@ Markup verdict(const Report& report) {
     samples.front() = static_cast<char>(std::toupper(samples.front()));
     reasons += element("p", samples + ".");
   }
-  if (report.steps.empty()) reasons += element("p", "With no steps, no model was written.");
+  if (!report.given.empty()) {
+    reasons += element("p", fmt::format("The compressed model is {}.", report.given.string()));
+  } else if (report.steps.empty()) {
+    reasons += element("p", "With no steps, no model was written.");
+  }
 
   const Table results = result_table(report);
   HtmlTable table;
@@ -76,8 +80,10 @@ Markup verdict(const Report& report) {
     table.rows.emplace_back(results[row].begin(), results[row].end());
   }
   const auto [style, headline] = style_and_headline(report);
+  const std::string legend = describe_divergences(report);
   return styled("header", style, element("h1", headline) + reasons + note(report.model.string())) +
-         warning_list(report.warnings) + table.whole();
+         warning_list(report.warnings) + table.whole() +
+         (legend.empty() ? Markup() : note(legend + "."));
 }
 
 std::string describe_change(int64_t before, int64_t after, const std::string& unit) {
@@ -204,7 +210,7 @@ Markup training_curves(const StepOutcome& outcome) {
 Markup final_trade(const Report& report) {
   const auto result = std::ranges::find_if(
       report.metrics, [](const MetricResult& each) { return std::isfinite(each.scores.baseline); });
-  if (result == report.metrics.end() || report.steps.empty()) return {};
+  if (result == report.metrics.end() || (report.steps.empty() && report.given.empty())) return {};
   const auto score_after = [&](double drop) {
     const bool falls = metric_traits(result->entry.options).higher_is_better;
     return result->scores.baseline + (falls ? -drop : drop);

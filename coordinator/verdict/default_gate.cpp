@@ -19,15 +19,21 @@ constexpr double kLeastCosine = 0.95;
 constexpr double kLeastAgreement = 0.7;
 // Beyond them, a decoder's caches would fill the report.
 constexpr size_t kMostOutputsGated = 8;
-// Many of a language model's next tokens are near ties.
+// Many of the best scores of a token or a frame are near ties.
 constexpr double kLeastTokenAgreement = 0.5;
+// In nats: on the original's own text, perplexity nearly triples.
+constexpr double kMostDivergence = 1;
 
-void require_at_least(std::vector<MetricEntry>& metrics, const std::string& name, double least) {
+MetricEntry& entry_named(std::vector<MetricEntry>& metrics, const std::string& name) {
   auto entry = std::ranges::find_if(metrics, [&](const MetricEntry& each) {
     return each.options.name == name && each.options.output.empty();
   });
   if (entry == metrics.end()) entry = metrics.insert(entry, {.options = {.name = name}});
-  entry->at_least = least;
+  return *entry;
+}
+
+void require_at_least(std::vector<MetricEntry>& metrics, const std::string& name, double least) {
+  entry_named(metrics, name).at_least = least;
 }
 
 void gate_by_likeness(std::vector<MetricEntry>& metrics, OutputKind kind) {
@@ -44,6 +50,7 @@ void gate_by_likeness(std::vector<MetricEntry>& metrics, OutputKind kind) {
     case OutputKind::kScoresOrValues:
     case OutputKind::kValues:
       return require_at_least(metrics, "sqnr", kLeastSqnrOfValues);
+    case OutputKind::kLogits:
     case OutputKind::kChosenBoxes:
       return;
   }
@@ -103,6 +110,14 @@ bool is_at_chance(const MetricEntry& entry, double score) {
 void add_default_gate(std::vector<MetricEntry>& metrics, const Model& model, const Trial& trial,
                       Evidence evidence) {
   const OutputKind kind = output_kind(model, trial);
+  // The SQNR of logits counts their common offset and the unlikeliest tokens, and perplexity on
+  // one text hides as much as it shows.
+  if (kind == OutputKind::kLogits && evidence != Evidence::kLabels) {
+    MetricEntry& divergence = entry_named(metrics, "kl");
+    divergence.at_most = kMostDivergence;
+    divergence.has_default_gate = true;
+    return;
+  }
   const bool is_comparable = kind != OutputKind::kChosenBoxes && evidence != Evidence::kLabels;
   if (is_comparable && std::ranges::any_of(trial.outputs, is_floating, &Tensor::dtype)) {
     require_at_least(metrics, "sqnr", kLeastSqnr);

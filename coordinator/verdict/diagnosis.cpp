@@ -7,6 +7,7 @@
 
 #include "compression/scoring.h"
 #include "core/graph/index.h"
+#include "quant/target.h"
 
 namespace wring {
 namespace {
@@ -38,16 +39,23 @@ void add_removals(const Model& original, const Model& written, Harms& harms) {
   }
 }
 
+std::string remedy_on_target(const std::string& kind, const Target& target) {
+  if (kind != "quantize_weights" || !target.takes_packed_weights()) return remedy_for(kind);
+  return "give it more `bits` or a larger `type`, for all layers or under `overrides` for the "
+         "worst; leave `rounding` at its default; or calibrate on more text";
+}
+
 }  // namespace
 
 Diagnosis diagnose(const std::vector<StepRecord>& steps, const Model& original,
-                   const Model& written) {
+                   const Model& written, const Target& target) {
   Diagnosis diagnosis;
   Harms harms;
   std::set<std::string> kinds;
   for (const StepRecord& step : steps) {
     if (kinds.insert(step.kind).second) {
-      diagnosis.remedies.push_back(fmt::format("{}: {}", step.name, remedy_for(step.kind)));
+      diagnosis.remedies.push_back(
+          fmt::format("{}: {}", step.name, remedy_on_target(step.kind, target)));
     }
     for (const LayerOutcome& layer : step.outcome.layers) {
       const double noise = layer.input_noise.value_or(0) + layer.weight_noise.value_or(0);

@@ -18,6 +18,6 @@ struct Diagnosis {
 };
 
 Diagnosis diagnose(const std::vector<StepRecord>& steps, const Model& original,
-                   const Model& written);
+                   const Model& written, const Target& target);
 
 }  // namespace wring

@@ -34,6 +34,7 @@ bool is_accuracy(const std::vector<MetricEntry>& named) {
 // cosine too.
 std::vector<std::string> label_free_metrics(const Model& model, const Trial& trial) {
   const OutputKind kind = output_kind(model, trial);
+  if (kind == OutputKind::kLogits) return {"kl", "kl_p99", "agreement", "sqnr"};
   if (kind == OutputKind::kDecisions) return {"agreement", "sqnr"};
   if (kind == OutputKind::kClassScores) return {"agreement", "sqnr", "cosine"};
   if (kind == OutputKind::kScoresOrValues) return {"sqnr", "cosine", "agreement"};
@@ -61,6 +62,7 @@ int64_t count_labelled_classes(const Model& model, const Trial& trial, const Dat
 
 std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
                                          const Dataset* data, bool none_named) {
+  if (output_kind(model, trial) == OutputKind::kLogits) return label_free_metrics(model, trial);
   if (!none_named) {
     if (count_classes(model, trial) == 0) return {"sqnr"};
     return {output_kind(model, trial) == OutputKind::kEmbedding ? "cosine" : "agreement", "sqnr"};
@@ -169,9 +171,10 @@ MetricResult judge(const MetricEntry& entry, const Scores& scores) {
       entry.max_relative_drop ? *entry.max_relative_drop * std::abs(scores.baseline) : HUGE_VAL);
   const bool limits_drop = entry.max_drop || entry.max_relative_drop;
   result.passed = is_in_bounds && (!limits_drop || is_within(drop, gate, scores.baseline));
-  // On a handful of samples, one changed answer is a large drop.
+  // On a handful of samples, one changed answer is a large drop. A divergence counts no answers.
   result.is_excused = entry.has_default_gate && !*result.passed && result.interval &&
-                      result.interval->front() <= 0 && !is_at_chance(entry, score);
+                      traits.perfect != 0.0 && result.interval->front() <= 0 &&
+                      !is_at_chance(entry, score);
   if (result.is_excused) result.passed = true;
 
   const std::optional<double>& worst = traits.higher_is_better ? entry.at_least : entry.at_most;

@@ -5,8 +5,12 @@
 #include "core/base/text.h"
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
+#include "core/runtime/executor.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/math.h"
 #include "quant/effect/judged.h"
+#include "worker/pass/language_model.h"
+#include "worker/pass/padding.h"
 
 namespace wring {
 namespace {
@@ -116,6 +120,10 @@ OutputKind output_kind(const Model& model, const Trial& trial) {
   if (suppresses_boxes(model)) return OutputKind::kChosenBoxes;
   if (!is_floating(output.dtype())) return OutputKind::kDecisions;
   const Ending ending = ending_of(model);
+  if (output.rank() == 3 && ending != Ending::kFeatures && output.dim(2) > 1 &&
+      output.dim(2) == vocabulary_of(model)) {
+    return OutputKind::kLogits;
+  }
   if (count_classes(model, trial) > 0) {
     if (ending == Ending::kFeatures) return OutputKind::kEmbedding;
     return ending == Ending::kProbabilities || reads_images_or_tokens(trial)
@@ -127,6 +135,21 @@ OutputKind output_kind(const Model& model, const Trial& trial) {
     return OutputKind::kValues;
   }
   return ending == Ending::kFeatures ? OutputKind::kEmbedding : OutputKind::kTokenScores;
+}
+
+bool is_causal(const Model& model, Device& device, const Trial& trial) {
+  // Ranges that are found at run time let later tokens change the rounding of the first.
+  constexpr double kMostChange = 1e-3;
+  NamedTensors inputs = trial.inputs;
+  Tensor& tokens = inputs.at(token_input(model));
+  const Tensor& logits = trial.outputs.front();
+  if (tokens.rank() != 2 || tokens.dim(1) < 2 || tokens.dim(1) != logits.dim(1)) return false;
+  tokens = row_major(broadcast_to(slice(tokens, 1, 0, 1), tokens.shape()));
+  const Tensor other = Executor(model, device, {}, WeightCopies::kPerUse).run(inputs).front();
+  const auto at_first = [](const Tensor& x) { return cast(slice(x, 1, 0, 1), DType::kFloat32); };
+  const auto energy = [](const Tensor& x) { return mean(x * x, all_axes(x)).item<double>(); };
+  return energy(at_first(logits) - at_first(other)) <=
+         kMostChange * energy(at_first(logits) - mean(at_first(logits), {2}));
 }
 
 std::optional<ScoreProbe> ScoreProbe::find(const Model& model, const Trial& trial) {

@@ -13,6 +13,7 @@ enum class OutputKind : uint8_t {
   kScoresOrValues,  // of that shape, with nothing to say that they are a classifier's
   kEmbedding,       // a vector for each sample, or for each token
   kTokenScores,     // [samples, positions, classes]
+  kLogits,          // the same, where the classes are the tokens that the model reads
   kDecisions,       // integers
   kChosenBoxes,     // what NonMaxSuppression or TopK kept, in no fixed number or order
   kValues,
@@ -22,6 +23,9 @@ OutputKind output_kind(const Model& model, const Trial& trial);
 
 // The length of the vector that the first output holds for each sample; 0 if it holds none.
 int64_t count_classes(const Model& model, const Trial& trial);
+
+// Whether a language model's logits ignore later tokens, as a masked model's do not. Runs it.
+bool is_causal(const Model& model, Device& device, const Trial& trial);
 
 // A detector's coordinates are so large that an output which holds them hides any harm to its
 // scores. This picks the scores out of it, or takes them from before boxes are chosen.

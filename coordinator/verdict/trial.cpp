@@ -4,17 +4,21 @@
 
 #include "core/base/error.h"
 #include "core/base/log.h"
+#include "core/base/text.h"
 #include "core/graph/spill.h"
 #include "core/graph/weight_bytes.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/layout.h"
+#include "worker/pass/language_model.h"
+#include "worker/pass/padding.h"
 
 namespace wring {
 namespace {
 
 // One would hide a batch size of 1 that was fixed inside the graph on export.
 constexpr int64_t kTrialRows = 2;
+constexpr int64_t kTrialTokens = 64;
 constexpr int64_t kLeastMappedOutputBytes = int64_t{16} << 20U;
 
 // A trial lasts as long as its job, and one sample's logits may be larger than any layer.
@@ -47,6 +51,20 @@ int64_t fixed_batch_size(const Model& model) {
   return common.value_or(1);
 }
 
+// Absent unless these are long sequences of a language model, which takes any length.
+std::optional<NamedTensors> first_tokens(const Model& model, NamedTensors inputs) {
+  if (!is_language_model(model)) return std::nullopt;
+  const Shape tokens = inputs.at(token_input(model)).shape();
+  if (tokens.size() != 2 || tokens[1] <= kTrialTokens) return std::nullopt;
+  for (auto& [name, input] : inputs) {
+    if (input.size() == 0) continue;  // a cache
+    const Shape declared = known_shape(model, name).value_or(Shape{-1, -1});
+    if (input.shape() != tokens || declared.back() >= 0) return std::nullopt;
+    input = row_major(slice(input, 1, 0, kTrialTokens));
+  }
+  return inputs;
+}
+
 }  // namespace
 
 bool Trial::shows_separate_rows() const {
@@ -70,10 +88,17 @@ std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, i
 
 Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Batch batch = data.read(0);
-  const Executor executor(model, device, {}, WeightCopies::kPerUse);
-  if (const std::optional<NamedTensors> inputs = first_rows(model, batch, kTrialRows)) {
+  const Executor executor(with_head_in_pieces(model), device, {}, WeightCopies::kPerUse);
+  const std::optional<NamedTensors> rows = first_rows(model, batch, kTrialRows);
+  const std::optional<NamedTensors> starts = first_tokens(model, rows.value_or(batch.inputs));
+  if (rows || starts) {
+    Trial part{.inputs = starts ? *starts : *rows,
+               .rows = rows ? kTrialRows : batch.rows,
+               .is_part = rows.has_value()};
+    if (starts) part.whole_sample = first_rows(model, batch, 1).value_or(batch.inputs);
     try {
-      return {*inputs, kTrialRows, lasting(executor.run(*inputs)), true};
+      part.outputs = lasting(executor.run(part.inputs));
+      return part;
     } catch (const InputError& error) {
       log_debug(fmt::format("trying a whole batch, since part of one failed: {}", error.what()));
     }
@@ -81,9 +106,36 @@ Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   return {batch.inputs, batch.rows, lasting(executor.run(batch.inputs))};
 }
 
+void require_same_outputs(const Model& other, const Model& original, Device& device,
+                          const Trial& trial) {
+  constexpr const char* kRemedy = "`compressed` must have been made from `model`";
+  const std::vector<std::string>& names = other.graph.outputs;
+  if (!std::ranges::is_permutation(other.graph.inputs, original.graph.inputs) ||
+      !std::ranges::is_permutation(names, original.graph.outputs)) {
+    throw InputError("it takes {} and gives {}, but the original takes {} and gives {}; {}",
+                     join(other.graph.inputs), join(names), join(original.graph.inputs),
+                     join(original.graph.outputs), kRemedy);
+  }
+  const Tensors outputs =
+      Executor(with_head_in_pieces(other), device, {}, WeightCopies::kPerUse).run(trial.inputs);
+  const std::string& first = original.graph.outputs.front();
+  const Shape& own = outputs.at(std::ranges::find(names, first) - names.begin()).shape();
+  const Shape& expected = trial.outputs.front().shape();
+  // How many boxes a detector finds may differ, but not the sizes that a model declares.
+  const Shape declared = known_shape(original, first).value_or(Shape(expected.size(), -1));
+  const auto fits = [](int64_t fixed, int64_t size) { return fixed < 0 || fixed == size; };
+  if (std::ranges::equal(declared, own, fits) || own == expected) return;
+  throw InputError("its output '{}' has shape {}, and the original's {}; {}", first, to_string(own),
+                   to_string(expected), kRemedy);
+}
+
 int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>& trial) {
   if (!trial || has_fixed_sample_shape(model)) {
     return total(count_multiply_adds(model)) / fixed_batch_size(model);
+  }
+  if (const NamedTensors& whole = trial->whole_sample; !whole.empty()) {
+    return total(count_multiply_adds(with_head_in_pieces(model), whole)) /
+           whole.at(token_input(model)).dim(0);
   }
   return total(count_multiply_adds(model, trial->inputs)) / trial->rows;
 }

@@ -13,8 +13,9 @@ namespace wring {
 struct Trial {
   NamedTensors inputs;
   int64_t rows = 1;
-  Tensors outputs;       // mapped, if they are large
-  bool is_part = false;  // of a batch
+  Tensors outputs;            // mapped, if they are large
+  bool is_part = false;       // of a batch
+  NamedTensors whole_sample;  // if `inputs` are only the start of a language model's sequences
 
   // Whether it shows that a batch's samples can be run apart.
   bool shows_separate_rows() const;
@@ -26,6 +27,11 @@ std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, i
 // Reads the first batch and runs the model on as little of it as proves the point. Throws
 // InputError.
 Trial run_trial(const Model& model, Device& device, const Dataset& data);
+
+// Throws InputError unless `other` takes the inputs of the `original`'s trial, and gives its
+// outputs.
+void require_same_outputs(const Model& other, const Model& original, Device& device,
+                          const Trial& trial);
 
 // From shapes alone where they suffice. Otherwise by running `trial`, or, without one, with every
 // dynamic axis at 1.
