@@ -8,6 +8,7 @@
 #include "core/tensor/math.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
+#include "worker/pass/language_model.h"
 #include "worker/pass/padding.h"
 #include "worker/pass/resumable.h"
 #include "worker/pass/weight_copies.h"
@@ -60,6 +61,7 @@ std::vector<Tensors> Worker::map(const std::string& activity, int64_t count, con
 
 std::optional<Predictions> Worker::predict(const Model& model, const Dataset& data,
                                            int64_t most_bytes) {
+  if (is_language_model(model)) return std::nullopt;
   const Executor executor(model, device_, {}, choose_copies(model, data));
   const PaddingFinder padding(model);
   const size_t count = model.graph.outputs.size();

@@ -69,7 +69,7 @@ class Worker {
   using Task = std::function<Tensors(int64_t task, Worker& alone)>;
   std::vector<Tensors> map(const std::string& activity, int64_t count, const Task& task);
 
-  // Absent if they would take more than `most_bytes`.
+  // Absent if they would take more than `most_bytes`, or are a language model's logits.
   std::optional<Predictions> predict(const Model& model, const Dataset& data, int64_t most_bytes);
 
   // Throws InputError if a metric cannot be computed: no such output, no labels, labels of the

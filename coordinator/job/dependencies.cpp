@@ -48,6 +48,9 @@ class Finder {
   Dependencies of_evaluation() {
     Dependencies found{{"the metrics", plainly(describe(options_of(job_.assessment.metrics)))},
                        {"format", plainly(job_.recipe.output_files.format->name)}};
+    if (const std::optional<ModelFile>& given = job_.recipe.compressed) {
+      found["the compressed model"] = plainly(terms_.digest_named(model_files(*given)));
+    }
     if (const std::string& source = job_.assessment.source; has_split(source)) {
       add_split(source, job_.assessment.data.get(), found);
     }
