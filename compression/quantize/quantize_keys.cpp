@@ -16,7 +16,7 @@ Key type_key() {
   return {"type",
           takes::text(),
           {},
-          "One of [the packed types](language-models.md#types), in any letter case, in place of "
+          "One of [the packed types](gguf.md#types), in any letter case, in place of "
           "`bits`."};
 }
 
