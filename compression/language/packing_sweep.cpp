@@ -1,7 +1,7 @@
 #include "compression/language/packing_sweep.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "compression/layerwise/layer_moments.h"
 #include "compression/layerwise/layer_solving.h"
@@ -28,24 +28,48 @@ bool is_solved(const LayerToPack& layer) {
   return layer.settings.rounding != RoundingMethod::kNearest;
 }
 
-// A round is a run of layers, none of which depends on another.
-std::vector<Round> find_rounds(const Graph& graph, const std::vector<LayerToPack>& layers) {
-  std::vector<Round> rounds;
-  std::unordered_set<std::string> reached;  // from the last round's layers
-  const auto is_reached = [&](const std::string& tensor) { return reached.contains(tensor); };
+// By depth, which is the most solved layers on any way to a layer: its place, and its input.
+using Depths = std::vector<std::vector<std::pair<size_t, std::string>>>;
+
+Depths sort_by_depth(const Graph& graph, const std::vector<LayerToPack>& layers) {
+  Depths found;
+  std::unordered_map<std::string, size_t> depths;  // by tensor
   size_t next = 0;
   for (const Node& node : graph.nodes) {
-    bool depends = std::ranges::any_of(node.inputs, is_reached) ||
-                   std::ranges::any_of(captured_inputs(node), is_reached);
-    if (next < layers.size() && layers[next].name == node.name && is_solved(layers[next++])) {
-      if (depends || rounds.empty()) {
-        rounds.emplace_back();
-        reached.clear();
+    size_t depth = 0;
+    for (const std::string& input : node.inputs) depth = std::max(depth, depths[input]);
+    for (const std::string& input : captured_inputs(node)) depth = std::max(depth, depths[input]);
+    if (next < layers.size() && layers[next].name == node.name) {
+      if (is_solved(layers[next])) {
+        found.resize(std::max(found.size(), ++depth));
+        found[depth - 1].emplace_back(next, node.inputs[0]);
       }
-      rounds.back().push_back(next - 1);
-      depends = true;
+      ++next;
     }
-    if (depends) reached.insert(node.outputs.begin(), node.outputs.end());
+    for (const std::string& output : node.outputs) depths[output] = depth;
+  }
+  return found;
+}
+
+// Layers of one depth do not depend on each other. A block's experts may take several rounds, since
+// each input has a Gram matrix.
+std::vector<Round> find_rounds(const Graph& graph, const std::vector<LayerToPack>& layers) {
+  constexpr int64_t kMostGramEntries = int64_t{1} << 24U;
+  std::vector<Round> rounds;
+  for (const auto& level : sort_by_depth(graph, layers)) {
+    int64_t entries = kMostGramEntries;
+    std::string last_input;
+    for (const auto& [place, input] : level) {
+      if (const int64_t columns = layers[place].weight.dim(1); input != last_input) {
+        entries += columns * columns;
+        if (entries > kMostGramEntries) {
+          rounds.emplace_back();
+          entries = columns * columns;
+        }
+      }
+      last_input = input;
+      rounds.back().push_back(place);
+    }
   }
   return rounds;
 }
