@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compression/effect/stray_samples.h"
+#include "compression/language/own_text.h"
 #include "coordinator/job/classes.h"
 #include "coordinator/job/job.h"
 #include "coordinator/report/report.h"
@@ -85,6 +86,8 @@ void choose_samples(Job& job, Assessment& plan) {
     job.data.trial.reset();
   }
   if (!plan.data) return;
+  plan.source = kOwnTextSource;
+  if (job.recipe.model.format->read_language_model != nullptr) return;
   plan.source = kMadeUpSource;
   if (plan.evidence == Evidence::kOriginal) plan.evidence = Evidence::kMadeUpInputs;
 }
@@ -292,6 +295,15 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
   }
 }
 
+// With another seed than the steps', which may have been fitted to theirs.
+void write_text_to_measure(Job& job) {
+  StepContext context = job.step_context();
+  context.seed = ~context.seed;
+  Assessment& plan = job.assessment;
+  plan.data = with_own_text(job.model, nullptr, {kTokensAtOneLook}, context).data;
+  plan.sample_tokens = plan.data->read(0).inputs.begin()->second.dim(1);
+}
+
 // Only evaluation data asks for a folder that every rank can see. The figures are the same.
 void compare_on_first_rank(Job& job, const ModelFile& file, Report& report) {
   if (!job.team.is_coordinator()) return;
@@ -344,13 +356,15 @@ Assessment plan_assessment(Job& job) {
       plan.sample_cost = multiply_adds_per_sample(job.model, job.data.trial);
   }
   if (job.recipe.has_default_gate) add_gates(job, plan);
-  if (plan.source == kMadeUpSource) job.data.trial.reset();  // it shows nothing of the real sizes
+  // A trial on made-up inputs shows nothing of the real sizes.
+  if (!job.recipe.splits.contains(plan.source)) job.data.trial.reset();
   return plan;
 }
 
 void assess(Job& job, const ModelFile& written, SharedBaseline* shared, Report& report) {
   const Assessment& plan = job.assessment;
   if (plan.metrics.empty()) return;
+  if (plan.source == kOwnTextSource) write_text_to_measure(job);
   report.measured_on = plan.source;
   const ModelFile file = job.recipe.compressed.value_or(written);
   int64_t is_hidden = !job.recipe.steps.empty() && !std::filesystem::exists(file.path) ? 1 : 0;

@@ -16,7 +16,8 @@ struct Job;
 struct Report;
 
 struct Assessment {
-  // The key under `data` of the samples, or kMadeUpSource. Empty if there are none.
+  // The key under `data` of the samples, kMadeUpSource or kOwnTextSource. Empty if there are
+  // none. Until the model has written that text, `data` stands in for it.
   std::string source;
   std::shared_ptr<const Dataset> data;  // all of which counts, if it is `eval`
   Evidence evidence = Evidence::kOriginal;

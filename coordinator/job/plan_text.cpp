@@ -47,6 +47,7 @@ std::string describe_metrics(const Assessment& assessment) {
   if (names.empty()) return "none, since the recipe has no data.eval";
   const std::string& source = assessment.source;
   if (source.empty() || source == "eval") return join(names);
+  if (source == kOwnTextSource) return join(names) + "; on the model's own text";
   return join(names) +
          (source == kMadeUpSource ? "; on made-up inputs" : "; on some of data." + source);
 }

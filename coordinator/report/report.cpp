@@ -243,6 +243,10 @@ std::string describe_samples(const Report& report) {
   if (report.measured_on == "eval" || (report.measured_on.empty() && !report.metrics.empty()))
     return "";
   if (report.measured_on.empty()) return "not evaluated: the recipe has no data.eval";
+  if (report.measured_on == kOwnTextSource) {
+    return "the recipe has no data, so these figures are of new text that the original wrote; add "
+           "data.eval for figures on yours";
+  }
   if (report.measured_on == kMadeUpSource) {
     return "the recipe has no data, so these figures are of made-up inputs, and show only that the "
            "model still works";

@@ -13,6 +13,7 @@ namespace wring {
 
 // In the place of a key under `data`, for inputs that wring made up.
 inline constexpr const char* kMadeUpSource = "made-up";
+inline constexpr const char* kOwnTextSource = "own-text";
 
 // The metrics that the recipe names, then those that it gets unasked. `trial` is on `data`,
 // which is null if its labels are not to be used.

@@ -234,3 +234,10 @@ def test_mistakes_name_their_remedy(tmp_path, wring, write_recipe, classifier):
         ({"evaluate": {"metric": "kl", "max_relative_drop": 0.1}}, "at_most: 0.05"),
     ]:
         assert message in wring("check", write_recipe({"model": small} | keys), status=2).stderr
+
+
+def test_with_no_data_a_folder_is_judged_on_its_own_text(pack, folder):
+    packed = pack(folder, {"bits": 4}, data={}, default_gate=True)
+    assert (packed.report["measured_on"], packed.report["eval_samples"]) == ("own-text", 16)
+    assert list(by_name(packed.report)) == NAMES
+    assert "new text that the original wrote" in packed.stdout
