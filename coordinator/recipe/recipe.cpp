@@ -6,11 +6,21 @@
 #include "coordinator/recipe/recipe_keys.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/language/architecture.h"
 #include "core/settings/settings_document.h"
 #include "quant/target.h"
 
 namespace wring {
 namespace {
+
+void lead_to_tokenizer(const ModelFile& model, TextOptions& text) {
+  text.model = model.path;
+  if (model.format->read_tokenizer == nullptr) return;
+  text.own_tokenizer = [model] { return model.format->read_tokenizer(model); };
+  text.own_context = [model] {
+    return model.format->read_language_model(model).architecture.context;
+  };
+}
 
 // A step is a mapping with one key, its kind.
 std::string read_step_kind(const Settings& item) {
@@ -67,7 +77,7 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.seed = settings["seed"].integer();
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer();
   recipe.splits = read_splits(settings["data"], recipe.seed);
-  for (auto& [name, split] : recipe.splits) split.options.text.model = recipe.model.path;
+  for (auto& [name, split] : recipe.splits) lead_to_tokenizer(recipe.model, split.options.text);
   recipe.steps = read_steps(settings["steps"], *recipe.target);
   if (const Settings compressed = settings["compressed"]; compressed.present()) {
     if (!recipe.steps.empty()) {

@@ -38,6 +38,8 @@ struct FileFormat {
   // Null unless the format holds language models, from which `load` builds its graph. It can then
   // hold no other model.
   language::LanguageModel (*read_language_model)(const ModelFile& file) = nullptr;
+  // The text of a tokenizer.json, for a format that holds its tokenizer in the model's own file.
+  std::string (*read_tokenizer)(const ModelFile& file) = nullptr;
   bool may_free_input_sizes = false;
 
   Path usual_file;  // in an output folder

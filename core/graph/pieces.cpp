@@ -70,6 +70,10 @@ void for_each_piece(const Tensor& x, int64_t axis,
     visit(first, std::min(step, length - first));
 }
 
+Tensor with_own_storage(const Tensor& part) {
+  return Tensor::borrow(part.storage(), part.address(), part.shape(), part.dtype());
+}
+
 Tensor over_grids(const Tensor& x, const Grids& grids, int64_t axis, int64_t block, DType dtype,
                   const GridArithmetic& arithmetic) {
   Shape blocks = x.shape();

@@ -11,6 +11,10 @@ namespace wring {
 void for_each_piece(const Tensor& x, int64_t axis,
                     const std::function<void(int64_t first, int64_t count)>& visit);
 
+// A row-major part of a host tensor, as if it were a tensor by itself: the executor sizes and packs
+// weights by their storage. Nothing is copied.
+Tensor with_own_storage(const Tensor& part);
+
 // Works on each element by itself. Its arguments are float32, and the grids broadcast to the
 // values.
 using GridArithmetic = std::function<Tensor(Tensor values, Grids grids)>;

@@ -163,6 +163,20 @@ def test_llama_cpp_gives_the_ids_of_tokenizers(convert, kind):
     assert json.loads(ids) == tokenizer.encode(text).ids
 
 
+@pytest.mark.parametrize("kind", tiny_tokenizers.KINDS)
+def test_text_is_read_with_the_files_own_tokenizer(wring, write_recipe, tmp_path, convert, kind):
+    path, _ = convert_with_trained(convert, kind)
+    (tmp_path / "text.txt").write_text(" ".join(TEXTS[:3] if kind.startswith("pieces") else TEXTS))
+
+    def perplexity(model):
+        data = {"eval": {"path": "text.txt", "sequence_length": 8}}
+        recipe = {"model": model, "output": "out", "data": data, "evaluate": "perplexity"}
+        wring("run", write_recipe(recipe | {"default_gate": False}))
+        return json.loads((tmp_path / "out/report.json").read_text())["metric"]["baseline"]
+
+    assert perplexity(path) == pytest.approx(perplexity("tiny"), rel=1e-5)
+
+
 def test_special_tokens_and_chat_templates(convert, tmp_path):
     templates = [
         {"name": "default", "template": "plain"},
@@ -217,7 +231,6 @@ def test_commands_take_the_file(wring, write_recipe, convert, tmp_path):
     path = convert("llama")
     assert "model.layers.1.mlp.gate_proj" in wring("inspect", path).stdout
     recipe = {"model": path, "output": "out", "steps": [{"quantize_weights": {}}]}
-    assert "as gguf; set `format: onnx`" in wring("run", write_recipe(recipe), status=2).stderr
     wring("run", write_recipe(recipe | {"format": "onnx"}))
     assert "Hugging Face folder" in wring("convert", "out", "other.gguf", status=2).stderr
 

@@ -219,6 +219,13 @@ def test_experts_that_few_tokens_reach_lose_nothing(tmp_path, pack, loss_of):
     assert loss_of(folder, scarce) < 1.3 * loss_of(folder, nearest)
 
 
+def test_a_block_s_experts_are_solved_side_by_side(wring, tmp_path, write_recipe):
+    folder = widened_folder(tmp_path / "tiny", "mixtral")
+    data = {"calibration": write_text(tmp_path / "corpus.txt", 0)}
+    recipe = {"model": folder, "format": "gguf", "data": data, "steps": ["quantize_weights"]}
+    assert " 9 calibration passes" in wring("check", write_recipe(recipe)).stdout
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 def test_the_bytes_are_the_same_at_any_rank_count(tmp_path, pack, family):
     folder = widened_folder(tmp_path / "tiny", family, 2)
@@ -227,9 +234,11 @@ def test_the_bytes_are_the_same_at_any_rank_count(tmp_path, pack, family):
 
 
 def test_a_gguf_file_packs_as_its_folder_does(wring, tmp_path, pack, narrow):
-    wring("convert", narrow, narrow / "float.gguf")
-    direct, converted = (pack(model, {"bits": 4}) for model in (narrow, narrow / "float.gguf"))
+    wring("convert", narrow, "float.gguf")
+    direct, converted = (pack(model, {"bits": 4}) for model in (narrow, "float.gguf"))
     assert direct.file.read_bytes() == converted.file.read_bytes()
+    too_long = {"calibration": {"path": "corpus.txt", "sequence_length": 600}}
+    assert "takes up to 512" in pack("float.gguf", status=2, data=too_long)
     assert "it is already iq4_nl" in pack(direct.file, status=2, data={})
 
 

@@ -7,6 +7,7 @@
 #include "core/graph/index.h"
 #include "core/graph/layer.h"
 #include "core/graph/packed/packing.h"
+#include "core/graph/pieces.h"
 #include "core/tensor/layout.h"
 #include "worker/pass/padding.h"
 
@@ -37,12 +38,6 @@ Shape possible_classes(const Model& model, const GraphIndex& index) {
     of_last_product = weight != nullptr ? weight->shape() : Shape();
   });
   return of_last_product;
-}
-
-// With storage of their own, since the executor sizes and packs weights by their storage.
-Tensor borrowed_rows(const Tensor& matrix, int64_t first, int64_t count) {
-  return Tensor::borrow(matrix.storage(), slice(matrix, 0, first, count).address(),
-                        {count, matrix.dim(1)}, matrix.dtype());
 }
 
 }  // namespace
@@ -91,7 +86,8 @@ Model with_head_in_pieces(Model model) {
   joined.attributes["axis"] = int64_t{1};
   for (int64_t first = 0; first < vocabulary; first += step) {
     std::string rows = names.make(name);
-    graph.constants[rows] = borrowed_rows(matrix, first, std::min(step, vocabulary - first));
+    graph.constants[rows] =
+        with_own_storage(slice(matrix, 0, first, std::min(step, vocabulary - first)));
     if (decoder != nullptr) rows = add_copy(*decoder, 0, rows);
     joined.inputs.push_back(add_copy(*last, 1, rows));
   }

@@ -93,11 +93,10 @@ class SequenceCutter {
 }  // namespace
 
 TokenSequences::TokenSequences(const std::vector<std::filesystem::path>& files,
-                               const std::filesystem::path& tokenizer_file, SequenceLength length,
+                               Tokenizer& tokenizer, SequenceLength length,
                                const DatasetOptions& options)
     : length_(length.tokens) {
   const std::string origin = options.path.string();
-  Tokenizer tokenizer = Tokenizer::load(tokenizer_file);
   SequenceFile file(options);
   SequenceCutter cutter(tokenizer, length_, file);
   if (cutter.filled() >= length_) {

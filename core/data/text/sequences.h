@@ -10,6 +10,8 @@
 
 namespace wring {
 
+class Tokenizer;
+
 struct SequenceLength {
   int64_t tokens = 0;
   bool may_shrink = false;  // to fit a text that fills no sequence
@@ -20,9 +22,8 @@ struct SequenceLength {
 class TokenSequences {
  public:
   // Keeps the sequences that draw() would choose for the options' limit. Throws InputError.
-  TokenSequences(const std::vector<std::filesystem::path>& files,
-                 const std::filesystem::path& tokenizer_file, SequenceLength length,
-                 const DatasetOptions& options);
+  TokenSequences(const std::vector<std::filesystem::path>& files, Tokenizer& tokenizer,
+                 SequenceLength length, const DatasetOptions& options);
 
   int64_t count() const { return count_; }
   int64_t length() const { return length_; }

@@ -11,6 +11,7 @@
 #include "core/data/text/sequences.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "core/text/tokenizer.h"
 
 namespace wring {
 namespace {
@@ -96,22 +97,24 @@ bool holds_arrays(const fs::path& path) {
   return !is_named_as_text(path) && is_array_file(path, load_file(path).view);
 }
 
-SequenceLength choose_length(const InputSpec& tokens, const fs::path& folder,
-                             const DatasetOptions& options) {
+SequenceLength choose_length(const InputSpec& tokens, const DatasetOptions& options) {
   const std::optional<int64_t> wanted = options.text.sequence_length;
   if (const int64_t fixed = tokens.shape ? tokens.shape->at(1) : -1; fixed > 0) {
     if (wanted.value_or(fixed) == fixed) return {fixed};
     throw InputError("{}: `sequence_length` is {}, but the model takes {} tokens; leave it out",
                      options.path.string(), *wanted, fixed);
   }
-  const std::optional<int64_t> context = context_length(folder);
+  const TextOptions& text = options.text;
+  const fs::path folder = tokenizer_of(text.model).parent_path();
+  const auto context = text.own_context ? text.own_context() : context_length(folder);
   if (!wanted) {
     return {std::min(kUsualSequenceLength, context.value_or(kUsualSequenceLength)), true};
   }
   if (*wanted <= context.value_or(*wanted)) return {*wanted};
   throw InputError(
       "{}: `sequence_length` is {}, but {} says that the model takes up to {}; lower it",
-      options.path.string(), *wanted, (folder / "config.json").string(), *context);
+      options.path.string(), *wanted,
+      (text.own_context ? text.model : folder / "config.json").string(), *context);
 }
 
 struct TextInput {
@@ -195,6 +198,22 @@ class TextSource final : public SampleSource {
   std::vector<fs::path> files_;  // the tokenizer's too
 };
 
+Tokenizer open_tokenizer(const DatasetOptions& options) {
+  if (const TextOptions& text = options.text; text.own_tokenizer) {
+    try {
+      return Tokenizer::parse(text.own_tokenizer());
+    } catch (const InputError& error) {
+      throw InputError("{}: its tokenizer: {}", text.model.string(), error.what());
+    }
+  }
+  const fs::path file = tokenizer_of(options.text.model);
+  if (std::error_code ignored; fs::exists(file, ignored)) return Tokenizer::load(file);
+  throw InputError(
+      "{}: text needs the model's tokenizer, and there is no {}; copy it there, or write it with "
+      "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` of `transformers`",
+      options.path.string(), file.string());
+}
+
 SampleSet open_sequences(const DatasetOptions& options, const std::vector<InputSpec>& inputs,
                          const InputSpec& tokens) {
   const std::string origin = options.path.string();
@@ -206,20 +225,13 @@ SampleSet open_sequences(const DatasetOptions& options, const std::vector<InputS
     throw InputError("{}: `field` is for JSON lines; remove it, or end the file's name in .jsonl",
                      origin);
   }
-  const fs::path tokenizer = tokenizer_of(options.text.model);
-  if (std::error_code ignored; !fs::exists(tokenizer, ignored)) {
-    throw InputError(
-        "{}: text needs the model's tokenizer, and there is no {}; copy it there, or write it with "
-        "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` of `transformers`",
-        origin, tokenizer.string());
-  }
+  Tokenizer tokenizer = open_tokenizer(options);
   // No sequence is padded, so no pass need follow a mask.
   InputBinding binding({.path = options.path, .inputs = options.inputs, .finds_masks = false},
                        inputs);
   std::vector<TextInput> fed = assign_roles(binding, tokens, options);
-  TokenSequences sequences(files, tokenizer,
-                           choose_length(tokens, tokenizer.parent_path(), options), options);
-  files.push_back(tokenizer);
+  TokenSequences sequences(files, tokenizer, choose_length(tokens, options), options);
+  if (!options.text.own_tokenizer) files.push_back(tokenizer_of(options.text.model));
   return {
       std::make_unique<TextSource>(origin, std::move(fed), std::move(sequences), std::move(files)),
       std::move(binding), options};

@@ -42,6 +42,7 @@ struct Value {
   // Absent for another type.
   std::optional<double> as_number() const;
   std::optional<std::string> as_text() const;
+  std::vector<Value> items() const;  // none, unless it is a list
 
   bool operator==(const Value&) const = default;
 };

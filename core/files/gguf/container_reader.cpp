@@ -54,9 +54,8 @@ class Cursor {
   std::string_view rest_;
 };
 
-Value read_value(Cursor& cursor) {
+Value read_value(Cursor& cursor, ValueType type) {
   constexpr std::array<uint64_t, 13> kSizes{1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
-  const ValueType type = cursor.type();
   const std::string_view start = cursor.rest();
   const ValueType item = type == ValueType::kArray ? cursor.type() : type;
   const uint64_t count = type == ValueType::kArray ? cursor.number<uint64_t>() : 1;
@@ -146,6 +145,17 @@ std::optional<std::string> Value::as_text() const {
   return std::string(Cursor(bytes).text());
 }
 
+std::vector<Value> Value::items() const {
+  std::vector<Value> all;
+  if (type != ValueType::kArray) return all;
+  Cursor cursor(bytes);
+  const ValueType item = cursor.type();
+  for (auto left = cursor.number<uint64_t>(); left > 0; --left) {
+    all.push_back(read_value(cursor, item));
+  }
+  return all;
+}
+
 Container parse_container(std::string_view file) {
   if (!file.starts_with(kMagic)) refuse_container("this is not a GGUF file");
   Cursor cursor(file.substr(kMagic.size()));
@@ -164,7 +174,7 @@ Container parse_container(std::string_view file) {
   Container container;
   for (uint64_t at = 0; at < keys; ++at) {
     const std::string key(cursor.text());
-    if (!container.metadata.emplace(key, read_value(cursor)).second) {
+    if (!container.metadata.emplace(key, read_value(cursor, cursor.type())).second) {
       refuse_container(fmt::format("it has the key `{}` twice", key));
     }
   }

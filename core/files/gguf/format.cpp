@@ -3,18 +3,14 @@
 #include "core/files/file_format.h"
 #include "core/files/gguf/architectures.h"
 #include "core/files/gguf/gguf.h"
+#include "core/files/gguf/vocabulary.h"
 #include "core/files/huggingface/json.h"
+#include "core/graph/pieces.h"
 #include "core/graph/spill.h"
 #include "core/tensor/layout.h"
 
 namespace wring::gguf {
 namespace {
-
-// With storage of its own, since the executor sizes and packs weights by their storage.
-Tensor one_of_stack(const Tensor& stack, const language::Weight& weight) {
-  return Tensor::borrow(stack.storage(), slice(stack, 0, weight.expert, 1).address(),
-                        {stack.dim(1), stack.dim(2)}, stack.dtype());
-}
 
 // A packed matrix stays as rows of bytes. llama.cpp's own tools pack no vector, but others may.
 Tensor view_of(const IncomingTensor& tensor, const std::shared_ptr<const void>& owner) {
@@ -60,8 +56,9 @@ language::LanguageModel parse_model(std::string_view file,
     if (const PackedFormat* packed = records.at(name)->format->packed; packed && shape.size() > 1) {
       model.packed[weight.name] = packed;
     }
-    const Tensor own =
-        is_of_expert(weight.part) ? one_of_stack(found->second, weight) : found->second;
+    const Tensor own = is_of_expert(weight.part)
+                           ? with_own_storage(squeeze(slice(found->second, 0, weight.expert, 1), 0))
+                           : found->second;
     Tensor& values = model.weights[weight.name] =
         from_stored_layout(model.architecture, weight, own);
     if (values.address() != own.address()) spill.move_out({&values});
@@ -91,6 +88,10 @@ language::LanguageModel read_gguf(const ModelFile& file) {
   return model;
 }
 
+std::string read_gguf_tokenizer(const ModelFile& file) {
+  return gguf::tokenizer_json(gguf::parse_container(MappedFile(file.path).bytes()).metadata);
+}
+
 language::LanguageModel language_model_in(const Model& model, const ModelFile& source) {
   return read_graph(model, source.format->read_language_model(source));
 }
@@ -117,6 +118,7 @@ const FileFormat& gguf_format() {
                  InputSizes /*sizes*/) { return build_graph(read_gguf(file)); },
       .files = [](const ModelFile& file) { return std::vector{file.path}; },
       .read_language_model = read_gguf,
+      .read_tokenizer = read_gguf_tokenizer,
       .usual_file = "model.gguf",
       .usual_target = "llama.cpp",
       .require_form = require_gguf_form,

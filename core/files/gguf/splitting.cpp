@@ -32,6 +32,14 @@ std::string describe_cut(const Json& part) {
   return type == "Split" && keeps_matches && pattern.is_string() ? pattern.get<std::string>() : "?";
 }
 
+Json cut_described_as(const std::string& words) {
+  if (words == "digits") return {{"type", "Digits"}, {"individual_digits", true}};
+  if (words == "bytes" || words == "words as bytes") {
+    return {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"use_regex", words != "bytes"}};
+  }
+  return {{"type", "Split"}, {"pattern", {{"Regex", words}}}, {"behavior", "Isolated"}};
+}
+
 struct Rules {
   std::string name;
   std::vector<std::string> cuts;
@@ -121,6 +129,31 @@ std::vector<Json> parts_of_stage(const Json& stage) {
     }
   }
   return parts;
+}
+
+Json stages_of(const Splitting& splitting) {
+  Json tokenizer{{"model", {{"type", "BPE"}, {"byte_fallback", !splitting.is_byte_level}}}};
+  if (!splitting.is_byte_level) {
+    Json& stage = tokenizer["normalizer"] = {{"type", "Sequence"}};
+    if (splitting.adds_space) {
+      stage["normalizers"].push_back({{"type", "Prepend"}, {"prepend", kSpaceMark}});
+    }
+    stage["normalizers"].push_back(
+        {{"type", "Replace"}, {"pattern", {{"String", " "}}}, {"content", kSpaceMark}});
+    return tokenizer;
+  }
+  for (const Rules& rules : known_rules()) {
+    if (rules.name != splitting.rules) continue;
+    tokenizer["model"]["ignore_merges"] = rules.ignores_merges;
+    Json& stage = tokenizer["pre_tokenizer"] = {{"type", "Sequence"}};
+    for (const std::string& cut : rules.cuts)
+      stage["pretokenizers"].push_back(cut_described_as(cut));
+    return tokenizer;
+  }
+  throw InputError(
+      "wring does not know how '{}' splits text; start from the Hugging Face folder, or give the "
+      "tokens as arrays",
+      splitting.rules);
 }
 
 Splitting find_splitting(const Json& tokenizer) {

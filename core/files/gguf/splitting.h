@@ -16,6 +16,9 @@ struct Splitting {
 // Throws InputError if none does.
 Splitting find_splitting(const huggingface::Json& tokenizer);
 
+// The reverse: a tokenizer.json with no tokens or merges. Throws InputError for unknown rules.
+huggingface::Json stages_of(const Splitting& splitting);
+
 // The parts of a stage, such as `normalizer`: those of a Sequence, itself, or none.
 std::vector<huggingface::Json> parts_of_stage(const huggingface::Json& stage);
 

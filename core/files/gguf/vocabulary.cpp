@@ -17,8 +17,6 @@ using huggingface::has_file;
 using huggingface::Json;
 using huggingface::member;
 
-enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnused, kByte };
-
 std::string text_in(const Json& value) { return value.is_string() ? value.get<std::string>() : ""; }
 
 Json read_if_there(const fs::path& folder, const std::string& name) {
