@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "core/graph/packed/codebook.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/math.h"
 
@@ -19,7 +20,10 @@ float storable_factor(FactorType type, float factor) {
   return scalar::Float16::from(std::clamp(factor, -kLargestHalf, kLargestHalf)).value();
 }
 
-int BlockScheme::code_bits() const { return static_cast<int>(std::bit_width(levels.size() - 1)); }
+int BlockScheme::code_bits() const {
+  if (codebook != nullptr) return static_cast<int>(std::lround(codebook->bits_per_weight()));
+  return static_cast<int>(std::bit_width(levels.size() - 1));
+}
 
 BlockCodes BlockCodes::of_size(const BlockScheme& scheme, int64_t rows, int64_t columns) {
   const auto filled = [&](int64_t share, double value) {

@@ -7,6 +7,8 @@
 // The arithmetic of weights that are stored in blocks along their rows, whatever the bytes.
 namespace wring {
 
+class Codebook;
+
 enum class FactorType : uint8_t { kFloat16, kPowerOfTwo };
 
 // The nearest finite factor that can be stored.
@@ -23,8 +25,11 @@ struct BlockScheme {
   IntegerRange multiples{1, 1};
   int offset_sign = 0;        // by which an offset is multiplied too; 0 if there are none
   bool shuns_lowest = false;  // no weight is given the lowest level, which kernels may not negate
+  int multiple_step = 1;      // between the multiples that can be stored
+  // If set, neighbours may have only its combinations of codes, so no code can change by itself.
+  const Codebook* codebook = nullptr;
 
-  int code_bits() const;
+  int code_bits() const;  // for each weight; with a codebook, to the nearest
   bool has_offsets() const { return offset_sign != 0; }
   bool has_multiples() const { return block > group; }
 };

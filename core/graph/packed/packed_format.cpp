@@ -1,11 +1,13 @@
 #include "core/graph/packed/packed_format.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
 
 #include "core/base/error.h"
+#include "core/graph/packed/codebook.h"
 #include "core/graph/pieces.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/layout.h"
@@ -25,7 +27,7 @@ float read_factor(FactorType type, const uint8_t* bytes) {
 
 void write_factor(FactorType type, float factor, uint8_t* bytes) {
   if (type == FactorType::kPowerOfTwo) {
-    *bytes = factor == 0 ? 0 : static_cast<uint8_t>(std::ilogb(factor) + kExponentBias);
+    *bytes = static_cast<uint8_t>(std::bit_cast<uint32_t>(factor) >> 23U);  // its exponent
     return;
   }
   const scalar::Float16 half = scalar::Float16::from(factor);
@@ -41,11 +43,12 @@ struct ScaleFields {
   void write(const Tensor& factors, const Tensor& multiples, uint8_t* bytes) const {
     const BlockScheme& scheme = format.scheme;
     std::vector<uint8_t> stored(scheme.block / scheme.group);
-    const auto lowest = static_cast<float>(scheme.multiples.lowest);
     const float* multiple = multiples.values<float>().data();
     for (const float factor : factors.values<float>()) {
       write_factor(scheme.factor_type, factor, bytes + factor_at);
-      for (uint8_t& value : stored) value = static_cast<uint8_t>(*multiple++ - lowest);
+      for (uint8_t& value : stored) {
+        value = (static_cast<int>(*multiple++) - scheme.multiples.lowest) / scheme.multiple_step;
+      }
       layout.write(stored.data(), bytes);
       bytes += format.block_bytes;
     }
@@ -59,11 +62,49 @@ struct ScaleFields {
       factor = read_factor(scheme.factor_type, bytes + factor_at);
       layout.read(bytes, stored.data());
       for (uint8_t& value : stored) {
-        *multiple++ = static_cast<float>(std::exchange(value, 0) + scheme.multiples.lowest);
+        *multiple++ = static_cast<float>(std::exchange(value, 0) * scheme.multiple_step +
+                                         scheme.multiples.lowest);
       }
       bytes += format.block_bytes;
     }
   }
+};
+
+// The codes of one block at a time.
+class CodeFields {
+ public:
+  explicit CodeFields(const PackedFormat& format)
+      : format_(format),
+        codebook_(format.scheme.codebook),
+        count_(static_cast<int>(format.scheme.block)),
+        low_(count_),
+        high_(count_),
+        signs_(count_) {}
+
+  void write(const uint8_t* codes, uint8_t* bytes) {
+    if (codebook_ == nullptr) return format_.codes.write(codes, bytes);
+    codebook_->split(count_, codes, low_.data(), high_.data(), signs_.data());
+    format_.codes.write(low_.data(), bytes);
+    format_.high_bytes.write(high_.data(), bytes);
+    format_.signs.write(signs_.data(), bytes);
+  }
+
+  void read(const uint8_t* bytes, uint8_t* codes) {
+    if (codebook_ == nullptr) return format_.codes.read(bytes, codes);
+    for (auto* values : {&low_, &high_, &signs_}) std::ranges::fill(*values, uint8_t{0});
+    format_.codes.read(bytes, low_.data());
+    format_.high_bytes.read(bytes, high_.data());
+    format_.signs.read(bytes, signs_.data());
+    codebook_->join(count_, low_.data(), high_.data(), signs_.data(), codes);
+  }
+
+ private:
+  const PackedFormat& format_;
+  const Codebook* codebook_;
+  int count_;
+  std::vector<uint8_t> low_;
+  std::vector<uint8_t> high_;
+  std::vector<uint8_t> signs_;
 };
 
 }  // namespace
@@ -118,8 +159,9 @@ Tensor PackedFormat::pack(const BlockCodes& coded) const {
   Tensor packed = full({coded.codes.dim(0), row_bytes(coded.codes.dim(1))}, 0, DType::kUInt8);
   uint8_t* bytes = packed.mutable_values<uint8_t>().data();
   const uint8_t* own = coded.codes.values<uint8_t>().data();
+  CodeFields fields(*this);
   for (int64_t block = 0; block < coded.factors.size(); ++block) {
-    codes.write(own + block * scheme.block, bytes + block * block_bytes);
+    fields.write(own + block * scheme.block, bytes + block * block_bytes);
   }
   ScaleFields{*this, factor_at, multiples}.write(coded.factors, coded.multiples, bytes);
   if (scheme.has_offsets()) {
@@ -134,8 +176,9 @@ BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
   const uint8_t* packed = dense.values<uint8_t>().data();
   BlockCodes coded = BlockCodes::of_size(scheme, bytes.dim(0), columns_in(bytes.dim(1)));
   uint8_t* own = coded.codes.mutable_values<uint8_t>().data();
+  CodeFields fields(*this);
   for (int64_t block = 0, blocks = coded.factors.size(); block < blocks; ++block) {
-    codes.read(packed + block * block_bytes, own + block * scheme.block);
+    fields.read(packed + block * block_bytes, own + block * scheme.block);
   }
   ScaleFields{*this, factor_at, multiples}.read(packed, coded.factors, coded.multiples);
   if (scheme.has_offsets()) {

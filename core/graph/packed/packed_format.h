@@ -10,7 +10,7 @@
 namespace wring {
 
 // Where a block's bytes hold its codes, its multiples or its offsets' multiples. Each of those is
-// stored as its distance from the least that it may be.
+// stored as its number of steps from the least that it may be.
 class BitLayout {
  public:
   struct Place {
@@ -51,6 +51,9 @@ struct PackedFormat {
   BitLayout codes;
   BitLayout multiples;
   BitLayout offset_multiples;
+  // With a codebook, `codes` places the low byte of each entry, and these the rest.
+  BitLayout high_bytes;
+  BitLayout signs;
 
   double bits_per_weight() const;
   bool fits(int64_t columns) const { return columns % scheme.block == 0; }

@@ -1,9 +1,11 @@
-// ggml's types, as ggml-common.h declares their blocks. In a layout, i is a weight and j a group.
+// ggml's types, as ggml-common.h declares their blocks. In a layout, i is a weight, or a
+// codebook's entry, and j a group.
 #include <algorithm>
 #include <numeric>
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/graph/packed/codebook.h"
 #include "core/graph/packed/packed_format.h"
 
 namespace wring {
@@ -104,11 +106,80 @@ PackedFormat q6_k() {
   return format;
 }
 
+// Multiples are odd, and stored in a nibble.
+PackedFormat with_codebook(const char* name, const Codebook& codebook, int64_t group, int bytes) {
+  const BlockScheme scheme{.levels = codebook.levels(),
+                           .group = group,
+                           .block = 256,
+                           .multiples = {1, 31},
+                           .multiple_step = 2,
+                           .codebook = &codebook};
+  return {name, scheme, bytes};
+}
+
+// Each group of 32 has a word of four times seven signs, and then its multiple.
+void add_words_of_signs(PackedFormat& format, int start, int stride) {
+  for (int set = 0; set < 32; ++set) {
+    const int bit = 8 * (start + set / 4 * stride) + set % 4 * 7;
+    const int in_first_byte = std::min(7, 8 - bit % 8);
+    format.signs.add(set, set + 1, in_first_byte, [=](int) { return Place{bit / 8, bit % 8}; });
+    if (in_first_byte == 7) continue;
+    format.signs.add(set, set + 1, 7 - in_first_byte, [=](int) { return Place{bit / 8 + 1, 0}; });
+  }
+  format.multiples.add(0, 8, 4, [=](int j) { return Place{start + j * stride + 3, 4}; });
+}
+
+PackedFormat iq2_xxs() {
+  PackedFormat format = with_codebook("iq2_xxs", iq2_xxs_codebook(), 32, 66);
+  format.codes.add(0, 32, 8, [](int i) { return Place{2 + i / 4 * 8 + i % 4, 0}; });
+  add_words_of_signs(format, 6, 8);
+  return format;
+}
+
+PackedFormat iq2_xs() {
+  PackedFormat format = with_codebook("iq2_xs", iq2_xs_codebook(), 16, 74);
+  format.codes.add(0, 32, 8, [](int i) { return Place{2 + 2 * i, 0}; });
+  format.high_bytes.add(0, 32, 1, [](int i) { return Place{3 + 2 * i, 0}; });
+  format.signs.add(0, 32, 7, [](int i) { return Place{3 + 2 * i, 1}; });
+  format.multiples.add(0, 16, 4, side_by_side(66, 4));
+  return format;
+}
+
+PackedFormat iq2_s() {
+  PackedFormat format = with_codebook("iq2_s", iq2_s_codebook(), 16, 82);
+  format.codes.add(0, 32, 8, side_by_side(2, 8));
+  format.signs.add(0, 32, 8, side_by_side(34, 8));
+  format.high_bytes.add(0, 32, 2, side_by_side(66, 2));
+  format.multiples.add(0, 16, 4, side_by_side(74, 4));
+  return format;
+}
+
+PackedFormat iq3_xxs() {
+  PackedFormat format = with_codebook("iq3_xxs", iq3_xxs_codebook(), 32, 98);
+  format.codes.add(0, 64, 8, side_by_side(2, 8));
+  add_words_of_signs(format, 66, 4);
+  return format;
+}
+
+PackedFormat iq3_s() {
+  PackedFormat format = with_codebook("iq3_s", iq3_s_codebook(), 32, 110);
+  format.codes.add(0, 64, 8, side_by_side(2, 8));
+  format.high_bytes.add(0, 64, 1, side_by_side(66, 1));
+  format.signs.add(0, 32, 8, side_by_side(74, 8));
+  format.multiples.add(0, 8, 4, side_by_side(106, 4));
+  return format;
+}
+
 }  // namespace
 
 const std::vector<PackedFormat>& packed_formats() {
   static const std::vector<PackedFormat> kFormats{
+      iq2_xxs(),
+      iq2_xs(),
+      iq2_s(),
       q2_k(),
+      iq3_xxs(),
+      iq3_s(),
       q3_k(),
       iq4_xs(),
       of_32_weights("mxfp4",
