@@ -5,8 +5,8 @@
 
 #include "core/base/arithmetic.h"
 #include "core/base/error.h"
-#include "core/base/text.h"
 #include "core/files/gguf/container.h"
+#include "core/files/gguf/tensor_formats.h"
 
 namespace wring::gguf {
 namespace {
@@ -66,18 +66,6 @@ Value read_value(Cursor& cursor, ValueType type) {
     cursor.take(count, kSizes.at(static_cast<size_t>(item)));
   }
   return {type, std::string(start.substr(0, start.size() - cursor.rest().size()))};
-}
-
-const TensorFormat& find_tensor_format(uint32_t id, const std::string& tensor) {
-  std::vector<std::string> names;
-  for (const TensorFormat& format : tensor_formats()) {
-    if (format.id == id) return format;
-    names.push_back(format.name);
-  }
-  throw InputError(
-      "tensor '{}' is of ggml's type {}, and wring reads only {}; start from the model as it was "
-      "before it was quantized",
-      tensor, id, join(names));
 }
 
 TensorRecord read_record(Cursor& cursor) {

@@ -1,4 +1,3 @@
-#include <cctype>
 #include <ranges>
 
 #include "core/base/arithmetic.h"
@@ -44,12 +43,6 @@ std::string header_of(const Metadata& metadata, const std::vector<OutgoingTensor
   return header + padding_after(std::ssize(header));
 }
 
-TensorFormat packed_type(uint32_t id, std::string name, uint32_t file_type) {
-  const PackedFormat& packed = find_packed_format(name);
-  for (char& letter : name) letter = static_cast<char>(std::toupper(letter));
-  return {id, name, packed.scheme.block, packed.block_bytes, file_type, DType::kUInt8, &packed};
-}
-
 }  // namespace
 
 Value Value::count(int64_t value) { return {ValueType::kUInt32, spelled<uint32_t>(value)}; }
@@ -64,35 +57,6 @@ Value Value::list(const std::vector<std::string>& values) {
 }
 Value Value::list(const std::vector<float>& values) { return list_of(ValueType::kFloat32, values); }
 Value Value::list(const std::vector<int32_t>& values) { return list_of(ValueType::kInt32, values); }
-
-int64_t TensorFormat::bytes_of(const Shape& shape) const {
-  if (shape.empty() || shape.back() % block != 0) {
-    throw InputError("{} cannot hold a tensor of shape {}", name, to_string(shape));
-  }
-  return element_count(shape) / block * block_bytes;
-}
-
-std::span<const TensorFormat> tensor_formats() {
-  static const std::vector<TensorFormat> kFormats{
-      {0, "F32", 1, 4, 0, DType::kFloat32},
-      {1, "F16", 1, 2, 1, DType::kFloat16},
-      {30, "BF16", 1, 2, 32, DType::kBFloat16},
-      packed_type(2, "q4_0", 2),
-      packed_type(3, "q4_1", 3),
-      packed_type(6, "q5_0", 8),
-      packed_type(7, "q5_1", 9),
-      packed_type(8, "q8_0", 7),
-      packed_type(10, "q2_k", 10),
-      packed_type(11, "q3_k", 11),
-      packed_type(12, "q4_k", 14),
-      packed_type(13, "q5_k", 16),
-      packed_type(14, "q6_k", 18),
-      packed_type(20, "iq4_nl", 25),
-      packed_type(23, "iq4_xs", 30),
-      packed_type(39, "mxfp4", 38),
-  };
-  return kFormats;
-}
 
 void write_container(std::ostream& out, const Metadata& metadata,
                      const std::vector<OutgoingTensor>& tensors) {
