@@ -7,13 +7,15 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/linear_algebra.h"
 #include "core/tensor/math.h"
+#include "quant/pack/codebook_search.h"
 #include "quant/pack/grid_search.h"
 #include "quant/round/error_feedback.h"
 
 namespace wring {
 namespace {
 
-// The columns by rising importance, with each group and each block kept whole.
+// The columns by rising importance, with each group and each block kept whole. Those that a
+// codebook ties together keep their own order too.
 std::vector<int64_t> order_columns(const std::vector<float>& importance,
                                    const BlockScheme& scheme) {
   const auto peaks = [&](int64_t length) {
@@ -25,12 +27,15 @@ std::vector<int64_t> order_columns(const std::vector<float>& importance,
   };
   const std::vector<float> of_blocks = peaks(scheme.block);
   const std::vector<float> of_groups = peaks(scheme.group);
+  const int64_t tied = scheme.codebook != nullptr ? scheme.codebook->span() : 1;
+  const std::vector<float> of_spans = peaks(tied);
   std::vector<int64_t> order(importance.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](int64_t column) {
     const int64_t block = column / scheme.block;
     const int64_t group = column / scheme.group;
-    return std::tuple(of_blocks[block], block, of_groups[group], group, importance[column], column);
+    return std::tuple(of_blocks[block], block, of_groups[group], group, of_spans[column / tied],
+                      column);
   });
   return order;
 }
@@ -52,6 +57,7 @@ void add_scaled(Lanes& sum, float factor, const Lanes& term) {
 
 // Rounds one block of columns at a time, in tiles of a few outputs. With no `lower` in the
 // feedback, the columns are independent, and alike.
+template <typename Search>
 class BlockRounder {
  public:
   // order[k] is the column of the matrix that is row k of the feedback.
@@ -148,9 +154,10 @@ class BlockRounder {
       float* out = all.mutable_values<float>().data() + output_ * row_length + column / share;
       for (int64_t lane = 0; lane < lanes(); ++lane) out[lane * row_length] = values[lane];
     };
-    const auto multiples = [](Lanes values, const Lanes& units, float sign) {
+    const auto multiples = [&](Lanes values, const Lanes& units, float sign) {
+      const auto idle = static_cast<float>(std::max<int64_t>(scheme_.multiples.lowest, 0));
       for (size_t lane = 0; lane < kOutputsAtOnce; ++lane) {
-        values[lane] = units[lane] == 0 ? 0 : std::rint(sign * values[lane] / units[lane]);
+        values[lane] = units[lane] == 0 ? idle : std::rint(sign * values[lane] / units[lane]);
       }
       return values;
     };
@@ -190,7 +197,7 @@ class BlockRounder {
   std::vector<int64_t> order_;
   int64_t outputs_;
   BlockCodes coded_;
-  GridSearch search_;
+  Search search_;
 
   int64_t first_ = 0;   // of the block
   int64_t output_ = 0;  // the tile's first
@@ -201,15 +208,31 @@ class BlockRounder {
   std::vector<Lanes> moves_;  // from the weights to the targets
 };
 
+template <typename Search>
+BlockCodes round_by(const BlockScheme& scheme, ErrorFeedback& feedback,
+                    const std::vector<int64_t>& order) {
+  BlockRounder<Search> rounder(scheme, feedback, order);
+  if (feedback.lower.defined()) {
+    feedback.run(scheme.block, scheme.block, [&](int64_t first, int64_t) { rounder.round(first); });
+  } else {
+    for (int64_t first = 0; first < std::ssize(order); first += scheme.block) rounder.round(first);
+  }
+  return std::move(rounder).take_codes();
+}
+
+BlockCodes round_in_order(const BlockScheme& scheme, ErrorFeedback& feedback,
+                          const std::vector<int64_t>& order) {
+  return scheme.codebook != nullptr ? round_by<CodebookSearch>(scheme, feedback, order)
+                                    : round_by<GridSearch>(scheme, feedback, order);
+}
+
 }  // namespace
 
 BlockCodes round_blocks(const Tensor& weights, const BlockScheme& scheme) {
   std::vector<int64_t> order(weights.dim(1));
   std::iota(order.begin(), order.end(), 0);
   ErrorFeedback columns{.aims = row_major(cast(swap_axes(weights, 0, 1), DType::kFloat32))};
-  BlockRounder rounder(scheme, columns, order);
-  for (int64_t first = 0; first < weights.dim(1); first += scheme.block) rounder.round(first);
-  return std::move(rounder).take_codes();
+  return round_in_order(scheme, columns, order);
 }
 
 BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme) {
@@ -222,9 +245,7 @@ BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme
   // The slope is what the columns owe before any is rounded.
   feedback.owed = solve_lower(feedback.lower, by_column(problem.slope()));
   feedback.rounded = Tensor::empty(feedback.aims.shape(), DType::kFloat32);
-  BlockRounder rounder(scheme, feedback, order);
-  feedback.run(scheme.block, scheme.block, [&](int64_t first, int64_t) { rounder.round(first); });
-  return std::move(rounder).take_codes();
+  return round_in_order(scheme, feedback, order);
 }
 
 }  // namespace wring
