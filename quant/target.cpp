@@ -108,11 +108,13 @@ Target paddle_tensorrt() {
 }
 
 Target llama_cpp() {
-  return {.name = "llama.cpp",
-          .file_format = "gguf",
-          .packed_types = {"q2_k", "q3_k", "iq4_xs", "mxfp4", "q4_k", "iq4_nl", "q4_0", "q4_1",
-                           "q5_k", "q5_0", "q5_1", "q6_k", "q8_0"},
-          .best_packed_types = {"q2_k", "q3_k", "q4_k", "iq4_nl", "q5_k", "q5_0", "q6_k", "q8_0"}};
+  return {
+      .name = "llama.cpp",
+      .file_format = "gguf",
+      .packed_types = {"iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k", "iq4_xs",
+                       "mxfp4", "q4_k", "iq4_nl", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k",
+                       "q8_0"},
+      .best_packed_types = {"iq2_s", "iq3_s", "q4_k", "iq4_nl", "q5_k", "q5_0", "q6_k", "q8_0"}};
 }
 
 const std::vector<Target>& targets() {
