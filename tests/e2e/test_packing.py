@@ -24,8 +24,13 @@ TYPES = {
     "IQ4_XS": 22.2,
     "Q4_0": 21.5,
     "MXFP4": 18.5,
+    "IQ3_S": 17,
     "Q3_K": 16.4,
+    "IQ3_XXS": 14,
+    "IQ2_S": 11.5,
     "Q2_K": 10.8,
+    "IQ2_XS": 10,
+    "IQ2_XXS": 8.5,
 }
 EVERYWHERE = {"match": "*"}
 GIVEN_TEXT_ALONE = {"own_text": False}
@@ -142,8 +147,9 @@ def test_llama_cpp_runs_the_packed_model(wring, tmp_path, pack, family, times, n
         ({"bits": 6}, "Q6_K"),
         ({"bits": 5}, "Q5_K"),
         ({"bits": 4}, "Q4_K"),
-        ({"bits": 3}, "Q3_K"),
-        ({"bits": 2}, "Q2_K"),
+        ({"bits": 3}, "IQ3_S"),
+        ({"bits": 2}, "IQ2_S"),
+        ({"bits": 2, "symmetric": False}, "Q2_K"),
         ({"bits": 4, "block": 32}, "IQ4_NL"),
         ({"bits": 4, "block": 32, "symmetric": False}, "Q4_1"),
         ({"type": "Iq4_Xs"}, "IQ4_XS"),
@@ -177,7 +183,7 @@ def test_the_head_is_protected_unless_it_is_overridden(pack, wide):
     overridden = pack(
         wide, GIVEN_TEXT_ALONE | {"bits": 2, "overrides": [{"match": "lm_head", "bits": 3}]}
     )
-    assert overridden.types["output.weight"] == "Q3_K"
+    assert overridden.types["output.weight"] == "IQ3_S"
 
 
 def test_a_tied_table_is_stored_once(tmp_path, pack):
