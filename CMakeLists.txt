@@ -98,7 +98,8 @@ endforeach()
 
 # These configure Highway or Eigen by macros, which must not meet another file's.
 set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/cpu/winograd_tiles.cpp
-  core/tensor/linear_algebra.cpp quant/pack/group_rounding.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  core/tensor/linear_algebra.cpp quant/pack/codebook_rounding.cpp quant/pack/group_rounding.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Leptonica declares many short names of its own.
 set_source_files_properties(core/data/codecs/bmp.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
