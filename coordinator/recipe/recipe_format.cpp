@@ -3,6 +3,7 @@
 #include "coordinator/output/output_folder.h"
 #include "coordinator/recipe/recipe.h"
 #include "core/base/text.h"
+#include "core/settings/settings_checks.h"
 #include "quant/target.h"
 
 namespace wring {
@@ -24,6 +25,18 @@ fs::path read_file_name(const Settings& value, const std::string& fallback) {
   return name;
 }
 
+void refuse_quantizing_steps(const Settings& steps, const FileFormat& format) {
+  for (const Settings& step : steps.items()) {
+    for (const std::string& kind : step.expanded().keys()) {
+      if (!kind.starts_with("quantize") || std::ranges::count(step_kinds(), kind) == 0) continue;
+      step[kind].fail(
+          fmt::format("wring cannot yet write a quantized model as {}; set `format: gguf` or "
+                      "`format: onnx`",
+                      format.name));
+    }
+  }
+}
+
 }  // namespace
 
 ModelFile Recipe::model_in(const fs::path& folder) const {
@@ -35,10 +48,11 @@ ModelFile Recipe::model_in(const fs::path& folder) const {
 ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
   const FileFormat& format =
       **std::ranges::find(file_formats(), recipe["format"].choice(input.name), &FileFormat::name);
-  if (format.save == nullptr && !recipe["steps"].items().empty()) {
-    recipe["format"].fail(fmt::format(
-        "wring cannot yet write a compressed model as {}; set `format: gguf` or `format: onnx`",
-        format.name));
+  if (format.holds_only_floats) refuse_quantizing_steps(recipe["steps"], format);
+  if (format.files_in_folder != nullptr) {
+    refuse_keys(recipe, {"output_files"},
+                fmt::format("the files of {} have fixed names; remove this", format.title));
+    return {&format};
   }
 
   const Settings names = recipe["output_files"].expanded();

@@ -44,6 +44,11 @@ struct FileFormat {
 
   Path usual_file;  // in an output folder
   std::string usual_target;
+  // Null unless a model's path is a folder, and the format names the files there. It gives those
+  // that `save` writes, and those that would be read with them. Throws as `require_form` does.
+  std::vector<std::string> (*files_in_folder)(const Model& model,
+                                              const WriteOptions& options) = nullptr;
+  bool holds_only_floats = false;
   // The second file, beside the one given. Null if the format needs none.
   Path (*usual_params)(Path file) = nullptr;
   // The file that takes the weights of `file` past kMostInlineModelBytes, and those that are
@@ -53,8 +58,7 @@ struct FileFormat {
   bool ignores_zero_points = false;
   // Throws InputError, naming the nodes, if `save` would. Null if the format holds any graph.
   void (*require_form)(const Model& model, const WriteOptions& options) = nullptr;
-  // Returns the files that it wrote. Equal models give equal bytes. Null if wring cannot write a
-  // graph in this format.
+  // Returns the files that it wrote. Equal models give equal bytes.
   std::vector<Path> (*save)(const Model& model, const ModelFile& file,
                             const WriteOptions& options) = nullptr;
 };

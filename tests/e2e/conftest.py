@@ -14,6 +14,7 @@ import onnxruntime
 import pytest
 import yaml
 from checkout import PROGRAM, ROOT
+from folders import shrink  # noqa: F401
 from job import Job
 from linear_models import linear  # noqa: F401
 from onnx import helper, numpy_helper

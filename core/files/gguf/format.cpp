@@ -92,17 +92,13 @@ std::string read_gguf_tokenizer(const ModelFile& file) {
   return gguf::tokenizer_json(gguf::parse_container(MappedFile(file.path).bytes()).metadata);
 }
 
-language::LanguageModel language_model_in(const Model& model, const ModelFile& source) {
-  return read_graph(model, source.format->read_language_model(source));
-}
-
 void require_gguf_form(const Model& model, const WriteOptions& options) {
-  gguf::require_writable(language_model_in(model, options.source), options.source);
+  gguf::require_writable(language::read_graph(model), options.source);
 }
 
 std::vector<FileFormat::Path> save_gguf(const Model& model, const ModelFile& file,
                                         const WriteOptions& options) {
-  gguf::write_model(language_model_in(model, options.source), options.source, file.path);
+  gguf::write_model(language::read_graph(model), options.source, file.path);
   return {file.path};
 }
 

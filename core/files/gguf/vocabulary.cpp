@@ -170,23 +170,11 @@ void add_special_ids(const fs::path& folder, const Json& settings, const Vocabul
   }
 }
 
-// Any file would pass for a template and be copied into the result, so a link may lead only to
-// where the config really is.
-std::string read_template_file(const fs::path& folder, const std::string& name) {
-  const MappedFile file(folder / name);
-  const fs::path home = fs::canonical(folder / name).parent_path();
-  if (home != fs::canonical(folder) &&
-      home != fs::canonical(folder / huggingface::kConfigFile).parent_path()) {
-    throw InputError("{}: this link leads out of the model's folder; put the file itself there",
-                     (folder / name).string());
-  }
-  return std::string(file.bytes());
-}
-
 void add_chat_templates(const fs::path& folder, const Json& settings, Metadata& keys) {
   const std::string key = "tokenizer.chat_template";
   if (const std::string name = "chat_template.jinja"; has_file(folder, name)) {
-    keys[key] = Value::text(read_template_file(folder, name));
+    keys[key] =
+        Value::text(std::string(MappedFile(huggingface::file_to_copy(folder, name)).bytes()));
     return;
   }
   const Json own = read_if_there(folder, "chat_template.json");

@@ -63,6 +63,8 @@ struct Block {
   int64_t window = 0;  // how many keys a query sees, its own included; 0 for all
   double score_scale = 1;
   bool has_experts = false;
+
+  bool operator==(const Block&) const = default;
 };
 
 struct Experts {
@@ -122,6 +124,11 @@ std::string numbered(const std::string& name, int64_t block, int64_t expert = 0)
 // Throws InputError if the sizes do not fit together.
 void for_each_weight(const Architecture& model, const std::function<void(const Weight&)>& visit);
 
+// In a time that does not grow with the number of experts.
+int64_t count_weights(const Architecture& model);
+// Of one token, by the matrices alone.
+int64_t count_token_multiply_adds(const Architecture& model);
+
 struct LanguageModel {
   Architecture architecture;
   NamedTensors weights;  // each of for_each_weight, row-major, in any floating type
@@ -134,8 +141,13 @@ struct LanguageModel {
 // operators. A layer's node has its module's name.
 Model build_graph(const LanguageModel& model);
 
-// The reverse, once steps have changed the weights of the graph that `source` gave. Throws
+// The reverse, once steps have changed the weights of a graph that build_graph gave. Throws
 // InputError if they have changed what it computes with them.
-LanguageModel read_graph(const Model& model, const LanguageModel& source);
+LanguageModel read_graph(const Model& model);
+
+// build_graph leaves this in Model::file_header. Only equal architectures have equal headers.
+std::string header_for(const Architecture& model);
+// Absent unless build_graph made the model. Steps may since have changed the graph in any way.
+std::optional<Architecture> architecture_of(const Model& model);
 
 }  // namespace wring::language

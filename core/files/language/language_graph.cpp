@@ -29,6 +29,7 @@ class LanguageGraph {
         stepped_length_(stepped_length) {}
 
   Model build() && {
+    result_.file_header = header_for(model_);
     result_.graph.name = model_.family;
     result_.graph.outputs = {kLogits};
     add_input(kTokenIds, {DType::kInt64, {{{-1, "batch"}, {-1, "sequence"}}}});
