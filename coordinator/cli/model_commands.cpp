@@ -83,8 +83,21 @@ fs::path resolved(const fs::path& path) {
   return hidden ? path : real;
 }
 
+// Absent unless `path` is that of a Hugging Face folder's weights, or the model is a language model
+// and `path` is no file of Paddle's.
+std::optional<fs::path> name_model_folder(const ModelFile& input, const fs::path& path) {
+  const fs::path& weights = hugging_face_format().usual_file;
+  if (path.filename() == weights) return path.has_parent_path() ? path.parent_path() : ".";
+  if (path.extension() == weights.extension()) {
+    throw InputError("{}: weights need their config beside them; name a folder", path.string());
+  }
+  const bool is_language_model = input.format->read_language_model != nullptr;
+  if (is_language_model && path.extension() != ".pdmodel") return path;
+  return std::nullopt;
+}
+
 // A name that is neither a folder's nor a program's is a prefix, unless `params` is given too.
-ModelFile name_output(fs::path path, const fs::path& params) {
+ModelFile name_output(const ModelFile& input, fs::path path, const fs::path& params) {
   if (path.empty()) throw InputError("the output's name is empty; name a file or a folder");
   for (const FileFormat* format : {&onnx_format(), &gguf_format()}) {
     if (!format->is_model_in_folder(path)) continue;
@@ -92,9 +105,10 @@ ModelFile name_output(fs::path path, const fs::path& params) {
     throw InputError("{}: such a file holds its own weights; leave --output-params out",
                      path.string());
   }
-  if (path.extension() == ".safetensors") {
-    throw InputError("{}: wring cannot write safetensors yet; name an .onnx or a .gguf file",
-                     path.string());
+  if (const std::optional<fs::path> folder = name_model_folder(input, path)) {
+    if (params.empty()) return {&hugging_face_format(), *folder};
+    throw InputError("{}: such a folder holds its own weights; leave --output-params out",
+                     folder->string());
   }
   if (path.extension() == ".json" || path.extension() == ".pdiparams") {
     throw InputError("{}: name a .pdmodel file, which Paddle 3 loads too", path.string());
@@ -117,7 +131,23 @@ void make_folder_of(const fs::path& file) {
     throw InputError("{}: cannot make its folder ({})", file.string(), failure.message());
 }
 
+// What an earlier model left, and this one does not replace, would be read as part of it.
+Paths write_model_folder(const ModelFile& input, const ModelFile& folder, const InputWatch& files) {
+  const Model model = load_model(input);
+  std::vector<std::string> names;
+  in_context(input.path.string(), [&] { names = folder.format->files_in_folder(model, {input}); });
+  for (const std::string& name : names) require_replaceable(folder.path / name, files);
+  make_folder_of(folder.path / names.front());
+  Paths written = folder.format->save(model, folder, {input});
+  for (const std::string& name : names) {
+    if (std::ranges::count(written, folder.path / name) == 0) fs::remove(folder.path / name);
+  }
+  return written;
+}
+
 Paths write_converted(const ModelFile& input, const ModelFile& file, const InputWatch& files) {
+  require_replaceable(file.path, files);
+  if (!file.params.empty()) require_replaceable(file.params, files);
   Model model = load_model(input, InputSizes::kFreeIfSure);
   const FileFormat& format = *file.format;
   require_source_for(format, input);
@@ -168,13 +198,12 @@ void predict(const ModelFile& file, const fs::path& input_path, const fs::path& 
 }
 
 void convert(const ModelFile& input, const fs::path& output, const fs::path& output_params) {
-  const ModelFile file = name_output(output, output_params);
+  const ModelFile file = name_output(input, output, output_params);
   InputWatch files;
   files.watch(model_files(input));
-  Paths written{file.path};
-  if (!file.params.empty()) written.push_back(file.params);
-  for (const fs::path& path : written) require_replaceable(path, files);
-  written = write_converted(input, file, files);
+  const Paths written = file.format->files_in_folder != nullptr
+                            ? write_model_folder(input, file, files)
+                            : write_converted(input, file, files);
   for (const fs::path& path : written) mark_as_own(path);
   files.require_unchanged();
   for (const fs::path& path : written) print_output(path.string() + "\n");

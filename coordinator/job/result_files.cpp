@@ -4,6 +4,7 @@
 
 #include "coordinator/logging.h"
 #include "coordinator/output/checkpoint_folder.h"
+#include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/files/onnx.h"
 #include "core/graph/weight_bytes.h"
@@ -51,7 +52,10 @@ PlannedFiles plan_result_files(const Recipe& recipe, const std::vector<StepPlan>
                                const Model& planned) {
   PlannedFiles files{.has_model = !plans.empty()};
   const ModelFile& model = recipe.output_files;
-  if (files.has_model) {
+  if (files.has_model && model.format->files_in_folder != nullptr) {
+    in_context(recipe.model.path.string(),
+               [&] { files.names = model.format->files_in_folder(planned, {recipe.model}); });
+  } else if (files.has_model) {
     files.names.push_back(model.path);
     if (!model.params.empty()) files.names.push_back(model.params);
     if (model.format->external_data != nullptr && may_need_external_data(planned)) {

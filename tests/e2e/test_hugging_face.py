@@ -333,10 +333,3 @@ def test_gptq_writes_the_same_bytes_on_more_ranks(compress, tmp_path, case):
 )
 def test_the_other_steps_take_a_folder(compress, case, steps):
     assert compress(case, steps, tolerance_db=2)["sqnr_db"] > 3
-
-
-def test_a_format_that_cannot_be_written_is_refused(wring, write_recipe, folder):
-    recipe = {"model": write_folder(folder, "llama"), "steps": [{"quantize_weights": {}}]}
-    message = wring("check", write_recipe(recipe), status=2).stderr
-    assert "as safetensors; set `format: onnx`" in message
-    assert "name an .onnx" in wring("convert", folder, "out.safetensors", status=2).stderr

@@ -48,6 +48,10 @@ struct Description {
 };
 Description describe(const Json& config);
 
+// The config of the folder that `model` came from, in its own spelling, with the sizes that the
+// model now has. Throws InputError unless describe() then gives that model.
+Json config_for(const language::Architecture& model, const Json& source);
+
 // What a family's RoPE has if its config does not say.
 struct RopeDefaults {
   double theta = 10000;

@@ -81,6 +81,18 @@ bool has_file(const fs::path& folder, const std::string& name) {
   return fs::exists(fs::symlink_status(folder / name, absent));
 }
 
+fs::path file_to_copy(const fs::path& folder, const std::string& name) {
+  fs::path file = folder / name;
+  std::error_code absent;  // which its reader reports
+  const fs::path home = fs::canonical(file, absent).parent_path();
+  if (absent || home == fs::canonical(folder) ||
+      home == fs::canonical(folder / kConfigFile).parent_path()) {
+    return file;
+  }
+  throw InputError("{}: this link leads out of the model's folder; put the file itself there",
+                   file.string());
+}
+
 std::vector<fs::path> folder_files(const fs::path& folder) {
   read_config(folder);  // a model that wring cannot read is not worth finishing the download of
   std::vector<fs::path> files{folder / kConfigFile};

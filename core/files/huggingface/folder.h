@@ -16,6 +16,10 @@ constexpr const char* kAdapterFile = "adapter_config.json";
 // A link that leads nowhere counts, so that it is reported when it is read.
 bool has_file(const std::filesystem::path& folder, const std::string& name);
 
+// For a file that goes into a result unread. Any file would pass for such a one, so a link may lead
+// only to where the config really is.
+std::filesystem::path file_to_copy(const std::filesystem::path& folder, const std::string& name);
+
 // The config, any index, and the weights.
 std::vector<std::filesystem::path> folder_files(const std::filesystem::path& folder);
 

@@ -3,6 +3,7 @@
 #include "core/base/error.h"
 #include "core/files/file_format.h"
 #include "core/files/huggingface/folder.h"
+#include "core/files/huggingface/folder_writer.h"
 
 namespace wring {
 namespace {
@@ -40,6 +41,15 @@ std::optional<ModelFile> locate_hugging_face(const fs::path& path, const fs::pat
                    path.string(), huggingface::kConfigFile);
 }
 
+huggingface::FolderWriter folder_writer(const Model& model, const WriteOptions& options) {
+  if (options.source.format != &hugging_face_format()) {
+    throw InputError(
+        "a Hugging Face folder takes its config and tokenizer from another; start from the model's "
+        "own folder, or write GGUF or ONNX");
+  }
+  return {language::read_graph(model), options.source.path};
+}
+
 }  // namespace
 
 const FileFormat& hugging_face_format() {
@@ -54,7 +64,18 @@ const FileFormat& hugging_face_format() {
       .read_language_model =
           [](const ModelFile& file) { return huggingface::read_folder(file.path); },
       .usual_file = huggingface::kWeightsFile,
-      .usual_target = "onnxruntime"};
+      .usual_target = "onnxruntime",
+      .files_in_folder =
+          [](const Model& model, const WriteOptions& options) {
+            return folder_writer(model, options).claimed_names();
+          },
+      .holds_only_floats = true,
+      .require_form = [](const Model& model,
+                         const WriteOptions& options) { folder_writer(model, options); },
+      .save =
+          [](const Model& model, const ModelFile& file, const WriteOptions& options) {
+            return folder_writer(model, options).write(file.path);
+          }};
   return kFormat;
 }
 

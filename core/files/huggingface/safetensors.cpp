@@ -5,8 +5,10 @@
 #include <cstring>
 #include <optional>
 
+#include "core/base/arithmetic.h"
 #include "core/base/context.h"
 #include "core/files/huggingface/json.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
 namespace wring::huggingface {
@@ -44,7 +46,7 @@ struct StoredType {
   std::optional<ByteFloat> byte_float;
 };
 
-const StoredType& find_stored_type(const std::string& name) {
+const std::map<std::string, StoredType>& stored_types() {
   using enum ByteFloat::Specials;
   static const std::map<std::string, StoredType> kTypes{
       {"F64", {64, DType::kFloat64}},
@@ -61,8 +63,19 @@ const StoredType& find_stored_type(const std::string& name) {
       {"U8", {8}}, {"U16", {16}}, {"U32", {32}}, {"U64", {64}},
       // clang-format on
   };
-  const auto found = kTypes.find(name);
-  if (found != kTypes.end()) return found->second;
+  return kTypes;
+}
+
+const std::string& stored_name_of(DType dtype) {
+  for (const auto& [name, type] : stored_types()) {
+    if (type.dtype == dtype) return name;
+  }
+  throw Error("wring cannot write {} as safetensors", name_of(dtype));
+}
+
+const StoredType& find_stored_type(const std::string& name) {
+  const auto found = stored_types().find(name);
+  if (found != stored_types().end()) return found->second;
   throw InputError("its type, '{}', is none that wring knows; save the model in bfloat16", name);
 }
 
@@ -162,6 +175,27 @@ Tensor floats_of(const StoredTensor& stored) {
     values[code] = type.byte_float->decode(code);
   return take(cast(Tensor::of(values), DType::kBFloat16), cast(view(DType::kUInt8), DType::kInt64),
               0);
+}
+
+void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const TensorToStore& each) { return size_of(each.dtype); });
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t start = 0;
+  for (const TensorToStore& each : tensors) {
+    header[each.name] = {{"dtype", stored_name_of(each.dtype)},
+                         {"shape", each.values.shape()},
+                         {"data_offsets", {start, start + each.byte_count()}}};
+    start += each.byte_count();
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), sizeof(uint64_t)), ' ');
+  const uint64_t length = text.size();
+  file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << text;
+  for (const TensorToStore& each : tensors) {
+    const Tensor values = row_major(cast(to_device(each.values, host()), each.dtype));
+    file.write(static_cast<const char*>(values.address()), values.byte_count());
+  }
 }
 
 }  // namespace wring::huggingface

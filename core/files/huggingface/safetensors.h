@@ -2,8 +2,10 @@
 
 #include <map>
 #include <memory>
+#include <ostream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/tensor/tensor.h"
 
@@ -25,5 +27,16 @@ StoredTensors parse_safetensors(std::string_view file, const std::shared_ptr<con
 // A view of its bytes where possible. Eight-bit floats become bfloat16, which holds them exactly,
 // and float64 becomes float32. Throws InputError for a type that cannot be a weight by itself.
 Tensor floats_of(const StoredTensor& stored);
+
+struct TensorToStore {
+  std::string name;
+  Tensor values;
+  DType dtype;  // to which they are converted as they are written
+
+  int64_t byte_count() const { return values.size() * static_cast<int64_t>(size_of(dtype)); }
+};
+
+// Each tensor is aligned for its type.
+void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors);
 
 }  // namespace wring::huggingface

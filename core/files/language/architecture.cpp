@@ -1,5 +1,7 @@
 #include "core/files/language/architecture.h"
 
+#include <algorithm>
+
 #include "core/base/error.h"
 
 namespace wring::language {
@@ -80,6 +82,13 @@ void visit_part(const Architecture& model, Part part, int64_t block,
   }
 }
 
+// How many modules of that part the model has, if a block with experts has `experts`.
+int64_t count_modules(const Architecture& model, Part part, int64_t experts) {
+  if (!is_in_blocks(part)) return 1;
+  const auto has_part = [&](const Block& block) { return block_has(block, part); };
+  return std::ranges::count_if(model.blocks, has_part) * (is_of_expert(part) ? experts : 1);
+}
+
 }  // namespace
 
 std::string numbered(const std::string& name, int64_t block, int64_t expert) {
@@ -106,6 +115,26 @@ void for_each_weight(const Architecture& model, const std::function<void(const W
       }
     }
   }
+}
+
+int64_t count_weights(const Architecture& model) {
+  int64_t count = 0;
+  for (const auto& [part, name] : model.names) {
+    const Shape shape = shape_of(model, part);
+    count += count_modules(model, part, model.experts.count) *
+             (element_count(shape) + (model.biased.contains(part) ? shape[0] : 0));
+  }
+  return count;
+}
+
+int64_t count_token_multiply_adds(const Architecture& model) {
+  int64_t count = element_count(shape_of(model, Part::kHead));
+  for (const auto& [part, name] : model.names) {
+    const Shape shape = shape_of(model, part);
+    if (!is_in_blocks(part) || shape.size() == 1) continue;
+    count += count_modules(model, part, model.experts.used) * element_count(shape);
+  }
+  return count;
 }
 
 }  // namespace wring::language

@@ -55,7 +55,12 @@ class WeightReader {
   }
 
   static void store(const Weight& weight, const Tensor& values, LanguageModel& model) {
-    if (values.shape() != weight.shape) refuse_changed_graph(weight.name);
+    if (values.shape() != weight.shape) {
+      throw InputError(
+          "a step resizes '{}' by itself, and this format gives all layers the same sizes; use "
+          "`prune` with no keys for single groups, or set `format: onnx`",
+          weight.name);
+    }
     model.weights[weight.name] = values;
   }
 
@@ -93,8 +98,10 @@ void require_same_nodes(const Model& model, const Model& expected) {
 
 }  // namespace
 
-LanguageModel read_graph(const Model& model, const LanguageModel& source) {
-  LanguageModel result{source.architecture};
+LanguageModel read_graph(const Model& model) {
+  const std::optional<Architecture> architecture = architecture_of(model);
+  if (!architecture) refuse_changed_graph(model.graph.name);
+  LanguageModel result{*architecture};
   const WeightReader reader(model.graph);
   for_each_weight(result.architecture, [&](const Weight& weight) { reader.read(weight, result); });
   require_same_nodes(model, build_graph(result));
