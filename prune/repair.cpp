@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/files/onnx.h"
 #include "core/graph/quantizer.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
@@ -97,16 +98,21 @@ LayerFit::LayerFit(Node node, const GraphIndex& index, Source source, LayerMatri
 
 std::optional<LayerFit::Source> LayerFit::find_source(const GraphIndex& index, std::string tensor) {
   bool is_transposed = false;
+  bool is_widened = false;
   while (index.sole_consumer(tensor) != nullptr) {
     if (index.constant(tensor) != nullptr) {
       if (is_transposed && index.constant(tensor)->rank() != 2) break;
-      return Source{tensor, is_transposed};
+      if (!is_floating(index.constant(tensor)->dtype())) break;
+      return Source{tensor, is_transposed, is_widened};
     }
     const Node* producer = index.producer(tensor);
     if (producer == nullptr) break;
     const Shape order = producer->integers("perm");
     if (producer->op == "Transpose" && (order.empty() || order == Shape{1, 0})) {
       is_transposed = !is_transposed;
+    } else if (producer->op == "Cast" &&
+               producer->integer("to", 0) == dtype_to_onnx(DType::kFloat32)) {
+      is_widened = true;
     } else if (producer->op != "Identity") {
       break;
     }
@@ -139,6 +145,10 @@ LayerFit::Intercept LayerFit::find_intercept(const GraphIndex& index) const {
     if (Intercept mean = in(next->input(3), -alpha); mean.factor != 0) return mean;
   }
   return {"", factor};
+}
+
+void LayerFit::forbid_new_bias() {
+  if (intercept_.constant.empty()) intercept_.factor = 0;
 }
 
 int64_t LayerFit::bytes_for(int64_t channels_of_group) const {
@@ -200,32 +210,30 @@ Shape LayerFit::probe_weight_shape() const {
   return shape;
 }
 
-std::string LayerFit::add_probes(Model& current, Model& original, NameMaker& names) const {
+LayerFit::Probe LayerFit::add_probes(Model& current, Model* original, NameMaker& names) const {
   Node probe = node_;
   probe.name = names.make(node_.name + "/probe");
   probe.outputs = {probe.name};
   probe.attributes.erase("alpha");
-  const std::string weight = names.make(probe.name + "/weight");
   current.types[probe.name] = current.types[node_.outputs.front()];
   if (substitutes_) {
     // Only the moments of its input count: a row of all the channels for each place.
     for (const char* window : {"kernel_shape", "strides", "dilations", "pads", "auto_pad"}) {
       probe.attributes.erase(window);
     }
-    probe.inputs = {node_.input(0), weight};
-    replace(original, weight, full(probe_weight_shape(), 0, DType::kFloat32), original_.dtype());
-    original.graph.nodes.push_back(probe);
+    probe.inputs = {node_.input(0)};
     current.graph.nodes.push_back(probe);
-    return probe.name;
+    return {probe.name};
   }
 
+  const std::string weight = names.make(probe.name + "/weight");
   const std::string chosen = names.make(probe.name + "/channels");
   const std::string input = names.make(probe.name + "/input");
   // Inputs that stay but are not refitted go on giving their own part.
   const Tensor counted = marks(refitted_) - marks(kept_) + 1;
-  replace(original, weight, matrix_.weight(as_matrix(original_) * counted), original_.dtype());
+  replace(*original, weight, matrix_.weight(as_matrix(original_) * counted), computed_type());
   probe.inputs = {node_.input(0), weight};
-  original.graph.nodes.push_back(probe);
+  original->graph.nodes.push_back(probe);
 
   int64_t axis = node_.op == "MatMul" ? -1 : 1;
   if (transposes_operand(node_, 0)) axis = 0;
@@ -234,7 +242,16 @@ std::string LayerFit::add_probes(Model& current, Model& original, NameMaker& nam
       {input, "Gather", {node_.input(0), chosen}, {input}, {{"axis", axis}}});
   probe.inputs = {input};
   current.graph.nodes.push_back(probe);
-  return probe.name;
+  if (sum_.empty()) return {probe.name};
+
+  const std::string sum = names.make(probe.name + "/sum");
+  for (Model* model : {&current, original}) {
+    std::vector<Node>& nodes = model->graph.nodes;
+    std::vector<std::string> operands = std::ranges::find(nodes, sum_, &Node::name)->inputs;
+    std::ranges::replace(operands, node_.outputs.front(), probe.name);
+    nodes.push_back({sum, "Add", std::move(operands), {sum}});
+  }
+  return {probe.name, sum};
 }
 
 Tensors LayerFit::solve(const LayerMoments& moments) const {
@@ -302,7 +319,7 @@ void LayerFit::apply(const Tensors& solution, ConstantEditor& constants) const {
 
   const Tensor shift = reshape(solution[kShift], {-1}) * intercept_.factor;
   if (intercept_.constant.empty()) {
-    constants.set_input(node_.name, 2, cast(shift, original_.dtype()));
+    constants.set_input(node_.name, 2, cast(shift, computed_type()));
   } else {
     const Tensor bias = constants.get(intercept_.constant);
     constants.set(intercept_.constant, cast(cast(bias, DType::kFloat32) + shift, bias.dtype()));

@@ -26,17 +26,29 @@ class LayerFit {
                                                 const std::vector<int64_t>& kept,
                                                 double multiply_adds, int64_t most_bytes);
 
+  // For a format that has no place for a bias that the layer lacks.
+  void forbid_new_bias();
+  // A refit then makes up for the error of that Add's other operand too.
+  void aim_at_sum(std::string add) { sum_ = std::move(add); }
+
   const std::string& layer() const { return node_.name; }
+  const std::string& sum() const { return sum_; }
+  const std::string& weight() const { return source_.name; }
+  bool loses_inputs() const { return std::ssize(kept_) < matrix_.groups() * channels(); }
   int64_t refitted_inputs() const { return std::ssize(refitted_); }
   bool substitutes() const { return substitutes_; }
   int64_t moment_bytes() const;
   // Roughly, the share of the harm of losing inputs that will remain, from the rows alone.
   double share_unrepaired() const;
 
-  // Gives both models a node of one name, which is returned, and whose moments solve() takes. In
-  // `current` it reads the refitted channels; in `original` it makes what they should give. Each
-  // may be any part of its model that has the layer's input.
-  std::string add_probes(Model& current, Model& original, NameMaker& names) const;
+  // Gives the models a node of one name, whose moments solve() takes. In `current` it reads the
+  // refitted channels; in `original`, which substituting does not need, it makes what they should
+  // give. Each may be any part of its model that has the layer's input, and its sum.
+  struct Probe {
+    std::string node;
+    std::string sum;  // that stands in for the layer's, or ""
+  };
+  Probe add_probes(Model& current, Model* original, NameMaker& names) const;
   Shape probe_weight_shape() const;
 
   // Empty if the moments are.
@@ -52,6 +64,7 @@ class LayerFit {
   struct Source {
     std::string name;
     bool is_transposed = false;
+    bool is_widened = false;  // to float32
   };
   // Where a constant shift of the outputs goes: `factor` times it is added to `constant`, or to a
   // new bias if that is empty. With a factor of 0 there is no such place.
@@ -65,6 +78,7 @@ class LayerFit {
 
   static std::optional<Source> find_source(const GraphIndex& index, std::string tensor);
   Intercept find_intercept(const GraphIndex& index) const;
+  DType computed_type() const { return source_.is_widened ? DType::kFloat32 : original_.dtype(); }
   int64_t bytes_for(int64_t channels_of_group) const;
   int64_t channels() const { return matrix_.columns() / matrix_.taps(); }  // of one group
   int64_t substitution_bytes() const;
@@ -82,6 +96,7 @@ class LayerFit {
   LayerMatrix matrix_;
   Tensor original_;  // the weight as it is stored
   Intercept intercept_;
+  std::string sum_;
   std::vector<int64_t> kept_;
   std::vector<int64_t> refitted_;
   double rows_;  // in all the data

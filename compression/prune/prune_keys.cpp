@@ -41,25 +41,27 @@ KeyTable prune_method_keys() {
                          "The share of each matching group that is removed."},
                         {"align", alignment_type(), Fallback::varies("The step's"),
                          "Channel counts are rounded to a multiple of this."}}};
-  return {"prune: the method",
-          {overrides_key(entry, "A budget is met by the other groups."),
-           mentions_key("exclude",
-                        "Patterns of layers whose groups stay whole, whatever the overrides say."),
-           mentions_key("exclude_after", "Tensors, after which no layer loses output channels."),
-           {"align", alignment_type(), "auto", "Channel counts are rounded to a multiple of this."},
-           {"criterion", or_auto(criterion_names()), "auto",
-            "How units are scored. `auto` is `taylor` with calibration data, and otherwise `l2`."},
-           {"use_labels", takes::flag(), PruneSettings().use_labels,
-            "Whether `taylor` reads the data's labels."},
-           {"repair", takes::flag() | takes::one_of({"auto", "true", "false"}), "auto",
-            "Refits the layers that lost inputs. It is on with calibration data, but off with "
-            "`mode: mask`."},
-           {"repair_passes", takes::whole(1, 10'000), repair.passes,
-            "The layers are refitted in this many runs, during one sweep of the data. A later run "
-            "also makes up for what the earlier ones lost."},
-           {"repair_memory", takes::whole(1, 1'000'000), repair.most_bytes >> 20U,
-            "MiB for the sums of one pass. If they need more, there are more passes, and a layer "
-            "that needs more by itself has only some of its inputs refitted."}}};
+  return {
+      "prune: the method",
+      {overrides_key(entry, "A budget is met by the other groups."),
+       mentions_key("exclude",
+                    "Patterns of layers whose groups stay whole, whatever the overrides say."),
+       mentions_key("exclude_after", "Tensors, after which no layer loses output channels."),
+       {"align", alignment_type(), "auto", "Channel counts are rounded to a multiple of this."},
+       {"criterion", or_auto(criterion_names()), "auto",
+        "How units are scored. `auto` is `l2` without calibration data. With it, it is `taylor`, "
+        "or for a language model the measured error."},
+       {"use_labels", takes::flag(), PruneSettings().use_labels,
+        "Whether `taylor` reads the data's labels."},
+       {"repair", takes::flag() | takes::one_of({"auto", "true", "false"}), "auto",
+        "Refits the layers that lost inputs. It is on with calibration data, but off with "
+        "`mode: mask`."},
+       {"repair_passes", takes::whole(1, 10'000), repair.passes,
+        "The layers are refitted in this many runs, during one sweep of the data. A later run "
+        "also makes up for what the earlier ones lost."},
+       {"repair_memory", takes::whole(1, 1'000'000), repair.most_bytes >> 20U,
+        "MiB for the sums of one pass. If they need more, there are more passes, and a layer "
+        "that needs more by itself has only some of its inputs refitted."}}};
 }
 
 Key max_ratio_key() {
@@ -75,6 +77,10 @@ std::vector<KeyTable> prune_keys() {
         "An earlier result. One made with other weights or another criterion is refused."},
        {"ratios", takes::list_of(takes::real(0, 1)), std::vector{0.25, 0.5, 0.75},
         "Where to measure."}}};
+  KeyTable sizes{"prune: sizes"};
+  for (const auto& [name, size, meaning] : size_keys()) {
+    sizes.keys.push_back({name, takes::whole(1, language::kLargestSize), {}, meaning});
+  }
   const KeyTable own{
       "prune",
       {{"keep_macs", takes::real(0, 1),
@@ -86,6 +92,11 @@ std::vector<KeyTable> prune_keys() {
         {},
         "The share of each group that is removed. 0.5 leaves about a quarter of a CNN's "
         "multiply-adds."},
+       {"sizes",
+        takes::mapping({sizes}),
+        {},
+        "Of a [language model](prune.md#language-models). A budget is met by those that are not "
+        "named."},
        {"allocation", or_auto(allocation_names()), "auto",
         "Shares out a budget. `uniform`: all groups lose about the same share. `global`: the units "
         "with the lowest scores for what they save go first. `sensitivity`: likewise, by [measured "

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <set>
 
 #include "compression/layerwise/layer_moments.h"
 #include "core/base/random.h"
 #include "core/graph/mask.h"
+#include "core/graph/spill.h"
 #include "core/runtime/cost.h"
 #include "prune/repair.h"
 #include "worker/pass/resumable.h"
@@ -20,6 +22,7 @@ using Stage = std::vector<LayerFit>;
 struct RepairPlan {
   std::vector<RepairedLayer> layers;
   std::vector<Stage> stages;
+  int64_t bytes_in_memory = kActivationBytesInMemory;
 };
 
 // Runs of about equal length, or shorter ones to fit the memory.
@@ -92,8 +95,10 @@ std::vector<Tensors> solve_stage(const Stage& stage, Sweep& sweep, size_t stop, 
   NameMaker names(slices.model.graph);
   std::vector<MomentsRequest> requests;
   for (const LayerFit& fit : stage) {
-    requests.push_back(
-        {fit.add_probes(slices.model, slices.reference.value(), names), fit.probe_weight_shape()});
+    const auto [probe, sum] =
+        fit.add_probes(slices.model, slices.reference ? &*slices.reference : nullptr, names);
+    requests.push_back({probe, fit.probe_weight_shape(),
+                        fit.substitutes() ? MomentsAim::kNone : MomentsAim::kOutput, sum});
   }
   const std::vector<LayerMoments> moments =
       gather_moments(sweep, std::move(slices), requests, seed);
@@ -101,22 +106,44 @@ std::vector<Tensors> solve_stage(const Stage& stage, Sweep& sweep, size_t stop, 
                     [&](int64_t fit, Worker& /*alone*/) { return stage[fit].solve(moments[fit]); });
 }
 
-void refit_stages(RepairPlan& plan, Model& model, uint64_t seed, const Dataset& data,
-                  Worker& worker) {
+void put_away_weight(const LayerFit& fit, ConstantEditor& constants, Spill& spill) {
+  Tensor values = constants.get(fit.weight());
+  spill.move_out({&values});
+  constants.set(fit.weight(), values);
+}
+
+void refit_stages(RepairPlan& plan, Model& model, const Model& original, uint64_t seed,
+                  const Dataset& data, Worker& worker) {
   std::vector<Stop> stops;
+  bool needs_original = false;
   for (const Stage& stage : plan.stages) {
-    std::ranges::transform(stage, std::back_inserter(stops.emplace_back()), &LayerFit::layer);
+    Stop& stop = stops.emplace_back();
+    for (const LayerFit& fit : stage) {
+      stop.push_back(fit.layer());
+      if (!fit.sum().empty()) stop.push_back(fit.sum());
+      needs_original = needs_original || !fit.substitutes();
+    }
   }
   // Its own copy becomes as the cut model will be, up to the layers that are not yet refitted.
-  Sweep sweep("repairing", model, &model, stops, data, worker);
+  Sweep sweep("repairing", model, needs_original ? &original : nullptr, stops, data, worker,
+              plan.bytes_in_memory);
+  Spill spill;
+  const auto put_away_solutions = [&](std::vector<Tensors>& solutions) {
+    std::vector<Tensor*> all;
+    for (Tensors& solution : solutions) {
+      for (Tensor& part : solution) all.push_back(&part);
+    }
+    spill.move_out(all);
+  };
   ConstantEditor constants(model);
   auto layer = plan.layers.begin();
   for (size_t at = 0; at < plan.stages.size(); ++at) {
     const Stage& stage = plan.stages[at];
     // As a whole, so that the journal does not keep the moments.
-    const std::vector<Tensors> solutions = recall(worker.journal(), "a stage of repair", [&] {
-      return solve_stage(stage, sweep, at, random_bits(seed, at), worker);
-    });
+    const std::vector<Tensors> solutions = recall(
+        worker.journal(), "a stage of repair",
+        [&] { return solve_stage(stage, sweep, at, random_bits(seed, at), worker); },
+        put_away_solutions);
     for (size_t fit = 0; fit < stage.size(); ++fit) {
       layer = std::ranges::find(layer, plan.layers.end(), stage[fit].layer(), &RepairedLayer::name);
       if (solutions[fit].empty()) {
@@ -126,8 +153,10 @@ void refit_stages(RepairPlan& plan, Model& model, uint64_t seed, const Dataset& 
         layer->is_substituted = stage[fit].substitutes();
         stage[fit].apply(solutions[fit], constants);
         stage[fit].apply(solutions[fit], sweep.constants());
+        put_away_weight(stage[fit], constants, spill);
       }
       stage[fit].disconnect(sweep.constants());
+      put_away_weight(stage[fit], sweep.constants(), spill);
     }
   }
 }
@@ -140,10 +169,48 @@ std::vector<RepairedLayer> repair(Model& model, ChannelGroups& groups, const Kep
   RepairPlan plan = plan_repair(model, groups, kept, options, &data);
   const size_t constants = model.graph.constants.size();
   const NamedTensors masks = find_masks(model);
-  refit_stages(plan, model, options.seed, data, worker);
+  refit_stages(plan, model, model, options.seed, data, worker);
   if (!masks.empty()) add_masks(model, masks);
   if (model.graph.constants.size() != constants) groups = find_groups(model);
   return std::move(plan.layers);
+}
+
+std::vector<RepairedLayer> refit_readers(Model& model, const Model& original,
+                                         const std::vector<std::vector<ResidualLayer>>& runs,
+                                         const RepairOptions& options, const Dataset& data,
+                                         Worker& worker) {
+  RepairPlan plan{.bytes_in_memory = kRepairBytesInMemory};
+  const GraphIndex index(model.graph);
+  for (const std::vector<ResidualLayer>& run : runs) {
+    Stage fits;
+    for (const ResidualLayer& reader : run) {
+      const auto weights = static_cast<double>(index.constant(reader.layer + ".weight")->size());
+      auto fit = std::get<LayerFit>(LayerFit::of(*index.producer(reader.layer), index, reader.kept,
+                                                 reader.rows * weights,
+                                                 std::numeric_limits<int64_t>::max()));
+      if (fit.substitutes() && !fit.loses_inputs()) continue;
+      fit.forbid_new_bias();
+      if (!fit.substitutes()) fit.aim_at_sum(reader.sum);
+      plan.layers.push_back({reader.layer, std::ssize(reader.kept)});
+      fits.push_back(std::move(fit));
+    }
+    std::ranges::move(
+        split_into_stages(std::move(fits), {.passes = 1, .most_bytes = options.most_bytes}),
+        std::back_inserter(plan.stages));
+  }
+  refit_stages(plan, model, original, options.seed, data, worker);
+  return std::move(plan.layers);
+}
+
+void add_repairs(const std::vector<RepairedLayer>& layers, StepOutcome& outcome) {
+  const auto repaired = std::ranges::count(layers, "", &RepairedLayer::reason);
+  outcome.summary += fmt::format("; {} of {} layers repaired", repaired, layers.size());
+  OutcomeTable table{"repair", {"layer", "inputs", "refitted", "substituted", "skipped_because"}};
+  for (const RepairedLayer& layer : layers) {
+    table.rows.push_back(
+        {layer.name, layer.inputs, layer.refitted, layer.is_substituted, layer.reason});
+  }
+  outcome.tables.push_back(std::move(table));
 }
 
 UnitScores discounted_by_repair(UnitScores scores, const Model& model, const ChannelGroups& groups,

@@ -43,9 +43,19 @@ GroupSelection read_selection(const Settings& keys) {
 
 void read_amount(const Settings& keys, PruneSettings& settings) {
   std::string given = sole_key(keys, {"ratio", "keep_macs", "keep_params"}, "how much to prune");
-  if (given.empty()) given = settings.selection.overrides.empty() ? "keep_macs" : "ratio";
+  for (const auto& [name, size, meaning] : size_keys()) {
+    if (keys["sizes"].present() && keys["sizes"][name].present()) {
+      settings.sizes.*size = keys["sizes"][name].integer();
+    }
+  }
+  const bool has_amounts =
+      !settings.selection.overrides.empty() || settings.sizes != LanguageSizes();
+  if (given.empty()) given = has_amounts ? "ratio" : "keep_macs";
   if (given == "ratio") {
     settings.ratio = read_removed_share(keys["ratio"], 0);
+    if (settings.ratio > 0 && settings.sizes.feed_forward > 0) {
+      keys["ratio"].fail("`feed_forward` says how wide the layers stay; remove one of them");
+    }
     refuse_keys(
         keys, {"allocation", "sensitivity", "max_ratio"},
         "this is for sharing out a budget; give `keep_macs` or `keep_params` in place of `ratio`");
@@ -153,6 +163,17 @@ void keep_unnormalized_whole(const std::vector<Group>& groups, const std::string
 }  // namespace
 
 std::vector<std::string> allocation_names() { return {"uniform", "global", "sensitivity"}; }
+
+const std::vector<SizeKey>& size_keys() {
+  static const std::vector<SizeKey> kKeys{
+      {"layers", &LanguageSizes::layers, "The layers that stay."},
+      {"heads", &LanguageSizes::heads, "The heads of queries that stay in each layer."},
+      {"key_heads", &LanguageSizes::key_heads, "The heads of keys and values, likewise."},
+      {"feed_forward", &LanguageSizes::feed_forward,
+       "The channels that stay in each feed-forward half; or in each expert, if there are any."},
+      {"experts", &LanguageSizes::experts, "The experts that stay in each layer."}};
+  return kKeys;
+}
 
 PruneSettings read_prune_settings(const Settings& keys) {
   PruneSettings settings = read_prune_method(keys, keys["mode"].choice() == "mask");

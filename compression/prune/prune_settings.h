@@ -9,6 +9,7 @@
 #include "compression/prune/prune_sensitivity.h"
 #include "core/settings/settings.h"
 #include "prune/budget.h"
+#include "prune/language_sizes.h"
 #include "quant/options.h"
 
 namespace wring {
@@ -31,6 +32,14 @@ struct GroupSelection {
   std::optional<int64_t> align;
 };
 
+// One of a language model's `sizes`.
+struct SizeKey {
+  std::string name;
+  int64_t LanguageSizes::* size;
+  std::string meaning;
+};
+const std::vector<SizeKey>& size_keys();
+
 // What is absent depends on whether there is calibration data.
 struct PruneSettings {
   GroupSelection selection;
@@ -38,6 +47,7 @@ struct PruneSettings {
   double keep = 1;
   double max_ratio = 1;
   double ratio = 0;
+  LanguageSizes sizes;  // 0 for one that is not named
   std::optional<Criterion> criterion;
   bool use_labels = true;
   std::optional<Allocation> allocation;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compression/prune/language_pruning.h"
 #include "compression/prune/prune_scores.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
@@ -72,15 +73,6 @@ StepOutcome describe_cut(const Model& model, const ChannelGroups& groups, const 
                   std::ranges::count_if(outcome.layers, &LayerOutcome::compressed), counts.size());
   outcome.tables.push_back(std::move(table));
   return outcome;
-}
-
-OutcomeTable describe_repair(const std::vector<RepairedLayer>& layers) {
-  OutcomeTable table{"repair", {"layer", "inputs", "refitted", "substituted", "skipped_because"}};
-  for (const RepairedLayer& layer : layers) {
-    table.rows.push_back(
-        {layer.name, layer.inputs, layer.refitted, layer.is_substituted, layer.reason});
-  }
-  return table;
 }
 
 // One model, and what the recipe allows in it.
@@ -162,11 +154,8 @@ class Pruning {
     if (method.repairs) {
       RepairOptions options = settings_.repair_options;
       options.seed = context.seed;
-      const auto layers =
-          repair(model_, groups_, kept, options, *context.calibration, context.worker);
-      const auto repaired = std::ranges::count(layers, "", &RepairedLayer::reason);
-      outcome.summary += fmt::format("; {} of {} layers repaired", repaired, layers.size());
-      outcome.tables.push_back(describe_repair(layers));
+      add_repairs(repair(model_, groups_, kept, options, *context.calibration, context.worker),
+                  outcome);
     }
     apply(kept);
     return outcome;
@@ -291,10 +280,16 @@ class PruneStep : public Step {
           "with a `quantize` step after this one",
           settings_.where, op);
     }
+    if (const auto whole = language_model_to_prune(model, settings_)) {
+      return plan_language_pruning(*whole, settings_, model);
+    }
     return Pruning(model, settings_, nullptr).plan();
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
+    if (const auto whole = language_model_to_prune(model, settings_)) {
+      return prune_language_model(*whole, settings_, context, model);
+    }
     return Pruning(model, settings_, context.calibration).run(context);
   }
 
