@@ -67,8 +67,7 @@ std::string describe_texts(bool is_given_data, const std::string& own) {
 // [sequences, length]
 Tensor write_own_text(const Model& model, int64_t tokens, const StepContext& context) {
   const ModelFile& source = *context.source;
-  const language::LanguageModel writer =
-      read_graph(model, source.format->read_language_model(source));
+  const language::LanguageModel writer = language::read_graph(model);
   const int64_t length = std::min(kOwnSequenceLength, writer.architecture.context);
   const int64_t sequences = divide_up(tokens, length);
   const std::vector<int64_t> opening = opening_tokens(source);
