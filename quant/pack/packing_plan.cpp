@@ -17,19 +17,6 @@ namespace {
 constexpr double kFewestBitsOfHead = 6;
 constexpr double kFewestBitsOfTable = 4;
 
-// The smallest of the target's best that has at least so many bits, and fits. Or else, the largest
-// that fits; or null.
-const PackedFormat* best_type(const Target& target, double bits, int64_t columns) {
-  const PackedFormat* found = nullptr;
-  for (const std::string& name : target.best_packed_types) {
-    const PackedFormat& format = find_packed_format(name);
-    if (!format.fits(columns)) continue;
-    found = &format;
-    if (format.bits_per_weight() >= bits) break;
-  }
-  return found;
-}
-
 class PackingPlanner {
  public:
   PackingPlanner(const Model& model, const PackingOptions& options, const Target& target)
@@ -85,8 +72,13 @@ class PackingPlanner {
 
   // Returns why it is not the type that was asked for, or "".
   std::string choose_type(LayerToPack& layer, bool is_given) const {
-    const PackedFormat& asked = *layer.settings.format;
     const int64_t columns = layer.weight.dim(1);
+    if (layer.settings.format == nullptr) {
+      layer.is_open = true;
+      layer.settings.format = fitting_types(target_, columns).front();
+      return " or larger, as the budget allows";
+    }
+    const PackedFormat& asked = *layer.settings.format;
     double fewest = 0;
     if (!is_given && layer.role == LayerRole::kHead) fewest = kFewestBitsOfHead;
     if (!is_given && layer.role == LayerRole::kTable) fewest = kFewestBitsOfTable;
@@ -133,6 +125,27 @@ class PackingPlanner {
 };
 
 }  // namespace
+
+std::vector<const PackedFormat*> fitting_types(const Target& target, int64_t columns) {
+  std::vector<const PackedFormat*> types;
+  for (const std::string& name : target.packed_types) {
+    const PackedFormat& format = find_packed_format(name);
+    if (format.fits(columns)) types.push_back(&format);
+  }
+  std::ranges::stable_sort(types, {}, &PackedFormat::bits_per_weight);
+  return types;
+}
+
+const PackedFormat* best_type(const Target& target, double bits, int64_t columns) {
+  const PackedFormat* found = nullptr;
+  for (const std::string& name : target.best_packed_types) {
+    const PackedFormat& format = find_packed_format(name);
+    if (!format.fits(columns)) continue;
+    found = &format;
+    if (format.bits_per_weight() >= bits) break;
+  }
+  return found;
+}
 
 PackingPlan plan_packing(const Model& model, const PackingOptions& options, const Target& target) {
   return PackingPlanner(model, options, target).plan();

@@ -13,7 +13,7 @@
 namespace wring {
 
 struct PackingSettings {
-  const PackedFormat* format = nullptr;
+  const PackedFormat* format = nullptr;  // if null, it is left open
   RoundingMethod rounding = RoundingMethod::kGptq;
 };
 
@@ -33,7 +33,8 @@ struct LayerToPack {
   std::string tied;  // of a head: the Gather that reads the same matrix, or ""
   std::string sum;   // as in LanguageLayer, or ""
   PackingSettings settings;
-  size_t outcome;  // its place among the outcomes
+  size_t outcome;        // its place among the outcomes
+  bool is_open = false;  // its type is still to be chosen, and the smallest stands in
 };
 
 struct PackingPlan {
@@ -41,6 +42,12 @@ struct PackingPlan {
   // For every matrix. For those that will be packed, the detail does not yet say how.
   std::vector<LayerOutcome> outcomes;
 };
+
+// The target's types whose blocks divide so many columns, from the smallest.
+std::vector<const PackedFormat*> fitting_types(const Target& target, int64_t columns);
+// The smallest of the target's best that has at least so many bits, and fits. Or else, the largest
+// that fits; or null.
+const PackedFormat* best_type(const Target& target, double bits, int64_t columns);
 
 // Throws InputError if the options name what the model lacks.
 PackingPlan plan_packing(const Model& model, const PackingOptions& options, const Target& target);
