@@ -60,4 +60,16 @@ StatsByTensor SharedStatistics::collect(Worker& worker, const Model& model, cons
   return stats;
 }
 
+Tensors SharedStatistics::measure(Worker& worker, const Model& model, const std::string& request,
+                                  const std::function<Tensors()>& work) {
+  const Stopwatch clock;
+  const std::pair key(fingerprint(model, {}), request);
+  Tensors found = recall(worker.journal(), "a shared measurement", [&] {
+    return measurements_.contains(key) ? measurements_.at(key) : work();
+  });
+  measurements_.try_emplace(key, found);
+  seconds_ += clock.seconds();
+  return found;
+}
+
 }  // namespace wring

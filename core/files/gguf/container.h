@@ -82,6 +82,8 @@ struct OutgoingTensor : TensorRecord {
 // Holds no more than one piece at a time. It stops early if `out` fails, which the caller checks.
 void write_container(std::ostream& out, const Metadata& metadata,
                      const std::vector<OutgoingTensor>& tensors);
+// Of what that would write.
+int64_t container_bytes(const Metadata& metadata, const std::vector<OutgoingTensor>& tensors);
 
 struct IncomingTensor : TensorRecord {
   std::string_view bytes;

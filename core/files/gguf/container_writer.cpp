@@ -27,6 +27,10 @@ std::string padding_after(int64_t bytes) {
   return zeros;
 }
 
+int64_t padded_bytes(const TensorRecord& tensor) {
+  return round_up(tensor.format->bytes_of(tensor.shape), kUsualAlignment);
+}
+
 std::string header_of(const Metadata& metadata, const std::vector<OutgoingTensor>& tensors) {
   std::string header = std::string(kMagic) + spelled(kVersion) + spelled<uint64_t>(tensors.size()) +
                        spelled<uint64_t>(metadata.size());
@@ -38,7 +42,7 @@ std::string header_of(const Metadata& metadata, const std::vector<OutgoingTensor
     header += spelled(tensor.name) + spelled<uint32_t>(tensor.shape.size());
     for (const int64_t size : std::views::reverse(tensor.shape)) header += spelled(size);
     header += spelled(tensor.format->id) + spelled(offset);
-    offset += round_up(tensor.format->bytes_of(tensor.shape), kUsualAlignment);
+    offset += padded_bytes(tensor);
   }
   return header + padding_after(std::ssize(header));
 }
@@ -57,6 +61,12 @@ Value Value::list(const std::vector<std::string>& values) {
 }
 Value Value::list(const std::vector<float>& values) { return list_of(ValueType::kFloat32, values); }
 Value Value::list(const std::vector<int32_t>& values) { return list_of(ValueType::kInt32, values); }
+
+int64_t container_bytes(const Metadata& metadata, const std::vector<OutgoingTensor>& tensors) {
+  int64_t bytes = std::ssize(header_of(metadata, tensors));
+  for (const OutgoingTensor& tensor : tensors) bytes += padded_bytes(tensor);
+  return bytes;
+}
 
 void write_container(std::ostream& out, const Metadata& metadata,
                      const std::vector<OutgoingTensor>& tensors) {

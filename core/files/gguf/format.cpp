@@ -92,8 +92,12 @@ std::string read_gguf_tokenizer(const ModelFile& file) {
   return gguf::tokenizer_json(gguf::parse_container(MappedFile(file.path).bytes()).metadata);
 }
 
+int64_t count_gguf_bytes(const Model& model, const WriteOptions& options) {
+  return gguf::count_bytes(language::read_graph(model), options.source);
+}
+
 void require_gguf_form(const Model& model, const WriteOptions& options) {
-  gguf::require_writable(language::read_graph(model), options.source);
+  count_gguf_bytes(model, options);
 }
 
 std::vector<FileFormat::Path> save_gguf(const Model& model, const ModelFile& file,
@@ -118,7 +122,8 @@ const FileFormat& gguf_format() {
       .usual_file = "model.gguf",
       .usual_target = "llama.cpp",
       .require_form = require_gguf_form,
-      .save = save_gguf};
+      .save = save_gguf,
+      .count_bytes = count_gguf_bytes};
   return kFormat;
 }
 

@@ -20,7 +20,7 @@ language::LanguageModel parse_model(std::string_view file,
 // equal bytes.
 void write_model(const language::LanguageModel& model, const ModelFile& source,
                  const std::filesystem::path& output);
-// Throws if that would.
-void require_writable(const language::LanguageModel& model, const ModelFile& source);
+// The size of that file. Throws if that would.
+int64_t count_bytes(const language::LanguageModel& model, const ModelFile& source);
 
 }  // namespace wring::gguf

@@ -200,9 +200,10 @@ std::pair<Metadata, std::vector<OutgoingTensor>> plan_file(language::LanguageMod
 
 }  // namespace
 
-void require_writable(const language::LanguageModel& model, const ModelFile& source) {
+int64_t count_bytes(const language::LanguageModel& model, const ModelFile& source) {
   language::LanguageModel written = model;
-  plan_file(written, source);
+  const auto [keys, tensors] = plan_file(written, source);
+  return container_bytes(keys, tensors);
 }
 
 void write_model(const language::LanguageModel& model, const ModelFile& source,
