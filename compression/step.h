@@ -79,6 +79,7 @@ struct StepPlan {
   std::string summary_without_data;
   std::vector<std::string> files;  // the names in StepOutcome::files that it may give
   bool settles = false;            // it gives StepOutcome::settled
+  bool rehearses = false;          // though it does not train
   // Raise it, for the cases concerned, only if what earlier releases gave was wrong: their
   // checkpoints of the step then no longer serve. A better default is no such reason.
   int revision = 1;
@@ -113,8 +114,8 @@ class Step {
   // that run() would, with placeholder values, so that later steps are checked before any starts.
   virtual StepPlan plan(Model& model, const Target& target) const = 0;
 
-  // For a step whose plan trains: finds the mistakes that its first batch shows, before any step
-  // starts, and throws InputError. `model` is what plan() was given.
+  // For a step whose plan trains or rehearses: finds the mistakes that only the context shows,
+  // before any step starts, and throws InputError. `model` is what plan() was given.
   virtual void rehearse(const Model& /*model*/, const StepContext& /*context*/) const {}
 
   virtual StepOutcome run(Model& model, const StepContext& context) const = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compression/language/own_text_opening.h"
+#include "compression/shared_statistics.h"
 #include "core/base/arithmetic.h"
 #include "core/base/random.h"
 #include "core/base/text.h"
@@ -146,7 +147,11 @@ MixedText with_own_text(const Model& model, const Dataset* given, OwnTextAmount 
   if (tokens == 0) {
     return {{std::shared_ptr<void>(), given}, describe_texts(given != nullptr, "")};
   }
-  const Tensor own = write_own_text(model, tokens, context);
+  const auto write = [&] { return Tensors{write_own_text(model, tokens, context)}; };
+  const std::string request = fmt::format("own text {} {}", tokens, context.seed);
+  const Tensor own = context.statistics != nullptr
+                         ? context.statistics->measure(context.worker, model, request, write)[0]
+                         : write()[0];
   return {std::make_shared<GivenAndOwnText>(given, own),
           describe_texts(given != nullptr, count_of(own.size(), "token"))};
 }

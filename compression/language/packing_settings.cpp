@@ -46,16 +46,16 @@ const PackedFormat& read_described_type(const Settings& keys, const Target& targ
 }
 
 PackingSettings read_packing(const Settings& keys, const PackingSettings& base,
-                             const Target& target) {
+                             const Target& target, bool has_budget) {
   PackingSettings settings = base;
   const auto is_given = [&](const char* key) { return keys[key].present(); };
   if (is_given("type")) {
     refuse_keys(keys, {"bits", "block", "symmetric"}, "`type` says this too; remove one of them");
     settings.format = &read_named_type(keys["type"], target);
-  } else if (base.format == nullptr) {
-    settings.format = &read_described_type(keys, target, 8);
-  } else if (is_given("bits") || is_given("block") || is_given("symmetric")) {
-    settings.format = &read_described_type(keys, target, base.format->scheme.code_bits());
+  } else if (is_given("bits") || is_given("block") || is_given("symmetric") ||
+             (base.format == nullptr && !has_budget)) {
+    const int usual_bits = base.format != nullptr ? base.format->scheme.code_bits() : 8;
+    settings.format = &read_described_type(keys, target, usual_bits);
   }
   refuse_keys(keys, {"clip_weights"},
               fmt::format("for {}, ranges are always searched; remove this", target.name));
@@ -68,12 +68,13 @@ PackingSettings read_packing(const Settings& keys, const PackingSettings& base,
 
 }  // namespace
 
-PackingOptions read_weight_packing(const Settings& keys, const Target& target) {
-  PackingOptions options{.settings = read_packing(keys, {}, target),
+PackingOptions read_weight_packing(const Settings& keys, const Target& target, bool has_budget) {
+  PackingOptions options{.settings = read_packing(keys, {}, target, has_budget),
                          .exclude = read_mentions(keys["exclude"]),
                          .exclude_after = read_mentions(keys["exclude_after"])};
   for (const Settings& entry : keys["overrides"].items()) {
-    options.overrides.push_back({read_match(entry), read_packing(entry, options.settings, target)});
+    options.overrides.push_back(
+        {read_match(entry), read_packing(entry, options.settings, target, has_budget)});
   }
   refuse_keys(keys, {"ops", "smooth", "layers_per_round", "adaround_iterations"},
               fmt::format("this does not apply to {}'s types; remove it", target.name));
@@ -81,8 +82,9 @@ PackingOptions read_weight_packing(const Settings& keys, const Target& target) {
     options.solver.damping = keys["damping"].real();
     options.solver.shrinkage = keys["shrinkage"].real();
   } else {
-    refuse_keys(keys, {"damping", "shrinkage", "own_text"},
-                "this serves only `rounding: gptq`; remove it");
+    const char* reason = "this serves only `rounding: gptq`; remove it";
+    refuse_keys(keys, {"damping", "shrinkage"}, reason);
+    if (!has_budget) refuse_keys(keys, {"own_text"}, reason);
   }
   return options;
 }

@@ -6,7 +6,8 @@
 // The keys of the steps that pack weights. These throw InputError for what `target` cannot take.
 namespace wring {
 
-PackingOptions read_weight_packing(const Settings& keys, const Target& target);
+// With a budget, the types that no override gives are left open.
+PackingOptions read_weight_packing(const Settings& keys, const Target& target, bool has_budget);
 PackingOptions read_table_packing(const Settings& keys, const Target& target);
 
 }  // namespace wring

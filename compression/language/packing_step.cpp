@@ -7,6 +7,7 @@
 #include "compression/language/own_text.h"
 #include "compression/language/packing_settings.h"
 #include "compression/language/packing_sweep.h"
+#include "compression/language/sizes/sized_packing.h"
 #include "compression/quantize/quantization.h"
 #include "core/base/error.h"
 
@@ -33,8 +34,12 @@ std::string summarize_packing(const PackingPlan& plan, const std::string& text) 
 
 class PackingStep : public Step {
  public:
-  PackingStep(PackingOptions options, OwnTextAmount own_text, std::string where)
-      : options_(std::move(options)), own_text_(own_text), where_(std::move(where)) {}
+  PackingStep(PackingOptions options, OwnTextAmount own_text, std::string where,
+              std::optional<SizeBudget> budget = {})
+      : options_(std::move(options)),
+        own_text_(own_text),
+        where_(std::move(where)),
+        budget_(std::move(budget)) {}
 
   StepPlan plan(Model& model, const Target& target) const override {
     PackingPlan plan = plan_packing(model, options_, target);
@@ -45,6 +50,10 @@ class PackingStep : public Step {
           where_);
     }
     if (plan.layers.empty()) refuse_idle_step(plan.outcomes, where_);
+    if (budget_) {
+      const auto text = [&](bool has_data) { return plan_own_text(model, has_data, own_text_); };
+      return plan_sized_packing(model, std::move(plan), *budget_, target, text(true), text(false));
+    }
     const int rounds = count_packing_rounds(model, plan.layers);
     apply_packing(model, plan.layers, placeholder_bytes(plan.layers));
     const auto summary = [&](bool has_data) {
@@ -57,27 +66,44 @@ class PackingStep : public Step {
             .summary_without_data = without_data};
   }
 
+  void rehearse(const Model& model, const StepContext& context) const override {
+    if (budget_) SizedPacking(model, options_, *budget_, context).require_room();
+  }
+
   StepOutcome run(Model& model, const StepContext& context) const override {
+    const auto is_solved = [&](const PackingPlan& plan) {
+      return count_packing_rounds(model, plan.layers) > 0;
+    };
     PackingPlan plan = plan_packing(model, options_, context.target);
-    const MixedText text = count_packing_rounds(model, plan.layers) > 0
+    const MixedText text = budget_ || is_solved(plan)
                                ? with_own_text(model, context.calibration, own_text_, context)
                                : MixedText();
-    pack_layers(model, plan, text.data.get(), options_.solver, context);
-    return {.summary = summarize_packing(plan, text.description),
-            .layers = std::move(plan.outcomes)};
+    const auto pack = [&](Model& packed, PackingPlan settled) -> StepOutcome {
+      const std::string summary =
+          summarize_packing(settled, is_solved(settled) ? text.description : "");
+      pack_layers(packed, settled, text.data.get(), options_.solver, context);
+      return {.summary = summary, .layers = std::move(settled.outcomes)};
+    };
+    if (!budget_) return pack(model, std::move(plan));
+    auto result = SizedPacking(model, options_, *budget_, context).run(*text.data, pack);
+    model = std::move(result.model);
+    return std::move(result.outcome);
   }
 
  private:
   PackingOptions options_;
   OwnTextAmount own_text_;
   std::string where_;
+  std::optional<SizeBudget> budget_;
 };
 
 }  // namespace
 
 std::unique_ptr<Step> make_weight_packing_step(const Settings& settings, const Target& target) {
-  return std::make_unique<PackingStep>(read_weight_packing(settings, target),
-                                       OwnTextAmount::read(settings["own_text"]), settings.where());
+  const std::optional<SizeBudget> budget = read_size_budget(settings);
+  return std::make_unique<PackingStep>(read_weight_packing(settings, target, budget.has_value()),
+                                       OwnTextAmount::read(settings["own_text"]), settings.where(),
+                                       budget);
 }
 
 std::unique_ptr<Step> make_table_packing_step(const Settings& settings, const Target& target) {

@@ -116,6 +116,24 @@ KeyTable budget_keys() {
         "About how many samples, in whole batches, each layer is tried on."}}};
 }
 
+KeyTable size_budget_keys() {
+  return {"quantize_weights: a budget",
+          {{"max_size",
+            takes::text() | takes::whole(1),
+            {},
+            "For packed types: [chooses each layer's](sizes.md) for a file of at most this size, "
+            "in bytes or as `85MB` or `3.8GiB`."},
+           {"average_bits",
+            takes::real(0, 64),
+            {},
+            "The same, as the whole file's bits for each parameter."},
+           {"max_drop",
+            takes::real(0, 1e30),
+            {},
+            "Or for [the smallest file](sizes.md#the-smallest-file-that-keeps-a-kl) that loses at "
+            "most this, in the unit of the recipe's first metric."}}};
+}
+
 }  // namespace
 
 std::vector<std::string> rounding_names() { return {"nearest", "gptq", "adaround"}; }
@@ -193,7 +211,7 @@ std::vector<KeyTable> quantize_weights_keys() {
         "For packed types: added to each entry of the Gram matrix's diagonal, as a share of "
         "itself. "
         "Less fits the calibration text more closely, and other text worse."}}};
-  return {layer, own, solver_keys()};
+  return {layer, own, size_budget_keys(), solver_keys()};
 }
 
 std::vector<KeyTable> quantize_embeddings_keys() {

@@ -41,7 +41,7 @@ NumberFormat usual_format(int bits, const Target& target) {
 
 WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings& base,
                                  const Target& target) {
-  refuse_keys(keys, {"type"}, kOnlyForPackedTypes);
+  refuse_keys(keys, {"type", "max_size", "average_bits", "max_drop"}, kOnlyForPackedTypes);
   const auto bits = static_cast<int>(keys["bits"].integer(base.format.bits));
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
   const NumberFormat usual = bits == base.format.bits ? base.format : usual_format(bits, target);

@@ -135,7 +135,9 @@ Job::Job(Team& job_team, Recipe job_recipe, std::string job_build)
   const std::optional<Trial> on_calibration = data.calibration ? data.trial : std::nullopt;
   assessment = plan_assessment(*this);
   if (on_calibration) data.trial = on_calibration;
-  if (data.train) rehearse_steps(model, recipe.steps, step_context());
+  if (data.train || std::ranges::any_of(plans, &StepPlan::rehearses)) {
+    rehearse_steps(model, recipe.steps, step_context());
+  }
   team.barrier();
   hardware.choice.explain();
 }

@@ -61,6 +61,9 @@ struct FileFormat {
   // Returns the files that it wrote. Equal models give equal bytes.
   std::vector<Path> (*save)(const Model& model, const ModelFile& file,
                             const WriteOptions& options) = nullptr;
+  // Of all the files that `save` would write. It goes by the weights' shapes and types alone. A
+  // format that holds packed weights has it.
+  int64_t (*count_bytes)(const Model& model, const WriteOptions& options) = nullptr;
 };
 
 const FileFormat& gguf_format();

@@ -214,6 +214,19 @@ def test_packing_goes_on_at_another_rank_count(tmp_path, wring, packing, catch):
         assert result_in(tmp_path / "out") == expected
 
 
+@pytest.mark.parametrize("packing", ["llama"], indirect=True)
+def test_a_choice_of_types_goes_on(tmp_path, wring, packing, catch):
+    steps = [{"quantize_weights": {"average_bits": 7, "own_text": 512}}]
+    caught, expected = catch(packing | {"steps": steps, "threads": 1})
+    measuring, solving = (caught.last_before(words) for words in ("trying types:", "solving:"))
+    for place, ranks in ((measuring // 2, None), (measuring, 2), (solving, None)):
+        caught.put_back(place, tmp_path / "out")
+        messages = wring("run", "recipe.yaml", ranks=ranks).stderr
+        assert "resuming from" in messages
+        assert result_in(tmp_path / "out") == expected
+    assert lacks(messages, "measuring sensitivity")
+
+
 def test_packing_survives_sigkill_and_sigusr1(tmp_path, wring, start_wring, write_recipe, packing):
     wring("run", write_recipe(packing), "--output", "whole")
     write_recipe(packing | {"checkpoint": AT_EVERY_CHANCE})
