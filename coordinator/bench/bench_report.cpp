@@ -231,29 +231,48 @@ std::string bench_junit(const std::string& matrix, const CaseRow& rows) {
          "\n";
 }
 
-// One for each model and metric, with a series for each recipe.
+void add_to_chart(std::vector<Chart>& charts, const CaseRow& row, const std::string& metric,
+                  double baseline, double compressed) {
+  auto chart = std::ranges::find_if(charts, [&](const Chart& each) {
+    return each.title == text(row, "model") && each.y_name == metric;
+  });
+  if (chart == charts.end()) {
+    const Chart::Point original{megabytes(row.at("baseline_bytes")), baseline, "original"};
+    chart =
+        charts.insert(chart, {text(row, "model"), "size, MB", metric, {{"original", {original}}}});
+  }
+  if (chart->series.back().name != text(row, "recipe"))
+    chart->series.push_back({text(row, "recipe")});
+  chart->series.back().points.push_back(
+      {megabytes(row.at("compressed_bytes")), compressed, text(row, "case")});
+}
+
+// A sweep is one of sizes if each case is clearly larger than the one before.
+void join_if_sizes_differ(Chart::Series& series) {
+  constexpr double kLeastGrowth = 1.01;
+  std::ranges::stable_sort(series.points, {}, &Chart::Point::x);
+  const auto are_alike = [](double size, double next) { return next < kLeastGrowth * size; };
+  series.is_curve =
+      series.points.size() > 1 &&
+      std::ranges::adjacent_find(series.points, are_alike, &Chart::Point::x) == series.points.end();
+}
+
+// One for each model and metric, with a series for each recipe. KL has one whatever decides.
 Markup trade_charts(const CaseRow& rows) {
   std::vector<Chart> charts;
   for (const CaseRow& row : rows) {
     if (row.at("metric").is_null()) continue;
-    const auto point = [&](const std::string& model, const std::string& label) {
-      return Chart::Point{megabytes(row.at(model + "_bytes")), number(row, model), label};
-    };
-    auto chart = std::ranges::find_if(charts, [&](const Chart& each) {
-      return each.title == text(row, "model") && each.y_name == text(row, "metric");
-    });
-    if (chart == charts.end()) {
-      chart = charts.insert(chart, {text(row, "model"),
-                                    "size, MB",
-                                    text(row, "metric"),
-                                    {{"original", {point("baseline", "original")}}}});
+    add_to_chart(charts, row, text(row, "metric"), number(row, "baseline"),
+                 number(row, "compressed"));
+    if (text(row, "metric") != "kl" && !std::isnan(number(row, "kl"))) {
+      add_to_chart(charts, row, "kl", 0, number(row, "kl"));
     }
-    if (chart->series.back().name != text(row, "recipe"))
-      chart->series.push_back({text(row, "recipe")});
-    chart->series.back().points.push_back(point("compressed", text(row, "case")));
   }
   Markup all;
-  for (const Chart& chart : charts) all += draw_chart(chart);
+  for (Chart& chart : charts) {
+    std::ranges::for_each(chart.series, join_if_sizes_differ);
+    all += draw_chart(chart);
+  }
   return charts.empty() ? all : styled("div", "charts", all);
 }
 
