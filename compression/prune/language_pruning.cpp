@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "compression/language/own_text.h"
 #include "compression/prune/language_survey.h"
 #include "compression/prune/prune_scores.h"
 #include "core/base/context.h"
@@ -104,7 +105,9 @@ class LanguagePruning {
         .summary = fmt::format("{}, by {}, {} repair", goal, name_method(settings_.criterion),
                                repairs ? "with" : "without"),
         .calibration_passes = (criterion == Criterion::kTaylor ? 1 : 0) + (repairs ? 1 : 0)};
-    if (settings_.criterion != Criterion::kTaylor && !settings_.repair.value_or(false)) {
+    if (!settings_.criterion) {
+      plan.summary_without_data = plan.summary + ", on the model's own text";
+    } else if (settings_.criterion != Criterion::kTaylor && !settings_.repair.value_or(false)) {
       plan.summary_without_data = fmt::format("{}, by {}, without repair", cut,
                                               name_method(choose_criterion(settings_, false)));
     }
@@ -113,15 +116,16 @@ class LanguagePruning {
   }
 
   StepOutcome run(const StepContext& context, Model& result) {
-    const Dataset* data = context.calibration;
+    const Model graph = build_graph(model_);
+    const bool lacks_data = context.calibration == nullptr && !settings_.criterion;
+    const MixedText own = lacks_data ? with_own_text(graph, nullptr, {}, context) : MixedText();
+    const Dataset* data = lacks_data ? own.data.get() : context.calibration;
     const bool repairs = settings_.repair.value_or(data != nullptr);
     RepairOptions options = settings_.repair_options;
     options.seed = context.seed;
-    const Model graph = build_graph(model_);
 
     request_.may_trade = data != nullptr && may_trade();
-    std::optional<Criterion> criterion = settings_.criterion;
-    if (data == nullptr) criterion = choose_criterion(settings_, false);
+    const std::optional<Criterion> criterion = settings_.criterion;
     const std::vector<BlockScores> scores =
         criterion
             ? score_groups(graph, context)
