@@ -48,6 +48,10 @@ class Finder {
   Dependencies of_evaluation() {
     Dependencies found{{"the metrics", plainly(describe(options_of(job_.assessment.metrics)))},
                        {"format", plainly(job_.recipe.output_files.format->name)}};
+    if (const ModelFile& model = job_.recipe.model; model.format->companions != nullptr) {
+      found["the tokenizer or chat template"] =
+          plainly(terms_.digest_named(model.format->companions(model)));
+    }
     if (const std::optional<ModelFile>& given = job_.recipe.compressed) {
       found["the compressed model"] = plainly(terms_.digest_named(model_files(*given)));
     }

@@ -23,6 +23,7 @@ namespace {
 void watch_models(Job& job) {
   const ModelFile& model = job.recipe.model;
   job.inputs.watch(model_files(model));
+  if (model.format->companions != nullptr) job.inputs.watch(model.format->companions(model));
   if (job.recipe.compressed) job.inputs.watch(model_files(*job.recipe.compressed));
   for (const NamedStep& step : job.recipe.steps) {
     for (const auto& path : paths_in(*step.settings)) job.inputs.watch(files_behind(path));

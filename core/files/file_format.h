@@ -35,6 +35,9 @@ struct FileFormat {
   bool (*is_model_in_folder)(const Path& file);
   Model (*load)(const ModelFile& file, InputSizes sizes);
   std::vector<Path> (*files)(const ModelFile& file);
+  // Those beside them, such as a chat template, that go into a language model's result. May be
+  // null.
+  std::vector<Path> (*companions)(const ModelFile& file) = nullptr;
   // Null unless the format holds language models, from which `load` builds its graph. It can then
   // hold no other model.
   language::LanguageModel (*read_language_model)(const ModelFile& file) = nullptr;

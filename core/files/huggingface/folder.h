@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <vector>
 
@@ -12,6 +13,10 @@ constexpr const char* kConfigFile = "config.json";
 constexpr const char* kWeightsFile = "model.safetensors";
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 constexpr const char* kAdapterFile = "adapter_config.json";
+constexpr std::array kCompanionFiles{
+    "added_tokens.json", "chat_template.jinja",     "chat_template.json", "generation_config.json",
+    "merges.txt",        "special_tokens_map.json", "tokenizer.json",     "tokenizer.model",
+    "vocab.json",        "tokenizer_config.json"};
 
 // A link that leads nowhere counts, so that it is reported when it is read.
 bool has_file(const std::filesystem::path& folder, const std::string& name);

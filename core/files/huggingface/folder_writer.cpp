@@ -13,10 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kCompanionFiles{
-    "added_tokens.json", "chat_template.jinja",     "chat_template.json", "generation_config.json",
-    "merges.txt",        "special_tokens_map.json", "tokenizer.json",     "tokenizer.model",
-    "vocab.json",        "tokenizer_config.json"};
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 
 // What the folder holds for one weight. A graph widens its vectors, and training its matrices; both

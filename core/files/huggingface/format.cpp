@@ -41,6 +41,15 @@ std::optional<ModelFile> locate_hugging_face(const fs::path& path, const fs::pat
                    path.string(), huggingface::kConfigFile);
 }
 
+std::vector<fs::path> find_companions(const ModelFile& file) {
+  std::vector<fs::path> found;
+  for (const char* name : huggingface::kCompanionFiles) {
+    if (std::error_code absent; fs::exists(file.path / name, absent))
+      found.push_back(file.path / name);
+  }
+  return found;
+}
+
 huggingface::FolderWriter folder_writer(const Model& model, const WriteOptions& options) {
   if (options.source.format != &hugging_face_format()) {
     throw InputError(
@@ -61,6 +70,7 @@ const FileFormat& hugging_face_format() {
       .load = [](const ModelFile& file,
                  InputSizes /*sizes*/) { return build_graph(huggingface::read_folder(file.path)); },
       .files = [](const ModelFile& file) { return huggingface::folder_files(file.path); },
+      .companions = find_companions,
       .read_language_model =
           [](const ModelFile& file) { return huggingface::read_folder(file.path); },
       .usual_file = huggingface::kWeightsFile,
