@@ -23,7 +23,7 @@ MOST_MB_TO_CHECK = 300
 
 def recipe_for(folder: Path, threads: int) -> Recipe:
     splits = ("calibration", "eval")
-    head = {"match": "*lm_head*"}  # or it would keep 8 bits
+    head = {"match": "*lm_head*", "bits": 4}  # or it would keep 8 bits
     options = {"bits": 4, "block": BLOCK, "rounding": "gptq", "overrides": [head]}
     return {
         "model": str(folder / "model.onnx"),

@@ -64,7 +64,7 @@ def cached(folder: Path, name: str, compute: Callable[[], dict[str, float]]) -> 
 
 def recipe(folder: Path, rounding: str, exclude: list[str]) -> Recipe:
     options = {"bits": 4, "block": weight_only.BLOCK, "rounding": rounding, "exclude": exclude}
-    options["overrides"] = [{"match": HEAD}]  # or it would keep 8 bits
+    options["overrides"] = [{"match": HEAD, "bits": 4}]  # or it would keep 8 bits
     return quantize_recipe(folder) | {"steps": [{"quantize_weights": options}]}
 
 

@@ -57,6 +57,7 @@ PackingSettings read_packing(const Settings& keys, const PackingSettings& base,
     const int usual_bits = base.format != nullptr ? base.format->scheme.code_bits() : 8;
     settings.format = &read_described_type(keys, target, usual_bits);
   }
+  if (is_given("type") || is_given("bits")) settings.is_usual = false;
   refuse_keys(keys, {"clip_weights"},
               fmt::format("for {}, ranges are always searched; remove this", target.name));
   settings.rounding = read_rounding(keys["rounding"], base.rounding);
@@ -72,6 +73,7 @@ PackingOptions read_weight_packing(const Settings& keys, const Target& target, b
   PackingOptions options{.settings = read_packing(keys, {}, target, has_budget),
                          .exclude = read_mentions(keys["exclude"]),
                          .exclude_after = read_mentions(keys["exclude_after"])};
+  options.settings.is_usual = !has_budget;
   for (const Settings& entry : keys["overrides"].items()) {
     options.overrides.push_back(
         {read_match(entry), read_packing(entry, options.settings, target, has_budget)});

@@ -72,12 +72,13 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   options.exclude_after = read_mentions(keys["exclude_after"]);
   for (const Settings& entry : keys["overrides"].items()) {
     const std::vector<Mention> patterns = read_match(entry);
+    const bool has_bits = entry["bits"].present();
     options.overrides.push_back({patterns, read_settings(entry, options.settings, target)});
+    options.overrides.back().settings.has_own_bits = has_bits;
   }
   // Left out of the filled-in recipe unless it is given, so that earlier jobs still match theirs.
   if (keys["smooth"].present()) options.smooth = read_smoothing(keys["smooth"]);
-  options.head_settings = options.settings;
-  if (options.settings.format.bits < 8) options.head_settings.format = usual_format(8, target);
+  options.head_format = usual_format(8, target);
   options.solver = read_solver_options(keys, methods_in(options));
   return options;
 }

@@ -71,7 +71,7 @@ class PackingPlanner {
   }
 
   // Returns why it is not the type that was asked for, or "".
-  std::string choose_type(LayerToPack& layer, bool is_given) const {
+  std::string choose_type(LayerToPack& layer) const {
     const int64_t columns = layer.weight.dim(1);
     if (layer.settings.format == nullptr) {
       layer.is_open = true;
@@ -79,9 +79,10 @@ class PackingPlanner {
       return " or larger, as the budget allows";
     }
     const PackedFormat& asked = *layer.settings.format;
+    const bool is_usual = layer.settings.is_usual;
     double fewest = 0;
-    if (!is_given && layer.role == LayerRole::kHead) fewest = kFewestBitsOfHead;
-    if (!is_given && layer.role == LayerRole::kTable) fewest = kFewestBitsOfTable;
+    if (is_usual && layer.role == LayerRole::kHead) fewest = kFewestBitsOfHead;
+    if (is_usual && layer.role == LayerRole::kTable) fewest = kFewestBitsOfTable;
     if (asked.bits_per_weight() < fewest) {
       layer.settings.format = best_type(target_, fewest, columns);
       return layer.role == LayerRole::kHead ? ", to protect the logits" : ", to protect the table";
@@ -109,8 +110,7 @@ class PackingPlanner {
                       .settings = selection_.settings(decider),
                       .outcome = plan_.outcomes.size()};
     if (found.role == LayerRole::kTable) layer.settings.rounding = RoundingMethod::kNearest;
-    const std::string reason =
-        choose_type(layer, options_.takes_only_tables || selection_.is_overridden(decider));
+    const std::string reason = choose_type(layer);
     plan_.outcomes.push_back({node.name, node.op, true, layer.settings.format->name + reason});
     if (twin != nullptr) plan_.outcomes.back().detail += "; tied to " + twin->name;
     plan_.layers.push_back(std::move(layer));

@@ -15,6 +15,7 @@ namespace wring {
 struct PackingSettings {
   const PackedFormat* format = nullptr;  // if null, it is left open
   RoundingMethod rounding = RoundingMethod::kGptq;
+  bool is_usual = false;  // the format is the whole step's, so a head or table may get a finer one
 };
 
 struct PackingOptions {

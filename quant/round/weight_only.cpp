@@ -120,14 +120,14 @@ std::map<std::string, std::string> fold_weights(Model& model, const Exclusions& 
   return objections;
 }
 
-// By layer, for a language model's head and routers that no override names.
+// By layer, for a language model's head and routers that have no bits of their own.
 std::map<std::string, LayerRole> protected_roles(const Graph& graph, const GraphIndex& index,
                                                  const Selection<WeightOnlySettings>& selection) {
   std::map<std::string, LayerRole> roles;
   const std::vector<LanguageLayer> layers = find_language_layers(graph, index);
   if (layers.empty() || layers.back().role != LayerRole::kHead) return roles;
   for (const LanguageLayer& layer : layers) {
-    if (!selection.is_overridden(*layer.node)) roles[layer.node->name] = layer.role;
+    if (!selection.settings(*layer.node).has_own_bits) roles[layer.node->name] = layer.role;
   }
   return roles;
 }
@@ -167,8 +167,10 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     }
 
     const Tensor& weight = *index.constant(node.inputs[1]);
-    const bool is_head = has_role(node, LayerRole::kHead);
-    auto [format, rounding] = is_head ? options.head_settings : selection.settings(node);
+    auto [format, rounding, has_own_bits] = selection.settings(node);
+    const bool is_raised =
+        has_role(node, LayerRole::kHead) && format.bits < options.head_format.bits;
+    if (is_raised) format = options.head_format;
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
     if (node.op == "Conv" && weight.dim(1) < format.block &&
@@ -181,7 +183,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
       return;
     }
     std::string detail = describe(format);
-    if (is_head && format.bits > options.settings.format.bits) detail += ", to protect the logits";
+    if (is_raised) detail += ", to protect the logits";
     if (rounding != RoundingMethod::kNearest) {
       objection = objection_to_solving(node, model.graph, index);
       if (!objection.empty()) {

@@ -16,11 +16,12 @@ namespace wring {
 struct WeightOnlySettings {
   NumberFormat format;
   RoundingMethod rounding = RoundingMethod::kNearest;
+  bool has_own_bits = false;  // from an override
 };
 
 struct WeightOnlyOptions {
   WeightOnlySettings settings;
-  WeightOnlySettings head_settings;  // of a language model's last layer, unless it is overridden
+  NumberFormat head_format;  // of a language model's last layer, unless it has bits of its own
   std::vector<OverrideOf<WeightOnlySettings>> overrides;  // the last that matches a node decides
   std::vector<std::string> ops;
   std::vector<Mention> exclude;

@@ -186,6 +186,13 @@ def test_the_head_is_protected_unless_it_is_overridden(pack, wide):
     assert overridden.types["output.weight"] == "IQ3_S"
 
 
+@pytest.mark.parametrize("form", ["gguf", "onnx"])
+def test_an_override_of_its_rounding_leaves_the_head_protected(pack, narrow, form):
+    options = {"bits": 4, "rounding": "nearest"}
+    packed = pack(narrow, options | {"overrides": [EVERYWHERE | {"rounding": "gptq"}]}, format=form)
+    assert "to protect the logits; GPTQ" in packed.details["lm_head"]
+
+
 def test_a_tied_table_is_stored_once(tmp_path, pack):
     folder = widened_folder(tmp_path / "tiny", "llama-tied", 2)
     types = pack(folder, {"bits": 4}).types
@@ -254,6 +261,19 @@ def test_the_file_keeps_the_tokenizer_and_names_its_type(tmp_path, pack, narrow)
     assert fields["tokenizer.chat_template"].contents() == "{{ messages }}"
     assert len(fields["tokenizer.ggml.tokens"].contents()) == tiny.VOCABULARY
     assert fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_0
+
+
+def test_a_case_of_bench_is_written_again_when_the_chat_template_changes(
+    wring, tmp_path, write_recipe, narrow
+):
+    steps = [{"quantize_weights": {"rounding": "nearest"}}]
+    models = {"tiny": {"model": narrow, "format": "gguf", "default_gate": False}}
+    matrix = write_recipe({"output": "out", "models": models, "recipes": {"q8": {"steps": steps}}})
+    for template in ("first", "second"):
+        (narrow / "chat_template.jinja").write_text(template)
+        wring("bench", matrix)
+        (file,) = (tmp_path / "out").rglob("model.gguf")
+        assert gguf.GGUFReader(file).fields["tokenizer.chat_template"].contents() == template
 
 
 def test_inspect_counts_weights_and_not_bytes(wring, pack, narrow):
