@@ -72,9 +72,10 @@ struct StepPlan {
   // Its result is not meant to be like the original, but like labels or another model.
   bool learns_anew = false;
   std::vector<MetricOptions> label_metrics;  // that may fit the labels it learns from, best first
-  bool needs_labels = true;  // to train; if not, `calibration` can stand in for `train`
-  bool scores = false;       // it compares candidates, on `tune` or else on `calibration`
-  bool has_budget = false;   // in the unit of the recipe's metric, which those must then give
+  bool needs_labels = true;      // to train; if not, `calibration` can stand in for `train`
+  bool writes_own_text = false;  // to train on, so that it needs neither split
+  bool scores = false;           // it compares candidates, on `tune` or else on `calibration`
+  bool has_budget = false;       // in the unit of the recipe's metric, which those must then give
   // Not empty if the step can do without `calibration`, and then makes no pass.
   std::string summary_without_data;
   std::vector<std::string> files;  // the names in StepOutcome::files that it may give

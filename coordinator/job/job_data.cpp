@@ -135,7 +135,10 @@ void prepare_scoring(Job& job) {
 
 void prepare_training(Job& job) {
   const Split* source = training_split(job);
-  if (source == nullptr) return;
+  if (source == nullptr) {
+    if (std::ranges::any_of(job.plans, &StepPlan::trains)) prepare_tuning(job);
+    return;
+  }
   const Split split = with_labels_of_steps(*source, job.plans);
   watch_named_files(job, split);
   in_context(split.where, [&] {
@@ -167,7 +170,7 @@ const Split* training_split(const Job& job) {
   const std::string name = splits.contains("train") ? "train" : "calibration";
   const Split* split = nullptr;
   for (size_t i = 0; i < job.plans.size(); ++i) {
-    if (!job.plans[i].trains) continue;
+    if (!job.plans[i].trains || (job.plans[i].writes_own_text && !splits.contains(name))) continue;
     const NamedStep& step = recipe.steps[i];
     if (!splits.contains(name) || (name != "train" && job.plans[i].needs_labels)) {
       throw InputError(
