@@ -61,8 +61,9 @@ TrainingExecutor::TrainingExecutor(const TrainingProblem& problem, Device& devic
     : device_(device), inputs_(problem.model.graph.inputs), tensors_(problem.tensors) {
   Model model = computing(problem.model, tensors_);
   parameters_ = in_order_of_use(model.graph, problem.parameters);
-  plan_ = prepare_plan(with_parameters_as_inputs(std::move(model), parameters_), device, {},
-                       weight_bytes(problem.model), kernels_of(problem.nodes, ranks));
+  plan_ = RecomputingPlan(prepare_plan(with_parameters_as_inputs(std::move(model), parameters_),
+                                       device, problem.cuts, weight_bytes(problem.model),
+                                       kernels_of(problem.nodes, ranks), problem.copies()));
 }
 
 MarkedTensors TrainingExecutor::run(const NamedTensors& inputs, PaddingTrace trace,

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "core/runtime/plan.h"
 #include "core/runtime/training_problem.h"
+#include "core/runtime/training_segments.h"
 
 namespace wring {
 
@@ -26,7 +26,7 @@ class TrainingExecutor {
 
   std::vector<std::string> tensors_;
   std::vector<Parameter> parameters_;
-  Plan plan_;
+  RecomputingPlan plan_;
 };
 
 // The part of `model` that computes `tensors`, which become its outputs.

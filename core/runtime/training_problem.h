@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/runtime/executor.h"
 #include "core/runtime/training_node.h"
 
 namespace wring {
@@ -15,6 +16,7 @@ struct Parameter {
   std::string name;
   bool decays = true;
   double rate_multiplier = 1;
+  Tensor units;  // if defined, it broadcasts to the constant, and multiplies each element's steps
 };
 
 // One part of the loss, over one rank's samples. The loss of a step is the weighted sum, over its
@@ -67,6 +69,14 @@ struct TrainingProblem {
   // Given inputs that the losses have accepted. It gives null, or is null, if they read no labels.
   std::function<LabelCheck(const LossInputs& example)> make_label_check;
   std::map<std::string, ExtraInput> extra_inputs;  // by name
+  // Tensors of the main graph. If there are any, nothing between them is kept for the way back, nor
+  // any copy of a weight that is not trained; see RecomputingPlan.
+  std::vector<std::string> cuts;
+  // Null, or rounds the trained constants of a state to what a file will hold. It adds and removes
+  // no node.
+  std::function<void(Model&)> settle;
+
+  WeightCopies copies() const { return cuts.empty() ? WeightCopies::kKept : WeightCopies::kPerUse; }
 };
 
 }  // namespace wring

@@ -25,6 +25,11 @@ void accumulate(Tensor& sum, double decay, Tensor term) {
   sum = scale_and_add(std::move(sum), decay, std::move(term));
 }
 
+Tensor in_units(const Bucket& bucket, Tensor direction) {
+  if (!bucket.units.defined()) return direction;
+  return std::move(direction) * bucket.units;
+}
+
 double gradient_norm(const std::vector<Bucket*>& buckets) {
   Tensor squares = Tensor::scalar(0.0);
   for (const Bucket* bucket : buckets) {
@@ -90,7 +95,7 @@ void Optimizer::sgd_step(Bucket& bucket, double rate) const {
                     ? scale_and_add(bucket.first_moment, options_.momentum, bucket.gradient)
                     : bucket.first_moment;
   }
-  bucket.values = scale_and_add(std::move(direction), -rate, bucket.values);
+  bucket.values = scale_and_add(in_units(bucket, std::move(direction)), -rate, bucket.values);
 }
 
 void Optimizer::adam_step(Bucket& bucket, double rate) const {
@@ -106,8 +111,9 @@ void Optimizer::adam_step(Bucket& bucket, double rate) const {
   if (bucket.decays && options_.weight_decay != 0 && options_.kind == OptimizerKind::kAdamW) {
     values = values * (1 - rate * options_.weight_decay);
   }
-  bucket.values = scale_and_add(
-      std::move(direction), -rate * to_unbiased_average(options_.beta1) / root, std::move(values));
+  bucket.values =
+      scale_and_add(in_units(bucket, std::move(direction)),
+                    -rate * to_unbiased_average(options_.beta1) / root, std::move(values));
 }
 
 }  // namespace wring

@@ -68,6 +68,14 @@ ParameterStore::ParameterStore(const Model& model, const std::vector<Parameter>&
   for (const Place& place : places_) {
     assign(place.in(buckets_[place.bucket].values), *index.constant(place.name));
   }
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].units.defined()) continue;
+    Bucket& bucket = buckets_[places_[i].bucket];
+    if (!bucket.units.defined()) {
+      bucket.units = full(bucket.values.shape(), 1, DType::kFloat32, device);
+    }
+    assign(places_[i].in(bucket.units), parameters[i].units);
+  }
   adopt_masks(model);
 }
 

@@ -18,7 +18,8 @@ struct Bucket {
   // Adam's averages are these times 1 - beta, which is left to the scalars to save two passes.
   Tensor first_moment;
   Tensor second_moment;
-  Tensor keep;  // bool, false where a mask holds a value at zero; undefined if none does
+  Tensor keep;   // bool, false where a mask holds a value at zero; undefined if none does
+  Tensor units;  // as in Parameter; undefined if no member has any
 };
 
 // The values and gradients of a problem's parameters, on one device.

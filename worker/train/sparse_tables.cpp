@@ -198,7 +198,7 @@ SparseTables::SparseTables(TrainingProblem problem, bool is_enabled, const Team&
   TrainingNodes lookups;
   for (const Parameter& parameter : std::exchange(rest_.parameters, {})) {
     const std::vector<std::string> nodes = find_lookups(parameter.name, index);
-    if (nodes.empty() || masks.contains(parameter.name)) {
+    if (nodes.empty() || masks.contains(parameter.name) || parameter.units.defined()) {
       rest_.parameters.push_back(parameter);
       continue;
     }

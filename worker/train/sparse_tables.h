@@ -10,9 +10,10 @@ namespace wring {
 
 class Team;
 
-// Trains the parameters that only Gather reads and no mask holds, by the rows that a step looked
-// up. A step's work and traffic grow with those rows alone, and memory with the rows ever used: the
-// others stay in the model's constant, which may be a mapped file. The rows live on the host.
+// Trains the parameters that only Gather reads, and that have no mask or units, by the rows that a
+// step looked up. A step's work and traffic grow with those rows alone, and memory with the rows
+// ever used: the others stay in the model's constant, which may be a mapped file. The rows live on
+// the host.
 class SparseTables {
  public:
   // Takes the tables out of `problem`'s parameters, and gives their lookups training nodes, which

@@ -85,7 +85,9 @@ LossInputs loss_inputs(const MarkedTensors& tensors, const Batch& batch) {
 }
 
 LossFeeder::LossFeeder(const TrainingProblem& problem, const Model& model, Device& device)
-    : problem_(problem), padding_(model), executor_(computing(model, problem.tensors), device) {}
+    : problem_(problem),
+      padding_(model),
+      executor_(computing(model, problem.tensors), device, {}, problem.copies()) {}
 
 LossInputs LossFeeder::operator()(const Batch& batch) const {
   const Batch fed = with_extra_inputs(problem_, batch);
@@ -243,6 +245,7 @@ Model Trainer::model() const {
   parameters_.write(parameters_.values(), model);
   tables_.write(model);
   for (const auto& [name, node] : problem_.nodes) node->store(model);
+  if (problem_.settle) problem_.settle(model);
   return model;
 }
 

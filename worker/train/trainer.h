@@ -73,7 +73,7 @@ class Trainer {
   // Lets the problem's masks grow to `progress`. It cannot be undone.
   void grow_masks(double progress);
 
-  // The problem's model, with the parameters and the state of its nodes as they are now.
+  // The problem's model, with the parameters and the state of its nodes as they are now, settled.
   Model model() const;
 
   // Between steps: all that later ones depend on. A trainer of the same problem can go on from it,
