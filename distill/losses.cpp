@@ -24,14 +24,6 @@ Tensor keep(const Tensor& valid, Tensor x, float otherwise = 0) {
   return map(MapOp::kSelect, valid, std::move(x), Tensor::scalar(otherwise));
 }
 
-// Of the elements that are not padding.
-LossSum sum_valid(const Tensor& values, const Tensor& valid) {
-  if (!valid.defined()) return {sum(values), static_cast<double>(values.size())};
-  const auto repeats = values.size() / valid.size();
-  return {sum(keep(valid, values)),
-          static_cast<double>(sum(cast(valid, DType::kInt64)).item<int64_t>() * repeats)};
-}
-
 std::string unequal_shapes(const Operands& operands, const DistillationOptions& /*options*/) {
   return operands.student[0].shape() == operands.teacher[0].shape() ? ""
                                                                     : "name tensors of one shape";
@@ -194,6 +186,13 @@ const std::vector<DistillationLoss>& registry() {
 }
 
 }  // namespace
+
+LossSum sum_valid(const Tensor& values, const Tensor& valid) {
+  if (!valid.defined()) return {sum(values), static_cast<double>(values.size())};
+  const auto repeats = values.size() / valid.size();
+  return {sum(keep(valid, values)),
+          static_cast<double>(sum(cast(valid, DType::kInt64)).item<int64_t>() * repeats)};
+}
 
 std::vector<std::string> distillation_loss_names() {
   std::vector<std::string> names;

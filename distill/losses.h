@@ -28,6 +28,9 @@ struct LossSum {
 // Bool, false at padding, which broadcasts to `shape`; undefined if there is no padding.
 using FindValid = std::function<Tensor(const Shape& shape)>;
 
+// Of the elements that are not padding.
+LossSum sum_valid(const Tensor& values, const Tensor& valid);
+
 // One rank's float32 tensors, as many from each model as the loss has operands.
 struct Operands {
   Tensors student;

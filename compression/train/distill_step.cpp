@@ -3,17 +3,23 @@
 #include <algorithm>
 #include <functional>
 
+#include "compression/language/own_text.h"
 #include "compression/model_key.h"
+#include "compression/train/language_distillation.h"
+#include "compression/train/language_problem.h"
 #include "compression/train/train_keys.h"
 #include "compression/train/training.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/files/file_format.h"
+#include "core/graph/edit.h"
 #include "core/runtime/executor.h"
 #include "core/tensor/math.h"
 #include "distill/merge.h"
 #include "distill/pairing.h"
 #include "worker/pass/padding.h"
+#include "worker/worker.h"
 
 namespace wring {
 namespace {
@@ -28,6 +34,7 @@ struct Feed {
 struct Teacher {
   std::string name;
   std::optional<Model> model;  // absent for the original
+  ModelFile file;
   std::map<std::string, Feed> inputs;
   std::string where;
 };
@@ -56,9 +63,11 @@ Teacher read_teacher(const Settings& item, size_t number) {
     teacher.inputs[input] = read_feed(keys["inputs"][input]);
   }
   if (!keys["model"].present()) return teacher;
-  const ModelFile file = read_model_key(keys["model"]);
+  teacher.file = read_model_key(keys["model"]);
   in_context(teacher.where, [&] {
-    teacher.model = as_teacher(load_model(file, InputSizes::kFreeIfSure));
+    teacher.model = load_model(teacher.file, InputSizes::kFreeIfSure);
+    // A language model's weights stay in their file, unless it comes to be merged.
+    if (!is_language_graph(*teacher.model)) teacher.model = as_teacher(*std::move(teacher.model));
     require_supported(*teacher.model);
   });
   return teacher;
@@ -210,6 +219,9 @@ NameMap add_teacher(TrainingProblem& problem, const Teacher& teacher, Model mode
 Model plain_model(const TrainingProblem& problem) {
   Model model = problem.model;
   for (const auto& [name, node] : problem.nodes) node->store(model);
+  if (!problem.settle) return model;
+  problem.settle(model);
+  remove_unused(model);
   return model;
 }
 
@@ -244,7 +256,9 @@ class DistillStep : public Step {
   explicit DistillStep(const Settings& keys)
       : teachers_(read_teachers(keys["teacher"], keys.where())),
         label_weight_(read_label_weight(keys)),
-        settings_(read_training_settings(keys, default_settings())) {
+        settings_(read_training_settings(keys, default_settings())),
+        iterations_(keys["iterations"]),
+        own_tokens_(OwnTextAmount::read(keys["own_text"]).tokens) {
     if (keys["temperature"].present()) {
       keys["temperature"].fail(
           "this is a key of a loss; write `losses: {kind: soft_label, temperature: ...}`");
@@ -264,7 +278,8 @@ class DistillStep : public Step {
 
   StepPlan plan(Model& model, const Target& /*target*/) const override {
     const TrainingProblem student = student_problem(model, 0);
-    StepPlan plan = plan_training(student, settings_);
+    StepPlan plan =
+        is_language_graph(model) ? plan_for_language(student, model) : plan_for_other(student);
     plan.learns_anew = label_weight_ > 0 || std::ranges::any_of(teachers_, [](const Teacher& each) {
                          return each.model.has_value();
                        });
@@ -281,8 +296,15 @@ class DistillStep : public Step {
 
   void rehearse(const Model& model, const StepContext& context) const override {
     for (const Teacher& teacher : teachers_) warn_of_fixed_batch_size(teacher, model);
-    rehearse_training(with_teachers(student_problem(model, context.seed), context).problem,
-                      settings_, context);
+    const TrainingProblem student = student_problem(model, context.seed);
+    const TrainingSettings settings =
+        is_language_graph(model) ? course_for(model, context).settings : settings_;
+    // A step of a language model is costly, and only labels or inner tensors can hold a mistake.
+    if (learns_from_text_alone(model)) {
+      require_tokenizer_of(teachers_.front(), context);
+      return check_training_keys(student, settings, context);
+    }
+    rehearse_training(with_teachers(student, context).problem, settings, context);
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
@@ -291,10 +313,13 @@ class DistillStep : public Step {
                   ": the student is the same as its teacher, so it has nothing to learn; compress "
                   "it in an earlier step, or name a `teacher`");
     }
+    std::optional<TextCourse> course;
+    if (is_language_graph(model)) course = course_for(model, context);
     const TrainingProblem student = student_problem(std::move(model), context.seed);
     const Model plain = plain_model(student);
     const Lesson lesson = with_teachers(student, context);
     const Strip strip = [&](Model& merged) { merged = without_teachers(plain, merged); };
+    if (course) return run_course(lesson.problem, *course, context, model, strip, lesson.excess);
     return run_training(lesson.problem, settings_, context, model, strip, lesson.excess);
   }
 
@@ -309,6 +334,62 @@ class DistillStep : public Step {
                                 [](const Teacher& teacher) { return teacher.model.has_value(); });
   }
 
+  // Whether the teacher's likeliest tokens are all that the losses need of it.
+  bool stores_teacher(const Model& student) const {
+    const Teacher& teacher = teachers_.front();
+    const Comparison& wanted = losses_.front().wanted;
+    return is_language_graph(student) && teachers_.size() == 1 && teacher.inputs.empty() &&
+           (!teacher.model || is_language_graph(*teacher.model)) && losses_.size() == 1 &&
+           (wanted.loss == nullptr || wanted.loss->name == "soft_label") &&
+           wanted.student.empty() && !wanted.options.class_axis;
+  }
+
+  bool learns_from_text_alone(const Model& student) const {
+    return label_weight_ == 0 && stores_teacher(student);
+  }
+
+  void refuse_own_text() const {
+    if (own_tokens_.value_or(0) == 0) return;
+    throw InputError(
+        "{}: `own_text` serves only a language model that learns from one teacher's logits, and "
+        "from no labels; remove it",
+        settings_.where);
+  }
+
+  StepPlan plan_for_other(const TrainingProblem& student) const {
+    refuse_own_text();
+    // So that a checkpoint records the default.
+    if (settings_.has_usual_length) iterations_.integer(kDistillationSteps);
+    return plan_training(student, settings_);
+  }
+
+  StepPlan plan_for_language(const TrainingProblem& student, const Model& model) const {
+    if (!learns_from_text_alone(model)) refuse_own_text();
+    if (const Teacher& teacher = teachers_.front(); teacher.model && stores_teacher(model)) {
+      in_context(teacher.where, [&] { require_like_vocabularies(model, *teacher.model); });
+    }
+    StepPlan plan = plan_training(student, plan_course(model, settings_, nullptr, 0).settings);
+    plan.writes_own_text = learns_from_text_alone(model) && own_tokens_ != 0;
+    if (settings_.has_usual_length) {
+      plan.summary +=
+          fmt::format(", or as many as read {} tokens", usual_distillation_tokens(model));
+    }
+    if (plan.writes_own_text) plan.summary += "; also on the model's own text";
+    return plan;
+  }
+
+  TextCourse course_for(const Model& student, const StepContext& context) const {
+    const bool can_write = context.source->format->read_language_model != nullptr;
+    const bool is_left_out = !learns_from_text_alone(student) ||
+                             (!can_write && !own_tokens_ && context.train != nullptr);
+    return plan_course(student, settings_, context.train, is_left_out ? 0 : own_tokens_);
+  }
+
+  static void require_tokenizer_of(const Teacher& teacher, const StepContext& context) {
+    if (!teacher.model) return;
+    in_context(teacher.where, [&] { require_like_tokenizers(*context.source, teacher.file); });
+  }
+
   TrainingProblem student_problem(Model model, uint64_t seed) const {
     TrainingProblem problem = make_training_problem(std::move(model), settings_, seed);
     if (label_weight_ > 0) add_label_loss(problem, settings_, label_weight_);
@@ -317,10 +398,12 @@ class DistillStep : public Step {
 
   // The parameters and training nodes stay the student's, which is what keeps the teachers frozen.
   Lesson with_teachers(const TrainingProblem& student, const StepContext& context) const {
+    if (stores_teacher(student.model)) return with_stored_teacher(student, context);
     Lesson lesson{student, student.losses};
     std::map<std::string, int> uses;
     for (const Teacher& teacher : teachers_) {
-      const Model model = teacher.model ? *teacher.model : as_teacher(*context.original);
+      Model model = teacher.model.value_or(*context.original);
+      if (!teacher.model || is_language_graph(model)) model = as_teacher(std::move(model));
       NameMap merged;
       in_context(teacher.where, [&] { merged = add_teacher(lesson.problem, teacher, model); });
       for (const LossEntry& entry : losses_) {
@@ -339,9 +422,21 @@ class DistillStep : public Step {
     return lesson;
   }
 
+  Lesson with_stored_teacher(TrainingProblem student, const StepContext& context) const {
+    const Teacher& teacher = teachers_.front();
+    const LossEntry& entry = losses_.front();
+    require_tokenizer_of(teacher, context);
+    add_stored_teacher(student, teacher.model ? *teacher.model : *context.original,
+                       fmt::format("soft_label(logits, {}/logits)", teacher.name),
+                       entry.wanted.options, entry.weight, context.worker.device());
+    return {std::move(student)};
+  }
+
   std::vector<Teacher> teachers_;
   double label_weight_;
   TrainingSettings settings_;
+  Settings iterations_;
+  std::optional<int64_t> own_tokens_;  // absent for the default
   std::vector<LossEntry> losses_;
 };
 

@@ -22,7 +22,11 @@ constexpr double kToleranceOfTeachers = 0.15;
 constexpr double kToleranceOfLabels = 0.05;  // much of that loss is noise that nothing can learn
 
 // They are read about ten times, forward only, which then costs under a tenth of a long run.
-int64_t samples_to_judge_by(const TrainingOptions& loop, const TrainingData& data) {
+int64_t samples_to_judge_by(const TrainingSettings& settings, const TrainingData& data) {
+  if (settings.batches_aside) {
+    return *settings.batches_aside * divide_up(data.sample_count(), data.batch_count());
+  }
+  const TrainingOptions& loop = settings.loop;
   const double read = static_cast<double>(count_iterations(loop, data)) *
                       static_cast<double>(loop.accumulate * data.batch_size());
   return static_cast<int64_t>(std::clamp(read / 64, 32.0, 4096.0));
@@ -85,7 +89,7 @@ RatedTraining train_at_chosen_rate(const TrainingProblem& problem, const std::ve
   const Pass pass = context.worker.pass();
   const TrainingData& all = *context.train;
   TrainingOptions loop = settings.loop;
-  const PartedData parts = set_aside(all, samples_to_judge_by(loop, all), context.seed);
+  const PartedData parts = set_aside(all, samples_to_judge_by(settings, all), context.seed);
   const TrainingData& data = on_tune ? all : *parts.rest;
   const int64_t iterations = count_iterations(loop, data);
   TrainingProblem judged = problem;
@@ -99,7 +103,9 @@ RatedTraining train_at_chosen_rate(const TrainingProblem& problem, const std::ve
           (parts.are_apart ? " set aside" : "")};
 
   const RateChoice choice = recall(pass.journal, kChoosingTheRate, [&] {
-    if (!settings.finds_rate) return RateChoice();
+    if (!settings.finds_rate) {
+      return settings.batches_aside ? RateChoice{loop.schedule.learning_rate} : RateChoice();
+    }
     const RateSearch search = make_rate_search(pass, problem, settings, aside);
     // Nothing can be judged by such samples. Training on them says which step they spoil.
     if (search.given_loss && std::isnan(*search.given_loss)) return RateChoice();

@@ -24,7 +24,10 @@ KeyTable loop_keys() {
       {{"epochs", takes::real(1e-6, 1e6), usual.epochs,
         "Passes over the data, which may be a fraction. `sparsify` trains only if it has this or "
         "`iterations`."},
-       {"iterations", steps, Fallback::varies(fmt::format("`{}` in `distill`", kDistillationSteps)),
+       {"iterations", steps,
+        Fallback::varies(fmt::format(
+            "`{}` in `distill`; [by its size](distill.md#language-models) for a language model",
+            kDistillationSteps)),
         "Optimizer steps, in place of `epochs`."},
        {"accumulate", steps, usual.accumulate, "Batches in one optimizer step."},
        mentions_key("freeze",
@@ -174,7 +177,11 @@ std::vector<KeyTable> distill_keys() {
         {"label_weight", loss_weight_type(),
          Fallback::varies(
              "`1` if a key describes that loss, such as `loss` or `ignore_label`; otherwise `0`"),
-         "The weight of the loss against the labels."}}});
+         "The weight of the loss against the labels."},
+        {"own_text", takes::flag() | takes::whole(0, 1 << 24),
+         Fallback::varies("Half of what the run reads, or more if the data is short"),
+         "For [a language model](distill.md#language-models): how many tokens it writes to train "
+         "on, or `false`."}}});
   return tables;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/train/language_problem.h"
 #include "compression/train/rate_choice.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
@@ -10,6 +11,7 @@
 #include "core/data/training_data.h"
 #include "core/graph/edit.h"
 #include "core/graph/mask.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/quantizer.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
@@ -58,6 +60,16 @@ void initialize(Model& model, const std::vector<Weight>& weights, uint64_t seed)
     }
   });
   add_masks(model, masks);
+}
+
+void add_parameters(TrainingProblem& problem, const std::vector<Weight>& weights) {
+  for (const Weight& weight : weights) {
+    if (weight.is_statistic()) continue;
+    const WeightRole role = weight.role;
+    problem.parameters.push_back({weight.name, role == WeightRole::kKernel ||
+                                                   role == WeightRole::kMatrix ||
+                                                   role == WeightRole::kTable});
+  }
 }
 
 // Those of sub-graphs stay frozen, since ranks differ in how often they run.
@@ -181,24 +193,27 @@ TrainingProblem make_training_problem(Model model, const TrainingSettings& setti
         "gone; start from the float model, with a `quantize` step before this one",
         settings.where, op);
   }
-  widen_to_float32(model);
-  leave_training_mode(model);
-  std::vector<Weight> weights = separate_weights(model);
+  if (settings.initialize_randomly && !packed_constants(model.graph).empty()) {
+    throw InputError(
+        "{}: packed weights cannot start from random values; put this step before the one that "
+        "packs them",
+        settings.where);
+  }
+  const bool is_language = is_language_graph(model);
+  if (!is_language) {
+    widen_to_float32(model);
+    leave_training_mode(model);
+  }
+  std::vector<Weight> weights = is_language ? language_weights(model) : separate_weights(model);
   const NameSet frozen = match_frozen(weights, settings.freeze);
   std::erase_if(weights, [&](const Weight& weight) {
     return std::ranges::any_of(weight.layers,
                                [&](const std::string& layer) { return frozen.contains(layer); });
   });
-  if (settings.initialize_randomly) initialize(model, weights, seed);
 
   TrainingProblem problem{std::move(model)};
-  for (const Weight& weight : weights) {
-    if (weight.is_statistic()) continue;
-    const WeightRole role = weight.role;
-    problem.parameters.push_back({weight.name, role == WeightRole::kKernel ||
-                                                   role == WeightRole::kMatrix ||
-                                                   role == WeightRole::kTable});
-  }
+  (is_language ? add_language_parameters : add_parameters)(problem, weights);
+  if (settings.initialize_randomly) initialize(problem.model, weights, seed);
   if (problem.parameters.empty()) {
     throw InputError("{}: there is nothing to train: {}", settings.where,
                      frozen.empty() ? "the model has no float32 or float16 weights"
@@ -242,17 +257,25 @@ StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& s
   return plan;
 }
 
+void check_training_keys(const TrainingProblem& problem, const TrainingSettings& settings,
+                         const StepContext& context) {
+  if (context.tune == nullptr && settings.loop.tune_every) {
+    throw InputError("{}: `tune_every` needs data; add `tune: PATH` under `data`", settings.where);
+  }
+  if (context.train == nullptr) return;
+  if (count_synchronized(problem) > 0) {
+    in_context(settings.where, [&] { require_one_pass(*context.train); });
+  }
+  warn_of_idle_keys(problem, settings, count_iterations(settings.loop, *context.train));
+}
+
 void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
                        const StepContext& context) {
+  check_training_keys(problem, settings, context);
   in_context(settings.where, [&] {
-    if (count_synchronized(problem) > 0) require_one_pass(*context.train);
-    if (context.tune == nullptr && settings.loop.tune_every) {
-      throw InputError("`tune_every` needs data; add `tune: PATH` under `data`");
-    }
     rehearse(context.worker.pass(), problem, *context.train,
              context.metrics.empty() ? context.tune : nullptr);
   });
-  warn_of_idle_keys(problem, settings, count_iterations(settings.loop, *context.train));
 }
 
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,

@@ -18,8 +18,11 @@ struct TrainingSettings {
   TrainingOptions loop;
   LabelLossOptions loss;
   QatOptions quantizers;
-  std::vector<Mention> freeze;  // patterns of nodes whose weights stay
-  bool finds_rate = true;       // by trials, near the loop's; if not, that is the recipe's
+  std::vector<Mention> freeze;    // patterns of nodes whose weights stay
+  bool finds_rate = true;         // by trials, near the loop's; if not, that is the recipe's
+  bool has_usual_length = false;  // the recipe gives none
+  // If given, about so many batches are set aside, and judge the run whatever its rate.
+  std::optional<int64_t> batches_aside;
   bool sync_batch_norm = false;
   bool initialize_randomly = false;
   bool chooses_ranges = false;  // the recipe asks for other range methods than the defaults
@@ -29,7 +32,8 @@ struct TrainingSettings {
 // In the order of OptimizerKind.
 std::vector<std::string> optimizer_names();
 
-// Reads the shared keys. `defaults` gives the length of the run and the range methods.
+// Reads the shared keys. `defaults` gives the range methods and the length of the run. Its
+// `iterations` may yet change with the model, so the filled-in recipe does not show them.
 TrainingSettings read_training_settings(const Settings& keys, TrainingSettings defaults = {});
 
 // The model with its parameters, and its batch norms and quantizers as TrainingNodes, but no loss.
@@ -43,8 +47,13 @@ void add_label_loss(TrainingProblem& problem, const TrainingSettings& settings, 
 // A summary of the parameters, optimizer and length, and the data that they need.
 StepPlan plan_training(const TrainingProblem& problem, const TrainingSettings& settings);
 
-// A collective. Goes forward and back on a few samples, reads every label, and warns of keys that
-// will have no effect. It may change the state of the problem's nodes. Throws InputError.
+// Throws InputError for keys that the data cannot serve, and warns of those that will have no
+// effect. `context.train` may be null.
+void check_training_keys(const TrainingProblem& problem, const TrainingSettings& settings,
+                         const StepContext& context);
+
+// A collective. Checks the keys, goes forward and back on a few samples, and reads every label. It
+// may change the state of the problem's nodes. Throws InputError.
 void rehearse_training(const TrainingProblem& problem, const TrainingSettings& settings,
                        const StepContext& context);
 

@@ -17,9 +17,9 @@ void refuse(const Settings& keys, const std::vector<std::string>& names, const c
   }
 }
 
-std::optional<int64_t> read_optional(const Settings& value, std::optional<int64_t> fallback = {}) {
-  if (!value.present() && !fallback) return std::nullopt;
-  return value.integer(fallback);
+std::optional<int64_t> read_optional(const Settings& value) {
+  if (!value.present()) return std::nullopt;
+  return value.integer();
 }
 
 double read_decay(const Settings& value) {
@@ -76,7 +76,7 @@ TrainingOptions read_loop(const Settings& keys, TrainingOptions options, bool is
       keys["epochs"].fail("give `epochs` or `iterations`, not both");
     options.iterations.reset();
   }
-  options.iterations = read_optional(keys["iterations"], options.iterations);
+  if (keys["iterations"].present()) options.iterations = keys["iterations"].integer();
   if (!options.iterations) options.epochs = keys["epochs"].real();
   options.accumulate = keys["accumulate"].integer();
   options.log_every = read_optional(keys["log_every"]);
@@ -122,6 +122,7 @@ TrainingSettings read_training_settings(const Settings& keys, TrainingSettings d
   const bool is_from_scratch = settings.initialize_randomly;
   settings.sync_batch_norm =
       keys["batch_norm"].choice(is_from_scratch ? "sync" : "frozen") == "sync";
+  settings.has_usual_length = !keys["epochs"].present() && !keys["iterations"].present();
   settings.loop = read_loop(keys, settings.loop, is_from_scratch);
   settings.finds_rate = asks_for_trials(keys["learning_rate"]);
   settings.loss = read_loss(keys);
