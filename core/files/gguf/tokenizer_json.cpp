@@ -36,6 +36,15 @@ class TokenizerKeys {
     return numbers;
   }
 
+  std::vector<TokenType> types(size_t tokens) const {
+    std::vector<TokenType> all;
+    for (const double number : by_token("token_type", tokens)) {
+      const bool is_known = number >= int{kNormal} && number <= int{kByte};
+      all.push_back(is_known ? static_cast<TokenType>(static_cast<int>(number)) : kNormal);
+    }
+    return all;
+  }
+
   std::vector<std::string> texts(const std::string& name) const {
     std::vector<std::string> all;
     for (const Value& item : (*this)[name].items()) all.push_back(item.as_text().value_or(""));
@@ -48,7 +57,7 @@ class TokenizerKeys {
 
 // llama.cpp joins any two pieces that make a token, by that token's score.
 Json merges_by_score(const std::vector<std::string>& tokens, const std::vector<double>& scores,
-                     const std::vector<double>& types) {
+                     const std::vector<TokenType>& types) {
   constexpr size_t kLongestPiece = 256;
   std::vector<size_t> order(tokens.size());
   std::iota(order.begin(), order.end(), 0);
@@ -94,7 +103,7 @@ std::string tokenizer_json(const Metadata& metadata) {
   const Splitting splitting{kind == "gpt2", keys["pre"].as_text().value_or("gpt-2"),
                             keys.flag("add_space_prefix", kind == "llama")};
   const std::vector<std::string> tokens = keys.texts("tokens");
-  const std::vector<double> types = keys.by_token("token_type", tokens.size());
+  const std::vector<TokenType> types = keys.types(tokens.size());
   Json tokenizer = stages_of(splitting);
   Json& model = tokenizer["model"];
   model["merges"] = splitting.is_byte_level
