@@ -1,11 +1,13 @@
 """Packed language models against `llama-quantize`'s, judged by `llama-perplexity`.
 
 Both read the same 16 x 512 tokens of WikiText-2's validation set, from which llama.cpp makes an
-importance matrix. Its files are its plainest mixes of each type, and no smaller than wring's. The
-case `nodata` gives wring no text at all. llama.cpp's programs must be on the PATH.
+importance matrix. Its files are its plainest mixes of each type, and no smaller than wring's. A case
+that ends in `.nodata` gives wring no text at all. One that ends in `.size` gives it the size of
+llama.cpp's file as `max_size`, and no type. llama.cpp's programs must be on the PATH.
 """
 
 import argparse
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -17,22 +19,35 @@ from harness.wring import Recipe, Wring
 # By model: wring's types, and llama-quantize's names for them.
 SMALL_WIDTHS = {"iq4_nl": "IQ4_NL", "q4_0": "Q4_0"}
 TYPES = dict.fromkeys(MODELS, SMALL_WIDTHS) | {"gpt2": {"q4_k": "Q4_K_S", "q3_k": "Q3_K_S"}}
-CASES = {
-    f"{model}.{name}{suffix}": (model, name, not suffix)
-    for suffix in ("", ".nodata")
-    for model, names in TYPES.items()
-    for name in names
-}
+SMALL_MIXES = ("IQ3_XS", "IQ4_NL", "Q4_K_M")
+MIXES = dict.fromkeys(MODELS, SMALL_MIXES) | {"gpt2": ("Q2_K", "IQ3_XXS")}
 TEXTS = {"WikiText-2": ("wikitext",), "unlike text": UNLIKE}
-MOST_OF_PEERS_KL = {"WikiText-2": 0.5, "unlike text": 0.65}
-MOST_WITH_NO_DATA = 0.75
 MOST_DISAGREEMENT = 0.1
-TYPES_TO_SCORE = {"smollm2-135m": "iq4_nl", "gpt2": "q4_k"}  # by wring too
+SCORED_BY_WRING = ("smollm2-135m.iq4_nl", "gpt2.q4_k")
 
 
-def recipe_for(judge: Judge, name: str, has_data: bool) -> Recipe:
-    data = {"calibration": str(judge.text("calibration"))} if has_data else {}
-    steps = [{"quantize_weights": {"type": name}}]
+@dataclass(frozen=True)
+class Case:
+    model: str
+    mix: str  # llama-quantize's
+    type: str | None  # wring's
+    most_of_peers_kl: tuple[float, float]  # on each of TEXTS
+    has_data: bool = True
+
+
+CASES = {}
+for each in MODELS:
+    for name, mix in TYPES[each].items():
+        CASES[f"{each}.{name}"] = Case(each, mix, name, (0.5, 0.65))
+        CASES[f"{each}.{name}.nodata"] = Case(each, mix, name, (0.75, 0.75), has_data=False)
+    for mix in MIXES[each]:
+        CASES[f"{each}.{mix.lower()}.size"] = Case(each, mix, None, (0.35, 0.5))
+
+
+def recipe_for(judge: Judge, case: Case) -> Recipe:
+    data = {"calibration": str(judge.text("calibration"))} if case.has_data else {}
+    size = judge.quantize(case.mix).stat().st_size
+    steps = [{"quantize_weights": {"type": case.type} if case.type else {"max_size": size}}]
     recipe = {"model": str(judge.folder), "format": "gguf", "data": data, "steps": steps}
     return recipe | {"default_gate": None}
 
@@ -44,11 +59,11 @@ def reported_kl(judge: Judge, file: Path, wring: Wring) -> float:
     return float(next(each for each in metrics if each["name"] == "kl")["compressed"])
 
 
-def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
-    model, name, has_data = CASES[case.name]
-    judge = Judge.prepare(model, data, case.parent / model / "cache")
-    output = wring.run("wring", recipe_for(judge, name, has_data))
-    file, mix = output.model.with_suffix(".gguf"), TYPES[model][name]
+def measure(data: Path, folder: Path, wring: Wring, results: Results) -> None:
+    case = CASES[folder.name]
+    judge = Judge.prepare(case.model, data, folder.parent / case.model / "cache")
+    output = wring.run("wring", recipe_for(judge, case))
+    file, mix = output.model.with_suffix(".gguf"), case.mix
     own, peer = judge.divergences(file), judge.peer_divergences(mix)
 
     sizes = [path.stat().st_size for path in (file, judge.quantize(mix))]
@@ -58,11 +73,10 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
     results.rows[0]["CPU seconds"] = output.cpu_seconds
 
     results.check("bytes", sizes[0], f"at most {sizes[1]}", sizes[0] <= sizes[1])
-    for title, texts in TEXTS.items():
+    for (title, texts), most in zip(TEXTS.items(), case.most_of_peers_kl, strict=True):
         ratio, interval = paired_ratio(own, peer, texts)
-        most = MOST_OF_PEERS_KL[title] if has_data else MOST_WITH_NO_DATA
         results.at_most(f"KL over llama.cpp's on {title} ({interval})", ratio, most)
-    if name == TYPES_TO_SCORE.get(model) and has_data:
+    if folder.name in SCORED_BY_WRING:
         disagreement = abs(reported_kl(judge, file, wring) / mean_of(own, ("wikitext",)) - 1)
         results.at_most("wring's KL, from llama-perplexity's", disagreement, MOST_DISAGREEMENT)
 
@@ -70,5 +84,5 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
 if __name__ == "__main__":
     own_options = argparse.ArgumentParser(add_help=False)
     own_options.add_argument("--data", type=Path, required=True, help="see bench/README.md")
-    folder = own_options.parse_known_args()[0].data
-    run_benchmark(__doc__, CASES, partial(measure, folder), prepared=False, options=own_options)
+    root = own_options.parse_known_args()[0].data
+    run_benchmark(__doc__, CASES, partial(measure, root), prepared=False, options=own_options)

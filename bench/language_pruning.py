@@ -65,9 +65,9 @@ def held_out(folder: Path, texts: Path, effort: Effort) -> dict[str, torch.Tenso
     return chunks
 
 
-@torch.no_grad()
 def divergence(original: PreTrainedModel, model: PreTrainedModel, ids: torch.Tensor) -> float:
-    p, q = (each(ids[None]).logits.log_softmax(-1) for each in (original, model))
+    with torch.no_grad():
+        p, q = (each(ids[None]).logits.log_softmax(-1) for each in (original, model))
     return float((p.exp() * (p - q)).sum(-1).mean())
 
 
