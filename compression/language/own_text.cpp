@@ -12,6 +12,7 @@
 #include "core/graph/layer.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/packed/unpack_node.h"
+#include "core/tensor/idle_memory.h"
 #include "core/tensor/layout.h"
 #include "worker/token_sampling.h"
 #include "worker/worker.h"
@@ -86,6 +87,7 @@ Tensor write_own_text(const Model& model, int64_t tokens, const StepContext& con
                                           divide_up(sequences, kSequencesOfTask), write)) {
     parts.push_back(std::move(part[0]));
   }
+  forget_generated_kernels();  // each position had shapes of its own
   return concatenate(parts, 0);
 }
 

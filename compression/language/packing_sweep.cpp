@@ -10,6 +10,7 @@
 #include "core/graph/packed/packing.h"
 #include "core/graph/pieces.h"
 #include "core/graph/spill.h"
+#include "core/tensor/idle_memory.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/pack/block_solver.h"
@@ -220,9 +221,16 @@ class Packer {
       return SolvedOutputs{unsqueeze(weights_of(format.scheme, coded), 0),
                            {unsqueeze(format.pack(coded), 0)}};
     };
-    return solve_in_tasks(layers,
-                          gather_moments(sweep, sweep.move_to(stop), requests, context_.seed),
-                          {outputs_per_packing_task, solve_outputs}, options, context_.worker);
+    // Running, summing and solving each want large blocks of other sizes.
+    Sweep::Slices slices = sweep.move_to(stop);
+    release_idle_memory();
+    const std::vector<LayerMoments> moments =
+        gather_moments(sweep, std::move(slices), requests, context_.seed);
+    release_idle_memory();
+    SolvedRound solved = solve_in_tasks(layers, moments, {outputs_per_packing_task, solve_outputs},
+                                        options, context_.worker);
+    release_idle_memory();
+    return solved;
   }
 
   void note_rounding(size_t place, int64_t rows) {

@@ -77,6 +77,7 @@ void BlockPool::release(void* address, size_t bytes) {
 void BlockPool::release_idle() {
   const std::scoped_lock lock(mutex_);
   shrink_idle_to(0);
+  peak_used_bytes_ = used_bytes_;
 }
 
 size_t BlockPool::held_bytes() {

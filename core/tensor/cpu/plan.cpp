@@ -12,6 +12,7 @@
 #include "core/tensor/cpu/processor.h"
 #include "core/tensor/cpu/threads.h"
 #include "core/tensor/device.h"
+#include "core/tensor/idle_memory.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
 
@@ -40,6 +41,15 @@ class PlanCache {
     }
   }
 
+  void clear() {
+    const std::scoped_lock lock(mutex_);
+    index_.clear();
+    recent_first_.clear();
+    const int capacity = dnnl::get_primitive_cache_capacity();
+    dnnl::set_primitive_cache_capacity(0);
+    dnnl::set_primitive_cache_capacity(capacity);
+  }
+
  private:
   // That of oneDNN's own cache, which keeps the same generated code alive.
   static constexpr size_t kCapacity = 1024;
@@ -49,6 +59,11 @@ class PlanCache {
   Entries recent_first_;
   std::unordered_map<std::string, Entries::iterator> index_;
 };
+
+PlanCache& plan_cache() {
+  static PlanCache cache;
+  return cache;
+}
 
 dnnl::stream& stream() {
   thread_local dnnl::stream stream(engine());
@@ -107,7 +122,7 @@ dnnl::memory::desc dense_layout(const Shape& shape) {
 std::shared_ptr<const Plan> Plan::find(PlanKey key, const Describe& describe) {
   // oneDNN chooses a kernel's blocking by the thread count, which this call also gives to OpenMP.
   key.add(threads());
-  static PlanCache cache;
+  PlanCache& cache = plan_cache();
   std::shared_ptr<const Plan> plan = cache.find(key.bytes());
   if (plan == nullptr) {
     plan = std::make_shared<const Plan>(describe);
@@ -170,6 +185,8 @@ void Plan::run_for_weight_gradient(Arguments arguments, const Tensor& gradient) 
 }
 
 }  // namespace cpu
+
+void forget_generated_kernels() { cpu::plan_cache().clear(); }
 
 std::string describe_cpu() {
   const dnnl::version_t* version = dnnl::version();
