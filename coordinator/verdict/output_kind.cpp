@@ -78,6 +78,16 @@ Ending ending_of(const Model& model) {
              : Ending::kOther;
 }
 
+// A soft cap is a Tanh, which otherwise ends features.
+bool may_end_in_logits(const Model& model, Ending ending) {
+  const GraphIndex index(model.graph);
+  const Node* last = last_arithmetic(index, model.graph.outputs.front());
+  if (is_among(last, {"Tanh"})) {
+    return is_among(last_arithmetic(index, last->input(0)), {"Gemm", "MatMul"});
+  }
+  return ending != Ending::kFeatures && !is_among(last, {"Softmax", "Sigmoid"});
+}
+
 bool mirrors_an_input(const Trial& trial) {
   return std::ranges::any_of(trial.inputs, [&](const auto& input) {
     return is_floating(input.second.dtype()) &&
@@ -120,7 +130,7 @@ OutputKind output_kind(const Model& model, const Trial& trial) {
   if (suppresses_boxes(model)) return OutputKind::kChosenBoxes;
   if (!is_floating(output.dtype())) return OutputKind::kDecisions;
   const Ending ending = ending_of(model);
-  if (output.rank() == 3 && ending != Ending::kFeatures && output.dim(2) > 1 &&
+  if (output.rank() == 3 && may_end_in_logits(model, ending) && output.dim(2) > 1 &&
       output.dim(2) == vocabulary_of(model)) {
     return OutputKind::kLogits;
   }
