@@ -1,9 +1,9 @@
 """Packed language models against `llama-quantize`'s, judged by `llama-perplexity`.
 
 Both read the same 16 x 512 tokens of WikiText-2's validation set, from which llama.cpp makes an
-importance matrix. Its files are its plainest mixes of each type, and no smaller than wring's. A case
-that ends in `.nodata` gives wring no text at all. One that ends in `.size` gives it the size of
-llama.cpp's file as `max_size`, and no type. llama.cpp's programs must be on the PATH.
+importance matrix. Its files are its plainest mixes of each type, and no smaller than wring's. A
+case that ends in `.nodata` gives wring no text at all. One that ends in `.size` gives it the size
+of llama.cpp's file as `max_size`, and no type. llama.cpp's programs must be on the PATH.
 """
 
 import argparse

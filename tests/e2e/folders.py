@@ -64,6 +64,8 @@ def shrink(tmp_path, wring, write_recipe):
         if not tokens.exists():
             ids = np.random.default_rng(0).integers(0, tiny.VOCABULARY, (samples, 64))
             np.savez(tokens, input_ids=ids)
+        if not samples:  # or the model would write its own text, which takes seconds
+            options = {"criterion": "l2"} | options
         content = {
             "model": folder,
             "output": tmp_path / f"pruned{next(numbers)}",

@@ -32,8 +32,8 @@ def tune(pack):
 
 @pytest.fixture
 def ids(tmp_path):
-    letters = write_text(tmp_path / "held_out.txt", 1).read_bytes()[: 8 * LENGTH]
-    return np.frombuffer(letters, np.uint8).astype(np.int64).reshape(8, LENGTH)
+    letters = write_text(tmp_path / "held_out.txt", 1).read_bytes()[: 64 * LENGTH]
+    return np.frombuffer(letters, np.uint8).astype(np.int64).reshape(64, LENGTH)
 
 
 @pytest.fixture

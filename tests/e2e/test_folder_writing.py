@@ -87,7 +87,7 @@ def test_a_run_replaces_only_its_own_folder(tmp_path, shrink, source):
 
 def test_trained_weights_go_back_to_their_type(shrink, source):
     cut = shrink(source, NARROWER).weights
-    trained = shrink(source, NARROWER, [{"distill": {"epochs": 1, "learning_rate": 0.01}}]).weights
+    trained = shrink(source, NARROWER, [{"distill": {"epochs": 1, "learning_rate": 0.001}}]).weights
     assert {values.dtype.name for values in trained.values()} == {"bfloat16"}
     assert any(not np.array_equal(trained[name], cut[name]) for name in cut)
 

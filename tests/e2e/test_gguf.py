@@ -248,7 +248,8 @@ def test_commands_take_the_file(wring, write_recipe, convert, tmp_path):
         (b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba", "is 'mamba'"),
         (b"blk.1.ffn_up", b"blk.1.ffn_xx", "call for a tensor 'blk.1.ffn_up.weight'"),
         (b"\0output.weight", b"\0outpux.weight", "no place for tensor 'outpux.weight'"),
-        (struct.pack("<QQI", 32, 288, 0), struct.pack("<QQI", 32, 288, 12), "was quantized"),
+        (struct.pack("<QQI", 32, 288, 0), struct.pack("<QQI", 32, 288, 19), "was quantized"),
+        (struct.pack("<QQI", 32, 288, 0), struct.pack("<QQI", 32, 288, 12), "Q4_K cannot hold"),
     ],
 )
 def test_a_file_that_would_be_misread_is_refused(wring, convert, old, new, expected):

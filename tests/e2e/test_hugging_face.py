@@ -306,6 +306,7 @@ def test_quantized_weights_run_in_onnx_runtime(compress, case):
     done = {layer["name"] for layer in report["steps"][0]["layers"] if layer["compressed"]}
     shapes = reference(case)["shapes"]
     matrices = {name.removesuffix(".weight") for name in shapes if len(shapes[name]) == 2}
+    matrices -= {name for name in matrices if name.endswith(".gate")}  # routers
     assert done == matrices - {"model.embed_tokens", "transformer.wte", "transformer.wpe"}
     assert report["sqnr_db"] > 15
 

@@ -104,6 +104,17 @@ def test_a_cut_computes_what_the_masked_original_does(tmp_path, shrink, logits_o
     assert sqnr(logits_of(masked), logits_of(pruned.path)) > 90
 
 
+def test_with_no_data_the_models_own_text_beats_magnitude(tmp_path, shrink, logits_of):
+    source = widened_folder(tmp_path / "source", "llama")
+    options = {"sizes": {"feed_forward": 32}}
+    results = (
+        shrink(source, options | {"criterion": "auto"}, samples=0),
+        shrink(source, options, samples=0),
+    )
+    measured, plain = (divergence(logits_of(source), logits_of(each.path)) for each in results)
+    assert measured < plain
+
+
 @pytest.mark.parametrize("case", ["mixtral", "gemma2", "gpt2"])
 def test_repair_lowers_the_divergence(tmp_path, shrink, logits_of, case):
     source = widened_folder(tmp_path / "source", case)

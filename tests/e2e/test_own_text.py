@@ -183,7 +183,8 @@ def test_a_checkpoint_keeps_the_text(tmp_path, wring, write_recipe):
     last_while_writing = Caught(caught.kept, caught.log.partition("rounding: ")[0]).names[-1]
     place = caught.names.index(last_while_writing)
     assert f"{WRITING}: 16 tasks, going on after" in go_on(place, ranks=2)
-    assert lacks(go_on(caught.last_before("measuring rounding errors")), WRITING)
+    of_the_step, _ = go_on(caught.last_before("measuring rounding errors")).split("measuring")
+    assert lacks(of_the_step, WRITING)
 
 
 def test_a_gpu_writes_text_too(monkeypatch, tmp_path, wring, pack):

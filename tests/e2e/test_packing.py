@@ -33,12 +33,23 @@ TYPES = {
     "IQ2_XXS": 8.5,
 }
 EVERYWHERE = {"match": "*"}
-GIVEN_TEXT_ALONE = {"own_text": False}
 DOWN = "blk.0.ffn_down.weight"
 
 needs_llama_cpp = pytest.mark.skipif(
     shutil.which("llama-debug") is None, reason="llama.cpp's programs are not on the PATH"
 )
+
+
+@pytest.fixture
+def pack(pack):
+    """With no text of the model's own, which takes seconds, and has its own tests."""
+
+    def run(folder, options=None, **recipe):
+        options = options or {}
+        is_solved = options.get("rounding") != "nearest" and "format" not in recipe
+        return pack(folder, options | ({"own_text": False} if is_solved else {}), **recipe)
+
+    return run
 
 
 @pytest.fixture
@@ -86,7 +97,7 @@ def rewritten_in_float32(source, path):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_a_type_decodes_in_gguf_to_exactly_our_values(wring, tmp_path, pack, wide, name):
-    packed = pack(wide, GIVEN_TEXT_ALONE | {"overrides": [EVERYWHERE | {"type": name}]})
+    packed = pack(wide, {"overrides": [EVERYWHERE | {"type": name}]})
     assert set(packed.types.values()) == {name, "F32"}
     decoded = rewritten_in_float32(packed.file, tmp_path / "decoded.gguf")
     for source, result in ((packed.file, "own.onnx"), (decoded, "theirs.onnx")):
@@ -105,23 +116,25 @@ def test_nearest_rounding_uses_a_type_well(wring, tmp_path, pack, wide, name, le
     wring("convert", wide, "float.gguf")
     tensors = gguf.GGUFReader(tmp_path / "float.gguf").tensors
     original = floats_of(next(tensor for tensor in tensors if tensor.name == DOWN))
-    packed = pack(wide, {"type": name, "rounding": "nearest"}, data={})
+    packed = pack(wide, {"type": name, "rounding": "nearest"})
     assert sqnr(original, floats_of(packed.tensors[DOWN])) > least
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "iq4_nl", "mxfp4", "q2_k", "q3_k", "q4_k"])
 def test_feedback_halves_the_divergence(pack, wide, loss_of, name):
     nearest = pack(wide, {"type": name, "rounding": "nearest"})
-    assert loss_of(wide, pack(wide, GIVEN_TEXT_ALONE | {"type": name})) < loss_of(wide, nearest) / 2
+    assert loss_of(wide, pack(wide, {"type": name})) < loss_of(wide, nearest) / 2
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family_is_packed_and_read_back(tmp_path, pack, loss_of, family):
     folder = widened_folder(tmp_path / "tiny", family, 2)
-    fine, coarse, nearest = (
-        loss_of(folder, pack(folder, options))
+    results = [
+        pack(folder, options)
         for options in ({"bits": 8}, {"bits": 4}, {"bits": 4, "rounding": "nearest"})
-    )
+    ]
+    assert results[0].report["metric"]["name"] == "kl"
+    fine, coarse, nearest = (loss_of(folder, packed) for packed in results)
     assert 0 < fine < coarse / 10 and coarse < nearest * 0.7
 
 
@@ -131,7 +144,7 @@ def test_every_family_is_packed_and_read_back(tmp_path, pack, loss_of, family):
     [(family, 2, "iq4_nl") for family in tiny.FAMILIES] + [("llama", 8, name) for name in TYPES],
 )
 def test_llama_cpp_runs_the_packed_model(wring, tmp_path, pack, family, times, name):
-    packed = pack(widened_folder(tmp_path / "tiny", family, times), {"type": name, "own_text": 128})
+    packed = pack(widened_folder(tmp_path / "tiny", family, times), {"type": name})
     ids = tiny.token_ids()[:1, :24]
     command = ["llama-debug", "-m", packed.file, "-p", bytes(ids[0].tolist()), "--save-logits"]
     subprocess.run([*command, "-t", "1"], cwd=tmp_path, check=True, capture_output=True)
@@ -180,9 +193,7 @@ def test_a_width_that_no_type_divides_stays_float(tmp_path, pack):
 def test_the_head_is_protected_unless_it_is_overridden(pack, wide):
     types = pack(wide, {"bits": 2, "rounding": "nearest"}).types
     assert (types["output.weight"], types["token_embd.weight"]) == ("Q6_K", "Q4_K")
-    overridden = pack(
-        wide, GIVEN_TEXT_ALONE | {"bits": 2, "overrides": [{"match": "lm_head", "bits": 3}]}
-    )
+    overridden = pack(wide, {"bits": 2, "overrides": [{"match": "lm_head", "bits": 3}]})
     assert overridden.types["output.weight"] == "IQ3_S"
 
 
@@ -224,7 +235,7 @@ def test_in_onnx_the_head_and_routers_are_protected_too(tmp_path, pack, family):
 def test_experts_that_few_tokens_reach_lose_nothing(tmp_path, pack, loss_of):
     folder = widened_folder(tmp_path / "tiny", "mixtral", 2)
     np.savez(tmp_path / "one.npz", input_ids=[[ord("a")]])
-    scarce = pack(folder, GIVEN_TEXT_ALONE | {"bits": 4}, data={"calibration": "one.npz"})
+    scarce = pack(folder, {"bits": 4}, data={"calibration": "one.npz"})
     details = "\n".join(scarce.details.values())
     assert "gave it no input" in details and "only 1 token reached it" in details
     assert scarce.types["blk.0.ffn_gate_inp.weight"] == "F32"
@@ -267,8 +278,10 @@ def test_a_case_of_bench_is_written_again_when_the_chat_template_changes(
     wring, tmp_path, write_recipe, narrow
 ):
     steps = [{"quantize_weights": {"rounding": "nearest"}}]
-    models = {"tiny": {"model": narrow, "format": "gguf", "default_gate": False}}
-    matrix = write_recipe({"output": "out", "models": models, "recipes": {"q8": {"steps": steps}}})
+    models = [{"name": "tiny", "model": narrow, "format": "gguf", "data": {"eval": "corpus.txt"}}]
+    write_text(tmp_path / "corpus.txt", 0)
+    recipes = [{"name": "q8", "steps": steps}]
+    matrix = write_recipe({"output": "out", "models": models, "recipes": recipes})
     for template in ("first", "second"):
         (narrow / "chat_template.jinja").write_text(template)
         wring("bench", matrix)
