@@ -83,7 +83,8 @@ TEST(Gguf, ADamagedFileIsRefusedOrStillFitsItsShapes) {
   int refused = 0;
   for (uint64_t seed = 0; seed < 2000; ++seed) {
     std::string bytes = seeded_container(seed % 50).bytes;
-    bytes[random_bits(seed, 1000) % bytes.size()] = "\0\1\x09\x7f\xff"[seed % 5];
+    const size_t header = parse_container(bytes).tensors.front().bytes.data() - bytes.data();
+    bytes[random_bits(seed, 1000) % header] = "\0\1\x09\x7f\xff"[seed % 5];
     try {
       for (const IncomingTensor& tensor : parse_container(bytes).tensors) {
         EXPECT_EQ(std::ssize(tensor.bytes), tensor.format->bytes_of(tensor.shape));
