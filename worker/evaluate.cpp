@@ -92,6 +92,26 @@ bool has_margin(const Scorer& scorer, Margins margins) {
   return margins == Margins::kFind && std::isfinite(scorer.perfect().value_or(0));
 }
 
+// `outputs` are the compressed model's, or null if there is none.
+void add_batch(const std::vector<Scorer>& scorers, const Batch& batch,
+               const MarkedTensors& reference, const MarkedTensors* outputs, Margins margins,
+               std::vector<States>& by_metric) {
+  SharedSummaries summaries;
+  for (size_t index = 0; index < scorers.size(); ++index) {
+    const Scorer& scorer = scorers[index];
+    States& states = by_metric[index];
+    MetricInput before = scorer.select(batch, reference, reference);
+    MetricInput after = outputs != nullptr ? scorer.select(batch, *outputs, reference) : before;
+    summaries.attach(scorer, before, after);
+    if (outputs == nullptr || !scorer.perfect()) scorer.add(before, states.baseline);
+    if (outputs == nullptr) continue;
+    scorer.add(after, states.compressed);
+    if (has_margin(scorer, margins)) {
+      states.blocks.add(scorer.metric(), scorer.perfect() ? nullptr : &before, after);
+    }
+  }
+}
+
 // By scorer. With no `compressed` model, only the baseline's are filled.
 std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
                                   const Candidate* compressed, const Dataset& data,
@@ -116,20 +136,8 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
     const MarkedTensors outputs =
         predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
     const MarkedTensors reference = predict_baseline(batch);
-    SharedSummaries summaries;
-    for (size_t index = 0; index < scorers.size(); ++index) {
-      const Scorer& scorer = scorers[index];
-      States& states = by_thread[thread][index];
-      MetricInput before = scorer.select(batch, reference, reference);
-      MetricInput after = predict_compressed ? scorer.select(batch, outputs, reference) : before;
-      summaries.attach(scorer, before, after);
-      if (!predict_compressed || !scorer.perfect()) scorer.add(before, states.baseline);
-      if (!predict_compressed) continue;
-      scorer.add(after, states.compressed);
-      if (has_margin(scorer, margins)) {
-        states.blocks.add(scorer.metric(), scorer.perfect() ? nullptr : &before, after);
-      }
-    }
+    add_batch(scorers, batch, reference, predict_compressed ? &outputs : nullptr, margins,
+              by_thread[thread]);
   };
   const BatchCutter cutter(*baseline.model);
   pass.run("evaluating", data, total, [&](int thread, const Batch& batch) {

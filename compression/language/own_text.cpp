@@ -61,7 +61,7 @@ int64_t count_given_tokens(const Dataset* data) {
 
 // `own` is empty if there is none.
 std::string describe_texts(bool is_given_data, const std::string& own) {
-  const std::string given = is_given_data ? "the calibration data" : "";
+  std::string given = is_given_data ? "the calibration data" : "";
   if (own.empty()) return given;
   return fmt::format("{}{}{} of the model's own text", given, is_given_data ? " and " : "", own);
 }

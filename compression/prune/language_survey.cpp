@@ -188,6 +188,7 @@ class BlockSurvey {
       Sweep::Slices probed = slices;
       const HalfProbes probes(model_.architecture, half, probed.model);
       std::vector<MomentsRequest> requests;
+      requests.reserve(count + 2);
       for (int64_t at = 0; at < count; ++at) requests.push_back(probes.inputs(first + at, index_));
       if (!half.router.empty()) requests.push_back(probes.routes());
       requests.push_back(probes.sizes());
