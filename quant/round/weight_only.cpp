@@ -132,6 +132,13 @@ std::map<std::string, LayerRole> protected_roles(const Graph& graph, const Graph
   return roles;
 }
 
+void spare_routers(const std::map<std::string, LayerRole>& roles,
+                   std::map<std::string, std::string>& objections) {
+  for (const auto& [name, role] : roles) {
+    if (role == LayerRole::kRouter) objections.try_emplace(name, kWhyRoutersStayFloat);
+  }
+}
+
 std::map<std::string, const Node*> nodes_by_name(const Graph& graph) {
   std::map<std::string, const Node*> nodes;
   for_each_node(graph, [&](const Node& node) { nodes[node.name] = &node; });
@@ -148,10 +155,8 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
   narrow_double_layers(model, selection);
   const GraphIndex index(model.graph);
   WeightOnlyPlan plan{selection};
-  const std::map<std::string, LayerRole> roles = protected_roles(model.graph, index, selection);
-  const auto has_role = [&](const Node& node, LayerRole role) {
-    return roles.contains(node.name) && roles.at(node.name) == role;
-  };
+  std::map<std::string, LayerRole> roles = protected_roles(model.graph, index, selection);
+  spare_routers(roles, objections);
   for_each_node(model.graph, [&](const Node& node) {
     if (has_unquantizable_weights(node, index)) {
       plan.outcomes.push_back({node.name, node.op, false,
@@ -160,7 +165,6 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     if (!is_product(node)) return;
     std::string objection = objections[node.name];
     if (objection.empty()) objection = objection_to_layer(node, index, options);
-    if (objection.empty() && has_role(node, LayerRole::kRouter)) objection = kWhyRoutersStayFloat;
     if (!objection.empty()) {
       plan.outcomes.push_back({node.name, node.op, false, objection});
       return;
@@ -169,7 +173,7 @@ WeightOnlyPlan plan_weight_only(Model& model, const WeightOnlyOptions& options,
     const Tensor& weight = *index.constant(node.inputs[1]);
     auto [format, rounding, has_own_bits] = selection.settings(node);
     const bool is_raised =
-        has_role(node, LayerRole::kHead) && format.bits < options.head_format.bits;
+        roles[node.name] == LayerRole::kHead && format.bits < options.head_format.bits;
     if (is_raised) format = options.head_format;
     format.scale_type = weight.dtype();
     // Each tap has its own blocks, so short ones would take more room than they save.
