@@ -18,6 +18,12 @@ void pass_on(const Node& node, NameSet& tensors) {
   }
 }
 
+// Rows are routed from where some are chosen until they are joined again.
+void follow_routing(const Node& node, NameSet& routed) {
+  if (node.op == "Compress" || node.op == "NonZero") routed.insert(node.outputs[0]);
+  if (node.op != "Concat" && !node.op.starts_with("Scatter")) pass_on(node, routed);
+}
+
 bool chooses_experts(const Node& product, const GraphIndex& index) {
   const Node* next = index.sole_consumer(product.outputs[0]);
   if (next != nullptr && next->op == "Softmax") next = index.sole_consumer(next->outputs[0]);
@@ -44,8 +50,7 @@ std::vector<LanguageLayer> find_language_layers(const Graph& graph, const GraphI
   std::set<int64_t> vocabularies;
   for (const Node& node : graph.nodes) {
     if (node.op != "Shape" && node.op != "Size") pass_on(node, of_values);
-    if (node.op == "Compress" || node.op == "NonZero") routed.insert(node.outputs[0]);
-    if (node.op != "Concat" && !node.op.starts_with("Scatter")) pass_on(node, routed);
+    follow_routing(node, routed);
 
     const Tensor* matrix = index.constant(weight_constant(node, index));
     if (matrix == nullptr || matrix->rank() != 2) continue;
