@@ -85,7 +85,7 @@ bool may_end_in_logits(const Model& model, Ending ending) {
   if (is_among(last, {"Tanh"})) {
     return is_among(last_arithmetic(index, last->input(0)), {"Gemm", "MatMul"});
   }
-  return ending != Ending::kFeatures && !is_among(last, {"Softmax", "Sigmoid"});
+  return ending != Ending::kFeatures;
 }
 
 bool mirrors_an_input(const Trial& trial) {
