@@ -56,6 +56,12 @@ def write_text(path, seed, words=600):
     return path
 
 
+def held_out_tokens(folder, rows, length):
+    """Of other text of that kind. The tokenizer gives a letter its own byte, and a space 220."""
+    letters = write_text(folder / "held_out.txt", 1).read_bytes().replace(b" ", bytes([220]))
+    return np.frombuffer(letters, np.uint8)[: rows * length].astype(np.int64).reshape(rows, length)
+
+
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

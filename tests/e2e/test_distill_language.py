@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import tiny_tokenizers
-from packing import divergence, log_softmax, widened_folder, write_text
+from packing import divergence, held_out_tokens, log_softmax, widened_folder
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught
 
 COARSELY = {"quantize_weights": {"bits": 4, "rounding": "nearest"}}
@@ -32,8 +32,7 @@ def tune(pack):
 
 @pytest.fixture
 def ids(tmp_path):
-    letters = write_text(tmp_path / "held_out.txt", 1).read_bytes()[: 64 * LENGTH]
-    return np.frombuffer(letters, np.uint8).astype(np.int64).reshape(64, LENGTH)
+    return held_out_tokens(tmp_path, 64, LENGTH)
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def narrow(tmp_path):
 
 @pytest.fixture
 def loss_of(wring, tmp_path):
-    """loss_of(folder, packed) is the mean KL on text like the calibration text."""
+    """loss_of(folder, packed) is the mean KL on like words, with a new token between them."""
     letters = write_text(tmp_path / "held_out.txt", 1).read_bytes()[: 16 * 64]
     ids = np.frombuffer(letters, np.uint8).astype(np.int64).reshape(16, 64)
 
