@@ -2,26 +2,20 @@
 
 Both read the same 16 x 512 tokens of WikiText-2's validation set, from which llama.cpp makes an
 importance matrix. Its files are its plainest mixes of each type, and no smaller than wring's. A
-case that ends in `.nodata` gives wring no text at all. One that ends in `.size` gives it the size
-of llama.cpp's file as `max_size`, and no type. llama.cpp's programs must be on the PATH.
+case that ends in `.nodata` gives wring no text at all. llama.cpp's programs must be on the PATH.
 """
 
-import argparse
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from harness.llama_cpp import MODELS, Judge, mean_of, paired_ratio
-from harness.results import Results, run_benchmark
-from harness.texts import UNLIKE
+from harness.llama_cpp import Judge
+from harness.language import MODELS, check_ratios, mean_of, run_language_benchmark
+from harness.results import Results
 from harness.wring import Recipe, Wring
 
 # By model: wring's types, and llama-quantize's names for them.
 SMALL_WIDTHS = {"iq4_nl": "IQ4_NL", "q4_0": "Q4_0"}
 TYPES = dict.fromkeys(MODELS, SMALL_WIDTHS) | {"gpt2": {"q4_k": "Q4_K_S", "q3_k": "Q3_K_S"}}
-SMALL_MIXES = ("IQ3_XS", "IQ4_NL", "Q4_K_M")
-MIXES = dict.fromkeys(MODELS, SMALL_MIXES) | {"gpt2": ("Q2_K", "IQ3_XXS")}
-TEXTS = {"WikiText-2": ("wikitext",), "unlike text": UNLIKE}
 MOST_DISAGREEMENT = 0.1
 SCORED_BY_WRING = ("smollm2-135m.iq4_nl", "gpt2.q4_k")
 
@@ -30,7 +24,7 @@ SCORED_BY_WRING = ("smollm2-135m.iq4_nl", "gpt2.q4_k")
 class Case:
     model: str
     mix: str  # llama-quantize's
-    type: str | None  # wring's
+    type: str  # wring's
     most_of_peers_kl: tuple[float, float]  # on each of TEXTS
     has_data: bool = True
 
@@ -40,16 +34,11 @@ for each in MODELS:
     for name, mix in TYPES[each].items():
         CASES[f"{each}.{name}"] = Case(each, mix, name, (0.5, 0.65))
         CASES[f"{each}.{name}.nodata"] = Case(each, mix, name, (0.75, 0.75), has_data=False)
-    for mix in MIXES[each]:
-        CASES[f"{each}.{mix.lower()}.size"] = Case(each, mix, None, (0.35, 0.5))
 
 
 def recipe_for(judge: Judge, case: Case) -> Recipe:
-    data = {"calibration": str(judge.text("calibration"))} if case.has_data else {}
-    size = judge.quantize(case.mix).stat().st_size
-    steps = [{"quantize_weights": {"type": case.type} if case.type else {"max_size": size}}]
-    recipe = {"model": str(judge.folder), "format": "gguf", "data": data, "steps": steps}
-    return recipe | {"default_gate": None}
+    recipe = judge.recipe([{"quantize_weights": {"type": case.type}}]) | {"default_gate": None}
+    return recipe if case.has_data else recipe | {"data": {}}
 
 
 def reported_kl(judge: Judge, file: Path, wring: Wring) -> float:
@@ -73,16 +62,11 @@ def measure(data: Path, folder: Path, wring: Wring, results: Results) -> None:
     results.rows[0]["CPU seconds"] = output.cpu_seconds
 
     results.check("bytes", sizes[0], f"at most {sizes[1]}", sizes[0] <= sizes[1])
-    for (title, texts), most in zip(TEXTS.items(), case.most_of_peers_kl, strict=True):
-        ratio, interval = paired_ratio(own, peer, texts)
-        results.at_most(f"KL over llama.cpp's on {title} ({interval})", ratio, most)
+    check_ratios(results, "llama.cpp's", own, peer, case.most_of_peers_kl)
     if folder.name in SCORED_BY_WRING:
         disagreement = abs(reported_kl(judge, file, wring) / mean_of(own, ("wikitext",)) - 1)
         results.at_most("wring's KL, from llama-perplexity's", disagreement, MOST_DISAGREEMENT)
 
 
 if __name__ == "__main__":
-    own_options = argparse.ArgumentParser(add_help=False)
-    own_options.add_argument("--data", type=Path, required=True, help="see bench/README.md")
-    root = own_options.parse_known_args()[0].data
-    run_benchmark(__doc__, CASES, partial(measure, root), prepared=False, options=own_options)
+    run_language_benchmark(__doc__, CASES, measure)

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness.llama_cpp import MODELS
+from harness.language import MODELS
 from harness.results import Results, run_benchmark
 from harness.usage import measure_command
 from harness.wring import Wring

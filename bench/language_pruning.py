@@ -1,131 +1,83 @@
 """A language model with a quarter of its parameters pruned, judged by transformers.
 
 wring's default is set beside magnitude pruning with no repair, before and after the same
-distillation. They calibrate and train on WikiText-2's validation set. The speed is of generating
-text in transformers, in float32, and needs an idle machine. A case that ends in `.short` only
-tries the script, on 512 tokens.
+distillation. They calibrate and train on WikiText-2's validation set. A case that ends in `.speed`
+times generating with what the case before it wrote, in float32, and needs an idle machine.
 """
 
-import argparse
 import time
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-from harness.llama_cpp import MODELS, Divergences, mean_of, paired_ratio
-from harness.results import Results, Row, run_benchmark
-from harness.texts import HELD_OUT_CHUNKS, TOKENS_OF_CHUNK, UNLIKE, write_texts
+from harness.language import Divergences, check_ratios, means, run_language_benchmark
+from harness.results import Results
+from harness.transformers_judge import TransformersJudge, load, predictor
 from harness.wring import Recipe, Wring
-from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
-
-@dataclass(frozen=True)
-class Effort:
-    tokens_of_chunk: int = TOKENS_OF_CHUNK
-    calibration_chunks: int = 64
-    training_chunks: int = 256
-    most_judged_chunks: int = max(HELD_OUT_CHUNKS.values())
-    generated_tokens: int = 64
-
-
-CASES = {name: (name, Effort()) for name in ("smollm2-360m", "smollm2-135m")}
-CASES["smollm2-135m.short"] = ("smollm2-135m", Effort(128, 4, 4, 1, 4))
+MODELS = ("smollm2-360m", "smollm2-135m")
 KEEP = 0.75
-MAGNITUDE = {"criterion": "l2", "repair": False}
-# By name: the keys of `prune`, and whether `distill` follows.
-METHODS: dict[str, tuple[Recipe, bool]] = {
-    "magnitude": (MAGNITUDE, False),
-    "magnitude, distilled": (MAGNITUDE, True),
-    "measured": ({"repair": False}, False),
-    "measured, repaired": ({}, False),
-    "measured, repaired, distilled": ({}, True),
+TRAINING: Recipe = {"distill": {"iterations": 24, "learning_rate": 3e-4, "own_text": 8192}}
+# By name: the keys of `prune`.
+METHODS: dict[str, Recipe] = {
+    "magnitude": {"criterion": "l2", "repair": False},
+    "measured": {"repair": False},
+    "repaired": {},
 }
-# Each method, and one that it must beat.
-RIVALS = {
-    "measured, repaired": "measured",
-    "measured, repaired, distilled": "magnitude, distilled",
-}
+DISTILLED = ("magnitude", "repaired")
+# Each result, and one that it must beat.
+RIVALS = {"repaired": "measured", "repaired, distilled": "magnitude, distilled"}
 
 
-def load(folder: Path) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def prune(judge: TransformersJudge, wring: Wring, results: Results) -> None:
+    losses: dict[str, Divergences] = {}
+    parameters = load(judge.folder).num_parameters()
+
+    def run(name: str, recipe: Recipe) -> Path:
+        output = wring.run(name.replace(", ", "-"), recipe)
+        model = load(output.model.parent)
+        losses[name] = judge.divergences(predictor(model))
+        row = {"method": name} | means(losses[name]) | {"CPU seconds": output.cpu_seconds}
+        results.rows.append(row)
+        results.at_most(f"{name}: parameters kept", model.num_parameters() / parameters, KEEP)
+        return output.model.parent
+
+    for method, keys in METHODS.items():
+        pruned = run(method, judge.recipe([{"prune": {"keep_params": KEEP} | keys}]))
+        if method in DISTILLED:
+            step = {"distill": TRAINING["distill"] | {"teacher": str(judge.folder)}}
+            data = {"train": str(judge.text("training"))}
+            run(f"{method}, distilled", {"model": str(pruned), "data": data, "steps": [step]})
+    for method, rival in RIVALS.items():
+        check_ratios(results, f"{rival}, of {method},", losses[method], losses[rival], (1, 1))
 
 
-def held_out(folder: Path, texts: Path, effort: Effort) -> dict[str, torch.Tensor]:
-    """By text: [chunks, tokens]."""
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    chunks = {}
-    for text, count in HELD_OUT_CHUNKS.items():
-        length = min(count, effort.most_judged_chunks) * effort.tokens_of_chunk
-        ids = tokenizer((texts / f"{text}.txt").read_text(), truncation=True, max_length=length)
-        chunks[text] = torch.tensor(ids.input_ids).reshape(-1, effort.tokens_of_chunk)
-    return chunks
+def seconds_to_generate(model: PreTrainedModel, prompt: torch.Tensor, count: int) -> float:
+    start = time.perf_counter()
+    model.generate(prompt[None], min_new_tokens=count, max_new_tokens=count, do_sample=False)
+    return time.perf_counter() - start
 
 
-def divergence(original: PreTrainedModel, model: PreTrainedModel, ids: torch.Tensor) -> float:
-    with torch.no_grad():
-        p, q = (each(ids[None]).logits.log_softmax(-1) for each in (original, model))
-    return float((p.exp() * (p - q)).sum(-1).mean())
-
-
-def tokens_a_second(model: PreTrainedModel, prompt: torch.Tensor, count: int) -> float:
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        model.generate(prompt[None], min_new_tokens=count, max_new_tokens=count, do_sample=False)
-        seconds.append(time.perf_counter() - start)
-    return count / float(np.median(seconds))
-
-
-def recipe_for(folder: Path, texts: Path, effort: Effort, method: str) -> Recipe:
-    keys, trains = METHODS[method]
-    text = {"path": str(texts / "calibration.txt"), "sequence_length": effort.tokens_of_chunk}
-    data = {"calibration": text | {"limit": effort.calibration_chunks}}
-    steps: list[Recipe] = [{"prune": {"keep_params": KEEP} | keys}]
-    if trains:
-        data["train"] = text | {"limit": effort.training_chunks}
-        steps.append({"distill": {"epochs": 1}})
-    return {"model": str(folder), "data": data, "steps": steps}
+def time_generating(judge: TransformersJudge, pruned: Path, results: Results) -> None:
+    models, prompt, count = [load(judge.folder), load(pruned)], judge.chunks("wikitext")[0, :16], 32
+    runs = [[seconds_to_generate(model, prompt, count) for model in models] for _ in range(3)]
+    speeds = count / np.median(runs, axis=0)
+    for name, speed in zip(("original", "repaired"), speeds, strict=True):
+        results.rows.append({"model": name, "tokens a second": float(speed)})
+    results.at_least("speed over the original's", float(speeds[1] / speeds[0]), 1)
 
 
 def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
-    name, effort = CASES[case.name]
-    patterns = ["*.json", "model.safetensors"]
-    folder = Path(snapshot_download(MODELS[name], allow_patterns=patterns))
-    texts = wring.scratch / "texts"
-    write_texts(data, texts)
-    chunks, original = held_out(folder, texts, effort), load(folder)
-
-    def row_of(method: str, model: PreTrainedModel) -> Row:
-        speed = tokens_a_second(model, chunks["wikitext"][0, :16], effort.generated_tokens)
-        return {"method": method, "parameters": model.num_parameters(), "tokens a second": speed}
-
-    results.rows.append(row_of("original", original))
-    losses: dict[str, Divergences] = {}
-    for number, method in enumerate(METHODS):
-        output = wring.run(f"method{number}", recipe_for(folder, texts, effort, method))
-        model = load(output.model.parent)
-        own = losses[method] = {
-            text: [divergence(original, model, ids) for ids in rows]
-            for text, rows in chunks.items()
-        }
-        figures = {"KL, WikiText-2": mean_of(own, ("wikitext",)), "unlike": mean_of(own, UNLIKE)}
-        results.rows.append(row_of(method, model) | figures | {"CPU seconds": output.cpu_seconds})
-        share = model.num_parameters() / original.num_parameters()
-        results.at_most(f"{method}: the share of the parameters", share, KEEP)
-
-    for method, rival in RIVALS.items():
-        ratio, interval = paired_ratio(losses[method], losses[rival], tuple(chunks))
-        results.at_most(f"KL of {method} over {rival} ({interval})", ratio, 1)
+    name = case.name.removesuffix(".speed")
+    judge = TransformersJudge.prepare(name, data, case.parent / name / "cache")
+    if name == case.name:
+        prune(judge, wring, results)
+    else:
+        time_generating(judge, wring.scratch.with_name(name) / "repaired", results)
 
 
 if __name__ == "__main__":
-    own_options = argparse.ArgumentParser(add_help=False)
-    own_options.add_argument("--data", type=Path, required=True, help="see bench/README.md")
-    data_folder = own_options.parse_known_args()[0].data
-    run_benchmark(
-        __doc__, CASES, partial(measure, data_folder), prepared=False, options=own_options
+    run_language_benchmark(
+        __doc__, [name + end for name in MODELS for end in ("", ".speed")], measure
     )

@@ -11,4 +11,5 @@ os.environ.update(
 )
 
 REPOSITORY = Path(__file__).resolve().parents[2]
+PROGRAM = Path(os.environ.get("WRING_PROGRAM", REPOSITORY / "build" / "wring"))
 DEFAULT_WORK = REPOSITORY / "out" / "models"

@@ -6,19 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
-from harness import REPOSITORY
-from harness.texts import CALIBRATION_CHUNKS, HELD_OUT_CHUNKS, TOKENS_OF_CHUNK, write_texts
-
-MODELS = {
-    "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
-    "gpt2": "openai-community/gpt2",
-}
-
-type Divergences = dict[str, list[float]]  # by text: the mean KL of each chunk
+from harness import PROGRAM
+from harness.language import Divergences, download, kept
+from harness.texts import CALIBRATION_CHUNKS, HELD_OUT_CHUNKS, TOKENS_OF_CHUNK, cut_text, write_texts
+from harness.wring import Recipe
 
 
 def run(*command: object) -> str:
@@ -27,18 +19,6 @@ def run(*command: object) -> str:
     if done.returncode != 0:
         raise SystemExit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
     return done.stdout + done.stderr
-
-
-def mean_of(divergences: Divergences, texts: tuple[str, ...]) -> float:
-    return float(np.mean([chunk for text in texts for chunk in divergences[text]]))
-
-
-def paired_ratio(own: Divergences, peer: Divergences, texts: tuple[str, ...]) -> tuple[float, str]:
-    """The ratio of the means, and its 95% interval from resampling the chunks in pairs."""
-    a, b = (np.concatenate([each[text] for text in texts]) for each in (own, peer))
-    draws = np.random.default_rng(0).integers(len(a), size=(2000, len(a)))
-    low, high = np.percentile(a[draws].sum(1) / b[draws].sum(1), [2.5, 97.5])
-    return float(a.sum() / b.sum()), f"{low:.2f} to {high:.2f}"
 
 
 @dataclass(frozen=True)
@@ -50,14 +30,13 @@ class Judge:
 
     @staticmethod
     def prepare(name: str, data: Path, cache: Path) -> "Judge":
-        patterns = ["*.json", "model.safetensors"]
-        judge = Judge(Path(snapshot_download(MODELS[name], allow_patterns=patterns)), cache)
+        judge = Judge(download(name), cache)
         if not judge.original.exists():
             write_texts(data, cache)
-            judge.cut("calibration", CALIBRATION_CHUNKS)
+            cut_text(judge.text("calibration"), judge.folder, CALIBRATION_CHUNKS)
             for text, chunks in HELD_OUT_CHUNKS.items():
-                judge.cut(text, chunks)
-            run(REPOSITORY / "build/wring", "convert", judge.folder, judge.original)
+                cut_text(judge.text(text), judge.folder, chunks)
+            run(PROGRAM, "convert", judge.folder, judge.original)
         return judge
 
     @property
@@ -67,13 +46,9 @@ class Judge:
     def text(self, name: str) -> Path:
         return self.cache / f"{name}.txt"
 
-    def cut(self, name: str, chunks: int) -> None:
-        """So that every program reads the same chunks, with no option to say how many."""
-        tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
-        whole = self.text(name).read_text()
-        spare = 16
-        end = tokenizer.encode(whole).offsets[chunks * TOKENS_OF_CHUNK + spare][1]
-        self.text(name).write_text(whole[:end])
+    def recipe(self, steps: list[Recipe]) -> Recipe:
+        data = {"calibration": str(self.text("calibration"))}
+        return {"model": str(self.folder), "format": "gguf", "data": data, "steps": steps}
 
     def reading(self, program: str, model: Path, text: str) -> list[object]:
         sizes = ["--ctx-size", TOKENS_OF_CHUNK, "--batch-size", TOKENS_OF_CHUNK]
@@ -105,7 +80,4 @@ class Judge:
         return {text: self.chunks_of(model, text) for text in HELD_OUT_CHUNKS}
 
     def peer_divergences(self, mix: str) -> Divergences:
-        kept = self.cache / f"{mix}.npz"
-        if not kept.exists():
-            np.savez(kept, allow_pickle=False, **self.divergences(self.quantize(mix)))
-        return {text: chunks.tolist() for text, chunks in np.load(kept).items()}
+        return kept(self.cache / f"{mix}.json", lambda: self.divergences(self.quantize(mix)))

@@ -18,15 +18,20 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
 
 
-def peer_command(folder: Path, threads: int, figures: Path) -> list[Any]:
-    """It reads the tokens in a prepared model's `folder`, and writes `figures` as JSON."""
+def peer_python(threads: int) -> list[Any]:
+    """The start of a command that runs a script in llm-compressor's environment."""
     default = Path(__file__).resolve().parents[2] / ".env-llmcompressor/bin/python"
     python = os.environ.get("LLMCOMPRESSOR_PYTHON", str(default))
     if not Path(python).exists():
         sys.exit(f"no {python}: install llm-compressor as bench/README.md says")
     # Threads that spin while they wait would count against it.
     settings = [f"OMP_NUM_THREADS={threads}", "OMP_WAIT_POLICY=passive", "CUDA_VISIBLE_DEVICES="]
-    return ["env", *settings, python, "-P", __file__, folder, figures]
+    return ["env", *settings, python, "-P"]
+
+
+def peer_command(folder: Path, threads: int, figures: Path) -> list[Any]:
+    """It reads the tokens in a prepared model's `folder`, and writes `figures` as JSON."""
+    return [*peer_python(threads), __file__, folder, figures]
 
 
 def quantize_and_time(folder: Path) -> dict[str, float]:

@@ -6,6 +6,8 @@ import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from tokenizers import Tokenizer
+
 from harness import REPOSITORY
 
 TOKENS_OF_CHUNK = 512
@@ -23,3 +25,11 @@ def write_texts(data: Path, folder: Path) -> None:
     shutil.copyfile(REPOSITORY / "bench/text/chat.txt", folder / "chat.txt")
     (folder / "code.txt").write_text(inspect.getsource(textwrap.TextWrapper))
     (folder / "prose.txt").write_text(topics["execmodel"] + topics["objects"])
+
+
+def cut_text(file: Path, model: Path, chunks: int) -> None:
+    """So that every program reads the same chunks, with no option to say how many."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    whole = file.read_text()
+    spare = 16
+    file.write_text(whole[: tokenizer.encode(whole).offsets[chunks * TOKENS_OF_CHUNK + spare][1]])

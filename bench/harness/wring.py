@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from harness import REPOSITORY
+from harness import PROGRAM, REPOSITORY
 from harness.data import BATCH_SIZE, Arrays, split_path
 
 type Recipe = dict[str, Any]
@@ -59,8 +59,8 @@ class Wring:
     scratch: Path
     ranks: int
 
-    def command(self, name: str, recipe: Recipe) -> list[str]:
-        """The command that runs `recipe` from the start, into the scratch folder's `name`.
+    def command(self, name: str, recipe: Recipe, resumes: bool = False) -> list[str]:
+        """The command that runs `recipe` into the scratch folder's `name`, afresh by default.
 
         It has no default gate, since some benchmarks have random weights or ruin a model. A key
         whose value is None, that one too, is left to wring.
@@ -69,22 +69,34 @@ class Wring:
         keys = ({"default_gate": False} | recipe).items()
         given = {key: value for key, value in keys if value is not None}
         path.write_text(yaml.safe_dump(given, sort_keys=False))
-        shutil.rmtree(output, ignore_errors=True)
+        if not resumes:
+            shutil.rmtree(output, ignore_errors=True)
         launcher = [str(REPOSITORY / "launch/local"), "-n", str(self.ranks)]
         return [*launcher, "run", str(path), "--output", str(output)]
 
-    def run(self, name: str, recipe: Recipe) -> Output:
+    def run(self, name: str, recipe: Recipe, resumes: bool = False) -> Output:
         """A missed gate is no error here: the benchmarks judge the figures themselves."""
         before = children_cpu_seconds()
-        self.execute(name, self.command(name, recipe))
+        self.execute(name, self.command(name, recipe, resumes))
         output = self.scratch / name
         report = json.loads((output / "report.json").read_text())
         return Output(output / "model.onnx", report, children_cpu_seconds() - before)
 
+    def sweep(self, name: str, recipe: Recipe, key: str, values: list[Any]) -> list[Path]:
+        """By `wring bench`, which skips the cases that it has finished. Gives their folders."""
+        path, output = self.scratch / f"{name}.yaml", self.scratch / name
+        recipes = [{"name": name, "steps": recipe["steps"], "sweep": {key: values}}]
+        model = {"name": "model"} | {each: recipe[each] for each in recipe if each != "steps"}
+        matrix = {"output": str(output), "timing": False, "models": [model], "recipes": recipes}
+        path.write_text(yaml.safe_dump(matrix, sort_keys=False))
+        self.execute(name, [REPOSITORY / "launch/local", "-n", str(self.ranks), "bench", path])
+        cases = json.loads((output / "report.json").read_text())["cases"]
+        return [output / case["folder"] for case in cases]
+
     def predict(self, model: Path, inputs: Arrays) -> Arrays:
         files = [self.scratch / "inputs.npz", self.scratch / "outputs.npz"]
         np.savez(files[0], allow_pickle=False, **inputs)
-        self.execute("predict", [REPOSITORY / "build/wring", "predict", model, *files])
+        self.execute("predict", [PROGRAM, "predict", model, *files])
         return dict(np.load(files[1]))
 
     def execute(self, name: str, command: list[Any]) -> None:

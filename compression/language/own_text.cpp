@@ -49,16 +49,6 @@ int64_t usual_own_tokens(const Model& model, int64_t given) {
   return std::min(wanted, 32 * inputs);
 }
 
-// It stops at as many as are matched.
-int64_t count_given_tokens(const Dataset* data) {
-  int64_t tokens = 0;
-  if (data == nullptr) return tokens;
-  for (int64_t batch = 0; batch < data->batch_count() && tokens < kMostTokensMatched; ++batch) {
-    tokens += data->read(batch).inputs.at(language::kTokenIds).size();
-  }
-  return tokens;
-}
-
 // `own` is empty if there is none.
 std::string describe_texts(bool is_given_data, const std::string& own) {
   std::string given = is_given_data ? "the calibration data" : "";
@@ -136,6 +126,14 @@ class GivenAndOwnText final : public Dataset {
 
 }  // namespace
 
+int64_t count_tokens(const Dataset& text, int64_t enough) {
+  int64_t tokens = 0;
+  for (int64_t batch = 0; batch < text.batch_count() && tokens < enough; ++batch) {
+    tokens += text.read(batch).inputs.at(language::kTokenIds).size();
+  }
+  return tokens;
+}
+
 OwnTextAmount OwnTextAmount::read(const Settings& value) {
   if (!value.present()) return {};
   if (!value.is_flag()) return {value.integer()};
@@ -144,8 +142,10 @@ OwnTextAmount OwnTextAmount::read(const Settings& value) {
 
 MixedText with_own_text(const Model& model, const Dataset* given, OwnTextAmount amount,
                         const StepContext& context) {
-  const int64_t tokens =
-      amount.tokens ? *amount.tokens : usual_own_tokens(model, count_given_tokens(given));
+  const auto given_tokens = [&] {
+    return given != nullptr ? count_tokens(*given, kMostTokensMatched) : 0;
+  };
+  const int64_t tokens = amount.tokens ? *amount.tokens : usual_own_tokens(model, given_tokens());
   if (tokens == 0) {
     return {{std::shared_ptr<void>(), given}, describe_texts(given != nullptr, "")};
   }

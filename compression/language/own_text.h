@@ -12,6 +12,9 @@
 // other; the model's own text is as varied as all that it has learned.
 namespace wring {
 
+// It reads no further once it has `enough`.
+int64_t count_tokens(const Dataset& text, int64_t enough = INT64_MAX);
+
 // The value of the key `own_text`.
 struct OwnTextAmount {
   std::optional<int64_t> tokens;  // absent for the default; 0 for none

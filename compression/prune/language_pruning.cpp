@@ -106,7 +106,11 @@ class LanguagePruning {
                                repairs ? "with" : "without"),
         .calibration_passes = (criterion == Criterion::kTaylor ? 1 : 0) + (repairs ? 1 : 0)};
     if (!settings_.criterion) {
-      plan.summary_without_data = plan.summary + ", on the model's own text";
+      const auto text = [&](bool has_data) {
+        return plan_own_text(result, has_data, settings_.own_text);
+      };
+      if (!text(false).empty()) plan.summary_without_data = plan.summary + ", on " + text(false);
+      plan.summary += ", on " + text(true);
     } else if (settings_.criterion != Criterion::kTaylor && !settings_.repair.value_or(false)) {
       plan.summary_without_data = fmt::format("{}, by {}, without repair", cut,
                                               name_method(choose_criterion(settings_, false)));
@@ -117,9 +121,10 @@ class LanguagePruning {
 
   StepOutcome run(const StepContext& context, Model& result) {
     const Model graph = build_graph(model_);
-    const bool lacks_data = context.calibration == nullptr && !settings_.criterion;
-    const MixedText own = lacks_data ? with_own_text(graph, nullptr, {}, context) : MixedText();
-    const Dataset* data = lacks_data ? own.data.get() : context.calibration;
+    const MixedText text =
+        with_own_text(graph, context.calibration,
+                      settings_.criterion ? OwnTextAmount{0} : settings_.own_text, context);
+    const Dataset* data = text.data.get();
     const bool repairs = settings_.repair.value_or(data != nullptr);
     RepairOptions options = settings_.repair_options;
     options.seed = context.seed;
@@ -200,10 +205,7 @@ class LanguagePruning {
                                                        const std::vector<KeptBlock>& kept,
                                                        const Dataset& data) const {
     const GraphIndex index(graph.graph);
-    const Batch first = data.read(0);
-    const double tokens = static_cast<double>(first.inputs.begin()->second.size()) /
-                          static_cast<double>(first.rows) *
-                          static_cast<double>(data.sample_count());
+    const auto tokens = static_cast<double>(count_tokens(data));
     std::vector<std::vector<ResidualLayer>> runs;
     bool has_changed = false;
     const auto add_dense = [&](const std::string& layer, const Node& sum,
@@ -311,8 +313,9 @@ class LanguagePruning {
 std::optional<language::LanguageModel> language_model_to_prune(const Model& model,
                                                                const PruneSettings& settings) {
   const auto by_groups = [&](const char* cause) {
-    if (settings.sizes == LanguageSizes()) return std::nullopt;
-    throw InputError("{}: `sizes` {}", settings.where, cause);
+    const bool has_sizes = settings.sizes != LanguageSizes();
+    if (!has_sizes && settings.own_text.tokens.value_or(0) == 0) return std::nullopt;
+    throw InputError("{}: `{}` {}", settings.where, has_sizes ? "sizes" : "own_text", cause);
   };
   if (!language::architecture_of(model)) {
     return by_groups("is for a language model's Hugging Face folder or GGUF file; give a budget");

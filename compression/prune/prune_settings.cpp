@@ -178,6 +178,10 @@ const std::vector<SizeKey>& size_keys() {
 PruneSettings read_prune_settings(const Settings& keys) {
   PruneSettings settings = read_prune_method(keys, keys["mode"].choice() == "mask");
   read_amount(keys, settings);
+  if (settings.criterion) {
+    refuse_keys(keys, {"own_text"}, "this serves only `criterion: auto`; remove one of them");
+  }
+  settings.own_text = OwnTextAmount::read(keys["own_text"]);
   return settings;
 }
 

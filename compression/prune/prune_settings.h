@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "compression/language/own_text.h"
 #include "compression/prune/prune_repair.h"
 #include "compression/prune/prune_sensitivity.h"
 #include "core/settings/settings.h"
@@ -49,6 +50,7 @@ struct PruneSettings {
   double ratio = 0;
   LanguageSizes sizes;  // 0 for one that is not named
   std::optional<Criterion> criterion;
+  OwnTextAmount own_text;  // of a language model, with no criterion
   bool use_labels = true;
   std::optional<Allocation> allocation;
   SensitivityOptions sensitivity;
