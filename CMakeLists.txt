@@ -67,7 +67,7 @@ wring_layer(core/settings USES core/base PRIVATE nlohmann_json::nlohmann_json ya
 wring_layer(core/text USES core/base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
 wring_layer(core/graph USES core/tensor)
-wring_layer(core/files USES core/graph
+wring_layer(core/files USES core/graph core/text
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
 wring_layer(core/data USES core/tensor core/text
   PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF PkgConfig::leptonica PkgConfig::libexif PkgConfig::libwebp

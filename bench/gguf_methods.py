@@ -37,7 +37,9 @@ def compare_methods(judge: Judge, wring: Wring, results: Results) -> None:
         output = wring.run(f"method{number}", judge.recipe([{"quantize_weights": keys}]))
         row = {"method": method} | means(judge.divergences(file_of(output)))
         results.rows.append(row | {"CPU seconds": output.cpu_seconds})
-        results.at_most(f"{method}: its share of the size", file_of(output).stat().st_size / size, 1)
+        results.at_most(
+            f"{method}: its share of the size", file_of(output).stat().st_size / size, 1
+        )
 
 
 def compare_with_auto_round(judge: Judge, wring: Wring, results: Results) -> None:

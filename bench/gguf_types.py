@@ -8,8 +8,8 @@ case that ends in `.nodata` gives wring no text at all. llama.cpp's programs mus
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.llama_cpp import Judge
 from harness.language import MODELS, check_ratios, mean_of, run_language_benchmark
+from harness.llama_cpp import Judge
 from harness.results import Results
 from harness.wring import Recipe, Wring
 

@@ -1,6 +1,8 @@
 #include "compression/pipeline.h"
 
 #include "core/base/stopwatch.h"
+#include "core/files/onnx.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/graph/packed/packing.h"
 #include "quant/lower/qdq.h"
 #include "quant/tables/embedding_lowering.h"
@@ -34,8 +36,10 @@ StepRecord run_step(Model& model, const NamedStep& entry, const StepContext& con
 }
 
 Model deployable(Model model, const Target& target, std::vector<StoredTable>* unfilled) {
+  unpack_to_floats(model, target.packing.types);
+  if (!target.packing.rounds_activations) remove_activation_rounding(model);
   if (target.takes_packed_weights()) return model;
-  unpack_to_floats(model);
+  lower_packed_weights(model, target.packing.has_packed_operators);
   lower_to_qdq(model, target);
   lower_tables(model, target, unfilled);
   return model;

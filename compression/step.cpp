@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compression/language/packing_settings.h"
 #include "compression/language/packing_step.h"
 #include "compression/prune/prune_keys.h"
 #include "compression/prune/prune_step.h"
@@ -32,11 +33,9 @@ struct StepKind {
   std::unique_ptr<Step> (*make_packing)(const Settings&, const Target&) = nullptr;
 };
 
-std::unique_ptr<Step> refuse_for_packing(const Settings& settings, const Target& target) {
-  settings.fail(fmt::format(
-      "{} rounds activations by itself, and takes no grids for them; use `quantize_weights`, or "
-      "set `format: onnx`",
-      target.name));
+std::unique_ptr<Step> make_any_weights_step(const Settings& settings, const Target& target) {
+  const bool packs = asks_for_packing(settings, target);
+  return (packs ? make_weight_packing_step : make_quantize_weights_step)(settings, target);
 }
 
 const std::vector<StepKind>& registry() {
@@ -47,11 +46,11 @@ const std::vector<StepKind>& registry() {
        "[Quantizes weights and activations](quantize.md).",
        "give it `max_drop` or a higher `repair`, remove keys that fix its bits or ranges, "
        "`exclude` the worst layers, or use `quantize_weights`",
-       refuse_for_packing},
+       make_activation_packing_step},
       {"quantize_embeddings", make_quantize_embeddings_step, quantize_embeddings_keys,
        "[Quantizes embedding tables](embeddings.md).", "give it more `bits`, or `exclude` a table",
        make_table_packing_step},
-      {"quantize_weights", make_quantize_weights_step, quantize_weights_keys,
+      {"quantize_weights", make_any_weights_step, quantize_weights_keys,
        "[Quantizes weights alone](weights.md).",
        "give it more `bits`, a smaller `block`, or `rounding: gptq` with calibration data",
        make_weight_packing_step},

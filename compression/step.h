@@ -104,6 +104,7 @@ struct StepContext {
   // The model was seen to take part of a batch, and to give a row of each output for each sample.
   bool takes_any_rows = false;
   const ModelFile* source = nullptr;  // what `original` was read from
+  std::string result_name;            // of the model's file in the output folder
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,6 +14,11 @@ enum class RoundingMethod : uint8_t { kNearest, kGptq, kAdaRound };
 
 // Where the ranges of a layer's activations come from. With none, those stay float.
 enum class Ranges : uint8_t { kCalibrated, kDynamic, kNone };
+
+// What a layer computes in. With kInt16 its weights stay 8-bit integers.
+enum class NumberType : uint8_t { kInt8, kInt16, kFp8, kNvfp4 };
+inline constexpr std::array<const char*, 4> kNumberTypeNames{"int8", "int16", "fp8", "nvfp4"};
+inline const char* name_of(NumberType type) { return kNumberTypeNames[static_cast<size_t>(type)]; }
 
 // As a calibrator's name: the range that does least harm to the model's outputs.
 inline constexpr const char* kMeasuredCalibrator = "auto";
@@ -41,9 +47,18 @@ struct LayerSettings {
   RoundingMethod rounding = RoundingMethod::kNearest;
   Ranges ranges = Ranges::kCalibrated;
   GivenKeys given;
+  // But for kInt8, it decides the activations' bits and ranges, and a float's the weights' too.
+  NumberType type = NumberType::kInt8;
+
+  bool has_small_floats() const { return type >= NumberType::kFp8; }
 
   bool operator==(const LayerSettings&) const = default;
 };
+
+inline int bits_of_activations(const LayerSettings& settings) {
+  if (settings.type == NumberType::kInt16) return 16;
+  return settings.type == NumberType::kNvfp4 ? 4 : settings.activation_bits;
+}
 
 using Override = OverrideOf<LayerSettings>;
 

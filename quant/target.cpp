@@ -2,9 +2,17 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/file_format.h"
 
 namespace wring {
 namespace {
+
+PackingRules integers_in_groups(bool has_packed_operators) {
+  return {.types = {"int4_g128", "int4_g64", "int4_g32", "int4_g16", "uint4_g128", "uint4_g64",
+                    "uint4_g32", "uint4_g16", "int8_g128", "int8_g64", "int8_g32", "int8_g16"},
+          .best = {"int4_g32", "int4_g16", "int8_g128", "int8_g64", "int8_g32", "int8_g16"},
+          .has_packed_operators = has_packed_operators};
+}
 
 Target onnxruntime_vnni() {
   return {.name = "onnxruntime-vnni",
@@ -15,7 +23,9 @@ Target onnxruntime_vnni() {
           .quantizes_float_layers = true,
           .has_integer_lstm = true,
           .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul",
-                          "Sigmoid"}};
+                          "Sigmoid"},
+          .number_types = {"int16", "fp8"},
+          .packing = integers_in_groups(true)};
 }
 
 // 2 * 255 * 64 fits in 16 bits. Its depthwise kernels widen before they add, so cannot saturate.
@@ -40,7 +50,8 @@ Target tensorrt() {
           .table_types = {DType::kInt8},
           .needs_codes_dequantized = true,
           .has_integer_conv_transpose = true,
-          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
+          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"},
+          .number_types = {"fp8", "nvfp4"}};
 }
 
 Target openvino() {
@@ -50,7 +61,9 @@ Target openvino() {
           .takes_ragged_blocks = false,
           .has_integer_conv_transpose = true,
           .conv_transpose_per_channel = true,
-          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"}};
+          .integer_ops = {"Add", "AveragePool", "Concat", "GlobalAveragePool", "Mul"},
+          .number_types = {"fp8"},
+          .packing = integers_in_groups(false)};
 }
 
 // oneDNN's primitives requantize their own output, so outputs get quantizers too.
@@ -69,7 +82,9 @@ Target arm() {
           .fuses_output_quantizer = true,
           .quantizes_float_layers = true,
           .has_integer_conv_transpose = true,
-          .integer_ops = onnxruntime().integer_ops};
+          .integer_ops = onnxruntime().integer_ops,
+          .number_types = {"int16"},
+          .packing = integers_in_groups(true)};
 }
 
 // What Paddle's own quantizer does when it is given no back end.
@@ -103,6 +118,7 @@ Target paddle_tensorrt() {
   target.name = "paddle-tensorrt";
   target.loads_paddle_models = target.folds_paddle_weights = true;
   target.stores_float_weights = false;
+  target.number_types.clear();
   target.needs_codes_dequantized = false;  // Paddle's passes come first
   return target;
 }
@@ -110,17 +126,40 @@ Target paddle_tensorrt() {
 Target llama_cpp() {
   return {
       .name = "llama.cpp",
-      .file_format = "gguf",
-      .packed_types = {"iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k", "iq4_xs",
-                       "mxfp4", "q4_k", "iq4_nl", "q4_0", "q4_1", "q5_k", "q5_0", "q5_1", "q6_k",
-                       "q8_0"},
-      .best_packed_types = {"iq2_s", "iq3_s", "q4_k", "iq4_nl", "q5_k", "q5_0", "q6_k", "q8_0"}};
+      .file_format = &gguf_format(),
+      .packing = {.types = {"iq2_xxs", "iq2_xs", "iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k",
+                            "iq4_xs", "mxfp4", "q4_k", "iq4_nl", "q4_0", "q4_1", "q5_k", "q5_0",
+                            "q5_1", "q6_k", "q8_0"},
+                  .best = {"iq2_s", "iq3_s", "q4_k", "iq4_nl", "q5_k", "q5_0", "q6_k", "q8_0"}}};
+}
+
+// A budget keeps to the types that its kernels for experts take too.
+Target vllm() {
+  const std::vector<std::string> in_groups{"int4_g128", "int4_g64", "int4_g32",
+                                           "int8_g128", "int8_g64", "int8_g32"};
+  PackingRules rules{.types = in_groups,
+                     .best = {"int4_g128", "int4_g64", "int4_g32", "int8"},
+                     .for_budgets = in_groups,
+                     .takes_tables = false,
+                     .fuses_layers = true,
+                     .rounds_activations = true};
+  rules.types.insert(rules.types.end(), {"uint4_g128", "uint4_g64", "uint4_g32", "int4", "int8",
+                                         "fp8", "fp8_tensor", "fp8_block", "nvfp4", "mxfp4"});
+  return {.name = "vllm", .file_format = &hugging_face_format(), .packing = rules};
+}
+
+// The head is read for every token, so a finer one would slow a small model down.
+Target onnxruntime_genai() {
+  PackingRules rules = integers_in_groups(true);
+  rules.fewest_bits_of_head = 4;
+  return {.name = "onnxruntime-genai", .file_format = &decoder_format(), .packing = rules};
 }
 
 const std::vector<Target>& targets() {
   static const std::vector<Target> kTargets{
       onnxruntime(), onnxruntime_vnni(), tensorrt(),      openvino(),        onednn(),
-      arm(),         paddle(),           paddle_onednn(), paddle_tensorrt(), llama_cpp()};
+      arm(),         paddle(),           paddle_onednn(), paddle_tensorrt(), llama_cpp(),
+      vllm(),        onnxruntime_genai()};
   return kTargets;
 }
 

@@ -9,11 +9,29 @@
 
 namespace wring {
 
+struct FileFormat;
+
 // The blocks that weights of one width may have, if they alone are quantized.
 struct BlockSizes {
   int64_t usual = 0;  // 0 is one scale for each output channel
   // What ONNX Runtime's MatMulNBits takes.
   std::set<int64_t> allowed{0, 16, 32, 64, 128, 256};
+};
+
+// Which of a language model's matrices a runtime takes packed, and how.
+struct PackingRules {
+  // Rows of packed_formats().
+  std::vector<std::string> types;
+  std::vector<std::string> best;         // for their size, from the smallest
+  std::vector<std::string> for_budgets;  // that may be mixed at will; all, if empty
+
+  bool takes_tables = true;  // and the head
+  // Unless an override says otherwise. An error in the head reaches the logits undiluted.
+  double fewest_bits_of_head = 6;
+  // Layers that read one input are run as one, and so are a block's experts.
+  bool fuses_layers = false;
+  bool rounds_activations = false;    // as the file says
+  bool has_packed_operators = false;  // in ONNX: MatMulNBits and GatherBlockQuantized
 };
 
 // What a deployment runtime demands of a quantized model, to run it right and in integers.
@@ -63,13 +81,16 @@ struct Target {
   // Those of them that it does whether their inputs have quantizers or not.
   std::set<std::string> always_integer_ops;
 
-  // For a runtime of language models: the one `format` that it loads, and its rows of
-  // packed_formats(). Of those, the ones that serve best for their size, from the smallest.
-  std::string file_format;
-  std::vector<std::string> packed_types;
-  std::vector<std::string> best_packed_types;
+  // The values of `quantize`'s `type` that it takes, beside int8.
+  std::set<std::string> number_types;
 
-  bool takes_packed_weights() const { return !packed_types.empty(); }
+  // For a runtime of language models: the one format that it loads. Its steps always pack weights;
+  // another target's do so only for a budget or a type that is given.
+  const FileFormat* file_format = nullptr;
+  PackingRules packing;
+
+  bool takes_packed_weights() const { return file_format != nullptr; }
+
   const BlockSizes& blocks_at(int bits) const {
     return bits == 4 ? four_bit_blocks : eight_bit_blocks;
   }

@@ -3,6 +3,10 @@
 #include <algorithm>
 
 #include "core/data/padding_masks.h"
+#include "core/files/language/graph_writer.h"
+#include "core/files/onnx.h"
+#include "core/graph/edit.h"
+#include "core/runtime/operators/attention.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "worker/worker.h"
@@ -53,14 +57,21 @@ std::optional<CacheInput> as_cache(const Model& model, const InputSpec& input,
         dynamic, [&](int64_t axis) { return axes[axis].symbol == rows.symbol; });
     dynamic.erase(named == dynamic.end() || rows.symbol.empty() ? dynamic.begin() : named);
   }
-  if (dynamic.size() > 1) return std::nullopt;
+  // GroupQueryAttention takes the width of a head from its queries, and its files may leave it
+  // open.
+  const bool has_open_heads =
+      dynamic == std::vector<int64_t>{2, 3} &&
+      std::ranges::any_of(model.graph.nodes, [&](const Node& node) {
+        return node.op == attention::kGroupedOp && std::ranges::count(node.inputs, input.name) > 0;
+      });
+  if (dynamic.size() > 1 && !has_open_heads) return std::nullopt;
   CacheInput cache{.name = input.name,
                    .output = *output,
                    .dtype = input.dtype,
                    .empty = *input.shape,
                    .axis = dynamic.empty() ? -1 : dynamic.front(),
                    .is_of_encoder = has_word_of(input.name, {"encoder", "cross"})};
-  if (cache.axis >= 0) cache.empty[cache.axis] = 0;
+  for (const int64_t axis : dynamic) cache.empty[axis] = 0;
   return cache;
 }
 
@@ -126,6 +137,40 @@ std::optional<DecoderInputs> find_decoder_inputs(const Model& model) {
                           (!decoder.mask || is_of_rank(decoder.mask, 2)) &&
                           (!decoder.positions || is_of_rank(decoder.positions, 2));
   return grows && can_follow ? std::optional(decoder) : std::nullopt;
+}
+
+void supply_first_call(Model& model, const std::vector<std::string>& given) {
+  const std::optional<DecoderInputs> decoder = find_decoder_inputs(model);
+  const auto is_given = [&](const std::string& name) {
+    return std::ranges::count(given, name) > 0;
+  };
+  if (!decoder || std::ranges::any_of(decoder->caches, is_given, &CacheInput::name)) return;
+
+  NameMaker names(model.graph);
+  const language::GraphWriter out(model.graph, names, "first_call");
+  const std::string sizes = out.node("Shape", {decoder->tokens.name});
+  const std::string rows = out.node("Gather", {sizes, out.integers({0})});
+  const std::string shape = out.node("Gather", {sizes, out.integers({0, 1})});
+  const std::string places = out.range(out.integer(0), out.node("Gather", {sizes, out.integer(1)}));
+  const auto supply = [&](const std::string& input, const std::string& values) {
+    if (is_given(input)) return;
+    out.node("Cast", {values}, {{"to", dtype_to_onnx(model.types.at(input).dtype)}});
+    out.last_node().outputs = {input};
+    std::erase(model.graph.inputs, input);
+  };
+
+  if (decoder->mask) supply(decoder->mask->name, out.node("Expand", {out.integer(1), shape}));
+  if (decoder->positions) supply(decoder->positions->name, out.node("Expand", {places, shape}));
+  if (decoder->cache_positions) supply(decoder->cache_positions->name, places);
+  if (decoder->has_past) supply(decoder->has_past->name, out.integers({0}));
+  for (const CacheInput& cache : decoder->caches) {
+    language::GraphWriter::Names axes;
+    for (const int64_t size : cache.empty) axes.push_back(size < 0 ? rows : out.integers({size}));
+    supply(cache.name,
+           out.node("ConstantOfShape", {out.node("Concat", axes, {{"axis", int64_t{0}}})}));
+  }
+  sort_nodes(model.graph);
+  remove_unused(model);
 }
 
 Tensor real_tokens(const DecoderInputs& decoder, const Batch& whole) {

@@ -44,6 +44,11 @@ std::optional<DecoderInputs> find_decoder_inputs(const Model& model);
 Batch decoder_call(const DecoderInputs& decoder, const Batch& whole, int64_t start, int64_t count,
                    const NamedTensors& past = {});
 
+// A decoder, with nodes in place of those inputs that are not `given` and that a first call does
+// not need: its cache is empty, its mask all ones, and its positions count from 0. If any of its
+// cache is given, or it is no decoder, the model is left as it is.
+void supply_first_call(Model& model, const std::vector<std::string>& given);
+
 // Bool [rows, tokens], false at padding; undefined if the tokens have no mask.
 Tensor real_tokens(const DecoderInputs& decoder, const Batch& whole);
 

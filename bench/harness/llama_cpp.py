@@ -9,7 +9,13 @@ import numpy as np
 
 from harness import PROGRAM
 from harness.language import Divergences, download, kept
-from harness.texts import CALIBRATION_CHUNKS, HELD_OUT_CHUNKS, TOKENS_OF_CHUNK, cut_text, write_texts
+from harness.texts import (
+    CALIBRATION_CHUNKS,
+    HELD_OUT_CHUNKS,
+    TOKENS_OF_CHUNK,
+    cut_text,
+    write_texts,
+)
 from harness.wring import Recipe
 
 

@@ -3,16 +3,28 @@
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from harness.language import Divergences, download
-from harness.texts import CALIBRATION_CHUNKS, HELD_OUT_CHUNKS, TOKENS_OF_CHUNK, cut_text, write_texts
+from harness.texts import (
+    CALIBRATION_CHUNKS,
+    HELD_OUT_CHUNKS,
+    TOKENS_OF_CHUNK,
+    cut_text,
+    write_texts,
+)
 from harness.wring import Recipe
 
 type Predict = Callable[[torch.Tensor], torch.Tensor]  # from [tokens] to [tokens, vocabulary]
+
+
+# It would unpack 4-bit floats to bfloat16, which a float32 model cannot multiply by.
+nvfp4.unpack_fp4_from_uint8 = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
 
 
 def load(folder: Path) -> PreTrainedModel:

@@ -5,6 +5,7 @@
 #include "compression/language/own_text_opening.h"
 #include "compression/shared_statistics.h"
 #include "core/base/arithmetic.h"
+#include "core/base/error.h"
 #include "core/base/random.h"
 #include "core/base/text.h"
 #include "core/files/file_format.h"
@@ -47,6 +48,13 @@ int64_t usual_own_tokens(const Model& model, int64_t given) {
                                    : std::max<int64_t>(16384, 8 * inputs);
   // More rows than this for each column hardly change a layer's fit.
   return std::min(wanted, 32 * inputs);
+}
+
+OwnTextAmount possible_amount(const Model& model, OwnTextAmount wanted) {
+  if (language::architecture_of(model)) return wanted;
+  if (wanted.tokens.value_or(0) == 0) return {0};
+  throw InputError(
+      "only a Hugging Face folder or a GGUF file can write its own text; remove `own_text`");
 }
 
 // `own` is empty if there is none.
@@ -145,6 +153,7 @@ MixedText with_own_text(const Model& model, const Dataset* given, OwnTextAmount 
   const auto given_tokens = [&] {
     return given != nullptr ? count_tokens(*given, kMostTokensMatched) : 0;
   };
+  amount = possible_amount(model, amount);
   const int64_t tokens = amount.tokens ? *amount.tokens : usual_own_tokens(model, given_tokens());
   if (tokens == 0) {
     return {{std::shared_ptr<void>(), given}, describe_texts(given != nullptr, "")};
@@ -159,6 +168,7 @@ MixedText with_own_text(const Model& model, const Dataset* given, OwnTextAmount 
 }
 
 std::string plan_own_text(const Model& model, bool is_given_data, OwnTextAmount amount) {
+  amount = possible_amount(model, amount);
   if (amount.tokens == 0) return describe_texts(is_given_data, "");
   const auto tokens_for = [&](int64_t given) {
     return amount.tokens ? *amount.tokens : usual_own_tokens(model, given);

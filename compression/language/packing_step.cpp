@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "compression/language/exported_graph.h"
 #include "compression/language/own_text.h"
 #include "compression/language/packing_settings.h"
 #include "compression/language/packing_sweep.h"
@@ -28,87 +29,111 @@ std::string count_types(const PackingPlan& plan) {
 }
 
 // `text` is what it is solved on, or empty.
-std::string summarize_packing(const PackingPlan& plan, const std::string& text) {
-  return count_types(plan) + (text.empty() ? "; rounded to the nearest" : "; by GPTQ, on " + text);
+std::string summarize_packing(const PackingPlan& plan, const std::string& text,
+                              const Serving& serving) {
+  const std::string rounded = serving.description();
+  return count_types(plan) + (rounded.empty() ? "" : "; " + rounded) +
+         (text.empty() ? "; rounded to the nearest" : "; by GPTQ, on " + text);
+}
+
+bool solves_any(const PackingPlan& plan) {
+  return std::ranges::any_of(plan.layers, [](const LayerToPack& layer) {
+    return layer.settings.rounding != RoundingMethod::kNearest;
+  });
 }
 
 class PackingStep : public Step {
  public:
-  PackingStep(PackingOptions options, OwnTextAmount own_text, std::string where,
-              std::optional<SizeBudget> budget = {})
-      : options_(std::move(options)),
-        own_text_(own_text),
-        where_(std::move(where)),
-        budget_(std::move(budget)) {}
+  explicit PackingStep(PackingRequest request) : request_(std::move(request)) {}
 
   StepPlan plan(Model& model, const Target& target) const override {
-    PackingPlan plan = plan_packing(model, options_, target);
-    if (plan.layers.empty() && options_.takes_only_tables) {
+    prepare(model, target);
+    PackingPlan plan = plan_packing(model, request_.options, target);
+    if (plan.layers.empty() && request_.options.takes_only_tables) {
       throw InputError(
           "{}: no float table is left; `quantize_weights` packs the tables too, so put this step "
           "before that one, or remove it",
-          where_);
+          request_.where);
     }
-    if (plan.layers.empty()) refuse_idle_step(plan.outcomes, where_);
-    if (budget_) {
-      const auto text = [&](bool has_data) { return plan_own_text(model, has_data, own_text_); };
-      return plan_sized_packing(model, std::move(plan), *budget_, target, text(true), text(false));
+    if (plan.layers.empty()) refuse_idle_step(plan.outcomes, request_.where);
+    const Serving serving(plan.layers, request_.serving);
+    serving.sketch(model);
+    serving.add_details(plan);
+    const std::string with_data = plan_own_text(model, true, request_.own_text);
+    const std::string without_data = plan_own_text(model, false, request_.own_text);
+    if (request_.budget) {
+      return plan_sized_packing(model, std::move(plan), *request_.budget, target, with_data,
+                                without_data);
     }
-    const int rounds = count_packing_rounds(model, plan.layers);
+
+    const int passes = count_packing_rounds(model, plan.layers) + serving.count_passes();
     apply_packing(model, plan.layers, placeholder_bytes(plan.layers));
-    const auto summary = [&](bool has_data) {
-      return summarize_packing(plan, rounds > 0 ? plan_own_text(model, has_data, own_text_) : "");
+    const auto summary = [&](const std::string& text) {
+      return summarize_packing(plan, solves_any(plan) ? text : "", serving);
     };
-    const std::string without_data = rounds > 0 ? summary(false) : "";
-    return {.summary = summary(true),
-            .calibration_passes = rounds,
-            .layers = std::move(plan.outcomes),
-            .summary_without_data = without_data};
+    StepPlan result{.summary = summary(with_data), .calibration_passes = passes};
+    if (passes > 0 && !(serving.needs_text() && without_data.empty())) {
+      result.summary_without_data = summary(without_data);
+    }
+    result.layers = std::move(plan.outcomes);
+    return result;
   }
 
-  void rehearse(const Model& model, const StepContext& context) const override {
-    if (budget_) SizedPacking(model, options_, *budget_, context).require_room();
+  void rehearse(const Model& given, const StepContext& context) const override {
+    if (!request_.budget) return;
+    Model model = given;
+    prepare(model, context.target);
+    Serving({}, request_.serving).sketch(model);
+    SizedPacking(model, request_.options, *request_.budget, context).require_room();
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
-    const auto is_solved = [&](const PackingPlan& plan) {
-      return count_packing_rounds(model, plan.layers) > 0;
-    };
-    PackingPlan plan = plan_packing(model, options_, context.target);
-    const MixedText text = budget_ || is_solved(plan)
-                               ? with_own_text(model, context.calibration, own_text_, context)
-                               : MixedText();
+    const PackingOptions& options = request_.options;
+    prepare(model, context.target);
+    PackingPlan plan = plan_packing(model, options, context.target);
+    const Serving serving(plan.layers, request_.serving);
+    const MixedText text =
+        request_.budget || solves_any(plan) || serving.count_passes() > 0
+            ? with_own_text(model, context.calibration, request_.own_text, context)
+            : MixedText();
+    if (!serving.description().empty()) {
+      serving.apply(model, text.data.get(), context);
+      plan = plan_packing(model, options, context.target);
+    }
+
     const auto pack = [&](Model& packed, PackingPlan settled) -> StepOutcome {
       const std::string summary =
-          summarize_packing(settled, is_solved(settled) ? text.description : "");
-      pack_layers(packed, settled, text.data.get(), options_.solver, context);
+          summarize_packing(settled, solves_any(settled) ? text.description : "", serving);
+      serving.add_details(settled);
+      pack_layers(packed, settled, text.data.get(), options.solver, context);
       return {.summary = summary, .layers = std::move(settled.outcomes)};
     };
-    if (!budget_) return pack(model, std::move(plan));
-    auto result = SizedPacking(model, options_, *budget_, context).run(*text.data, pack);
+    if (!request_.budget) return pack(model, std::move(plan));
+    auto result = SizedPacking(model, options, *request_.budget, context).run(*text.data, pack);
     model = std::move(result.model);
     return std::move(result.outcome);
   }
 
  private:
-  PackingOptions options_;
-  OwnTextAmount own_text_;
-  std::string where_;
-  std::optional<SizeBudget> budget_;
+  void prepare(Model& model, const Target& target) const {
+    if (!target.takes_packed_weights()) prepare_exported_graph(model, request_.where);
+  }
+
+  PackingRequest request_;
 };
 
 }  // namespace
 
 std::unique_ptr<Step> make_weight_packing_step(const Settings& settings, const Target& target) {
-  const std::optional<SizeBudget> budget = read_size_budget(settings);
-  return std::make_unique<PackingStep>(read_weight_packing(settings, target, budget.has_value()),
-                                       OwnTextAmount::read(settings["own_text"]), settings.where(),
-                                       budget);
+  return std::make_unique<PackingStep>(read_weight_packing(settings, target));
 }
 
 std::unique_ptr<Step> make_table_packing_step(const Settings& settings, const Target& target) {
-  return std::make_unique<PackingStep>(read_table_packing(settings, target), OwnTextAmount(),
-                                       settings.where());
+  return std::make_unique<PackingStep>(read_table_packing(settings, target));
+}
+
+std::unique_ptr<Step> make_activation_packing_step(const Settings& settings, const Target& target) {
+  return std::make_unique<PackingStep>(read_activation_packing(settings, target));
 }
 
 }  // namespace wring

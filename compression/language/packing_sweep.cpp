@@ -7,6 +7,7 @@
 #include "compression/layerwise/layer_solving.h"
 #include "core/base/arithmetic.h"
 #include "core/base/text.h"
+#include "core/graph/layer.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/pieces.h"
 #include "core/graph/spill.h"
@@ -14,6 +15,7 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/pack/block_solver.h"
+#include "quant/pack/shared_factors.h"
 #include "worker/pass/resumable.h"
 
 namespace wring {
@@ -95,7 +97,9 @@ double noise_of(const Tensor& weight, const PackedMatrix& packed) {
 class Packer {
  public:
   Packer(Model& model, PackingPlan& plan, const StepContext& context)
-      : model_(model), plan_(plan), context_(context), bytes_(placeholder_bytes(plan.layers)) {}
+      : model_(model), plan_(plan), context_(context), bytes_(placeholder_bytes(plan.layers)) {
+    settle_shared_factors();
+  }
 
   void round_to_nearest(size_t place) {
     constexpr int64_t kWeightsOfTask = int64_t{1} << 17U;
@@ -104,8 +108,8 @@ class Packer {
     const int64_t rows = round_up(divide_up(kWeightsOfTask, weight.dim(1)), 32);
     const auto pack_rows = [&](int64_t task, Worker& /*alone*/) {
       const int64_t count = std::min(rows, weight.dim(0) - task * rows);
-      return Tensors{
-          format.pack(round_blocks(slice(weight, 0, task * rows, count), format.scheme))};
+      return Tensors{format.pack(round_blocks(slice(weight, 0, task * rows, count), format.scheme,
+                                              shared_factors(place, task * rows, count)))};
     };
     const auto pack_all = [&] {
       Tensors parts;
@@ -125,8 +129,15 @@ class Packer {
     const Model packed = model_to_sweep();
     const GraphIndex index(packed.graph);
     for (const Node& node : packed.graph.nodes) nodes_[node.name] = &node;
-    Sweep sweep("solving", packed, &model_, stops_of(rounds), data, context_.worker,
-                kStreamBytesInMemory);
+    // Rounding to 8 bits leaves later layers too little to make up for to repay a second stream.
+    std::optional<Model> reference;
+    const auto is_coarse = [](const LayerToPack& layer) {
+      return layer.settings.format->bits_per_weight() < 8;
+    };
+    if (std::ranges::any_of(plan_.layers, is_coarse))
+      remove_activation_rounding(reference.emplace(model_));
+    Sweep sweep("solving", packed, reference ? &*reference : nullptr, stops_of(rounds), data,
+                context_.worker, kStreamBytesInMemory);
     ConstantEditor constants(model_);
     for (size_t stop = 0; stop < rounds.size(); ++stop) {
       std::vector<SolvableLayer> layers;
@@ -167,6 +178,37 @@ class Packer {
   }
 
  private:
+  // Those that span rows, which tasks would otherwise each fit to their own. Layers that the target
+  // runs as one get one factor for a whole matrix.
+  void settle_shared_factors() {
+    const std::vector<LayerToPack>& layers = plan_.layers;
+    std::map<std::pair<std::string, const PackedFormat*>, std::vector<size_t>> sharers;
+    for (size_t place = 0; place < layers.size(); ++place) {
+      const PackedFormat* format = layers[place].settings.format;
+      if (!format->scheme.shared || format->scheme.shared->rows == 1) continue;
+      const bool is_whole = format->scheme.shared->rows == FactorSpan::kAll;
+      sharers[{is_whole ? layers[place].input : layers[place].name, format}].push_back(place);
+    }
+    for (const auto& [key, places] : sharers) {
+      const BlockScheme& scheme = key.second->scheme;
+      if (scheme.shared->rows != FactorSpan::kAll) {
+        Tensor& own = shared_[places.front()] =
+            fit_shared_factors(layers[places.front()].weight, scheme);
+        spill_.move_out({&own});
+        continue;
+      }
+      Tensors matrices;
+      for (const size_t place : places) matrices.push_back(layers[place].weight);
+      const Tensor factor = fit_common_factor(matrices, scheme);
+      for (const size_t place : places)
+        shared_[place] = broadcast_to(factor, {layers[place].weight.dim(0), 1});
+    }
+  }
+
+  Tensor shared_factors(size_t place, int64_t first, int64_t count) const {
+    return shared_.contains(place) ? slice(shared_.at(place), 0, first, count) : Tensor();
+  }
+
   // No layer runs before it is solved. A table that is solved with its head is float until then.
   Model model_to_sweep() const {
     std::vector<LayerToPack> layers = plan_.layers;
@@ -195,15 +237,18 @@ class Packer {
     const LayerToPack& layer = plan_.layers[place];
     const Node& node = *nodes_.at(layer.name);
     const Tensor* bias = index.constant(node.input(2));
-    if (bias == nullptr) {
-      return {node, layer.weight, full({layer.weight.dim(0)}, 0, DType::kFloat32)};
-    }
-    return {node, layer.weight, *bias, SolvableLayer::Bias{node.name, 2, *bias}};
+    const Tensor weight = as_read_by(node, layer.weight);
+    if (node.input(2).empty())
+      return {node, weight, full({layer.weight.dim(0)}, 0, DType::kFloat32)};
+    const bool is_plain = bias != nullptr && bias->shape() == Shape{layer.weight.dim(0)} &&
+                          index.uses(node.input(2)).size() == 1;
+    if (!is_plain) return {node, weight};
+    return {node, weight, *bias, SolvableLayer::Bias{node.name, 2, *bias}};
   }
 
   // The two models route different tokens to an expert. A tied head must stay near its table.
-  static MomentsRequest request_for(const LayerToPack& layer) {
-    MomentsRequest request{layer.name, layer.weight.shape(), MomentsAim::kInput, layer.sum,
+  static MomentsRequest request_for(const LayerToPack& layer, const Shape& shape) {
+    MomentsRequest request{layer.name, shape, MomentsAim::kInput, layer.sum,
                            /*takes_every_row=*/true};
     if (!layer.sum.empty()) request.aim = MomentsAim::kOutput;
     if (layer.role == LayerRole::kExpert || !layer.tied.empty()) request.aim = MomentsAim::kNone;
@@ -214,10 +259,14 @@ class Packer {
                           const std::vector<SolvableLayer>& layers,
                           const SolverOptions& options) const {
     std::vector<MomentsRequest> requests;
-    for (const size_t place : round) requests.push_back(request_for(plan_.layers[place]));
-    const auto solve_outputs = [&](size_t at, int64_t /*first*/, const Reconstruction& problem) {
+    requests.reserve(round.size());
+    for (size_t at = 0; at < round.size(); ++at) {
+      requests.push_back(request_for(plan_.layers[round[at]], layers[at].weight.shape()));
+    }
+    const auto solve_outputs = [&](size_t at, int64_t first, const Reconstruction& problem) {
       const PackedFormat& format = *plan_.layers[round[at]].settings.format;
-      const BlockCodes coded = solve_blocks(problem, format.scheme);
+      const BlockCodes coded = solve_blocks(
+          problem, format.scheme, shared_factors(round[at], first, problem.weights().dim(1)));
       return SolvedOutputs{unsqueeze(weights_of(format.scheme, coded), 0),
                            {unsqueeze(format.pack(coded), 0)}};
     };
@@ -245,7 +294,8 @@ class Packer {
   Model& model_;
   PackingPlan& plan_;
   const StepContext& context_;
-  Tensors bytes_;  // by layer
+  Tensors bytes_;                    // by layer
+  std::map<size_t, Tensor> shared_;  // by layer
   Spill spill_;
   std::unordered_map<std::string, const Node*> nodes_;  // of the model that is swept
 };

@@ -127,9 +127,13 @@ StepPlan plan_quantization(Model& model, const QuantizeOptions& options, const T
   const std::vector<RoundingMethod> solved = plan_rounding(result, options);
   model = std::move(result.model);
   const LayerSettings& settings = options.settings;
+  const std::string type =
+      settings.type == NumberType::kInt8
+          ? fmt::format("W{}A{}", settings.weight_bits, settings.activation_bits)
+          : name_of(settings.type);
   return {.summary = fmt::format(
-              "{} of {} layers, W{}A{}, {} activations {}{}", quantized, result.layers.size(),
-              settings.weight_bits, settings.activation_bits, result.placed.size(),
+              "{} of {} layers, {}, {} activations {}{}", quantized, result.layers.size(), type,
+              result.placed.size(),
               options.dynamic ? "ranged at inference time" : "calibrated by " + settings.calibrator,
               solved.empty() ? "" : ", " + describe_methods(solved)),
           .calibration_passes = passes + count_rounds(solved.size(), options.solver),

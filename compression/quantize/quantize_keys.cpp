@@ -16,8 +16,8 @@ Key type_key() {
   return {"type",
           takes::text(),
           {},
-          "One of [the packed types](gguf.md#types), in any letter case, in place of "
-          "`bits`."};
+          "A type of [GGUF](gguf.md#types), of [a folder](servers.md#types) or of "
+          "[ONNX](types.md), in any letter case, in place of `bits`."};
 }
 
 Key rounding_key(Fallback fallback = "nearest") {
@@ -47,7 +47,10 @@ KeyTable quantized_layer_keys() {
   const LayerSettings usual;
   return {
       "quantize: a layer",
-      {{"calibrator", takes::one_of(calibrator_names()), usual.calibrator,
+      {{"type", takes::text(), Fallback::varies("`int8`"),
+        "Of weights and activations: `int8`, `int16`, `fp8` or `nvfp4` [in ONNX](types.md), and "
+        "[others in a folder](servers.md#with-activations)."},
+       {"calibrator", takes::one_of(calibrator_names()), usual.calibrator,
         "[How an activation's range is chosen](quantize.md#calibrators). `auto` goes by the effect "
         "on "
         "the outputs."},
@@ -62,11 +65,12 @@ KeyTable quantized_layer_keys() {
        {"clip_weights", takes::flag(), Fallback::varies("`true` below 7 bits"),
         "Choose each weight scale by least squared error, not by the greatest magnitude."},
        rounding_key(),
-       {"activations", takes::one_of({"asymmetric", "symmetric", "dynamic", "float"}),
+       {"activations", takes::one_of({"asymmetric", "symmetric", "static", "dynamic", "float"}),
         Fallback::varies("`asymmetric`, if the target takes it"),
         "A tensor that is never negative gets all the codes either way, except on `tensorrt` and "
         "the `paddle` targets, which take only `symmetric`. A step or an override can be "
-        "[`dynamic`](quantize.md#dynamic-activations), and an override `float`."}}};
+        "[`dynamic`](quantize.md#dynamic-activations), and an override `float`. `static` is "
+        "calibrated, in the target's usual way."}}};
 }
 
 KeyType given_scale_type() {
@@ -114,6 +118,24 @@ KeyTable budget_keys() {
         "Report [each layer's sensitivity](max_drop.md#layer-sensitivity), even with no budget."},
        {"sensitivity_samples", takes::whole(1, INT32_MAX), 64,
         "About how many samples, in whole batches, each layer is tried on."}}};
+}
+
+KeyTable packing_keys() {
+  return {
+      "Packed types",
+      {{"own_text", takes::flag() | takes::whole(0, 1 << 24),
+        Fallback::varies(
+            "As many as the calibration data has, from 8,192 to 65,536; with no data, 16,384"),
+        "How many tokens of [the model's own text](text.md#the-models-own-text) join the "
+        "calibration data, or `false`."},
+       {"shrinkage", takes::real(0, 100), 0.3,
+        "Added to each entry of the Gram matrix's diagonal, as a share of itself. Less fits the "
+        "calibration text more closely, and other text worse."},
+       {"kv_cache",
+        takes::one_of({"fp8"}),
+        {},
+        "In a folder: calibrates scales for [the cache of keys and "
+        "values](servers.md#the-cache)."}}};
 }
 
 KeyTable size_budget_keys() {
@@ -171,6 +193,7 @@ std::vector<KeyTable> quantize_method_keys() {
 std::vector<KeyTable> quantize_keys() {
   std::vector<KeyTable> tables = quantize_method_keys();
   tables.push_back(budget_keys());
+  tables.push_back(packing_keys());
   return tables;
 }
 
@@ -201,17 +224,8 @@ std::vector<KeyTable> quantize_weights_keys() {
                      "What an entry leaves out comes from the step; but if it changes `bits`, then "
                      "`block`, `symmetric` and `clip_weights` take the defaults of those bits."),
        {"smooth", smoothing_type(), false,
-        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."},
-       {"own_text", takes::flag() | takes::whole(0, 1 << 24),
-        Fallback::varies(
-            "As many as the calibration data has, from 8,192 to 65,536; with no data, 16,384"),
-        "For packed types: how many tokens of [the model's own text](text.md#the-models-own-text) "
-        "join the calibration data, or `false`."},
-       {"shrinkage", takes::real(0, 100), 0.3,
-        "For packed types: added to each entry of the Gram matrix's diagonal, as a share of "
-        "itself. "
-        "Less fits the calibration text more closely, and other text worse."}}};
-  return {layer, own, size_budget_keys(), solver_keys()};
+        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."}}};
+  return {layer, own, size_budget_keys(), packing_keys(), solver_keys()};
 }
 
 std::vector<KeyTable> quantize_embeddings_keys() {

@@ -14,7 +14,11 @@ inline constexpr const char* kWideBitsName = "int16";
 inline constexpr double kLargestGivenValue = 1e30;  // in `scales`
 
 inline constexpr const char* kOnlyForPackedTypes =
-    "this is for a language model's packed types; set `format: gguf`, or remove this";
+    "this is for a language model's packed types; set `format: gguf`, give a budget such as "
+    "`max_size`, or remove this";
+inline constexpr const char* kOnlyForServers =
+    "this is for a Hugging Face folder that a server loads; set `format: safetensors`, or remove "
+    "this";
 
 // In the order of RoundingMethod.
 std::vector<std::string> rounding_names();

@@ -4,9 +4,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cctype>
 
 #include "compression/mentions.h"
 #include "compression/quantize/quantize_keys.h"
+#include "core/base/text.h"
 #include "core/settings/settings_checks.h"
 #include "core/settings/settings_enum.h"
 #include "quant/layer.h"
@@ -39,7 +41,8 @@ void refuse_with_dynamic(const Settings& keys, const std::vector<std::string>& n
 // "asymmetric", "symmetric", "dynamic" or "float"; "" if the key is not given.
 std::string read_activations(const Settings& value, const Target& target) {
   if (!value.present()) return "";
-  const std::string kind = value.choice();
+  std::string kind = value.choice();
+  if (kind == "static") kind = target.needs_symmetric_activations ? "symmetric" : "asymmetric";
   if (kind == "dynamic" && !target.has_dynamic_activations) {
     value.fail(fmt::format(
         "{} cannot range activations at inference time; calibrate them, or set `target` to "
@@ -86,6 +89,37 @@ void check_weight_bits(const Settings& keys, const LayerSettings& settings) {
   }
 }
 
+NumberType read_number_type(const Settings& value, const Target& target) {
+  const std::string name = read_type_name(value);
+  if (name != name_of(NumberType::kInt8) && !target.number_types.contains(name)) {
+    std::vector<std::string> known{name_of(NumberType::kInt8)};
+    known.insert(known.end(), target.number_types.begin(), target.number_types.end());
+    value.fail(
+        fmt::format("{} has no type '{}'; {}", target.name, value.text(), suggest(name, known)));
+  }
+  const auto* const found = std::ranges::find(kNumberTypeNames, name);
+  return static_cast<NumberType>(found - kNumberTypeNames.begin());
+}
+
+// By value, since a filled-in recipe restates the defaults.
+void check_number_type(const Settings& keys, const LayerSettings& settings) {
+  if (settings.type == NumberType::kInt8 || settings.ranges == Ranges::kNone) return;
+  const auto refuse_if = [&](bool is_set, const char* key) {
+    if (!is_set) return;
+    keys.fail(fmt::format("this `{}` does not go with `type: {}`; remove one of them", key,
+                          name_of(settings.type)));
+  };
+  refuse_if(settings.ranges == Ranges::kDynamic, "activations");
+  refuse_if(settings.activation_bits != 8, "activation_bits");
+  refuse_if(settings.calibrator != kMeasuredCalibrator, "calibrator");
+  if (!settings.has_small_floats()) return;
+  refuse_if(settings.weight_bits != 8, "weight_bits");
+  refuse_if(settings.clip_weights, "clip_weights");
+  refuse_if(settings.rounding == RoundingMethod::kAdaRound ||
+                (settings.rounding == RoundingMethod::kGptq && settings.type == NumberType::kNvfp4),
+            "rounding");
+}
+
 LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
                                   const Target& target) {
   LayerSettings settings = base;
@@ -106,7 +140,9 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   } else {
     read_activation_settings(keys, target, settings);
   }
+  if (keys["type"].present()) settings.type = read_number_type(keys["type"], target);
   check_weight_bits(keys, settings);
+  check_number_type(keys, settings);
   return settings;
 }
 
@@ -197,6 +233,12 @@ std::string as_mapping(const Override& entry, bool dynamic) {
 
 }  // namespace
 
+std::string read_type_name(const Settings& value) {
+  std::string name = value.text();
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return name;
+}
+
 RoundingMethod read_rounding(const Settings& value, RoundingMethod fallback) {
   return read_enum<RoundingMethod>(value, fallback);
 }
@@ -244,6 +286,7 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     keys["activations"].fail(
         "only an override can have float activations; for a whole model, use `quantize_weights`");
   }
+  refuse_keys(keys, {"kv_cache", "own_text", "shrinkage"}, kOnlyForServers);
   options.dynamic = kind == "dynamic";
   const LayerSettings usual{.symmetric = target.needs_symmetric_activations,
                             .ranges = options.dynamic ? Ranges::kDynamic : Ranges::kCalibrated};
@@ -259,6 +302,8 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     if (keys["smooth"].present()) {
       options.smooth = read_smoothing(keys["smooth"]);
       options.smooth.is_given = true;
+    } else if (options.settings.type != NumberType::kInt8) {
+      options.smooth = {.is_given = true};  // its small channels are rounded finely enough
     }
     options.full = keys["full"].flag();
     options.attention = keys["attention"].flag();
@@ -280,6 +325,16 @@ QuantizeOptions read_quantize_options(const Settings& keys, const Target& target
     options.scales.push_back(read_given_scale(tensor, keys["scales"][tensor]));
   }
   return options;
+}
+
+void refuse_other_types(const Settings& value, const QuantizeOptions& options) {
+  NumberType type = options.settings.type;
+  for (const Override& entry : options.overrides) type = std::max(type, entry.settings.type);
+  if (type == NumberType::kInt8) return;
+  value.fail(
+      fmt::format("this chooses among 8-bit integers and floats, and does not go with `type: {}`; "
+                  "remove one of them",
+                  name_of(type)));
 }
 
 Keys options_as_keys(const QuantizeOptions& options) {

@@ -30,6 +30,7 @@ Analysis read_analysis(const Settings& keys, const QuantizeOptions& options) {
     refuse_keys(keys, {"max_float", "remedies"},
                 "this serves only `max_drop`; add that, or remove this");
   }
+  if (has_budget) refuse_other_types(keys["max_drop"], options);
   if (has_budget || options.dynamic) {
     refuse_keys(keys, {"repair"},
                 has_budget ? "`max_drop` says how far to repair; remove one of them"

@@ -13,6 +13,7 @@
 #include "core/base/error.h"
 #include "core/graph/edit.h"
 #include "core/graph/layer.h"
+#include "core/graph/number_formats/small_floats.h"
 #include "core/graph/spill.h"
 #include "core/settings/settings_checks.h"
 #include "core/tensor/layout.h"
@@ -39,12 +40,35 @@ NumberFormat usual_format(int bits, const Target& target) {
                     target.blocks_at(bits).usual, /*clips=*/is_coarse);
 }
 
+WeightOnlySettings read_small_floats(const Settings& keys, const WeightOnlySettings& base,
+                                     const Target& target) {
+  if (keys["type"].present() &&
+      (read_type_name(keys["type"]) != kFp8 || !target.number_types.contains(kFp8))) {
+    keys["type"].fail(fmt::format(
+        "{} has no type '{}' for weights alone; give `bits`, or for a language model set `format: "
+        "gguf` or `format: safetensors`",
+        target.name, keys["type"].text()));
+  }
+  refuse_keys(keys, {"bits", "block", "symmetric", "clip_weights"},
+              "`type` says this too; remove one of them");
+  const RoundingMethod rounding = read_rounding(keys["rounding"], base.rounding);
+  if (rounding == RoundingMethod::kAdaRound)
+    keys["rounding"].fail("for fp8, write `gptq` or `nearest`");
+  return {find_number_format(kFp8), rounding};
+}
+
 WeightOnlySettings read_settings(const Settings& keys, const WeightOnlySettings& base,
                                  const Target& target) {
-  refuse_keys(keys, {"type", "max_size", "average_bits", "max_drop"}, kOnlyForPackedTypes);
+  refuse_keys(keys, {"max_size", "average_bits", "max_drop"},
+              fmt::format("{} takes no budget; give `bits`, or set `format: gguf`", target.name));
+  const bool has_floats = base.format.is_small_float();
+  if (keys["type"].present() || (has_floats && !keys["bits"].present())) {
+    return read_small_floats(keys, base, target);
+  }
   const auto bits = static_cast<int>(keys["bits"].integer(base.format.bits));
   if (bits != 4 && bits != 8) keys["bits"].fail("weights alone are quantized to 8 or 4 bits");
-  const NumberFormat usual = bits == base.format.bits ? base.format : usual_format(bits, target);
+  const NumberFormat usual =
+      bits == base.format.bits && !has_floats ? base.format : usual_format(bits, target);
   const int64_t block = keys["block"].integer(usual.block);
   if (!BlockSizes().allowed.contains(block)) {
     keys["block"].fail("give 16, 32, 64, 128 or 256, or 0 for one scale for each output channel");
@@ -67,6 +91,7 @@ WeightOnlyOptions read_options(const Settings& keys, const Target& target) {
   WeightOnlyOptions options;
   options.settings = read_settings(keys, {usual_format(8, target)}, target);
   refuse_keys(keys, {"shrinkage", "own_text"}, kOnlyForPackedTypes);
+  refuse_keys(keys, {"kv_cache"}, kOnlyForServers);
   options.ops = read_choices(keys["ops"]);
   options.exclude = read_mentions(keys["exclude"]);
   options.exclude_after = read_mentions(keys["exclude_after"]);

@@ -7,7 +7,8 @@
 namespace wring {
 
 bool may_become_dynamic(const LayerSettings& settings, const LadderRules& rules) {
-  return settings.activation_bits == 8 && (rules.overrules_keys || !settings.given.activations);
+  return settings.type == NumberType::kInt8 && settings.activation_bits == 8 &&
+         (rules.overrules_keys || !settings.given.activations);
 }
 
 Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options,

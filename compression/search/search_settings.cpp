@@ -72,6 +72,7 @@ QuantizeOptions read_quantize_method(const Settings& keys, const Target& target)
               {"repair", "max_drop", "max_float", "remedies", "sensitivity", "sensitivity_samples"},
               "this serves only a `quantize` step of its own; remove it");
   QuantizeOptions options = read_quantize_options(keys, target);
+  refuse_other_types(keys, options);
   // Only the layers of an override would inherit it. A filled-in recipe has the default.
   if (options.overrides.empty() && options.settings.weight_bits != LayerSettings().weight_bits) {
     keys["weight_bits"].fail(

@@ -7,6 +7,7 @@
 #include "compression/train/language_problem.h"
 #include "compression/train/training_text.h"
 #include "core/base/arithmetic.h"
+#include "core/base/mapped_file.h"
 #include "core/base/random.h"
 #include "core/base/text.h"
 #include "core/files/file_format.h"
@@ -31,8 +32,11 @@ constexpr double kUsualTuningRate = 3e-4;
 
 int64_t count_logits(const Model& model) { return known_shape(model, "logits")->back(); }
 
-std::filesystem::path tokenizer_beside(const ModelFile& model) {
-  return (is_directory(model.path) ? model.path : model.path.parent_path()) / "tokenizer.json";
+std::string read_tokenizer(const ModelFile& model) {
+  if (model.format->read_tokenizer != nullptr) return model.format->read_tokenizer(model);
+  const std::filesystem::path folder =
+      is_directory(model.path) ? model.path : model.path.parent_path();
+  return std::string(MappedFile(folder / "tokenizer.json").bytes());
 }
 
 // A single batch may be short only because the data is.
@@ -74,11 +78,13 @@ void require_like_vocabularies(const Model& student, const Model& teacher) {
 }
 
 void require_like_tokenizers(const ModelFile& student, const ModelFile& teacher) {
-  const std::filesystem::path own = tokenizer_beside(student);
-  const std::filesystem::path other = tokenizer_beside(teacher);
-  if (!exists(own) || !exists(other) || tokenize_alike(own, other)) return;
+  try {
+    if (tokenize_alike(read_tokenizer(student), read_tokenizer(teacher))) return;
+  } catch (const InputError&) {  // training itself needs no tokenizer that wring can run
+    return;
+  }
   throw InputError(
-      "the teacher's tokenizer.json turns text into other tokens than the student's; name a "
+      "the teacher's tokenizer turns text into other tokens than the student's; name a "
       "teacher with the same tokenizer");
 }
 

@@ -5,6 +5,7 @@
 
 #include "compression/train/tuned_blocks.h"
 #include "core/files/language/step_graph.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/spill.h"
@@ -28,8 +29,10 @@ bool is_matrix(const Weight& weight) {
 double coarseness(const PackedFormat& format) { return std::exp2(4.5 - format.bits_per_weight()); }
 
 // A power of two cannot move a little, and 8-bit codes err by little more than their factors do.
+// The copies of a shared factor must stay equal.
 bool has_factors_to_tune(const PackedFormat& format) {
-  return format.scheme.factor_type != FactorType::kPowerOfTwo && format.bits_per_weight() < 8;
+  return !format.scheme.shared && format.scheme.factor_type != FactorType::kPowerOfTwo &&
+         format.bits_per_weight() < 8;
 }
 
 // The residual stream, wherever a norm reads it.
@@ -167,7 +170,7 @@ bool is_language_graph(const Model& model) {
   const Graph& graph = model.graph;
   const auto head = std::ranges::find(graph.nodes, kHeadNode, &Node::name);
   const auto quantizes = [](const Node& node) {
-    return node.domain == kWringDomain && !is_unpacking(node);
+    return node.domain == kWringDomain && !is_unpacking(node) && !rounds_activations(node);
   };
   return graph.inputs == std::vector<std::string>{language::kTokenIds} &&
          graph.outputs == std::vector<std::string>{"logits"} && head != graph.nodes.end() &&

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::array kFactorKinds{&BlockCodes::factors, &BlockCodes::offset_factors};
 
-size_t count_factor_kinds(const BlockScheme& scheme) { return scheme.has_offsets() ? 2 : 1; }
+size_t count_factor_kinds(const BlockScheme& scheme) { return scheme.has_offset_factors() ? 2 : 1; }
 
 // Some rows of a packed matrix.
 struct CodedRows {
@@ -129,7 +129,7 @@ TunedFactors factors_to_tune(const PackedMatrix& matrix) {
     for (size_t kind = 0; kind < factors.values.size(); ++kind) {
       assign(rows.of(factors.values[kind]), rows.coded.*kFactorKinds.at(kind));
     }
-    if (!rows.scheme.has_offsets()) {
+    if (!rows.scheme.has_offset_factors()) {
       assign(rows.of(factors.units[0]), map(MapOp::kAbs, rows.coded.factors));
       return;
     }

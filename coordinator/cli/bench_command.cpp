@@ -7,6 +7,7 @@
 #include "coordinator/bench/bench_report.h"
 #include "coordinator/cli/run.h"
 #include "coordinator/job/job.h"
+#include "coordinator/job/model_writing.h"
 #include "coordinator/logging.h"
 #include "coordinator/output/checkpoint_folder.h"
 #include "coordinator/output/output_folder.h"
@@ -196,7 +197,7 @@ class Bench {
 
   void time_kernels(const Job& job, CaseExtras& extras) {
     const auto measure = [&](const ModelFile& file) {
-      return measure_kernel_speed(load_model(file), *job.assessment.data, job.threads);
+      return measure_kernel_speed(load_result(file, job.model), *job.assessment.data, job.threads);
     };
     auto& known = original_.speed_by_threads;
     if (!known.contains(job.threads)) known.emplace(job.threads, measure(job.recipe.model));

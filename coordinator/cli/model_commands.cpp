@@ -19,6 +19,8 @@
 #include "core/runtime/executor.h"
 #include "core/tensor/device.h"
 #include "core/tensor/math.h"
+#include "quant/target.h"
+#include "worker/decoder_inputs.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -39,10 +41,12 @@ Tensor convert_input(const Tensor& array, DType wanted, const std::string& where
   return converted;
 }
 
-NamedTensors read_inputs(const Model& model, const fs::path& path) {
+// A decoder that is given no cache is made to start with an empty one.
+NamedTensors read_inputs(Model& model, const fs::path& path) {
   NamedTensors arrays = read_npz(path);
   std::vector<std::string> names;
   for (const auto& [name, array] : arrays) names.push_back(name);
+  supply_first_call(model, names);
 
   NamedTensors inputs;
   for (const std::string& name : model.graph.inputs) {
@@ -133,7 +137,8 @@ void make_folder_of(const fs::path& file) {
 
 // What an earlier model left, and this one does not replace, would be read as part of it.
 Paths write_model_folder(const ModelFile& input, const ModelFile& folder, const InputWatch& files) {
-  const Model model = load_model(input);
+  Model model = load_model(input);
+  unpack_to_floats(model, find_target(folder.format->usual_target).packing.types);
   std::vector<std::string> names;
   in_context(input.path.string(), [&] { names = folder.format->files_in_folder(model, {input}); });
   for (const std::string& name : names) require_replaceable(folder.path / name, files);
@@ -151,7 +156,10 @@ Paths write_converted(const ModelFile& input, const ModelFile& file, const Input
   Model model = load_model(input, InputSizes::kFreeIfSure);
   const FileFormat& format = *file.format;
   require_source_for(format, input);
-  if (format.read_language_model == nullptr) unpack_to_floats(model);
+  const Target& target = find_target(format.usual_target);
+  unpack_to_floats(
+      model, target.takes_packed_weights() ? target.packing.types : std::vector<std::string>());
+  drop_activation_rounding(model, input);
   if (format.external_data != nullptr && weight_bytes(model) > kMostInlineModelBytes) {
     require_replaceable(format.external_data(file.path), files);
   }

@@ -81,7 +81,7 @@ Report begin_report(const Job& job) {
     report.parameters = count_parameters(job.model);
     if (const std::optional<ModelFile>& given = job.recipe.compressed) {
       report.given = given->path;
-      record_compressed(job, load_model(*given), *given, report);
+      record_compressed(job, load_result(*given, job.model), *given, report);
     }
   }
   return report;
@@ -101,10 +101,11 @@ void log_teamwork(const StepRecord& step, const Teamwork& before, const Teamwork
                         after.pass_seconds - before.pass_seconds, step.seconds));
 }
 
-// Runs the steps that no checkpoint holds, and writes their result to `file`.
+// Runs the steps that no checkpoint holds, and stages their result. Only rank 0 has the `folder`.
 void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
-              const ModelFile& file, Report& report) {
+              const std::optional<OutputFolder>& folder, Report& report) {
   const Recipe& recipe = job.recipe;
+  const ModelFile file = recipe.model_in(staging_folder(recipe.output));
   const Stopwatch steps;
   Model model = checkpoints.resume(report).value_or(job.model);
   if (!report.steps.empty()) add_cost_between_steps(job, model, report);
@@ -124,11 +125,15 @@ void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
   report.timings.steps = steps.seconds();
 
   const Stopwatch writing;
+  if (folder) {
+    for (const auto& [name, content] : make_files_beside(model, recipe))
+      folder->stage(name, content);
+  }
   write_deployable(job, model, file);
   job.set_carried_aside(model);
   if (job.team.is_coordinator()) {
     // Such a file has types of its own for the vectors.
-    if (file.format->read_language_model != nullptr) model = load_model(file);
+    if (recipe.target->takes_packed_weights()) model = load_result(file, job.model);
     report.costs.push_back(record_compressed(job, model, file, report));
   }
   job.team.barrier();
@@ -194,8 +199,7 @@ Report run_job(Job& job, const RunOptions& options, const Stopwatch& whole,
 
   const ModelFile model_file = job.recipe.model_in(staging_folder(job.recipe.output));
   with_steady_inputs(job, [&] {
-    if (!job.recipe.steps.empty())
-      compress(job, options.statistics, checkpoints, model_file, report);
+    if (!job.recipe.steps.empty()) compress(job, options.statistics, checkpoints, folder, report);
     const Stopwatch evaluation;
     checkpoints.run_stage(report, [&] { assess(job, model_file, options.baseline, report); });
     report.timings.evaluation = evaluation.seconds();

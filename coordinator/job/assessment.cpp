@@ -6,6 +6,7 @@
 #include "compression/language/own_text.h"
 #include "coordinator/job/classes.h"
 #include "coordinator/job/job.h"
+#include "coordinator/job/model_writing.h"
 #include "coordinator/report/report.h"
 #include "coordinator/verdict/diagnosis.h"
 #include "coordinator/verdict/shared_baseline.h"
@@ -132,7 +133,7 @@ void add_perplexity(Job& job, Assessment& plan) {
 // Throws InputError unless the recipe's `compressed` can stand in for its `model`.
 void try_given_model(Job& job, const Assessment& plan) {
   const ModelFile& file = *job.recipe.compressed;
-  const Model given = load_model(file);
+  const Model given = load_result(file, job.model);
   in_context(file.path.string(), [&] {
     require_supported(given);
     if (plan.data) require_same_outputs(given, job.model, job.worker.device(), *job.data.trial);
@@ -279,7 +280,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
   const Assessment& plan = job.assessment;
   const Candidate baseline{&job.model, job.recipe.model.path};
   std::optional<Model> written =
-      job.recipe.has_result() ? std::optional(load_model(file)) : std::nullopt;
+      job.recipe.has_result() ? std::optional(load_result(file, job.model)) : std::nullopt;
   if (written) job.set_carried_aside(*written);
   const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
                           shared};

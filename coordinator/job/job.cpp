@@ -38,6 +38,7 @@ void plan_writable_steps(Job& job) {
   check_result_files(recipe, plan_result_files(recipe, job.plans, planned),
                      job.inputs.named_files());
   if (job.plans.empty()) return;
+  if (!recipe.target->packing.rounds_activations) drop_activation_rounding(planned, recipe.model);
   in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
 }
 
@@ -156,7 +157,8 @@ StepContext Job::step_context(SharedStatistics* statistics) {
           data.scoring_metric,
           statistics,
           data.trial && data.trial->shows_separate_rows(),
-          &recipe.model};
+          &recipe.model,
+          recipe.output_files.path};
 }
 
 const std::vector<Dependencies>& Job::dependencies() {

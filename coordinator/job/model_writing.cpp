@@ -8,14 +8,18 @@
 #include <system_error>
 
 #include "coordinator/job/job.h"
+#include "core/base/context.h"
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/files/onnx.h"
+#include "core/graph/edit.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
 #include "quant/tables/embedding_codes.h"
 #include "quant/tables/embedding_lowering.h"
 #include "worker/comm/team.h"
+#include "worker/decoder_inputs.h"
 
 namespace wring {
 namespace {
@@ -110,12 +114,36 @@ void prepare_for(const FileFormat& format, Model& model) {
   fold_constants(model);
 }
 
+void drop_activation_rounding(Model& model, const ModelFile& source) {
+  if (!remove_activation_rounding(model)) return;
+  log_warning(fmt::format("{}: its server rounds activations, and the result will not",
+                          source.path.string()));
+}
+
 void require_writable(Model model, const Recipe& recipe) {
   require_source_for(*recipe.output_files.format, recipe.model);
   const auto require_form = recipe.output_files.format->require_form;
   if (require_form == nullptr) return;
   std::vector<StoredTable> unfilled;
   require_form(lowered(std::move(model), recipe, &unfilled), options_for(recipe));
+}
+
+std::map<std::string, std::string> make_files_beside(const Model& model, const Recipe& recipe) {
+  const ModelFile& file = recipe.output_files;
+  if (file.format->files_beside == nullptr) return {};
+  std::map<std::string, std::string> files;
+  in_context(recipe.model.path.string(),
+             [&] { files = file.format->files_beside(model, file.path, options_for(recipe)); });
+  return files;
+}
+
+Model load_result(const ModelFile& file, const Model& original) {
+  Model result = load_model(file);
+  const size_t inputs = result.graph.inputs.size();
+  supply_first_call(result, original.graph.inputs);
+  if (result.graph.inputs.size() == inputs) return result;
+  const std::vector<std::string> first{result.graph.outputs.front()};
+  return with_outputs(std::move(result), first);
 }
 
 void write_deployable(Job& job, Model& model, const ModelFile& file) {

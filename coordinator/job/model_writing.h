@@ -10,8 +10,17 @@ struct Recipe;
 // Leaves the model in the operators and constants that `format` takes. Its results are the same.
 void prepare_for(const FileFormat& format, Model& model);
 
+// For a format that cannot say how activations are rounded. It warns if `source` said so.
+void drop_activation_rounding(Model& model, const ModelFile& source);
+
 // Throws InputError, naming the nodes, if the recipe's format cannot hold what the steps gave.
 void require_writable(Model model, const Recipe& recipe);
+
+// By name, the content of the files that the result's runtime reads beside the model's own.
+std::map<std::string, std::string> make_files_beside(const Model& model, const Recipe& recipe);
+
+// A decoder with a cache, where `original` has none, is made to take its inputs and give logits.
+Model load_result(const ModelFile& file, const Model& original);
 
 // A collective. Lowers `model` to the recipe's target, on rank 0 at least, and writes it to `file`.
 // Where the format has external data, rank 0 leaves room for the external tables in the data file,

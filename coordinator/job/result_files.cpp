@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "coordinator/job/model_writing.h"
 #include "coordinator/logging.h"
 #include "coordinator/output/checkpoint_folder.h"
 #include "core/base/context.h"
@@ -60,6 +61,9 @@ PlannedFiles plan_result_files(const Recipe& recipe, const std::vector<StepPlan>
     if (!model.params.empty()) files.names.push_back(model.params);
     if (model.format->external_data != nullptr && may_need_external_data(planned)) {
       files.names.push_back(model.format->external_data(model.path));
+    }
+    for (const auto& [name, content] : make_files_beside(planned, recipe)) {
+      files.names.push_back(name);
     }
   }
   files.names.insert(files.names.end(), {kRecipeFile, kLogFile, kReportFile, kReportPage});

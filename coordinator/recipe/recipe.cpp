@@ -71,7 +71,9 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.model = read_model_key(settings["model"]);
   recipe.output = settings["output"].path(default_output);
   recipe.output_files = read_output_files(settings, *recipe.model.format);
-  recipe.target = &read_target(settings["target"], *recipe.output_files.format);
+  recipe.target = &read_target(settings, *recipe.model.format, *recipe.output_files.format);
+  if (recipe.target->file_format != nullptr)
+    recipe.output_files.format = recipe.target->file_format;
   recipe.hardware = read_hardware_request(settings);
   recipe.checkpoint = read_checkpoint_options(settings["checkpoint"]);
   recipe.seed = settings["seed"].integer();

@@ -97,8 +97,9 @@ void check_version(const Settings& version);
 CheckpointOptions read_checkpoint_options(const Settings& value);
 std::map<std::string, Split> read_splits(const Settings& data, uint64_t seed);
 std::vector<MetricEntry> read_metrics(const Settings& recipe);
-// `format` and `output_files` from the top level, and the value of `target`.
+// `format`, `output_files` and `target` from the top level.
 ModelFile read_output_files(const Settings& recipe, const FileFormat& input);
-const Target& read_target(const Settings& value, const FileFormat& format);
+const Target& read_target(const Settings& recipe, const FileFormat& input,
+                          const FileFormat& format);
 
 }  // namespace wring

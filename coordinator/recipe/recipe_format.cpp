@@ -25,16 +25,15 @@ fs::path read_file_name(const Settings& value, const std::string& fallback) {
   return name;
 }
 
-void refuse_quantizing_steps(const Settings& steps, const FileFormat& format) {
-  for (const Settings& step : steps.items()) {
-    for (const std::string& kind : step.expanded().keys()) {
-      if (!kind.starts_with("quantize") || std::ranges::count(step_kinds(), kind) == 0) continue;
-      step[kind].fail(
-          fmt::format("wring cannot yet write a quantized model as {}; set `format: gguf` or "
-                      "`format: onnx`",
-                      format.name));
-    }
-  }
+// A language model becomes a decoder, unless a step rounds its activations, which none does.
+std::string usual_target(const Settings& recipe, const FileFormat& input,
+                         const FileFormat& output) {
+  const auto rounds_activations = [](const Settings& step) {
+    return std::ranges::count(step.expanded().keys(), "quantize") > 0;
+  };
+  const bool generates = &input == &hugging_face_format() && &output == &onnx_format() &&
+                         std::ranges::none_of(recipe["steps"].items(), rounds_activations);
+  return generates ? "onnxruntime-genai" : output.usual_target;
 }
 
 }  // namespace
@@ -48,7 +47,6 @@ ModelFile Recipe::model_in(const fs::path& folder) const {
 ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
   const FileFormat& format =
       **std::ranges::find(file_formats(), recipe["format"].choice(input.name), &FileFormat::name);
-  if (format.holds_only_floats) refuse_quantizing_steps(recipe["steps"], format);
   if (format.files_in_folder != nullptr) {
     refuse_keys(recipe, {"output_files"},
                 fmt::format("the files of {} have fixed names; remove this", format.title));
@@ -72,14 +70,17 @@ ModelFile read_output_files(const Settings& recipe, const FileFormat& input) {
   return file;
 }
 
-const Target& read_target(const Settings& value, const FileFormat& format) {
-  const std::string chosen = value.choice(format.usual_target);
+const Target& read_target(const Settings& recipe, const FileFormat& input,
+                          const FileFormat& format) {
+  const Settings value = recipe["target"];
+  const std::string chosen = value.choice(usual_target(recipe, input, format));
   const Target& target = find_target(chosen);
-  if (target.file_format != find_target(format.usual_target).file_format) {
-    value.fail(fmt::format(
-        "{} does not load a model in the format {}; remove this key{}", chosen, format.name,
-        target.file_format.empty() ? ""
-                                   : fmt::format(", or set `format: {}`", target.file_format)));
+  const FileFormat* own = target.file_format;
+  if (own != nullptr ? own->name != format.name
+                     : find_target(format.usual_target).takes_packed_weights()) {
+    value.fail(fmt::format("{} does not load a model in the format {}; remove this key{}",
+                           target.name, format.name,
+                           own == nullptr ? "" : fmt::format(", or set `format: {}`", own->name)));
   }
   if (!format.ignores_zero_points || target.loads_paddle_models) return target;
   std::vector<std::string> fitting = target_names();

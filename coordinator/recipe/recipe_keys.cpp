@@ -200,7 +200,7 @@ KeyTable top_level_keys() {
         {},
         "The names of the written model's files."},
        {"target", takes::one_of(target_names()),
-        Fallback::varies("`onnxruntime`; `paddle` with that format"),
+        Fallback::varies("[By the format](targets.md#what-ran-where)"),
         "[The runtime](targets.md) that will run the result."},
        {"device", takes::one_of({"auto", "cpu", "cuda"}), hardware.device,
         "`auto` takes a [GPU](gpu.md) if it can, and otherwise says why it uses the CPU: one "

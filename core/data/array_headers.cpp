@@ -127,7 +127,7 @@ ArrayHeader parse_idx_header(std::string_view bytes, const std::string& origin) 
 }
 
 DType numpy_type(DType dtype) {
-  if (dtype == DType::kBFloat16) return DType::kFloat32;
+  if (dtype == DType::kBFloat16 || is_small_float(dtype)) return DType::kFloat32;
   if (dtype == DType::kInt4) return DType::kInt8;
   if (dtype == DType::kUInt4) return DType::kUInt8;
   return dtype;

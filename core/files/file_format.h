@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@ struct LanguageModel;
 struct WriteOptions {
   // What the graph was read from, which has what no graph holds, such as a tokenizer.
   ModelFile source;
+  std::filesystem::path file_name;  // for `count_bytes`: it is within a file with external data
   paddle::WeightForm weight_form;
   // Constants whose elements the caller will write into the external data; see reserved_offsets().
   std::vector<std::string> reserved;
@@ -51,7 +53,10 @@ struct FileFormat {
   // that `save` writes, and those that would be read with them. Throws as `require_form` does.
   std::vector<std::string> (*files_in_folder)(const Model& model,
                                               const WriteOptions& options) = nullptr;
-  bool holds_only_floats = false;
+  // By name: the content of the files that a result needs beside `file`, which `save` does not
+  // write. May be null.
+  std::map<std::string, std::string> (*files_beside)(const Model& model, const Path& file,
+                                                     const WriteOptions& options) = nullptr;
   // The second file, beside the one given. Null if the format needs none.
   Path (*usual_params)(Path file) = nullptr;
   // The file that takes the weights of `file` past kMostInlineModelBytes, and those that are
@@ -69,6 +74,9 @@ struct FileFormat {
   int64_t (*count_bytes)(const Model& model, const WriteOptions& options) = nullptr;
 };
 
+// ONNX too, but from a language model, and as onnxruntime-genai runs it. A target chooses it, so
+// it is not among file_formats().
+const FileFormat& decoder_format();
 const FileFormat& gguf_format();
 const FileFormat& hugging_face_format();
 const FileFormat& onnx_format();

@@ -34,11 +34,19 @@ std::filesystem::path external_data_path(const std::filesystem::path& model);
 std::map<std::string, int64_t> reserved_offsets(const Model& model,
                                                 const std::vector<std::string>& reserved);
 
+// Of the files that save_onnx() would write, with nothing reserved. It reads no large constant.
+int64_t count_onnx_bytes(const Model& model, const std::filesystem::path& path);
+
 // A model file and its external data.
 std::vector<std::filesystem::path> onnx_files(const std::filesystem::path& path);
 
 // Converts the model to `opset`, unless it is there or beyond already. Names are kept.
 void raise_opset(Model& model, int64_t opset);
+
+// Puts operators in place of packed weights, which are all integers in groups: ONNX Runtime's
+// MatMulNBits and GatherBlockQuantized where `fuses` and the layer allow, or else DequantizeLinear.
+// Scales are stored as float16 if that holds them.
+void lower_packed_weights(Model& model, bool fuses);
 
 // Brings Model::types up to date after an edit. A quantizer's output has its input's type.
 void infer_types(Model& model);

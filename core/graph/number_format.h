@@ -8,7 +8,7 @@
 #include "core/tensor/tensor.h"
 
 // How numbers are stored in few bits. Solvers, training and writers know a format only by this.
-// Values are float32; so are codes, which hold whole numbers until they are packed.
+// Values are float32; so are codes until they are packed. Only a small float's are not whole.
 namespace wring {
 
 // No scale of a layer's operand is smaller, so that the product of two is a normal float.
@@ -75,6 +75,10 @@ struct NumberFormat {
   float threshold = kNoThreshold;  // greater magnitudes count as this
   bool clips = false;              // to the range of least squared error
 
+  // Of NVFP4, whose own blocks run along it.
+  int64_t inner_axis = -1;
+
+  bool is_small_float() const { return wring::is_small_float(packed_type()); }
   bool is_per_tensor() const { return block == kWholeTensor; }
 
   // Grids that hold zero exactly, each for the finite values along `axes`, which they keep with

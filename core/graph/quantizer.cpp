@@ -28,6 +28,7 @@ NumberFormat format_of(const Quantizer& quantizer) {
           : find_number_format(quantizer.format);
   format.codes = codes;
   format.block = quantizer.block;
+  format.inner_axis = quantizer.axis;
   return format;
 }
 

@@ -24,7 +24,7 @@ struct Quantizer {
   Tensor scale;       // float32, finite and positive: a scalar, or a vector along `axis`
   Tensor zero_point;  // float32 holding whole numbers, shaped as `scale`
   IntegerRange codes{};
-  int64_t axis = 0;
+  int64_t axis = 0;  // for NVFP4, which has one scale, that of its blocks
   Ranging ranging = Ranging::kSymmetric;
   // If not 0, this many neighbours along `axis` share a scale, which is shaped as x on other axes.
   int64_t block = 0;

@@ -91,6 +91,13 @@ int64_t count_attention(const Node& /*node*/, const Shapes& shapes) {
   return keys * (element_count(shapes.front()) + element_count(shapes.back()));
 }
 
+// As if each query met every key, which is how the other forms of attention count.
+int64_t count_grouped_attention(const Node& /*node*/, const Shapes& shapes) {
+  if (shapes.front().size() != 3) return 0;
+  const int64_t past = shapes.size() > 2 && shapes[1].size() == 4 ? shapes[1][2] : 0;
+  return 2 * (past + shapes.front()[1]) * element_count(shapes.back());
+}
+
 const CostRule* find_rule(const Node& node) {
   static const std::unordered_map<std::string, CostRule> kRules = {
       {"Conv", {{1}, count_conv}},
@@ -112,6 +119,11 @@ const CostRule* find_rule(const Node& node) {
     static const CostRule kAlone{{kQuery, kKey}, count_attention};
     static const CostRule kWithPast{{kQuery, kKey, kPastKey}, count_attention};
     return node.input(kPastKey).empty() ? &kAlone : &kWithPast;
+  }
+  if (node.op == attention::kGroupedOp && node.domain == kFusedDomain) {
+    static const CostRule kAlone{{0}, count_grouped_attention};
+    static const CostRule kWithPast{{0, 3}, count_grouped_attention};
+    return node.input(3).empty() ? &kAlone : &kWithPast;
   }
   if (node.op == "Einsum" && node.inputs.size() != 2) return nullptr;
   const auto found = kRules.find(node.op);

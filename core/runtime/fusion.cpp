@@ -204,7 +204,8 @@ std::optional<Fusion> fuse_product(const Match& start) {
 std::optional<Quantizer> read_grid(const Match& match, const Node& node) {
   const Tensor* scale = float_constant(match, node.input(1));
   const Tensor* zero_point = match.index().constant(node.input(2));
-  if (scale == nullptr || zero_point == nullptr || size_of(zero_point->dtype()) > 2) {
+  if (scale == nullptr || zero_point == nullptr || size_of(zero_point->dtype()) > 2 ||
+      is_small_float(zero_point->dtype())) {
     return std::nullopt;
   }
   if (node.integer("block_size", 0) != 0 || node.integer("precision", 0) != 0 ||

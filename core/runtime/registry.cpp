@@ -7,6 +7,7 @@
 #include "core/base/error.h"
 #include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/graph/packed/unpack_node.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
@@ -31,7 +32,7 @@ constexpr std::array kWithoutGradient = {
     // Integer codes. A QuantizeLinear that is fused with its DequantizeLinear does have a gradient.
     "DynamicQuantizeLSTM",
     "ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "QLinearMatMul",
-    "QuantizeLinear", kUnpackOp,
+    "QuantizeLinear", kUnpackOp, kNvfp4QuantizeOp, "GatherBlockQuantized",
     // Computed from plain numbers on the host.
     "CumProd", "Det", "DFT", "MelWeightMatrix", "STFT"};
 // clang-format on
@@ -93,6 +94,7 @@ std::vector<OperatorTable> all_tables() {
       recurrent_operators(),
       signal_operators(),
       attention_operators(),
+      decoder_operators(),
   };
 }
 
@@ -109,8 +111,13 @@ std::unordered_map<std::string, Operator> index_tables() {
 }
 
 std::string_view domain_of_kernel(const std::string& op) {
-  if (op == kQuantizerOp || op == kRowRoundingOp || op == kUnpackOp) return kWringDomain;
-  return op == attention::kOp || op == "DynamicQuantizeLSTM" ? kFusedDomain : "";
+  if (lists(std::array{kQuantizerOp, kRowRoundingOp, kUnpackOp, kRoundActivationsOp}, op)) {
+    return kWringDomain;
+  }
+  if (op == kNvfp4QuantizeOp) return kTensorRtDomain;
+  constexpr std::array kFused{attention::kOp, attention::kGroupedOp, "DynamicQuantizeLSTM",
+                              "GatherBlockQuantized", "RotaryEmbedding"};
+  return lists(kFused, op) ? kFusedDomain : "";
 }
 
 }  // namespace

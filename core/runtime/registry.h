@@ -40,5 +40,6 @@ OperatorTable einsum_operators();
 OperatorTable recurrent_operators();
 OperatorTable signal_operators();
 OperatorTable attention_operators();
+OperatorTable decoder_operators();
 
 }  // namespace wring

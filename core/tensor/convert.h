@@ -45,6 +45,46 @@ struct BFloat16 {
   }
 };
 
+// It saturates. A code beyond the largest is NaN; if there is none, NaN becomes the largest.
+template <uint32_t kExponentBits, uint32_t kFractionBits, uint32_t kLargest>
+struct SmallFloat {
+  using Wide = float;
+  static constexpr uint32_t kSignBit = kExponentBits + kFractionBits;
+  static constexpr uint32_t kMagnitudes = (1U << kSignBit) - 1;
+  static constexpr uint32_t kBias = (1U << (kExponentBits - 1)) - 1;
+  static constexpr uint32_t kDropped = 23 - kFractionBits;
+  static constexpr uint32_t kRebias = (127 - kBias) << 23U;
+  static constexpr float kLeastNormal = 2.0F / (1U << kBias);
+  static constexpr float kLeast = kLeastNormal / (1U << kFractionBits);
+  uint8_t bits;
+
+  WRING_HOST_DEVICE float value() const {
+    const uint32_t magnitude = bits & kMagnitudes;
+    const uint32_t normal = magnitude > kLargest ? 0x7FC00000U : (magnitude << kDropped) + kRebias;
+    const float subnormal = static_cast<float>(static_cast<int32_t>(magnitude)) * kLeast;
+    const bool is_normal = magnitude >= 1U << kFractionBits;
+    const uint32_t sign = (uint32_t{bits} >> kSignBit) << 31U;
+    return std::bit_cast<float>((is_normal ? normal : std::bit_cast<uint32_t>(subnormal)) | sign);
+  }
+
+  WRING_HOST_DEVICE static SmallFloat from(float x) {
+    constexpr float kSpaced = kLeast * 0x1p23F;  // floats above it are spaced as the subnormals are
+    const float size = std::fabs(x);
+    const auto magnitude = std::bit_cast<uint32_t>(size);
+    const uint32_t half = (1U << (kDropped - 1)) - 1 + ((magnitude >> kDropped) & 1U);
+    const uint32_t normal = (magnitude - kRebias + half) >> kDropped;
+    const uint32_t subnormal =
+        std::bit_cast<uint32_t>(size + kSpaced) - std::bit_cast<uint32_t>(kSpaced);
+    const uint32_t bounded = normal < kLargest ? normal : kLargest;
+    const uint32_t number = size < kLeastNormal ? subnormal : bounded;
+    const uint32_t sign = (std::bit_cast<uint32_t>(x) >> 31U) << kSignBit;
+    return {static_cast<uint8_t>(sign | (is_nan(x) ? kMagnitudes : number))};
+  }
+};
+
+using Float8 = SmallFloat<4, 3, 0x7E>;
+using Float4 = SmallFloat<2, 1, 0x7>;
+
 template <typename Byte>
 struct Nibble {
   using Wide = Byte;
@@ -121,6 +161,8 @@ WRING_HOST_DEVICE auto visit_stored_type(DType type, const Visitor& visit) {
     case DType::kUInt16: return visit(uint16_t{});
     case DType::kUInt8: return visit(uint8_t{});
     case DType::kUInt4: return visit(Nibble<uint8_t>{});
+    case DType::kFloat8: return visit(Float8{});
+    case DType::kFloat4: return visit(Float4{});
     case DType::kBool: break;
   }
   // clang-format on

@@ -32,6 +32,8 @@ Description describe(DType type) {
     case DType::kUInt8: return {"uint8", 8, Family::kUnsigned};
     case DType::kUInt4: return {"uint4", 4, Family::kUnsigned};
     case DType::kBool: return {"bool", 1, Family::kUnsigned};
+    case DType::kFloat8: return {"float8_e4m3fn", 8, Family::kSigned};
+    case DType::kFloat4: return {"float4_e2m1fn", 4, Family::kSigned};
   }
   // clang-format on
   throw Error("there is no element type {}", static_cast<int>(type));
@@ -46,6 +48,8 @@ const char* name_of(DType type) { return describe(type).name; }
 bool is_floating(DType type) { return describe(type).family == Family::kFloating; }
 
 IntegerRange range_of(DType type) {
+  if (type == DType::kFloat8) return {-448, 448};
+  if (type == DType::kFloat4) return {-6, 6};
   const Description description = describe(type);
   if (is_floating(type) || description.bits > 32) {
     throw InputError("expected an integer type of at most 32 bits, got {}", description.name);

@@ -24,15 +24,21 @@ enum class DType : uint8_t {
   kUInt8 = 12,
   kUInt4 = 13,
   kBool = 14,
+  kFloat8 = 15,  // E4M3: it has a NaN, and no infinity
+  kFloat4 = 16,  // E2M1: it has neither
 };
 
 size_t size_of(DType type);
 const char* name_of(DType type);  // NumPy's spelling: "float32"
+// The small floats are codes, which mean nothing without a scale, and do not count as floating.
 bool is_floating(DType type);
+inline bool is_small_float(DType type) { return type == DType::kFloat8 || type == DType::kFloat4; }
 // Tensors hold such values one to a byte, and files two.
-inline bool is_four_bits(DType type) { return type == DType::kInt4 || type == DType::kUInt4; }
+inline bool is_four_bits(DType type) {
+  return type == DType::kInt4 || type == DType::kUInt4 || type == DType::kFloat4;
+}
 
-// The least and greatest value of an integer type of at most 32 bits.
+// The least and greatest value of a small float, or an integer type of at most 32 bits.
 struct IntegerRange {
   int64_t lowest;
   int64_t highest;

@@ -120,7 +120,7 @@ Tensor map_with_constant(MapOp op, Tensor x, double y) {
 
 DType compute_type(DType dtype) {
   if (dtype == DType::kFloat64 || dtype == DType::kUInt64) return dtype;
-  return is_floating(dtype) ? DType::kFloat32 : DType::kInt64;
+  return is_floating(dtype) || is_small_float(dtype) ? DType::kFloat32 : DType::kInt64;
 }
 
 Tensor map(MapOp op, Tensor x, MapScalars scalars) { return apply(op, moved(x), scalars); }

@@ -115,6 +115,10 @@ TextPattern TextPattern::regex(std::string_view expression) {
   return {RegexTranslator(expression).result(), PCRE2_UCP};
 }
 
+TextPattern TextPattern::at_start(std::string_view expression) {
+  return {expression, PCRE2_UCP | PCRE2_ANCHORED};
+}
+
 TextPattern TextPattern::read(const JsonPart& part) {
   const bool is_regex = part["Regex"].present();
   const char* key = is_regex ? "Regex" : "String";

@@ -20,6 +20,8 @@ class TextPattern {
   // These are wring's own, and valid.
   static TextPattern literal(std::string_view text);
   static TextPattern regex(std::string_view expression);
+  // As Python's `re.match` reads it. Throws InputError if it is not valid.
+  static TextPattern at_start(std::string_view expression);
 
   // Visits all of `text` in order, as the matches and the stretches between them, none empty.
   // Throws InputError if the expression backtracks without end.

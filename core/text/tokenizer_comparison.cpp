@@ -4,11 +4,11 @@
 
 namespace wring {
 
-bool tokenize_alike(const std::filesystem::path& first, const std::filesystem::path& second) {
-  const auto tokens_by = [](const std::filesystem::path& file) {
+bool tokenize_alike(std::string_view first, std::string_view second) {
+  const auto tokens_by = [](std::string_view json) {
     Tokens tokens;
-    Tokenizer::load(file).encode({"A teacher's 1,024 tokens:\n\tif (déjà_vu) { return 语言; }"},
-                                 tokens);
+    Tokenizer::parse(json).encode({"A teacher's 1,024 tokens:\n\tif (déjà_vu) { return 语言; }"},
+                                  tokens);
     return tokens;
   };
   return tokens_by(first) == tokens_by(second);

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <filesystem>
+#include <string_view>
 
 namespace wring {
 
-// Whether two tokenizer.json files give the same tokens for a sample of prose, digits, code and
-// other scripts. Throws InputError as Tokenizer::load() does.
-bool tokenize_alike(const std::filesystem::path& first, const std::filesystem::path& second);
+// Whether the texts of two tokenizer.json files give the same tokens for a sample of prose, digits,
+// code and other scripts. Throws InputError as Tokenizer::parse() does.
+bool tokenize_alike(std::string_view first, std::string_view second);
 
 }  // namespace wring

@@ -12,6 +12,9 @@ namespace {
 // Masks are written as -1e9 or beyond, and no trained activation comes near.
 constexpr float kMaskMagnitude = 1e9F;
 
+// Room for values beyond those seen costs a float nothing, and 16-bit integers one bit.
+constexpr double kHeadroom = 2;
+
 // Sets of tensors, each known by one of its members.
 class Groups {
  public:
@@ -71,7 +74,7 @@ class GridChooser {
   }
 
   bool same_format(const std::string& a, const std::string& b) const {
-    return format(a).bits == format(b).bits && format(a).symmetry == format(b).symmetry;
+    return format(a).key() == format(b).key();
   }
 
   bool is_only_copied(const std::string& tensor) const {
@@ -150,8 +153,9 @@ RangeQuestion question_about(const std::string& tensor, const LayerSettings& set
 }  // namespace
 
 NumberFormat grid_format(const LayerSettings& settings, const Target& target) {
+  if (settings.has_small_floats()) return find_number_format(name_of(settings.type));
   const Symmetry asked = settings.symmetric ? Symmetry::kSymmetric : Symmetry::kAsymmetric;
-  return integer_format(target.activation_type, settings.activation_bits,
+  return integer_format(target.activation_type, bits_of_activations(settings),
                         target.needs_symmetric_activations ? Symmetry::kSigned : asked);
 }
 
@@ -182,6 +186,10 @@ Interval calibrated_range(const std::string& tensor, const LayerSettings& settin
   const TensorStats& stats = seen.stats.at(tensor);
   const Distribution values(stats.histogram, question.relevant);
   if (values.range().magnitude() == 0) return {0, 0};
+  if (settings.type != NumberType::kInt8) {
+    return Interval{kHeadroom * values.range().low, kHeadroom * values.range().high}.clamped_to(
+        question.relevant);
+  }
   const Interval chosen =
       find_calibrator(question.calibrator)
           .choose({stats, values, grid_format(settings, input.target), settings.percentile,

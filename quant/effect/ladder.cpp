@@ -72,7 +72,8 @@ class Ladder::Builder {
     if (rules_.overrules_keys) return Precision::kFloat;
     // Float activations go with weights of 8 bits, rounded to the nearest, by channel.
     const bool has_own_weights =
-        settings.weight_bits < kUsualBits || !settings.per_channel || settings.clip_weights ||
+        settings.type != NumberType::kInt8 || settings.weight_bits < kUsualBits ||
+        !settings.per_channel || settings.clip_weights ||
         (settings.given.rounding && settings.rounding != RoundingMethod::kNearest);
     const bool must_round = settings.given.activations && settings.ranges != Ranges::kNone;
     if (must_round || has_own_weights || in_.pinned.contains(name)) return Precision::kAsGiven;

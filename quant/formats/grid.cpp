@@ -41,14 +41,16 @@ Grid Grid::narrowed_to(const Interval& bounds) const {
   if (zero_point < codes.highest) {
     exact = std::min(exact, bounds.high / static_cast<double>(codes.highest - zero_point));
   }
-  return {bounded(exact), zero_point, codes};
+  return {bounded(exact), zero_point, codes, format};
 }
 
 Quantizer as_quantizer(const Grid& grid, Ranging ranging) {
   return {.scale = Tensor::scalar(grid.scale),
           .zero_point = Tensor::scalar(static_cast<float>(grid.zero_point)),
           .codes = grid.codes,
-          .ranging = ranging};
+          .axis = grid.format.empty() ? 0 : -1,
+          .ranging = ranging,
+          .format = grid.format};
 }
 
 Quantizer dynamic_quantizer() {
@@ -56,7 +58,8 @@ Quantizer dynamic_quantizer() {
 }
 
 Grid as_grid(const Quantizer& quantizer) {
-  return {quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes};
+  return {quantizer.scale.item<float>(), quantizer.zero_point.item<int64_t>(), quantizer.codes,
+          format_of(quantizer).is_small_float() ? quantizer.format : ""};
 }
 
 Grid fit_grid(Interval range, const NumberFormat& format) {
@@ -69,7 +72,7 @@ Grid fit_grid(Interval range, const NumberFormat& format) {
       (format.symmetry == Symmetry::kSymmetric && range.low < 0)) {
     const int64_t positive_steps = steps / 2;
     return {bounded(range.magnitude() / static_cast<double>(positive_steps)),
-            codes.highest - positive_steps, codes};
+            codes.highest - positive_steps, codes, format.is_small_float() ? format.name : ""};
   }
   const float scale = bounded((range.high - range.low) / static_cast<double>(steps));
   return {scale, codes.lowest + std::min<int64_t>(std::llround(-range.low / scale), steps), codes};

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <string>
 
 #include "core/graph/quantizer.h"
 
@@ -25,6 +26,7 @@ struct Grid {
   float scale = 1;
   int64_t zero_point = 0;
   IntegerRange codes{};
+  std::string format;  // a small float's name, whose codes are not only the whole ones
 
   Interval span() const;
   // With a scale no larger than lets its span lie within `bounds`. Those hold zero, and are zero
@@ -42,7 +44,7 @@ Quantizer dynamic_quantizer();
 // Training makes no scale larger, so that every value on a grid is finite.
 inline constexpr float kLargestScale = 1e30F;
 
-// For an activation: the finest grid of integers that holds zero exactly and covers `range` to
+// For an activation: the finest grid that holds zero exactly and covers `range` to
 // within half a step. Its scale is finite and positive for any finite range, an empty one included.
 Grid fit_grid(Interval range, const NumberFormat& format);
 

@@ -1,5 +1,6 @@
 #include "quant/formats/weights.h"
 
+#include "core/graph/number_formats/small_floats.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -37,7 +38,7 @@ Quantizer weight_quantizer(const std::vector<float>& scales, const Layer& layer,
   return {.scale = scale,
           .zero_point = full(scale.shape(), 0, DType::kFloat32),
           .codes = format.codes,
-          .axis = scale_axis(layer, format).value_or(0),
+          .axis = format.name == kNvfp4 ? format.inner_axis : scale_axis(layer, format).value_or(0),
           .format = format.name};
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/base/text.h"
+#include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
 #include "core/graph/index.h"
 #include "core/graph/quantizer.h"
@@ -15,6 +16,7 @@
 #include "quant/lower/optimizer_guards.h"
 #include "quant/lower/rewriting.h"
 #include "quant/lower/single_copies.h"
+#include "quant/lower/small_floats.h"
 #include "quant/lower/stored_weights.h"
 #include "quant/round/weight_only.h"
 
@@ -50,6 +52,7 @@ void write_integer_bias(Node& node, const GraphIndex& before, Writer& writer) {
   std::optional<Quantizer> weights = find_quantizer(before, node.inputs[1]);
   const Tensor bias = layer->bias(before);
   if (!data || !weights || !bias.defined()) return;
+  if (format_of(*data).is_small_float() || format_of(*weights).is_small_float()) return;
 
   const auto input_scale = data->scale.item<float>();
   if (make_room_for_bias(*weights, input_scale, bias.to_vector<float>())) {
@@ -90,7 +93,9 @@ Rounding bypass_clamp(const std::string& tensor, const Quantizer& quantizer, DTy
   Rounding as_it_is{tensor, quantizer.codes};
   const Node* clamp = index.producer(tensor);
   const auto bounds = clamp != nullptr ? clamp_bounds(*clamp, index) : std::nullopt;
-  if (!bounds || index.sole_consumer(tensor) == nullptr) return as_it_is;
+  // No runtime clips 16-bit codes.
+  if (!bounds || index.sole_consumer(tensor) == nullptr || format_of(quantizer).bits > 8)
+    return as_it_is;
   const Node* layer = index.producer(clamp->inputs[0]);
   const bool must_fuse = target.quantizes_float_layers && layer != nullptr &&
                          comes_from_quantizer(layer->input(0), index);
@@ -130,7 +135,10 @@ void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Targ
   if (!is_quantizer(node)) return;
   const std::string& input = node.inputs[0];
   const Quantizer quantizer = *find_quantizer(before, node.outputs[0]);
-  const DType type = quantizer.codes.lowest < 0 ? DType::kInt8 : DType::kUInt8;
+  const NumberFormat format = format_of(quantizer);
+  if (format.is_small_float()) return write_small_floats(node, before, writer, target);
+  const DType byte = quantizer.codes.lowest < 0 ? DType::kInt8 : DType::kUInt8;
+  const DType type = format.bits > 8 ? format.packed_type() : byte;
   const std::string scale = writer.constant(input + "/scale", quantizer.scale);
   const std::string zero = writer.constant(input + "/zero_point", cast(quantizer.zero_point, type));
   const auto axis = axis_of(quantizer.scale, quantizer.axis);
@@ -154,14 +162,21 @@ void write_pair(Node& node, const GraphIndex& before, Writer& writer, const Targ
   node.outputs.clear();
 }
 
-bool has_packed_weights(const Model& model, const Target& target) {
+int64_t opset_for_quantizers(const Model& model, const Target& target) {
   const GraphIndex index(model.graph);
-  bool found = false;
+  int64_t opset = 0;
   for_each_node(model.graph, [&](const Node& node) {
-    found = found || (is_quantizer(node) && index.constant(node.inputs[0]) != nullptr &&
-                      is_packed(*find_quantizer(index, node.outputs[0]), target));
+    if (!is_quantizer(node)) return;
+    const Quantizer quantizer = *find_quantizer(index, node.outputs[0]);
+    const NumberFormat format = format_of(quantizer);
+    if (format.is_small_float()) {
+      opset = std::max(opset, format.bits == 4 ? kOpsetWithFp4 : kOpsetWithFp8);
+    } else if (format.bits > 8 ||
+               (index.constant(node.inputs[0]) != nullptr && is_packed(quantizer, target))) {
+      opset = std::max(opset, kOpsetWithInt4);
+    }
   });
-  return found;
+  return opset;
 }
 
 bool has_quantizers(const Model& model) {
@@ -178,7 +193,7 @@ void lower_to_qdq(Model& model, const Target& target) {
   const bool shares_copies =
       target.folds_scaled_codes && (!folded.empty() || has_quantizers(model));
   const std::set<std::string> settled = find_settled_constants(model);
-  if (has_packed_weights(model, target)) raise_opset(model, kOpsetWithInt4);
+  raise_opset(model, opset_for_quantizers(model, target));
   lower_dynamic_layers(model, target);
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (target.quantizes_float_layers) shield_float_layer(node, folded, before, writer);
@@ -195,7 +210,7 @@ bool is_quantized_operator(const Node& node) {
   return std::ranges::any_of(
       std::initializer_list<const char*>{"*uantizeLinear", "QLinear*", "*Integer*", "QGemm",
                                          "QAttention", "DynamicQuantize*", "MatMulNBits",
-                                         "GatherBlockQuantized"},
+                                         "GatherBlockQuantized", kNvfp4QuantizeOp},
       [&](const char* pattern) { return matches_glob(pattern, node.op); });
 }
 

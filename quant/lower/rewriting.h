@@ -12,7 +12,9 @@
 // What turning quantizers into a target's operators is done with.
 namespace wring {
 
-inline constexpr int64_t kOpsetWithInt4 = 21;  // and with blocks
+inline constexpr int64_t kOpsetWithFp8 = 19;   // and with 16-bit scales
+inline constexpr int64_t kOpsetWithInt4 = 21;  // and with blocks and 16-bit integers
+inline constexpr int64_t kOpsetWithFp4 = 23;
 
 // Appends nodes and constants to one graph, under fresh names.
 class Writer {

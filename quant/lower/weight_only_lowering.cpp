@@ -14,8 +14,6 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kOpsetWithHalfScales = 19;
-
 std::optional<Quantizer> find_weight_only(const std::string& tensor, const GraphIndex& index) {
   const std::optional<Quantizer> quantizer = find_quantizer(index, tensor);
   return quantizer && quantizer->is_weight_only ? quantizer : std::nullopt;
@@ -30,7 +28,8 @@ int64_t needed_opset(const Model& model) {
         is_quantizer(node) ? find_weight_only(node.outputs[0], index) : std::nullopt;
     if (!quantizer) return;
     const bool is_half = index.constant(node.inputs[0])->dtype() != DType::kFloat32;
-    opset = std::max(opset, is_half ? kOpsetWithHalfScales : kOldestOpset);
+    opset = std::max(
+        opset, is_half || format_of(*quantizer).is_small_float() ? kOpsetWithFp8 : kOldestOpset);
     if (quantizer->block != 0 || quantizer->codes.highest <= range_of(DType::kUInt4).highest) {
       opset = kOpsetWithInt4;
     }

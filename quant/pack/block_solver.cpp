@@ -9,6 +9,7 @@
 #include "core/tensor/math.h"
 #include "quant/pack/codebook_search.h"
 #include "quant/pack/grid_search.h"
+#include "quant/pack/shared_factors.h"
 #include "quant/round/error_feedback.h"
 
 namespace wring {
@@ -61,7 +62,8 @@ template <typename Search>
 class BlockRounder {
  public:
   // order[k] is the column of the matrix that is row k of the feedback.
-  BlockRounder(const BlockScheme& scheme, ErrorFeedback& feedback, std::vector<int64_t> order)
+  BlockRounder(const BlockScheme& scheme, const Tensor& shared, ErrorFeedback& feedback,
+               std::vector<int64_t> order)
       : scheme_(scheme),
         feedback_(feedback),
         order_(std::move(order)),
@@ -71,7 +73,9 @@ class BlockRounder {
         groups_(scheme.block / scheme.group),
         weights_(scheme.block),
         owed_(scheme.block),
-        moves_(scheme.block) {}
+        moves_(scheme.block) {
+    if (scheme.shared) assign(coded_.factors, shared);
+  }
 
   void round(int64_t first) {
     first_ = first;
@@ -131,11 +135,21 @@ class BlockRounder {
     }
   }
 
+  Lanes shared_factors() const {
+    const int64_t blocks = coded_.factors.dim(1);
+    const float* all = coded_.factors.values<float>().data() + order_[first_] / scheme_.block;
+    Lanes own{};
+    for (int64_t lane = 0; lane < lanes(); ++lane) own[lane] = all[(output_ + lane) * blocks];
+    return own;
+  }
+
   void round_tile() {
     read_tile(feedback_.aims, weights_);
     if (has_feedback()) read_tile(feedback_.owed, owed_);
     GroupGrids factors;
-    if (scheme_.has_multiples()) {
+    if (scheme_.shared) {
+      factors.scale = shared_factors();
+    } else if (scheme_.has_multiples()) {
       aim(0, scheme_.block);
       factors = search_.fit_factors(groups_);
     }
@@ -157,12 +171,17 @@ class BlockRounder {
     const auto multiples = [&](Lanes values, const Lanes& units, float sign) {
       const auto idle = static_cast<float>(std::max<int64_t>(scheme_.multiples.lowest, 0));
       for (size_t lane = 0; lane < kOutputsAtOnce; ++lane) {
-        values[lane] = units[lane] == 0 ? idle : std::rint(sign * values[lane] / units[lane]);
+        const float exact = units[lane] == 0 ? idle : sign * values[lane] / units[lane];
+        values[lane] = scheme_.has_float_multiples ? exact : std::rint(exact);
       }
       return values;
     };
     keep(coded_.factors, scheme_.block, factors.scale);
-    keep(coded_.offset_factors, scheme_.block, factors.offset);
+    keep(coded_.offset_factors, scheme_.block,
+         scheme_.has_zero_points ? factors.scale : factors.offset);
+    if (scheme_.has_zero_points) {
+      keep(coded_.offset_multiples, scheme_.group, multiples(grids.offset, grids.scale, -1));
+    }
     if (!scheme_.has_multiples()) return;
     keep(coded_.multiples, scheme_.group, multiples(grids.scale, factors.scale, 1));
     keep(coded_.offset_multiples, scheme_.group,
@@ -209,9 +228,9 @@ class BlockRounder {
 };
 
 template <typename Search>
-BlockCodes round_by(const BlockScheme& scheme, ErrorFeedback& feedback,
+BlockCodes round_by(const BlockScheme& scheme, const Tensor& shared, ErrorFeedback& feedback,
                     const std::vector<int64_t>& order) {
-  BlockRounder<Search> rounder(scheme, feedback, order);
+  BlockRounder<Search> rounder(scheme, shared, feedback, order);
   if (feedback.lower.defined()) {
     feedback.run(scheme.block, scheme.block, [&](int64_t first, int64_t) { rounder.round(first); });
   } else {
@@ -220,22 +239,27 @@ BlockCodes round_by(const BlockScheme& scheme, ErrorFeedback& feedback,
   return std::move(rounder).take_codes();
 }
 
-BlockCodes round_in_order(const BlockScheme& scheme, ErrorFeedback& feedback,
+BlockCodes round_in_order(const BlockScheme& scheme, const Tensor& shared, ErrorFeedback& feedback,
                           const std::vector<int64_t>& order) {
-  return scheme.codebook != nullptr ? round_by<CodebookSearch>(scheme, feedback, order)
-                                    : round_by<GridSearch>(scheme, feedback, order);
+  return scheme.codebook != nullptr ? round_by<CodebookSearch>(scheme, shared, feedback, order)
+                                    : round_by<GridSearch>(scheme, shared, feedback, order);
+}
+
+Tensor given_or_fitted(const Tensor& shared, const Tensor& weights, const BlockScheme& scheme) {
+  return shared.defined() || !scheme.shared ? shared : fit_shared_factors(weights, scheme);
 }
 
 }  // namespace
 
-BlockCodes round_blocks(const Tensor& weights, const BlockScheme& scheme) {
+BlockCodes round_blocks(const Tensor& weights, const BlockScheme& scheme, const Tensor& shared) {
   std::vector<int64_t> order(weights.dim(1));
   std::iota(order.begin(), order.end(), 0);
   ErrorFeedback columns{.aims = row_major(cast(swap_axes(weights, 0, 1), DType::kFloat32))};
-  return round_in_order(scheme, columns, order);
+  return round_in_order(scheme, given_or_fitted(shared, weights, scheme), columns, order);
 }
 
-BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme) {
+BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme,
+                        const Tensor& shared) {
   const std::vector<int64_t> order = order_columns(problem.diagonal().to_vector<float>(), scheme);
   const auto by_column = [places = Tensor::of(order)](const Tensor& x) {
     return row_major(take(row_major(swap_axes(squeeze(x, 0), 0, 1)), places, 0));
@@ -245,7 +269,8 @@ BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme
   // The slope is what the columns owe before any is rounded.
   feedback.owed = solve_lower(feedback.lower, by_column(problem.slope()));
   feedback.rounded = Tensor::empty(feedback.aims.shape(), DType::kFloat32);
-  return round_in_order(scheme, feedback, order);
+  const Tensor factors = given_or_fitted(shared, squeeze(problem.weights(), 0), scheme);
+  return round_in_order(scheme, factors, feedback, order);
 }
 
 }  // namespace wring

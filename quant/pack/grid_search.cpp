@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/tensor/convert.h"
+
 namespace wring {
 namespace {
 
@@ -15,6 +17,7 @@ constexpr float kNudge = 0.1F;  // of a step, at the ladder's end
 
 int count_reaches(const BlockScheme& scheme) {
   if (scheme.factor_type == FactorType::kPowerOfTwo) return 3;
+  if (scheme.has_float_multiples) return 13;  // its scales are too coarse for more
   return scheme.code_bits() > 5 ? 7 : 17;
 }
 
@@ -65,8 +68,16 @@ GroupGrids GridSearch::search(const GroupProblem& group, const GroupGrids& facto
   factors_ = &factors;
   best_ = {};
   least_error_.fill(std::numeric_limits<float>::infinity());
-  scheme_.has_offsets() ? try_ranges(group) : try_extremes(group);
-  if (scheme_.factor_type != FactorType::kPowerOfTwo) try_neighbours(group);
+  if (scheme_.shared && !scheme_.has_multiples()) {
+    best_ = factors;
+  } else if (scheme_.has_zero_points) {
+    try_zero_points(group);
+  } else {
+    scheme_.has_offsets() ? try_ranges(group) : try_extremes(group);
+    if (scheme_.factor_type != FactorType::kPowerOfTwo && !scheme_.has_float_multiples) {
+      try_neighbours(group);
+    }
+  }
   round_group(group, ladder_, best_, levels_.data(), scratch_.data());
   return best_;
 }
@@ -91,6 +102,26 @@ void GridSearch::try_ranges(const GroupProblem& group) {
       }
       try_grids(group, grids);
     }
+  }
+}
+
+// The range's middle falls between two zero points, and both are tried.
+void GridSearch::try_zero_points(const GroupProblem& group) {
+  const auto [low, high] = extremes_of(group);
+  const float steps = ladder_.levels.back();
+  const int reaches = count_reaches(scheme_);
+  GroupGrids grids;
+  for (int at = 0; at < 2 * reaches; ++at) {
+    const int reach = at / 2;
+    const float spanned = steps + kReach * (3.0F * reach / (reaches - 1) - 1);
+    for (size_t lane = 0; lane < kOutputsAtOnce; ++lane) {
+      const float bottom = std::min(low[lane], 0.0F);
+      const float top = std::max(high[lane], 0.0F);
+      const float scale = grids.scale[lane] = snap_scale((top - bottom) / spanned, lane);
+      const float zero = scale > 0 ? std::floor((steps - (bottom + top) / scale) / 2) : 0;
+      grids.offset[lane] = -scale * std::clamp(zero + static_cast<float>(at % 2), 0.0F, steps);
+    }
+    try_grids(group, grids);
   }
 }
 
@@ -151,6 +182,9 @@ void GridSearch::try_grids(const GroupProblem& group, const GroupGrids& grids) {
 float GridSearch::snap(float wanted, float factor) const {
   if (!scheme_.has_multiples()) return storable_factor(scheme_.factor_type, wanted);
   if (factor == 0) return 0;
+  if (scheme_.has_float_multiples) {
+    return factor * scalar::Float8::from(std::abs(wanted / factor)).value();
+  }
   const auto [lowest, highest] = scheme_.multiples;
   return factor * std::rint(std::clamp(wanted / factor, static_cast<float>(lowest),
                                        static_cast<float>(highest)));

@@ -15,8 +15,8 @@ class GridSearch {
   // if none were rounded. It holds them in `scale` and `offset`.
   GroupGrids fit_factors(const std::vector<GroupProblem>& groups);
 
-  // Grids that can be stored: with `factors` if the scheme has multiples. levels() then has what
-  // they round the group to.
+  // Grids that can be stored: with `factors` if the scheme has multiples or shares those. levels()
+  // then has what they round the group to.
   GroupGrids search(const GroupProblem& group, const GroupGrids& factors);
 
   const std::vector<Lanes>& levels() const { return levels_; }
@@ -24,6 +24,7 @@ class GridSearch {
 
  private:
   void try_ranges(const GroupProblem& group);
+  void try_zero_points(const GroupProblem& group);
   void try_extremes(const GroupProblem& group);
   void try_neighbours(const GroupProblem& group);
   void try_grids(const GroupProblem& group, const GroupGrids& grids);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <map>
 
 // Leaves AVX-512, AVX2 and the baseline.
@@ -97,6 +98,7 @@ HWY_EXPORT(round_lanes);
 LevelLadder::LevelLadder(const BlockScheme& scheme) {
   std::map<float, uint8_t> sorted;
   for (size_t code = 0; code < scheme.levels.size(); ++code) {
+    if (std::isnan(scheme.levels[code])) continue;
     sorted.emplace(scheme.levels[code], static_cast<uint8_t>(code));
   }
   if (scheme.shuns_lowest) sorted.erase(sorted.begin());

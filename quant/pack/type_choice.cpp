@@ -4,33 +4,18 @@
 #include <map>
 
 namespace wring {
-namespace {
-
-// An expert's number is the last in its name that stands by itself.
-std::string pattern_of(const LayerToPack& layer) {
-  if (layer.role != LayerRole::kExpert) return layer.name;
-  std::string name = layer.name;
-  for (size_t end = name.size(); end != 0 && end != std::string::npos;) {
-    const size_t start = name.find_last_of("./", end - 1) + 1;
-    if (start < end && name.find_first_not_of("0123456789", start) >= end) {
-      return name.replace(start, end - start, "*");
-    }
-    end = start - 1;
-  }
-  return name;
-}
-
-}  // namespace
 
 std::vector<TypeGroup> group_layers(const std::vector<LayerToPack>& layers, const Target& target) {
   std::vector<TypeGroup> groups;
   std::map<std::string, size_t> places;
   for (size_t place = 0; place < layers.size(); ++place) {
     const LayerToPack& layer = layers[place];
-    const auto [found, is_new] = places.try_emplace(pattern_of(layer), groups.size());
-    if (is_new) groups.push_back({found->first, {}, fitting_types(target, layer.weight.dim(1))});
+    const auto [found, is_new] = places.try_emplace(layer.fused, groups.size());
+    if (is_new) groups.push_back({.types = fitting_types(target, layer.unit)});
     TypeGroup& group = groups[found->second];
     group.layers.push_back(place);
+    if (std::ranges::count(group.patterns, pattern_of(layer)) == 0)
+      group.patterns.push_back(pattern_of(layer));
     group.is_open = group.is_open || layer.is_open;
     if (!layer.is_open) group.types = {layer.settings.format};
   }
@@ -53,7 +38,9 @@ PackingOptions with_types(PackingOptions options, const std::vector<LayerToPack>
     const TypeGroup& group = groups[at];
     if (!group.is_open) continue;
     const RoundingMethod rounding = layers[group.layers.front()].settings.rounding;
-    patterns[{group.types[choice[at]]->name, rounding}].push_back({group.pattern});
+    for (const std::string& pattern : group.patterns) {
+      patterns[{group.types[choice[at]]->name, rounding}].push_back({pattern});
+    }
   }
   for (auto& [settings, own] : patterns) {
     options.overrides.push_back(
@@ -69,7 +56,7 @@ TypePrices::TypePrices(const std::vector<LayerToPack>& layers, const std::vector
     for (const size_t place : group.layers) {
       const Tensor& weight = layers[place].weight;
       for (size_t type = 0; type < options.size(); ++type) {
-        options[type].bytes += weight.dim(0) * group.types[type]->row_bytes(weight.dim(1));
+        options[type].bytes += group.types[type]->file_bytes(weight.size());
         options[type].cost += costs[place].values<double>()[type];
       }
     }

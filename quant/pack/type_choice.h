@@ -9,10 +9,10 @@
 // The choice of a type for each of a language model's matrices, within a number of bytes.
 namespace wring {
 
-// Layers that get one type: one layer, or a block's experts' matrices of one kind.
+// Layers that get one type.
 struct TypeGroup {
-  std::string pattern;         // matches their nodes, and no others
-  std::vector<size_t> layers;  // places in the plan
+  std::vector<std::string> patterns;  // match their nodes, and no others
+  std::vector<size_t> layers;         // places in the plan
   // Those that they may have, from the smallest. Only one, if an override has given it.
   std::vector<const PackedFormat*> types;
   bool is_open = false;  // the type of any of them was left to be chosen

@@ -38,7 +38,7 @@ const Node* residual_sum(const Node& product, const GraphIndex& index) {
 }
 
 int64_t outputs_of(const Node& product, const GraphIndex& index) {
-  return index.constant(weight_constant(product, index))->dim(output_axis(product));
+  return weight_rows(product, index).dim(0);
 }
 
 }  // namespace
@@ -53,7 +53,7 @@ std::vector<LanguageLayer> find_language_layers(const Graph& graph, const GraphI
     follow_routing(node, routed);
 
     const Tensor* matrix = index.constant(weight_constant(node, index));
-    if (matrix == nullptr || matrix->rank() != 2) continue;
+    if (matrix == nullptr || matrix->rank() != 2 || node.integer("axis", 0) != 0) continue;
     if (node.op == "Gather") {
       const bool is_of_tokens = of_values.contains(node.inputs[1]);
       if (is_of_tokens) vocabularies.insert(matrix->dim(0));

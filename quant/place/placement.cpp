@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/graph/number_formats/small_floats.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "quant/place/fragile.h"
@@ -23,6 +24,19 @@ bool is_mask(const Tensor* bias) {
 }
 
 bool is_convolution(const Node& node) { return node.op == "Conv" || node.op == "ConvTranspose"; }
+
+// NVFP4's blocks run along the inner axis of a matrix product; other nodes take fp8 in its place.
+LayerSettings settings_of(const Node& node, const PlacementInput& input) {
+  LayerSettings settings = input.selection.settings(node);
+  if (settings.type != NumberType::kNvfp4) return settings;
+  const std::optional<Layer> layer =
+      is_convolution(node) ? std::nullopt : find_layer(node, input.index);
+  const bool has_blocks = layer && layer->weight_input == 1 && layer->weight.rank() == 2 &&
+                          node.integer("transA", 0) == 0 &&
+                          layer->weight.dim(1 - output_axis(node)) % kNvfp4Block == 0;
+  if (!has_blocks) settings.type = NumberType::kFp8;
+  return settings;
+}
 
 class Placer {
  public:
@@ -146,7 +160,8 @@ class Placer {
   // Records the node, and quantizes it unless there is an objection or one of its tensors is unfit.
   bool settle(const Node& node, std::string objection, const Names& operands,
               bool may_quantize_output) {
-    const bool quantizes_output = may_quantize_output && in_.target.fuses_output_quantizer;
+    const bool quantizes_output = may_quantize_output && in_.target.fuses_output_quantizer &&
+                                  !in_.selection.settings(node).has_small_floats();
     if (objection.empty()) objection = unfitness(operands);
     if (objection.empty() && quantizes_output) objection = unfitness({activated_output(node)});
     result_.nodes.push_back({&node, objection});
@@ -161,8 +176,9 @@ class Placer {
   // Of a tensor's readers, the one that wants most bits decides its settings.
   void read_quantized(const Node& node, const std::string& tensor) {
     PlacedTensor& placed = result_.tensors[tensor];
-    const LayerSettings& settings = in_.selection.settings(node);
-    if (placed.readers.empty() || settings.activation_bits > placed.settings.activation_bits) {
+    const LayerSettings settings = settings_of(node, in_);
+    if (placed.readers.empty() ||
+        bits_of_activations(settings) > bits_of_activations(placed.settings)) {
       placed.settings = settings;
     }
     placed.is_dynamic = (placed.readers.empty() || placed.is_dynamic) &&
@@ -174,7 +190,7 @@ class Placer {
   PlacedTensor& add_for_runtime(const Node& node, const std::string& tensor) {
     const auto [placed, is_new] = result_.tensors.try_emplace(tensor);
     if (is_new) {
-      placed->second.settings = in_.selection.settings(node);
+      placed->second.settings = settings_of(node, in_);
       placed->second.settings.activation_bits = 8;
     }
     placed->second.is_dynamic = false;
@@ -213,7 +229,7 @@ class Placer {
 
   bool could_join(const Node& node) const {
     return in_.target.integer_ops.contains(node.op) && !integer_nodes_.contains(&node) &&
-           exclusion_of(node).empty();
+           exclusion_of(node).empty() && !in_.selection.settings(node).has_small_floats();
   }
 
   // Whether the node stands between quantizers, alone or with the integer operators after it, once
@@ -288,7 +304,7 @@ class Placer {
 Placement place_quantizers(const PlacementInput& input) { return Placer(input).place(); }
 
 NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
-  const LayerSettings& settings = input.selection.settings(*placed.node);
+  const LayerSettings settings = settings_of(*placed.node, input);
   const Target& target = input.target;
   const Layer& layer = *placed.layer;
   // A runtime's depthwise kernels serve only one filter a channel.
@@ -300,9 +316,14 @@ NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input
   const bool per_channel =
       settings.per_channel && !is_fused_first_operand &&
       (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
-  NumberFormat format = balanced_format(
-      std::min((int64_t{1} << (settings.weight_bits - 1)) - 1,
-               is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit));
+  int64_t limit = (int64_t{1} << (settings.weight_bits - 1)) - 1;
+  if (settings.type == NumberType::kInt8) {
+    limit =
+        std::min(limit, is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit);
+  }
+  NumberFormat format = settings.has_small_floats() ? find_number_format(name_of(settings.type))
+                                                    : balanced_format(limit);
+  if (settings.type == NumberType::kNvfp4) format.inner_axis = 1 - output_axis(*placed.node);
   if (!per_channel || !layer.channel_axis()) format.block = NumberFormat::kWholeTensor;
   format.clips = settings.clip_weights;
   return format;

@@ -5,6 +5,7 @@
 
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/graph/number_formats/small_floats.h"
 #include "core/runtime/simplify.h"
 #include "quant/calibrate/activation_grids.h"
 #include "quant/calibrate/calibrator.h"
@@ -44,13 +45,19 @@ std::string describe(const PlacedNode& placed, const Placement& placement,
                      const Decisions& decisions) {
   const size_t data_input = placed.layer ? placed.layer->data_input : 0;
   const std::string& data = placed.node->inputs[data_input];
-  const int bits = placement.tensors.at(data).settings.activation_bits;
-  if (!placed.layer) return fmt::format("{}-bit activations", bits);
+  const LayerSettings& settings = placement.tensors.at(data).settings;
+  const std::string type = settings.has_small_floats()
+                               ? name_of(settings.type)
+                               : fmt::format("{}-bit", bits_of_activations(settings));
+  if (!placed.layer) return type + " activations";
   const Quantizer& weights = decisions.weights.at(placed.node->name);
   const bool is_dynamic = decisions.activations.at(data).ranging == Ranging::kDynamic;
-  return fmt::format("{}-bit {}activations; weights within ±{}, per {}", bits,
-                     is_dynamic ? "dynamic " : "", weights.codes.highest,
-                     weights.scale.rank() == 0 ? "tensor" : "channel");
+  const char* whole = weights.format == kNvfp4 ? "block" : "tensor";
+  return fmt::format("{} {}activations; weights {}, per {}", type, is_dynamic ? "dynamic " : "",
+                     format_of(weights).is_small_float()
+                         ? "in " + weights.format
+                         : fmt::format("within ±{}", weights.codes.highest),
+                     weights.scale.rank() == 0 ? whole : "channel");
 }
 
 void check_mentions(const Placement& placement, const QuantizeOptions& options) {
@@ -175,7 +182,8 @@ std::map<std::string, double> magnitudes_to_weigh(const Placement& placement,
   std::map<std::string, double> magnitudes;
   for (const auto& [name, seen] : stats) {
     const double magnitude = std::max(-seen.histogram.min, seen.histogram.max);
-    if (placement.tensors.at(name).settings.calibrator == kMeasuredCalibrator &&
+    const LayerSettings& settings = placement.tensors.at(name).settings;
+    if (settings.calibrator == kMeasuredCalibrator && settings.type == NumberType::kInt8 &&
         unfitness(seen).empty() && std::isnormal(static_cast<float>(magnitude))) {
       magnitudes[name] = magnitude;
     }
@@ -195,7 +203,7 @@ TensorOutcome describe_tensor(const std::string& name, const Grid& grid, const G
                         grid.span().low,
                         grid.span().high};
   // Smoothing settles a tensor's range, and keeps only each channel's extremes.
-  if (!seen.ranges.contains(name) && finite_count(values) > 0) {
+  if (!seen.ranges.contains(name) && grid.format.empty() && finite_count(values) > 0) {
     outcome.profile = profile_values(values, grid, relevant_values(name, index));
   }
   return outcome;

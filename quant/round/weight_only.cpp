@@ -89,6 +89,7 @@ std::string objection_to_blocks(const Node& node, const Tensor& weight, int64_t 
 }
 
 std::string describe(const NumberFormat& format) {
+  if (format.is_small_float()) return format.name + " weights, per channel";
   return fmt::format(
       "{}-bit {} weights, {}", format.bits,
       format.symmetry == Symmetry::kAsymmetric ? "asymmetric" : "symmetric",

@@ -66,6 +66,8 @@ def shrink(tmp_path, wring, write_recipe):
             np.savez(tokens, input_ids=ids)
         if not samples:  # or the model would write its own text, which takes seconds
             options = {"criterion": "l2"} | options
+        elif "criterion" not in options:
+            options = {"own_text": False} | options
         content = {
             "model": folder,
             "output": tmp_path / f"pruned{next(numbers)}",

@@ -142,7 +142,10 @@ def test_recomputing_gives_the_gradients_of_the_whole_graph(wring, tmp_path, pac
     np.savez(tmp_path / "train.npz", input_ids=ids)
     steps = [{"train": {"iterations": 2, "optimizer": "sgd", "learning_rate": 0.05}}]
     results = [
-        pack(model, steps=steps, data={"train": "train.npz"}, format="onnx").output / "model.onnx"
+        pack(
+            model, steps=steps, data={"train": "train.npz"}, format="onnx", target="onnxruntime"
+        ).output
+        / "model.onnx"
         for model in (folder, "plain.onnx")
     ]
     given, own, whole = (tiny.predict(wring, tmp_path, model, ids) for model in [folder, *results])

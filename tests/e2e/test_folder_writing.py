@@ -96,8 +96,7 @@ def test_what_a_folder_cannot_hold_is_refused(wring, tmp_path, shrink, source):
     def refusal(model, options=NARROWER, **recipe):
         return shrink(model, options, samples=0, status=2, **recipe)
 
-    for kind in ("quantize", "quantize_weights", "quantize_embeddings"):
-        assert "set `format: gguf` or `format: onnx`" in refusal(source, then=[{kind: {}}])
+    assert "keeps the table in floats" in refusal(source, then=[{"quantize_embeddings": {}}])
     assert "have fixed names" in refusal(source, output_files="other.safetensors")
     uneven = {"ratio": 0.5, "exclude": "model.layers.0.mlp.*"}
     assert "gives all layers the same sizes" in refusal(source, uneven)

@@ -278,6 +278,7 @@ def compress(wring, write_recipe, tmp_path, folder):
         recipe = {
             "model": write_folder(folder, case, "BF16"),
             "format": "onnx",
+            "target": "onnxruntime",
             "output": output,
             "threads": 1,
             "data": {"calibration": split, "eval": split},

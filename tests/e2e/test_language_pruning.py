@@ -1,12 +1,9 @@
 """`prune` on a language model, in shapes that its config.json can state."""
 
-import importlib.util
 import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 
 import language_models as tiny
 import numpy as np
@@ -14,6 +11,7 @@ import pytest
 import tiny_tokenizers
 from folders import Folder
 from packing import divergence, widened_folder
+from peers import needs, run_peer
 from quantized import sqnr
 
 HEADS = {"heads": 2, "key_heads": 1}
@@ -34,9 +32,6 @@ CUTS = {
 CUTS = {case: {"layers": 1, "feed_forward": 16} | sizes for case, sizes in CUTS.items()}
 HELD_OUT = np.random.default_rng(1).integers(0, tiny.VOCABULARY, (4, 64))
 WRITERS = r"\.(o_proj|down_proj|c_proj|w2)\."  # to the residual stream
-TRANSFORMERS_PYTHON = os.environ.get(
-    "TRANSFORMERS_PYTHON", importlib.util.find_spec("transformers") and sys.executable
-)
 
 
 def deeper(case, layers, **keys):
@@ -224,7 +219,10 @@ def test_the_pruned_model_is_packed_or_written_as_onnx(tmp_path, shrink, logits_
     source = widened_folder(tmp_path / "source", "llama", 2)
     options = {"sizes": HEADS | {"layers": 1, "feed_forward": 96}}
     floats = logits_of(shrink(source, options).path)
-    assert sqnr(floats, logits_of(shrink(source, options, format="onnx").path)) > 90
+    assert (
+        sqnr(floats, logits_of(shrink(source, options, format="onnx", target="onnxruntime").path))
+        > 90
+    )
     packed = shrink(source, options, [{"quantize_weights": {}}], format="gguf").path
     assert 30 < sqnr(floats, logits_of(packed)) < 60
     assert "already quantized" in shrink(packed / "model.gguf", options, status=2)
@@ -269,7 +267,7 @@ def test_llama_cpp_runs_the_pruned_model(wring, tmp_path, shrink, logits_of, cas
     assert sqnr(logits_of(pruned, ids)[0, -1], logits) > 40
 
 
-@pytest.mark.skipif(not TRANSFORMERS_PYTHON, reason="TRANSFORMERS_PYTHON names no Python with it")
+@needs("transformers")
 def test_transformers_loads_each_pruned_folder(tmp_path, shrink, logits_of):
     cuts = CUTS | {"qwen2-window": {"layers": 1}, "qwen3_moe-mixed": {"layers": 3, "experts": 2}}
     folders = []
@@ -278,10 +276,6 @@ def test_transformers_loads_each_pruned_folder(tmp_path, shrink, logits_of):
             source = tmp_path / f"{case}{spelling}"
             tiny.write_folder(source, case, "BF16", *model_to_cut(case, keys))
             folders.append(shrink(source, {"sizes": sizes}, samples=0).path)
-    np.save(tmp_path / "ids.npy", HELD_OUT)
-    script = tiny.REFERENCES.with_name("run_transformers.py")
-    command = [TRANSFORMERS_PYTHON, script, tmp_path / "ids.npy", *folders]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert run_peer("run_transformers.py", tmp_path, HELD_OUT, folders) == ""
     for folder in folders:
         assert sqnr(np.load(folder / "logits.npy"), logits_of(folder)) > 70, Folder(folder).config

@@ -152,7 +152,9 @@ def test_sequences_fit_a_short_context(tmp_path, pack):
 
 def test_own_text_needs_a_solver(pack, narrow):
     assert "serves only" in pack(narrow, {"own_text": 9, "rounding": "nearest"}, status=2)
-    assert "own_text" in pack(narrow, {"own_text": 9}, format="onnx", status=2)
+    assert "own_text" in pack(
+        narrow, {"own_text": 9}, format="onnx", target="onnxruntime", status=2
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -225,7 +225,9 @@ def test_quantize_embeddings_packs_the_table_alone(tmp_path, pack):
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_in_onnx_the_head_and_routers_are_protected_too(tmp_path, pack, family):
-    details = pack(widened_folder(tmp_path / "tiny", family), {"bits": 4}, format="onnx").details
+    details = pack(
+        widened_folder(tmp_path / "tiny", family), {"bits": 4}, format="onnx", target="onnxruntime"
+    ).details
     assert details["lm_head"].startswith("8-bit") and "to protect" in details["lm_head"]
     assert details["model.layers.0.self_attn.o_proj"].startswith("4-bit")
     routers = [detail for name, detail in details.items() if name.endswith("moe.gate")]
@@ -306,7 +308,7 @@ def test_inspect_counts_weights_and_not_bytes(wring, pack, narrow):
         ({"bits": 7}, {}, "no such type of 7 bits"),
         ({"rounding": "adaround"}, {}, "write `gptq` or `nearest`"),
         ({"smooth": True}, {}, "does not apply"),
-        ({"type": "q4_0"}, {"format": "onnx"}, "set `format: gguf`"),
+        ({"type": "q4_0"}, {"format": "onnx", "target": "onnxruntime"}, "set `format: gguf`"),
         ({}, {"steps": ["quantize"]}, "use `quantize_weights`"),
         ({}, {"target": "tensorrt"}, "does not load a model in the format gguf"),
         ({}, {"target": "llama.cpp", "format": "onnx"}, "set `format: gguf`"),

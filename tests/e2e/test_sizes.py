@@ -191,7 +191,7 @@ def test_a_bench_sweeps_sizes_from_one_measurement(tmp_path, wring, write_recipe
         ({"max_size": "3,8GB"}, {}, "as in 85MB or 3.8GiB"),
         ({"max_size": "-1MB"}, {}, "is not a size"),
         ({"max_size": "1MB", "average_bits": 4}, {}, "the budget"),
-        ({"max_size": "1MB"}, {"format": "onnx"}, "set `format: gguf`"),
+        ({"max_size": "1MB"}, {"format": "onnx", "target": "tensorrt"}, "set `format: gguf`"),
         ({"max_size": "1MB", "type": "q4_0"}, {}, "`max_size` chooses the types"),
         ({"max_size": "1kB", "exclude": "lm_head"}, {}, "leave more layers to the step"),
         ({"max_size": "1MB", "own_text": 0}, {"data": {}}, "add `calibration: PATH`"),

@@ -49,7 +49,8 @@ int64_t vocabulary_of(const Model& model) {
   const Shape classes = possible_classes(model, index);
   int64_t vocabulary = 0;
   for_each_node(model.graph, [&](const Node& node) {
-    if (node.op != "Gather" || first_source(node.input(1), index) != tokens) return;
+    const bool looks_up = node.op == "Gather" || node.op == "GatherBlockQuantized";
+    if (!looks_up || first_source(node.input(1), index) != tokens) return;
     const Tensor* table = index.constant(first_source(node.input(0), index));
     if (table != nullptr && table->rank() > 1 && std::ranges::count(classes, table->dim(0)) > 0) {
       vocabulary = table->dim(0);

@@ -17,6 +17,8 @@ namespace {
 // More than any file has, and exact as a double.
 constexpr double kMostBytes = 0x1p53;
 
+const std::vector<std::string> kBudgetKeys{"max_size", "average_bits", "max_drop"};
+
 double read_bytes(const Settings& value) {
   static const std::map<std::string, double> kUnits{
       {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
@@ -55,9 +57,14 @@ std::string SizeBudget::amount_for(int64_t bytes, const Model& model) const {
                     : fmt::format("{}GB", rounded_up(size / 1e9));
 }
 
+bool has_size_budget(const Settings& keys) {
+  return std::ranges::any_of(kBudgetKeys,
+                             [&](const std::string& key) { return keys[key].present(); });
+}
+
 std::optional<SizeBudget> read_size_budget(const Settings& keys) {
   using enum SizeBudget::Kind;
-  const std::string key = sole_key(keys, {"max_size", "average_bits", "max_drop"}, "the budget");
+  const std::string key = sole_key(keys, kBudgetKeys, "the budget");
   if (key.empty()) return std::nullopt;
   refuse_keys(keys, {"type", "bits", "block", "symmetric"},
               fmt::format("`{}` chooses the types; remove this, or give it to some layers under "

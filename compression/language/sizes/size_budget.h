@@ -23,6 +23,8 @@ struct SizeBudget {
   std::string amount_for(int64_t bytes, const Model& model) const;
 };
 
+bool has_size_budget(const Settings& keys);
+
 // Absent if the keys give none. Throws InputError.
 std::optional<SizeBudget> read_size_budget(const Settings& keys);
 

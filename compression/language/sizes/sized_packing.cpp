@@ -120,10 +120,10 @@ int64_t SizedPacking::file_bytes(const TypeChoice& choice) const {
   assign_types(layers, groups_, choice);
   Model sketch = model_;
   apply_packing(sketch, layers, placeholder_bytes(layers));
-  const FileFormat& format =
-      **std::ranges::find(file_formats(), context_.target.file_format, &FileFormat::name);
-  return format.count_bytes(deployable(std::move(sketch), context_.target),
-                            {.source = *context_.source});
+  const Target& target = context_.target;
+  const FileFormat& format = target.file_format != nullptr ? *target.file_format : onnx_format();
+  return format.count_bytes(deployable(std::move(sketch), target),
+                            {.source = *context_.source, .file_name = context_.result_name});
 }
 
 void SizedPacking::require_room() const {
@@ -177,8 +177,7 @@ SizedPacking::Result SizedPacking::search_for_drop(const TypePrices& prices,
     const double estimate = prices.total(choice).cost;
     if (!bracket.encloses(estimate)) break;
     Result tried = packed_as(choice, prices, pack);
-    const Verdict verdict =
-        scoring.judge(deployable(tried.model, context_.target), context_.worker, Margins::kFind);
+    const Verdict verdict = scoring.judge(tried.model, context_.worker, Margins::kFind);
     // So that the budget holds on other samples too, the whole of the drop's interval must be in
     // it.
     const double margin = std::isfinite(verdict.margin.value_or(NAN)) ? *verdict.margin : 0;
@@ -213,12 +212,15 @@ SizedPacking::Result SizedPacking::packed_as(const TypeChoice& choice, const Typ
   result.outcome.settled = {{budget_.key, "null"},
                             {"overrides", overrides_as_text(plain.overrides)}};
   // The plain step would refuse a key that serves nothing.
-  if (!methods_in(plain).contains(RoundingMethod::kGptq))
+  if (!methods_in(plain).contains(RoundingMethod::kGptq) &&
+      std::ranges::none_of(model_.graph.nodes, rounds_activations)) {
     result.outcome.settled["own_text"] = "null";
+  }
   OutcomeTable types{"types", {"tensor", "type", "bytes", "estimated_kl"}};
   for (size_t at = 0; at < groups_.size(); ++at) {
     const auto [bytes, cost] = prices.of(at, choice[at]);
-    types.rows.push_back({groups_[at].pattern, groups_[at].types[choice[at]]->name, bytes, cost});
+    types.rows.push_back(
+        {join(groups_[at].patterns), groups_[at].types[choice[at]]->name, bytes, cost});
   }
   result.outcome.tables.push_back(std::move(types));
   return result;

@@ -132,7 +132,7 @@ class TypeSurvey {
     };
     LayerMoments moments;
     if (std::ranges::any_of(std::span(layers_).subspan(first, count), is_solved)) {
-      const Shape& stored = index_.constant(weight_constant(node_of(first), index_))->shape();
+      const Shape stored = as_read_by(node_of(first), layers_[first].weight).shape();
       const MomentsRequest request{
           .layer = layers_[first].name, .weight_shape = stored, .takes_every_row = true};
       moments = gather_moments(sweep, sweep.move_to(stop), {request}, context_.seed)[0];

@@ -77,21 +77,36 @@ Json merges_by_score(const std::vector<std::string>& tokens, const std::vector<d
   return merges;
 }
 
-Json framing_of(const TokenizerKeys& keys, size_t tokens) {
+// `role` is "bos" or "eos". Where a file does not say, llama.cpp adds the first for two tokenizers.
+std::optional<int64_t> framing_token(const TokenizerKeys& keys, const std::string& role,
+                                     int64_t tokens) {
+  const bool is_usual =
+      role == "bos" && (keys["model"].as_text() == "llama" || keys["pre"].as_text() == "llama-bpe");
+  const double id = keys[role + "_token_id"].as_number().value_or(-1);
+  if (!keys.flag("add_" + role + "_token", is_usual) || !(id >= 0 && id < tokens))
+    return std::nullopt;
+  return static_cast<int64_t>(id);
+}
+
+Json framing_of(const TokenizerKeys& keys, int64_t tokens) {
   Json framing{{"type", "TemplateProcessing"}, {"special_tokens", Json::object()}};
-  const auto add = [&](const std::string& role, bool usual) {
-    const double id = keys[role + "_token_id"].as_number().value_or(-1);
-    if (!keys.flag("add_" + role + "_token", usual) || !(id >= 0 && id < tokens)) return;
+  const auto add = [&](const std::string& role) {
+    const std::optional<int64_t> id = framing_token(keys, role, tokens);
+    if (!id) return;
     framing["single"].push_back({{"SpecialToken", {{"id", role}}}});
-    framing["special_tokens"][role]["ids"].push_back(static_cast<size_t>(id));
+    framing["special_tokens"][role]["ids"].push_back(static_cast<size_t>(*id));
   };
-  add("bos", keys["model"].as_text() == "llama" || keys["pre"].as_text() == "llama-bpe");
+  add("bos");
   framing["single"].push_back({{"Sequence", {{"id", "A"}}}});
-  add("eos", false);
+  add("eos");
   return framing;
 }
 
 }  // namespace
+
+std::optional<int64_t> opening_token(const Metadata& metadata, int64_t tokens) {
+  return framing_token(TokenizerKeys(metadata), "bos", tokens);
+}
 
 std::string tokenizer_json(const Metadata& metadata) {
   const TokenizerKeys keys(metadata);
@@ -118,7 +133,7 @@ std::string tokenizer_json(const Metadata& metadata) {
     }
   }
   tokenizer["added_tokens"] = std::move(added);
-  tokenizer["post_processor"] = framing_of(keys, tokens.size());
+  tokenizer["post_processor"] = framing_of(keys, std::ssize(tokens));
   return tokenizer.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "core/files/gguf/container.h"
 
@@ -15,5 +16,9 @@ Metadata describe_tokenizer(const std::filesystem::path& folder, int64_t rows);
 // The text of a tokenizer.json that splits text as those keys say. Throws InputError for a kind
 // that wring does not know.
 std::string tokenizer_json(const Metadata& metadata);
+
+// The one that llama.cpp puts before a text, if it is among the first `tokens`. It needs only keys
+// that every kind of tokenizer has.
+std::optional<int64_t> opening_token(const Metadata& metadata, int64_t tokens);
 
 }  // namespace wring::gguf

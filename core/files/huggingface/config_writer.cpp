@@ -2,6 +2,7 @@
 
 #include "core/base/error.h"
 #include "core/files/huggingface/config.h"
+#include "core/files/huggingface/quantized/schemes.h"
 
 namespace wring::huggingface {
 namespace {
@@ -71,6 +72,7 @@ void set_sizes(Json& config, const Architecture& stated, const Architecture& mod
 Json config_for(const Architecture& model, const Json& source) {
   Json config = member(source, "model_type") == "gemma3" ? config_of_text_part(source) : source;
   config.erase("auto_map");  // the code that it names is not copied, and transformers has its own
+  config.erase(kQuantizationKey);
   const Description stated = describe(config);
   set_sizes(config, stated.model, model);
   const bool is_tied = !model.has(language::Part::kHead);
@@ -79,8 +81,9 @@ Json config_for(const Architecture& model, const Json& source) {
   Architecture read = describe(config).model;
   if (is_tied) read.names.erase(language::Part::kHead);
   if (header_for(read) != header_for(model)) {
-    throw InputError("a {} config.json cannot describe this model; set `format: onnx`",
-                     model.family);
+    throw InputError(
+        "a {} config.json cannot describe this model; set `format: onnx` and `target: onnxruntime`",
+        model.family);
   }
   return config;
 }

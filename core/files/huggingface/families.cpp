@@ -334,11 +334,6 @@ const Family& find_family(const Config& config) {
 
 // The keys, of any family, that would change what the model computes.
 void refuse_other_arithmetic(const Config& config, const Family& family) {
-  if (config.has("quantization_config")) {
-    config.fail("quantization_config",
-                "wring reads only float weights; start from the model as it was before it was "
-                "quantized");
-  }
   for (const char* key :
        {"add_cross_attention", "rope_interleaved", "use_bidirectional_attention"}) {
     if (config.flag(key, false)) config.refuse(key, "has no such attention");

@@ -12,7 +12,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Description read_config(const fs::path& folder) {
+struct FolderConfig {
+  Description described;
+  std::optional<QuantizationConfig> quantization;
+};
+
+FolderConfig read_config(const fs::path& folder) {
   if (has_file(folder, kAdapterFile)) {
     throw InputError(
         "{}: this holds an adapter; merge it into its model with PEFT's merge_and_unload, and save "
@@ -25,9 +30,13 @@ Description read_config(const fs::path& folder) {
   }
   const fs::path file = folder / kConfigFile;
   const Json config = read_json(file);
-  Description described;
-  in_context(file.string(), [&] { described = describe(config); });
-  return described;
+  FolderConfig read;
+  in_context(file.string(), [&] {
+    read.described = describe(config);
+    const Config keys(config);
+    if (keys.has(kQuantizationKey)) read.quantization.emplace(keys.section(kQuantizationKey));
+  });
+  return read;
 }
 
 [[noreturn]] void refuse_for_lack_of_weights(const fs::path& folder) {
@@ -81,12 +90,12 @@ bool has_file(const fs::path& folder, const std::string& name) {
   return fs::exists(fs::symlink_status(folder / name, absent));
 }
 
-fs::path file_to_copy(const fs::path& folder, const std::string& name) {
+fs::path file_to_copy(const fs::path& folder, const std::string& name, const std::string& config) {
   fs::path file = folder / name;
   std::error_code absent;  // which its reader reports
   const fs::path home = fs::canonical(file, absent).parent_path();
   if (absent || home == fs::canonical(folder) ||
-      home == fs::canonical(folder / kConfigFile).parent_path()) {
+      home == fs::canonical(folder / config).parent_path()) {
     return file;
   }
   throw InputError("{}: this link leads out of the model's folder; put the file itself there",
@@ -102,7 +111,7 @@ std::vector<fs::path> folder_files(const fs::path& folder) {
 }
 
 language::LanguageModel read_folder(const fs::path& folder) {
-  Description described = read_config(folder);
+  FolderConfig config = read_config(folder);
   StoredTensors stored;
   for (const fs::path& path : weight_files(folder)) {
     const auto file = std::make_shared<const MappedFile>(path);
@@ -115,7 +124,9 @@ language::LanguageModel read_folder(const fs::path& folder) {
     });
   }
   language::LanguageModel model;
-  in_context(folder.string(), [&] { model = place_weights(std::move(described), stored); });
+  in_context(folder.string(), [&] {
+    model = place_weights(std::move(config.described), stored, config.quantization);
+  });
   return model;
 }
 

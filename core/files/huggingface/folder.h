@@ -23,7 +23,8 @@ bool has_file(const std::filesystem::path& folder, const std::string& name);
 
 // For a file that goes into a result unread. Any file would pass for such a one, so a link may lead
 // only to where the config really is.
-std::filesystem::path file_to_copy(const std::filesystem::path& folder, const std::string& name);
+std::filesystem::path file_to_copy(const std::filesystem::path& folder, const std::string& name,
+                                   const std::string& config = kConfigFile);
 
 // The config, any index, and the weights.
 std::vector<std::filesystem::path> folder_files(const std::filesystem::path& folder);

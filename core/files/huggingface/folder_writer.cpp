@@ -6,6 +6,8 @@
 #include "core/base/mapped_file.h"
 #include "core/files/huggingface/config.h"
 #include "core/files/huggingface/folder.h"
+#include "core/files/huggingface/quantized/schemes.h"
+#include "core/files/huggingface/quantized/writer.h"
 #include "core/files/output_file.h"
 
 namespace wring::huggingface {
@@ -15,19 +17,25 @@ namespace fs = std::filesystem;
 
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 
+std::string text_of(const Json& content) { return content.dump(2) + "\n"; }
+
+// The type of its scales.
+DType half_of(const language::LanguageModel& source) {
+  const std::string norm = source.architecture.names.at(language::Part::kLastNorm) + ".weight";
+  return source.weights.at(norm).dtype() == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
 // What the folder holds for one weight. A graph widens its vectors, and training its matrices; both
 // go back to the type that `source` has.
 std::vector<TensorToStore> tensors_for(const language::Weight& weight,
                                        const language::LanguageModel& model,
                                        const language::LanguageModel& source) {
-  if (model.packed.contains(weight.name)) {
-    throw InputError("'{}' is quantized, and wring writes only floats in a folder; write GGUF",
-                     weight.name);
-  }
+  const DType usual = source.weights.at(weight.name).dtype();
+  if (model.packed.contains(weight.name)) return quantized_tensors(model, weight, half_of(source));
   const Tensor& values = model.weights.at(weight.name);
-  const bool may_be_widened = values.dtype() == DType::kFloat32;
-  return {
-      {weight.name, values, (may_be_widened ? source.weights.at(weight.name) : values).dtype()}};
+  const bool may_be_widened = values.dtype() == DType::kFloat32 && is_floating(usual);
+  return {{weight.name, values.shape(), may_be_widened ? usual : values.dtype(),
+           [values] { return values; }}};
 }
 
 }  // namespace
@@ -37,18 +45,30 @@ FolderWriter::FolderWriter(const language::LanguageModel& model, fs::path source
     : source_(std::move(source)),
       config_(config_for(model.architecture, read_json(source_ / kConfigFile))) {
   const language::LanguageModel original = read_folder(source_);
+  if (Json quantization = quantization_of(model); !quantization.is_null()) {
+    config_[kQuantizationKey] = std::move(quantization);
+  }
+
   int64_t bytes = 0;  // of the last shard
+  // A module's tensors stay together.
+  const auto add = [&](std::vector<TensorToStore> tensors) {
+    int64_t own = 0;
+    for (const TensorToStore& tensor : tensors) own += tensor.byte_count();
+    bytes += own;
+    if (shards_.empty() || (own > 0 && bytes > most_shard_bytes)) {
+      shards_.emplace_back();
+      bytes = own;
+    }
+    std::ranges::move(tensors, std::back_inserter(shards_.back()));
+  };
   for_each_weight(model.architecture, [&](const language::Weight& weight) {
     parameters_ += element_count(weight.shape);
-    for (TensorToStore& tensor : tensors_for(weight, model, original)) {
-      bytes += tensor.byte_count();
-      if (shards_.empty() || bytes > most_shard_bytes) {
-        shards_.emplace_back();
-        bytes = tensor.byte_count();
-      }
-      shards_.back().push_back(std::move(tensor));
-    }
+    add(tensors_for(weight, model, original));
   });
+  for (int64_t block = 0; block < std::ssize(model.architecture.blocks); ++block) {
+    add(cache_scales(model, block, half_of(original)));
+  }
+
   for (const char* name : kCompanionFiles) {
     if (!has_file(source_, name)) continue;
     const MappedFile readable(file_to_copy(source_, name));
@@ -77,15 +97,22 @@ std::vector<fs::path> FolderWriter::write(const fs::path& folder) const {
     write_safetensors(file.stream(), shards_[shard]);
     file.commit();
   }
-  if (shards_.size() > 1) put(kIndexFile, index().dump(2) + "\n");
+  if (shards_.size() > 1) put(kIndexFile, text_of(index()));
   for (const std::string& name : copied_)
     put(name, MappedFile(file_to_copy(source_, name)).bytes());
-  put(kConfigFile, config_.dump(2) + "\n");
+  put(kConfigFile, text_of(config_));
   if (has_file(source_, kTemplatesFolder)) {
     log_warning(fmt::format("{}: only the default chat template is copied; copy this folder too",
                             (source_ / kTemplatesFolder).string()));
   }
   return written;
+}
+
+int64_t FolderWriter::count_bytes() const {
+  int64_t bytes = std::ssize(text_of(config_));
+  if (shards_.size() > 1) bytes += std::ssize(text_of(index()));
+  for (const std::vector<TensorToStore>& shard : shards_) bytes += count_safetensors_bytes(shard);
+  return bytes;
 }
 
 std::string FolderWriter::shard_name(size_t shard) const {

@@ -25,6 +25,9 @@ class FolderWriter {
   // Of the files that it writes, and of those that a reader would take for part of the model.
   std::vector<std::string> claimed_names() const;
 
+  // Of the config, any index, and the weights.
+  int64_t count_bytes() const;
+
   // `folder` must exist. Returns the files that it wrote.
   std::vector<std::filesystem::path> write(const std::filesystem::path& folder) const;
 

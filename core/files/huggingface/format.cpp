@@ -74,17 +74,20 @@ const FileFormat& hugging_face_format() {
       .read_language_model =
           [](const ModelFile& file) { return huggingface::read_folder(file.path); },
       .usual_file = huggingface::kWeightsFile,
-      .usual_target = "onnxruntime",
+      .usual_target = "vllm",
       .files_in_folder =
           [](const Model& model, const WriteOptions& options) {
             return folder_writer(model, options).claimed_names();
           },
-      .holds_only_floats = true,
       .require_form = [](const Model& model,
                          const WriteOptions& options) { folder_writer(model, options); },
       .save =
           [](const Model& model, const ModelFile& file, const WriteOptions& options) {
             return folder_writer(model, options).write(file.path);
+          },
+      .count_bytes =
+          [](const Model& model, const WriteOptions& options) {
+            return folder_writer(model, options).count_bytes();
           }};
   return kFormat;
 }

@@ -53,14 +53,15 @@ const std::map<std::string, StoredType>& stored_types() {
       {"F32", {32, DType::kFloat32}},
       {"F16", {16, DType::kFloat16}},
       {"BF16", {16, DType::kBFloat16}},
-      {"F8_E4M3", {8, {}, ByteFloat{3, 7, kOnlyLastIsNan}}},
+      {"F8_E4M3", {8, DType::kFloat8, ByteFloat{3, 7, kOnlyLastIsNan}}},
       {"F8_E5M2", {8, {}, ByteFloat{2, 15, kIeee}}},
       {"F8_E4M3FNUZ", {8, {}, ByteFloat{3, 8, kNegativeZeroIsNan}}},
       {"F8_E5M2FNUZ", {8, {}, ByteFloat{2, 16, kNegativeZeroIsNan}}},
       // clang-format off
       {"F8_E8M0", {8}}, {"F6_E2M3", {6}}, {"F6_E3M2", {6}}, {"F4", {4}}, {"C64", {64}},
-      {"I8", {8}}, {"I16", {16}}, {"I32", {32}}, {"I64", {64}}, {"BOOL", {8}},
-      {"U8", {8}}, {"U16", {16}}, {"U32", {32}}, {"U64", {64}},
+      {"I8", {8, DType::kInt8}}, {"I16", {16}}, {"I32", {32, DType::kInt32}},
+      {"I64", {64, DType::kInt64}}, {"BOOL", {8}},
+      {"U8", {8, DType::kUInt8}}, {"U16", {16}}, {"U32", {32}}, {"U64", {64}},
       // clang-format on
   };
   return kTypes;
@@ -133,6 +134,24 @@ void require_filled(std::string_view data, const StoredTensors& tensors) {
   }
 }
 
+// Puts them in the order of their data, and gives all that comes before that.
+std::string lay_out(std::vector<TensorToStore>& tensors) {
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const TensorToStore& each) { return size_of(each.dtype); });
+  Json header{{"__metadata__", {{"format", "pt"}}}};
+  int64_t start = 0;
+  for (const TensorToStore& each : tensors) {
+    header[each.name] = {{"dtype", stored_name_of(each.dtype)},
+                         {"shape", each.shape},
+                         {"data_offsets", {start, start + each.byte_count()}}};
+    start += each.byte_count();
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), sizeof(uint64_t)), ' ');
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+}
+
 }  // namespace
 
 StoredTensors parse_safetensors(std::string_view file, const std::shared_ptr<const void>& owner) {
@@ -163,7 +182,7 @@ Tensor floats_of(const StoredTensor& stored) {
     return Tensor::borrow(stored.owner, stored.bytes.data(), stored.shape, dtype);
   };
   if (type.dtype == DType::kFloat64) return cast(view(DType::kFloat64), DType::kFloat32);
-  if (type.dtype) return view(*type.dtype);
+  if (type.dtype && is_floating(*type.dtype)) return view(*type.dtype);
   if (!type.byte_float) {
     throw InputError(
         "it holds {}, which has no value without scales; start from the model as it was before it "
@@ -177,25 +196,24 @@ Tensor floats_of(const StoredTensor& stored) {
               0);
 }
 
+Tensor view_of(const StoredTensor& stored) {
+  const std::optional<DType> dtype = find_stored_type(stored.type).dtype;
+  if (!dtype) throw InputError("it holds {}, which wring does not read", stored.type);
+  return Tensor::borrow(stored.owner, stored.bytes.data(), stored.shape, *dtype);
+}
+
 void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors) {
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const TensorToStore& each) { return size_of(each.dtype); });
-  Json header{{"__metadata__", {{"format", "pt"}}}};
-  int64_t start = 0;
+  file << lay_out(tensors);
   for (const TensorToStore& each : tensors) {
-    header[each.name] = {{"dtype", stored_name_of(each.dtype)},
-                         {"shape", each.values.shape()},
-                         {"data_offsets", {start, start + each.byte_count()}}};
-    start += each.byte_count();
-  }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), sizeof(uint64_t)), ' ');
-  const uint64_t length = text.size();
-  file.write(reinterpret_cast<const char*>(&length), sizeof(length)) << text;
-  for (const TensorToStore& each : tensors) {
-    const Tensor values = row_major(cast(to_device(each.values, host()), each.dtype));
+    const Tensor values = row_major(cast(to_device(each.values(), host()), each.dtype));
     file.write(static_cast<const char*>(values.address()), values.byte_count());
   }
+}
+
+int64_t count_safetensors_bytes(std::vector<TensorToStore> tensors) {
+  int64_t bytes = std::ssize(lay_out(tensors));
+  for (const TensorToStore& each : tensors) bytes += each.byte_count();
+  return bytes;
 }
 
 }  // namespace wring::huggingface

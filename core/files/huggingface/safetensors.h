@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <ostream>
@@ -28,15 +29,21 @@ StoredTensors parse_safetensors(std::string_view file, const std::shared_ptr<con
 // and float64 becomes float32. Throws InputError for a type that cannot be a weight by itself.
 Tensor floats_of(const StoredTensor& stored);
 
+// A view of its bytes, as they are. Throws InputError for a type that tensors cannot hold.
+Tensor view_of(const StoredTensor& stored);
+
 struct TensorToStore {
   std::string name;
-  Tensor values;
-  DType dtype;  // to which they are converted as they are written
+  Shape shape;
+  DType dtype;  // to which its values are converted as they are written
+  std::function<Tensor()> values;
 
-  int64_t byte_count() const { return values.size() * static_cast<int64_t>(size_of(dtype)); }
+  int64_t byte_count() const { return element_count(shape) * static_cast<int64_t>(size_of(dtype)); }
 };
 
 // Each tensor is aligned for its type.
 void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors);
+// Of what that would write. It asks for no values.
+int64_t count_safetensors_bytes(std::vector<TensorToStore> tensors);
 
 }  // namespace wring::huggingface

@@ -5,6 +5,7 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/files/huggingface/quantized/reader.h"
 #include "core/graph/spill.h"
 
 namespace wring::huggingface {
@@ -36,8 +37,9 @@ std::string without_wrappers(std::string name) {
 
 class WeightPlacer {
  public:
-  WeightPlacer(Description described, const StoredTensors& stored)
-      : result_{std::move(described.model)} {
+  WeightPlacer(Description described, const StoredTensors& stored,
+               const std::optional<QuantizationConfig>& quantization)
+      : result_{std::move(described.model)}, quantization_(quantization) {
     for (const auto& [name, tensor] : stored) {
       if (is_buffer(name) || is_for_images(name)) continue;
       unused_.insert(name);
@@ -54,6 +56,7 @@ class WeightPlacer {
     for_each_weight(result_.architecture, [&](const Weight& weight) {
       in_context(fmt::format("tensor '{}'", weight.name), [&] { read(weight); });
     });
+    if (quantization_ && quantization_->cache()) read_cache_scales();
     if (unused_.empty()) return std::move(result_);
     throw InputError(
         "a {} language model with this config.json has no place for {}; check that the config "
@@ -108,7 +111,43 @@ class WeightPlacer {
                      to_string(stored.shape), to_string(shape));
   }
 
+  TakePart parts_of(const std::string& module) {
+    return [this, module](const std::string& part) { return take(module + "." + part); };
+  }
+
+  void read_cache_scales() {
+    for (int64_t block = 0; block < std::ssize(result_.architecture.blocks); ++block) {
+      for (const std::string& name : cache_names(result_.architecture, block)) {
+        const size_t dot = name.rfind('.');
+        in_context(fmt::format("module '{}'", name.substr(0, dot)), [&] {
+          result_.roundings[name] = with_stored_scale(*quantization_->cache(), name.substr(dot + 1),
+                                                      parts_of(name.substr(0, dot)));
+        });
+      }
+    }
+  }
+
+  // False unless it is a matrix with scales.
+  bool read_quantized(const Weight& weight) {
+    const std::string module = weight.module();
+    const auto scales = by_short_name_.find(without_wrappers(module + ".weight_scale"));
+    if (!quantization_ || weight.shape.size() != 2 || scales == by_short_name_.end() ||
+        result_.architecture.stores_inputs_first) {
+      return false;
+    }
+    const std::string& stored = scales->second.first;
+    const auto& [weights, inputs] =
+        quantization_->scheme_of(stored.substr(0, stored.rfind('.')), weight.part == Part::kTable);
+    auto [format, values] = read_quantized_weights(weights, weight.shape, parts_of(module));
+    spill_.move_out({&values});
+    result_.weights[weight.name] = values;
+    if (format != nullptr) result_.packed[weight.name] = format;
+    if (inputs) result_.roundings[module] = with_stored_scale(*inputs, "input", parts_of(module));
+    return true;
+  }
+
   void read(const Weight& weight) {
+    if (read_quantized(weight)) return;
     std::optional<StoredTensor> stored;
     if (const StoredTensor* own = take(weight.name)) stored = *own;
     if (!stored && weight.part >= Part::kRouter) stored = take_from_stack(weight);
@@ -123,6 +162,7 @@ class WeightPlacer {
   }
 
   language::LanguageModel result_;
+  const std::optional<QuantizationConfig>& quantization_;
   std::map<std::string, std::pair<std::string, const StoredTensor*>> by_short_name_;
   std::set<std::string> unused_;
   Spill spill_;
@@ -130,8 +170,9 @@ class WeightPlacer {
 
 }  // namespace
 
-language::LanguageModel place_weights(Description described, const StoredTensors& stored) {
-  return WeightPlacer(std::move(described), stored).place();
+language::LanguageModel place_weights(Description described, const StoredTensors& stored,
+                                      const std::optional<QuantizationConfig>& quantization) {
+  return WeightPlacer(std::move(described), stored, quantization).place();
 }
 
 }  // namespace wring::huggingface

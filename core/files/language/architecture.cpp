@@ -103,6 +103,12 @@ std::string numbered(const std::string& name, int64_t block, int64_t expert) {
   return result;
 }
 
+std::array<std::string, 2> cache_names(const Architecture& model, int64_t block) {
+  const std::string output = numbered(model.names.at(Part::kOutput), block);
+  const std::string attention = output.substr(0, output.rfind('.'));
+  return {attention + ".k", attention + ".v"};
+}
+
 void for_each_weight(const Architecture& model, const std::function<void(const Weight&)>& visit) {
   require_fitting_sizes(model);
   for (const auto& [part, name] : model.names) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -10,6 +11,7 @@
 
 #include "core/files/language/rope.h"
 #include "core/graph/graph.h"
+#include "core/graph/packed/activation_rounding.h"
 
 namespace wring {
 struct PackedFormat;
@@ -115,10 +117,15 @@ struct Weight {
   bool is_bias = false;
   std::string name;  // Hugging Face's
   Shape shape;
+
+  std::string module() const { return name.substr(0, name.rfind('.')); }
 };
 
 // `name` with numbers for its `#` and `%`.
 std::string numbered(const std::string& name, int64_t block, int64_t expert = 0);
+
+// What a block's keys and its values are called where they are rounded: `...self_attn.k` and `.v`.
+std::array<std::string, 2> cache_names(const Architecture& model, int64_t block);
 
 // The parts outside the blocks, then block by block; the experts of one part follow each other.
 // Throws InputError if the sizes do not fit together.
@@ -135,10 +142,12 @@ struct LanguageModel {
   // The matrices that are instead rows of bytes, one for each output, however the family lays out
   // its floats.
   std::map<std::string, const PackedFormat*> packed;
+  // Of a layer's input, by its module's name; or of what the cache holds, by cache_names().
+  std::map<std::string, ActivationRounding> roundings;
 };
 
-// From `input_ids` [batch, sequence] to `logits`, in float32 and, but for unpacking, ONNX's own
-// operators. A layer's node has its module's name.
+// From `input_ids` [batch, sequence] to `logits`, in float32 and, but for unpacking and rounding,
+// ONNX's own operators. A layer's node has its module's name.
 Model build_graph(const LanguageModel& model);
 
 // The reverse, once steps have changed the weights of a graph that build_graph gave. Throws

@@ -13,7 +13,7 @@ namespace {
 [[noreturn]] void refuse_changed_graph(const std::string& node) {
   throw InputError(
       "a step leaves '{}' in a form that this format cannot hold; remove the step, or set `format: "
-      "onnx`",
+      "onnx` and `target: onnxruntime`",
       node);
 }
 
@@ -24,10 +24,11 @@ class WeightReader {
   }
 
   void read(const Weight& weight, LanguageModel& model) const {
-    const std::string module = weight.name.substr(0, weight.name.rfind('.'));
+    const std::string module = weight.module();
     const auto found = nodes_.find(module);
     if (found == nodes_.end()) refuse_changed_graph(module);
     const Node& node = *found->second;
+    if (node.op == "Gemm") read_rounding(index_.producer(node.input(0)), module, model);
     if (weight.shape.size() == 1) {
       store(weight, vector_of(node, weight.is_bias ? 2 : 1, model.architecture), model);
     } else if (const auto packed = packed_weights(node, index_)) {
@@ -42,7 +43,18 @@ class WeightReader {
     }
   }
 
+  void read_cache(int64_t block, LanguageModel& model) const {
+    for (const std::string& name : cache_names(model.architecture, block)) {
+      read_rounding(index_.producer(name + "/" + kRoundActivationsOp), name, model);
+    }
+  }
+
  private:
+  static void read_rounding(const Node* node, const std::string& name, LanguageModel& model) {
+    if (node == nullptr || !rounds_activations(*node)) return;
+    model.roundings[name] = activation_rounding_of(*node);
+  }
+
   const Tensor& vector_of(const Node& node, size_t input, const Architecture& model) const {
     std::string name = node.input(input);
     if (model.norm == Norm::kRmsPlusOne && node.op != "Gemm") {
@@ -58,7 +70,7 @@ class WeightReader {
     if (values.shape() != weight.shape) {
       throw InputError(
           "a step resizes '{}' by itself, and this format gives all layers the same sizes; use "
-          "`prune` with no keys for single groups, or set `format: onnx`",
+          "`prune` with no keys for single groups, or set `format: onnx` and `target: onnxruntime`",
           weight.name);
     }
     model.weights[weight.name] = values;
@@ -104,6 +116,9 @@ LanguageModel read_graph(const Model& model) {
   LanguageModel result{*architecture};
   const WeightReader reader(model.graph);
   for_each_weight(result.architecture, [&](const Weight& weight) { reader.read(weight, result); });
+  for (int64_t block = 0; block < std::ssize(architecture->blocks); ++block) {
+    reader.read_cache(block, result);
+  }
   require_same_nodes(model, build_graph(result));
   return result;
 }

@@ -1,10 +1,12 @@
 // Between the table and the head, a model's state is [tokens, width]. So each layer is a Gemm that
 // reads its matrix as the file holds it.
 #include <cmath>
+#include <functional>
 
 #include "core/base/arithmetic.h"
 #include "core/files/language/architecture.h"
 #include "core/files/language/attention.h"
+#include "core/files/language/feed_forward.h"
 #include "core/files/language/step_graph.h"
 #include "core/files/onnx.h"
 #include "core/graph/packed/unpack_node.h"
@@ -17,8 +19,6 @@ namespace {
 constexpr int64_t kOpsetWithRmsNorm = 23;
 constexpr const char* kLogits = "logits";
 
-std::string parent_of(const std::string& module) { return module.substr(0, module.rfind('.')); }
-
 class LanguageGraph {
  public:
   // With `stepped_length`, it is a step graph.
@@ -26,6 +26,7 @@ class LanguageGraph {
       : model_(model.architecture),
         weights_(model.weights),
         packed_(model.packed),
+        roundings_(model.roundings),
         stepped_length_(stepped_length) {}
 
   Model build() && {
@@ -111,9 +112,22 @@ class LanguageGraph {
     return out.module("Gemm", inputs, {{"transB", int64_t{is_turned ? 0 : 1}}});
   }
 
+  // `x` itself, unless the model rounds what goes by that name. Layers may share the result.
+  std::string rounded(const std::string& name, const std::string& x) {
+    const auto found = roundings_.find(name);
+    if (found == roundings_.end()) return x;
+    for (auto [each, end] = rounded_.equal_range(x); each != end; ++each) {
+      if (each->second.first == found->second) return each->second.second;
+    }
+    std::string output = top_.within(name).fresh(kRoundActivationsOp);
+    result_.graph.nodes.push_back(activation_rounding_node(x, output, found->second));
+    rounded_.insert({x, {found->second, output}});
+    return output;
+  }
+
   std::string linear(Part part, const std::string& x, int64_t expert = 0) {
     const std::string name = name_of(part, expert);
-    return multiply(top_.within(name), x, name + ".weight",
+    return multiply(top_.within(name), rounded(name, x), name + ".weight",
                     model_.biased.contains(part) ? name + ".bias" : "",
                     model_.stores_inputs_first && !packed_.contains(name + ".weight"));
   }
@@ -171,7 +185,8 @@ class LanguageGraph {
     const std::string attended = attend(normalize(kAttentionNorm, state));
     const std::string middle = out.node("Add", {state, normalize(kAfterAttentionNorm, attended)});
     const std::string x = normalize(kFeedNorm, middle);
-    const std::string fed = model_.blocks[block_].has_experts ? mix_experts(x) : feed_forward(x);
+    const std::string fed =
+        write_feed_forward(top_, model_, block_, x, std::bind_front(&LanguageGraph::linear, this));
     return out.node("Add", {middle, normalize(kAfterFeedNorm, fed)});
   }
 
@@ -193,6 +208,9 @@ class LanguageGraph {
       heads.queries = write_rotation(out, heads.queries, width, *turns);
       heads.keys = write_rotation(out, heads.keys, width, *turns);
     }
+    const auto [of_keys, of_values] = cache_names(model_, block_);
+    heads.keys = rounded(of_keys, heads.keys);
+    heads.values = rounded(of_values, heads.values);
     return linear(kOutput, stepped_length_ ? attend_to_cache(out, heads)
                                            : write_attention(out, model_, block, heads, length_,
                                                              result_.types));
@@ -212,73 +230,10 @@ class LanguageGraph {
     return result.attended;
   }
 
-  std::string activate(const GraphWriter& out, const std::string& x) const {
-    switch (model_.nonlinearity) {
-      case Nonlinearity::kSilu:
-        return out.node("Mul", {x, out.node("Sigmoid", {x})});
-      case Nonlinearity::kGelu:
-        return out.node("Gelu", {x});
-      case Nonlinearity::kGeluTanh:
-        return out.node("Gelu", {x}, {{"approximate", "tanh"}});
-      default:
-        return out.node("Relu", {x});
-    }
-  }
-
-  std::string feed_forward(const std::string& x) {
-    const GraphWriter out = top_.within(parent_of(name_of(kDown)));
-    if (model_.has(kGateUp)) {
-      const auto halves = out.split(linear(kGateUp, x), {model_.inner_width, model_.inner_width});
-      return linear(kDown, out.node("Mul", {activate(out, halves[0]), halves[1]}));
-    }
-    if (!model_.has(kGate)) return linear(kDown, activate(out, linear(kUp, x)));
-    return linear(kDown, out.node("Mul", {activate(out, linear(kGate, x)), linear(kUp, x)}));
-  }
-
-  std::string run_expert(int64_t expert, const std::string& x, const std::string& tokens) {
-    const GraphWriter out = top_.within(parent_of(name_of(kExpertDown, expert)));
-    const std::string own = out.node("Gather", {x, tokens});
-    const std::string gated = out.node(
-        "Mul", {activate(out, linear(kExpertGate, own, expert)), linear(kExpertUp, own, expert)});
-    return linear(kExpertDown, gated, expert);
-  }
-
-  // A pick is one of a token's choices of an expert. Each expert runs on its own picks alone.
-  std::string mix_experts(const std::string& x) {
-    const GraphWriter out = top_.within(parent_of(name_of(kRouter)));
-    const GraphWriter::Attributes first_axis{{"axis", int64_t{0}}};
-    const auto best = out.outputs(
-        2, "TopK", {out.node("Softmax", {linear(kRouter, x)}), out.integers({model_.experts.used})},
-        {});
-    std::string shares = best[0];
-    if (model_.experts.renormalizes) {
-      shares = out.node("Div", {shares, out.node("ReduceSum", {shares, out.integers({1})})});
-    }
-    const std::string chosen = out.reshape(best[1], {-1});
-    const std::string picks = out.range(out.integer(0), out.node("Size", {chosen}));
-    const std::string picks_of_token = out.integer(model_.experts.used);
-
-    GraphWriter::Names served;
-    GraphWriter::Names results;
-    for (int64_t expert = 0; expert < model_.experts.count; ++expert) {
-      const std::string is_own = out.node("Equal", {chosen, out.integer(expert)});
-      served.push_back(out.node("Compress", {picks, is_own}, first_axis));
-      results.push_back(run_expert(expert, x, out.node("Div", {served.back(), picks_of_token})));
-    }
-    // Each pick was served once, so this permutation takes the results back to the picks' order.
-    const std::string places =
-        out.node("ScatterElements", {picks, out.node("Concat", served, first_axis), picks});
-    const std::string by_token = out.node(
-        "Gather",
-        {out.node("Concat", results, first_axis), out.reshape(places, {-1, model_.experts.used})});
-    const std::string weighed = out.node("Mul", {by_token, out.unsqueeze(shares, {2})});
-    return out.node("ReduceSum", {weighed, out.integers({1})}, {{"keepdims", int64_t{0}}});
-  }
-
   void write_logits(const std::string& x) {
     const GraphWriter out = top_.within("lm_head");
     const std::string matrix = name_of(model_.has(kHead) ? kHead : kTable) + ".weight";
-    std::string logits = multiply(out, x, matrix, "", /*is_turned=*/false);
+    std::string logits = multiply(out, rounded("lm_head", x), matrix, "", /*is_turned=*/false);
     if (const double cap = model_.logit_cap; cap > 0) {
       logits = out.times(out.node("Tanh", {out.times(logits, 1 / cap)}), cap);
     }
@@ -289,11 +244,13 @@ class LanguageGraph {
   const Architecture& model_;
   const NamedTensors& weights_;
   const std::map<std::string, const PackedFormat*>& packed_;
+  const std::map<std::string, ActivationRounding>& roundings_;
   std::optional<int64_t> stepped_length_;
   Model result_{.opset = kOpsetWithRmsNorm};
   NameMaker names_{Graph()};
   GraphWriter top_{result_.graph, names_, "model"};
   int64_t block_ = 0;  // the one that is being written
+  std::multimap<std::string, std::pair<ActivationRounding, std::string>> rounded_;  // by input
   std::string batch_shape_;
   std::string length_;
   std::string positions_;

@@ -11,7 +11,7 @@ namespace {
 
 using onnx::TensorProto;
 
-constexpr std::array<std::pair<TensorProto::DataType, DType>, 15> kTypes{{
+constexpr std::array<std::pair<TensorProto::DataType, DType>, 17> kTypes{{
     {TensorProto::FLOAT, DType::kFloat32},
     {TensorProto::DOUBLE, DType::kFloat64},
     {TensorProto::FLOAT16, DType::kFloat16},
@@ -27,6 +27,8 @@ constexpr std::array<std::pair<TensorProto::DataType, DType>, 15> kTypes{{
     {TensorProto::UINT8, DType::kUInt8},
     {TensorProto::UINT4, DType::kUInt4},
     {TensorProto::BOOL, DType::kBool},
+    {TensorProto::FLOAT8E4M3FN, DType::kFloat8},
+    {TensorProto::FLOAT4E2M1, DType::kFloat4},
 }};
 
 }  // namespace

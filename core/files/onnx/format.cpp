@@ -1,4 +1,5 @@
 #include "core/base/error.h"
+#include "core/files/decoder/genai_files.h"
 #include "core/files/file_format.h"
 #include "core/files/onnx.h"
 
@@ -23,12 +24,21 @@ const FileFormat& onnx_format() {
           [](const FileFormat::Path& file) { return file.extension() == ".onnx"; },
       .load = [](const ModelFile& file, InputSizes /*sizes*/) { return load_onnx(file.path); },
       .files = [](const ModelFile& file) { return onnx_files(file.path); },
+      .companions = genai::files_beside,
       .usual_file = "model.onnx",
       .usual_target = "onnxruntime",
+      .files_beside =
+          [](const Model& /*model*/, const FileFormat::Path& file, const WriteOptions& options) {
+            return genai::carry_files(options.source, file);
+          },
       .external_data = external_data_path,
       .save =
           [](const Model& model, const ModelFile& file, const WriteOptions& options) {
             return save_onnx(model, file.path, kMostInlineModelBytes, options.reserved);
+          },
+      .count_bytes =
+          [](const Model& model, const WriteOptions& options) {
+            return count_onnx_bytes(model, options.file_name);
           }};
   return kFormat;
 }

@@ -77,6 +77,31 @@ void infer_multi_head_attention(InferenceContext& context) {
   for (const size_t output : {1, 2}) set_output(context, output, 0, Axes(4));
 }
 
+void infer_grouped_attention(InferenceContext& context) {
+  const int64_t heads = onnx::getAttribute(context, "num_heads", int64_t{1});
+  const int64_t all = heads + 2 * onnx::getAttribute(context, "kv_num_heads", int64_t{0});
+  Axis width = input_axis_at(context, 0, 3, 2);
+  if (!context.hasInput(1) && all > 0) width = onnx::operator*(onnx::operator/(width, all), heads);
+  set_attended(context, width);
+  for (const size_t output : {1, 2}) set_output(context, output, 0, Axes(4));
+}
+
+void infer_gathered_blocks(InferenceContext& context) {
+  Axes axes = input_axes(context, 1);
+  const Axis stored = input_axis_at(context, 0, 2, 1);
+  const onnx::TypeProto* table = context.getInputType(0);
+  const bool is_packed = table && table->tensor_type().elem_type() == onnx::TensorProto::UINT8;
+  const int64_t bits = std::max<int64_t>(onnx::getAttribute(context, "bits", int64_t{4}), 1);
+  if (!axes.empty()) axes.push_back(is_packed ? onnx::operator*(stored, 8 / bits) : stored);
+  set_output(context, 0, 2, axes);
+}
+
+void infer_nvfp4_codes(InferenceContext& context) {
+  onnx::updateOutputElemType(context, 0, onnx::TensorProto::FLOAT4E2M1);
+  onnx::updateOutputElemType(context, 1, onnx::TensorProto::FLOAT8E4M3FN);
+  if (onnx::hasInputShape(context, 0)) onnx::propagateShapeFromInputToOutput(context, 0, 0);
+}
+
 Axes operand_axes(InferenceContext& context, size_t input, const std::string& letter) {
   Axes axes = input_axes(context, input);
   if (axes.size() < 2) return {};
@@ -166,7 +191,11 @@ FusedSchemas make_fused_schemas() {
   const auto as_for = [](const char* op) {
     return onnx::OpSchemaRegistry::Schema(op)->GetTypeAndShapeInferenceFunction();
   };
-  add(kFusedDomain, {"BiasGelu", "FastGelu", "Gelu", "QuickGelu"}, infer_like_input);
+  add(kFusedDomain, {"BiasGelu", "FastGelu", "Gelu", "QuickGelu", "RotaryEmbedding"},
+      infer_like_input);
+  add(kFusedDomain, {"GroupQueryAttention"}, infer_grouped_attention);
+  add(kFusedDomain, {"GatherBlockQuantized"}, infer_gathered_blocks);
+  add(kTensorRtDomain, {kNvfp4QuantizeOp}, infer_nvfp4_codes);
   add(kFusedDomain, {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"},
       infer_skip_norm);
   add(kFusedDomain, {"EmbedLayerNormalization"}, infer_embedding_norm);

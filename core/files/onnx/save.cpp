@@ -208,34 +208,53 @@ void write_external(const Tensor& tensor, const std::string& location, OutputFil
   refer_to(location, offset, length, proto);
 }
 
-// Writes the main graph's constants straight from their tensors, so that no message holds a copy.
-// `proto` has everything else.
-void write_model(onnx::ModelProto proto, const NamedTensors& constants, const fs::path& path,
-                 std::ostream& stream) {
-  const std::unique_ptr<onnx::GraphProto> graph(proto.release_graph());
-  std::vector<std::string> heads;
-  size_t graph_size = graph->ByteSizeLong();
-  for (const auto& [name, value] : constants) {
-    onnx::TensorProto tensor;
-    tensor.set_name(name);
-    write_tensor(value, [](const Tensor&, onnx::TensorProto&) {}, tensor);
-    const size_t length = stored_size(value.shape(), value.dtype());
-    const std::string fields =
-        tensor.SerializeAsString() + field_prefix(onnx::TensorProto::kRawDataFieldNumber, length);
-    heads.push_back(
-        field_prefix(onnx::GraphProto::kInitializerFieldNumber, fields.size() + length) + fields);
-    graph_size += heads.back().size() + length;
+// A file whose main graph's constants go straight from their tensors, so that no message holds a
+// copy.
+class ModelLayout {
+ public:
+  // `proto` has everything else.
+  ModelLayout(onnx::ModelProto proto, const NamedTensors& constants)
+      : constants_(constants), graph_(proto.release_graph()), size_(graph_->ByteSizeLong()) {
+    for (const auto& [name, value] : constants) {
+      onnx::TensorProto tensor;
+      tensor.set_name(name);
+      write_tensor(value, [](const Tensor&, onnx::TensorProto&) {}, tensor);
+      const size_t length = stored_size(value.shape(), value.dtype());
+      const std::string fields =
+          tensor.SerializeAsString() + field_prefix(onnx::TensorProto::kRawDataFieldNumber, length);
+      heads_.push_back(
+          field_prefix(onnx::GraphProto::kInitializerFieldNumber, fields.size() + length) + fields);
+      size_ += heads_.back().size() + length;
+    }
+    start_ = proto.SerializeAsString() + field_prefix(onnx::ModelProto::kGraphFieldNumber, size_);
+    size_ += start_.size();
   }
-  const std::string start =
-      proto.SerializeAsString() + field_prefix(onnx::ModelProto::kGraphFieldNumber, graph_size);
-  if (!std::in_range<int32_t>(start.size() + graph_size)) {
-    throw Error("cannot write {}: it would be over protobuf's limit of 2 GB", path.string());
+
+  int64_t size() const { return static_cast<int64_t>(size_); }
+
+  void write(const fs::path& path, std::ostream& stream) const {
+    if (!std::in_range<int32_t>(size_)) {
+      throw Error("cannot write {}: it would be over protobuf's limit of 2 GB", path.string());
+    }
+    stream << start_ << graph_->SerializeAsString();
+    auto head = heads_.begin();
+    for (const auto& [name, value] : constants_) {
+      with_stored_bytes(value, [&](std::string_view bytes) { stream << *head++ << bytes; });
+    }
   }
-  stream << start << graph->SerializeAsString();
-  auto head = heads.begin();
-  for (const auto& [name, value] : constants) {
-    with_stored_bytes(value, [&](std::string_view bytes) { stream << *head++ << bytes; });
-  }
+
+ private:
+  NamedTensors constants_;
+  std::unique_ptr<onnx::GraphProto> graph_;
+  size_t size_;
+  std::string start_;
+  std::vector<std::string> heads_;
+};
+
+ModelLayout with_inline_constants(const Model& model) {
+  Model rest = model;
+  rest.graph.constants.clear();
+  return {export_model(rest, write_inline), model.graph.constants};
 }
 
 }  // namespace
@@ -284,6 +303,19 @@ std::map<std::string, int64_t> reserved_offsets(const Model& model,
   return offsets;
 }
 
+int64_t count_onnx_bytes(const Model& model, const fs::path& path) {
+  if (weight_bytes(model) <= kMostInlineModelBytes) return with_inline_constants(model).size();
+  int64_t end = 0;
+  const DataWriter count_data = [&](const Tensor& tensor, onnx::TensorProto& proto) {
+    const int64_t length = stored_size(tensor.shape(), tensor.dtype());
+    if (length < kSmallestExternalTensor) return write_inline(tensor, proto);
+    refer_to(external_data_path(path).filename(), next_page(end), length, proto);
+    end = next_page(end) + length;
+  };
+  const int64_t of_graph = ModelLayout(export_model(model, count_data), {}).size();
+  return of_graph + end;
+}
+
 std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_t inline_limit,
                                 const std::vector<std::string>& reserved) {
   std::vector<fs::path> written{path};
@@ -302,12 +334,10 @@ std::vector<fs::path> save_onnx(const Model& model, const fs::path& path, int64_
         write_external(tensor, location, data, proto);
       }
     };
-    write_model(export_model(model, write_data), {}, path, file.stream());
+    ModelLayout(export_model(model, write_data), {}).write(path, file.stream());
     data.commit();
   } else {
-    Model rest = model;
-    rest.graph.constants.clear();
-    write_model(export_model(rest, write_inline), model.graph.constants, path, file.stream());
+    with_inline_constants(model).write(path, file.stream());
   }
   file.commit();
   return written;

@@ -67,6 +67,7 @@ class IntegerCoding final : public LinearCoding {
     for (const DType type : {DType::kInt4, DType::kUInt4}) {
       if (format.codes == range_of(type)) return type;
     }
+    if (format.bits > 8) return format.codes.lowest < 0 ? DType::kInt16 : DType::kUInt16;
     return format.codes.lowest < 0 ? DType::kInt8 : DType::kUInt8;
   }
 

@@ -5,6 +5,7 @@
 #include "core/base/text.h"
 #include "core/graph/number_format.h"
 #include "core/graph/number_formats/logarithmic.h"
+#include "core/graph/number_formats/small_floats.h"
 
 namespace wring {
 namespace {
@@ -33,6 +34,8 @@ const std::vector<NumberFormat>& number_formats() {
       named_format("balanced8", for_tables(balanced_format(127))),
       named_format("balanced16", for_tables(balanced_format(32767))),
       named_format("log8", logarithmic_format({0})),
+      named_format(kFp8, fp8_format()),
+      named_format(kNvfp4, nvfp4_format()),
   };
   return kFormats;
 }

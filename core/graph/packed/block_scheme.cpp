@@ -17,12 +17,21 @@ float storable_factor(FactorType type, float factor) {
     return std::bit_cast<float>((bits + 0x400000U) & 0x7F800000U);
   }
   constexpr float kLargestHalf = 65504;
+  if (type == FactorType::kEitherHalf) {
+    constexpr float kLargestOfBoth = 65280;
+    factor = scalar::BFloat16::from(std::clamp(factor, -kLargestOfBoth, kLargestOfBoth)).value();
+  }
   return scalar::Float16::from(std::clamp(factor, -kLargestHalf, kLargestHalf)).value();
 }
 
 int BlockScheme::code_bits() const {
   if (codebook != nullptr) return static_cast<int>(std::lround(codebook->bits_per_weight()));
   return static_cast<int>(std::bit_width(levels.size() - 1));
+}
+
+int64_t BlockScheme::columns_of_scale() const {
+  if (!shared || has_multiples()) return block;
+  return shared->columns == FactorSpan::kAll ? 0 : shared->columns;
 }
 
 BlockCodes BlockCodes::of_size(const BlockScheme& scheme, int64_t rows, int64_t columns) {
@@ -44,7 +53,8 @@ Tensor weights_of(const BlockScheme& scheme, const BlockCodes& coded) {
   const auto multiples = coded.multiples.values<float>();
   const auto factors = coded.factors.values<float>();
   const auto offset_multiples = coded.offset_multiples.values<float>();
-  const auto offset_factors = coded.offset_factors.values<float>();
+  const auto offset_factors =
+      scheme.has_zero_points ? factors : coded.offset_factors.values<float>();
   const auto sign = static_cast<float>(scheme.offset_sign);
   const int64_t length = scheme.group;
   const size_t groups = scheme.block / length;

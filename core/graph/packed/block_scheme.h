@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/tensor/tensor.h"
@@ -9,10 +10,24 @@ namespace wring {
 
 class Codebook;
 
-enum class FactorType : uint8_t { kFloat16, kPowerOfTwo };
+enum class FactorType : uint8_t {
+  kFloat16,
+  kPowerOfTwo,
+  // A graph holds any float32, but only values that both float16 and bfloat16 hold are storable.
+  kEitherHalf,
+};
 
 // The nearest finite factor that can be stored.
 float storable_factor(FactorType type, float factor);
+
+// The part of a matrix that has one factor. Each of its blocks holds a copy.
+struct FactorSpan {
+  static constexpr int64_t kAll = int64_t{1} << 40U;
+  int64_t rows;
+  int64_t columns;
+
+  bool operator==(const FactorSpan&) const = default;
+};
 
 // A weight is `scale * levels[code] + offset`, where a group of neighbours shares the scale and the
 // offset. Each of those is a float of the whole block, its factor, times a small integer of the
@@ -29,9 +44,20 @@ struct BlockScheme {
   // If set, neighbours may have only its combinations of codes, so no code can change by itself.
   const Codebook* codebook = nullptr;
 
+  std::optional<FactorSpan> shared;  // if a factor serves more than a block
+  bool has_float_multiples = false;  // they are 8-bit floats, and `multiples` bounds their codes
+  // An offset is then the block's own factor times a zero point, which is among `offset_multiples`.
+  bool has_zero_points = false;
+  // For a scheme of plain codes: the type of which `levels` are the values, from the least if it
+  // is an integer.
+  std::optional<DType> element;
+
   int code_bits() const;  // for each weight; with a codebook, to the nearest
   bool has_offsets() const { return offset_sign != 0; }
-  bool has_multiples() const { return block > group; }
+  bool has_offset_factors() const { return has_offsets() && !has_zero_points; }
+  bool has_multiples() const { return multiples.lowest < multiples.highest; }
+  // The columns that have one scale; 0 for a whole row.
+  int64_t columns_of_scale() const;
 };
 
 // A matrix in a scheme. Row-major, on the host.

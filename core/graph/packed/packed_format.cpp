@@ -20,6 +20,10 @@ constexpr int kExponentBias = 127;
 
 float read_factor(FactorType type, const uint8_t* bytes) {
   if (type == FactorType::kPowerOfTwo) return std::ldexp(1.0F, *bytes - kExponentBias);
+  if (float whole = 0; type == FactorType::kEitherHalf) {
+    std::memcpy(&whole, bytes, sizeof(whole));
+    return whole;
+  }
   scalar::Float16 half{};
   std::memcpy(&half, bytes, sizeof(half));
   return half.value();
@@ -28,6 +32,10 @@ float read_factor(FactorType type, const uint8_t* bytes) {
 void write_factor(FactorType type, float factor, uint8_t* bytes) {
   if (type == FactorType::kPowerOfTwo) {
     *bytes = static_cast<uint8_t>(std::bit_cast<uint32_t>(factor) >> 23U);  // its exponent
+    return;
+  }
+  if (type == FactorType::kEitherHalf) {
+    std::memcpy(bytes, &factor, sizeof(factor));
     return;
   }
   const scalar::Float16 half = scalar::Float16::from(factor);
@@ -39,6 +47,17 @@ struct ScaleFields {
   const PackedFormat& format;
   int factor_at;
   const BitLayout& layout;
+  int64_t least;  // of the multiples
+
+  uint8_t encode(float multiple) const {
+    if (format.scheme.has_float_multiples) return scalar::Float8::from(multiple).bits;
+    return (static_cast<int>(multiple) - least) / format.scheme.multiple_step;
+  }
+
+  float decode(uint8_t code) const {
+    if (format.scheme.has_float_multiples) return scalar::Float8{code}.value();
+    return static_cast<float>(code * format.scheme.multiple_step + least);
+  }
 
   void write(const Tensor& factors, const Tensor& multiples, uint8_t* bytes) const {
     const BlockScheme& scheme = format.scheme;
@@ -46,9 +65,7 @@ struct ScaleFields {
     const float* multiple = multiples.values<float>().data();
     for (const float factor : factors.values<float>()) {
       write_factor(scheme.factor_type, factor, bytes + factor_at);
-      for (uint8_t& value : stored) {
-        value = (static_cast<int>(*multiple++) - scheme.multiples.lowest) / scheme.multiple_step;
-      }
+      for (uint8_t& value : stored) value = encode(*multiple++);
       layout.write(stored.data(), bytes);
       bytes += format.block_bytes;
     }
@@ -61,14 +78,20 @@ struct ScaleFields {
     for (float& factor : factors.mutable_values<float>()) {
       factor = read_factor(scheme.factor_type, bytes + factor_at);
       layout.read(bytes, stored.data());
-      for (uint8_t& value : stored) {
-        *multiple++ = static_cast<float>(std::exchange(value, 0) * scheme.multiple_step +
-                                         scheme.multiples.lowest);
-      }
+      for (uint8_t& value : stored) *multiple++ = decode(std::exchange(value, 0));
       bytes += format.block_bytes;
     }
   }
 };
+
+ScaleFields fields_of_scales(const PackedFormat& format) {
+  return {format, format.factor_at, format.multiples, format.scheme.multiples.lowest};
+}
+
+ScaleFields fields_of_offsets(const PackedFormat& format) {
+  return {format, format.offset_factor_at, format.offset_multiples,
+          format.scheme.has_zero_points ? 0 : format.scheme.multiples.lowest};
+}
 
 // The codes of one block at a time.
 class CodeFields {
@@ -152,7 +175,12 @@ void BitLayout::write(const uint8_t* __restrict values, uint8_t* __restrict byte
 }
 
 double PackedFormat::bits_per_weight() const {
+  if (bits_in_files > 0) return bits_in_files;
   return 8 * static_cast<double>(block_bytes) / static_cast<double>(scheme.block);
+}
+
+int64_t PackedFormat::file_bytes(int64_t weights) const {
+  return std::llround(bits_per_weight() * static_cast<double>(weights) / 8);
 }
 
 Tensor PackedFormat::pack(const BlockCodes& coded) const {
@@ -163,10 +191,10 @@ Tensor PackedFormat::pack(const BlockCodes& coded) const {
   for (int64_t block = 0; block < coded.factors.size(); ++block) {
     fields.write(own + block * scheme.block, bytes + block * block_bytes);
   }
-  ScaleFields{*this, factor_at, multiples}.write(coded.factors, coded.multiples, bytes);
+  fields_of_scales(*this).write(coded.factors, coded.multiples, bytes);
   if (scheme.has_offsets()) {
-    ScaleFields{*this, offset_factor_at, offset_multiples}.write(coded.offset_factors,
-                                                                 coded.offset_multiples, bytes);
+    fields_of_offsets(*this).write(scheme.has_zero_points ? coded.factors : coded.offset_factors,
+                                   coded.offset_multiples, bytes);
   }
   return packed;
 }
@@ -180,10 +208,9 @@ BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
   for (int64_t block = 0, blocks = coded.factors.size(); block < blocks; ++block) {
     fields.read(packed + block * block_bytes, own + block * scheme.block);
   }
-  ScaleFields{*this, factor_at, multiples}.read(packed, coded.factors, coded.multiples);
+  fields_of_scales(*this).read(packed, coded.factors, coded.multiples);
   if (scheme.has_offsets()) {
-    ScaleFields{*this, offset_factor_at, offset_multiples}.read(packed, coded.offset_factors,
-                                                                coded.offset_multiples);
+    fields_of_offsets(*this).read(packed, coded.offset_factors, coded.offset_multiples);
   }
   return coded;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <string>
 #include <vector>
@@ -55,8 +56,15 @@ struct PackedFormat {
   BitLayout high_bytes;
   BitLayout signs;
 
+  // What a file needs, if it keeps scales apart from codes; or 0 if it holds the blocks as they
+  // are.
+  double bits_in_files = 0;
+
   double bits_per_weight() const;
-  bool fits(int64_t columns) const { return columns % scheme.block == 0; }
+  int64_t file_bytes(int64_t weights) const;
+  bool fits(int64_t columns) const {
+    return columns % std::max(scheme.block, scheme.columns_of_scale()) == 0;
+  }
   int64_t row_bytes(int64_t columns) const { return columns / scheme.block * block_bytes; }
   int64_t columns_in(int64_t bytes) const { return bytes / block_bytes * scheme.block; }
 
@@ -68,6 +76,9 @@ struct PackedFormat {
 };
 
 const std::vector<PackedFormat>& packed_formats();
+
+// Its rows for files that keep scales apart from codes: compressed-tensors' and ONNX's.
+std::vector<PackedFormat> plain_formats();
 // Throws InputError if no row has that name.
 const PackedFormat& find_packed_format(const std::string& name);
 

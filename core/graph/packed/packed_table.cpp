@@ -170,10 +170,8 @@ PackedFormat iq3_s() {
   return format;
 }
 
-}  // namespace
-
-const std::vector<PackedFormat>& packed_formats() {
-  static const std::vector<PackedFormat> kFormats{
+std::vector<PackedFormat> ggml_formats() {
+  return {
       iq2_xxs(),
       iq2_xs(),
       iq2_s(),
@@ -184,7 +182,8 @@ const std::vector<PackedFormat>& packed_formats() {
       iq4_xs(),
       of_32_weights("mxfp4",
                     {.levels = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6},
-                     .factor_type = FactorType::kPowerOfTwo}),
+                     .factor_type = FactorType::kPowerOfTwo,
+                     .element = DType::kFloat4}),
       with_six_bit_minimums("q4_k", 4),
       of_32_weights("iq4_nl", {.levels = non_linear_levels()}),
       of_32_weights("q4_0", {.levels = counting(4, -8)}),
@@ -195,6 +194,16 @@ const std::vector<PackedFormat>& packed_formats() {
       q6_k(),
       q8_0(),
   };
+}
+
+}  // namespace
+
+const std::vector<PackedFormat>& packed_formats() {
+  static const std::vector<PackedFormat> kFormats = [] {
+    std::vector<PackedFormat> formats = ggml_formats();
+    std::ranges::move(plain_formats(), std::back_inserter(formats));
+    return formats;
+  }();
   return kFormats;
 }
 

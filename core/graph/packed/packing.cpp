@@ -4,13 +4,31 @@
 #include <utility>
 
 #include "core/graph/edit.h"
+#include "core/graph/layer.h"
 #include "core/graph/spill.h"
+#include "core/tensor/layout.h"
 
 namespace wring {
 namespace {
 
 bool makes_floats(const Node* node) {
   return node != nullptr && (node->op == "Cast" || is_unpacking(*node));
+}
+
+struct WeightTrace {
+  std::string source;
+  bool is_turned = false;
+};
+
+WeightTrace trace_weights(const Node& layer, const GraphIndex& index) {
+  WeightTrace trace{layer.input(layer.op == "Gather" ? 0 : 1)};
+  for (const Node* node = index.producer(trace.source); node != nullptr;
+       node = index.producer(trace.source)) {
+    const bool turns = layer.op != "Gather" && turns_matrix(*node);
+    if (!turns && !makes_floats(node)) break;
+    trace = {node->input(0), trace.is_turned != turns};
+  }
+  return trace;
 }
 
 void set_constant(Model& model, const std::string& name, const Tensor& values) {
@@ -48,9 +66,19 @@ PackingSites find_sites(const Graph& graph, const std::map<std::string, PackedMa
 
 std::string weight_constant(const Node& layer, const GraphIndex& index) {
   if (layer.op != "Gather" && layer.op != "Gemm" && layer.op != "MatMul") return "";
-  std::string name = layer.input(layer.op == "Gather" ? 0 : 1);
-  if (const Node* before = index.producer(name); makes_floats(before)) name = before->input(0);
+  const std::string name = trace_weights(layer, index).source;
   return index.constant(name) != nullptr ? name : "";
+}
+
+Tensor weight_rows(const Node& layer, const GraphIndex& index) {
+  const auto [source, is_turned] = trace_weights(layer, index);
+  const Tensor& stored = *index.constant(source);
+  const bool reads_rows = layer.op == "Gather" || output_axis(layer) == 0;
+  return reads_rows != is_turned ? stored : swap_axes(stored, 0, 1);
+}
+
+Tensor as_read_by(const Node& product, const Tensor& rows) {
+  return output_axis(product) == 0 ? rows : swap_axes(rows, 0, 1);
 }
 
 void set_packed_weights(Model& model, const std::map<std::string, PackedMatrix>& layers) {
@@ -84,8 +112,13 @@ void set_packed_weights(Model& model, const std::map<std::string, PackedMatrix>&
       nodes.back().name = names.make(node.name + "/" + kUnpackOp);
     } else {
       node.inputs[1] = names.make(constant + "/" + kUnpackOp);
-      node.attributes["transB"] = int64_t{1};
       nodes.push_back(unpack_node(constant, node.inputs[1], *format));
+      if (node.op == "Gemm") {
+        node.attributes["transB"] = int64_t{1};
+      } else {
+        const std::string turned = names.make(constant + "/Transpose");
+        nodes.push_back({turned, "Transpose", {std::exchange(node.inputs[1], turned)}, {turned}});
+      }
       nodes.push_back(std::move(node));
     }
   }
@@ -94,8 +127,12 @@ void set_packed_weights(Model& model, const std::map<std::string, PackedMatrix>&
   remove_unused(model);
 }
 
-void unpack_to_floats(Model& model) {
-  const auto formats = packed_constants(model.graph);
+void unpack_to_floats(Model& model, const std::vector<std::string>& kept) {
+  const auto is_kept = [&](const PackedFormat& format) {
+    return std::ranges::count(kept, format.name) > 0;
+  };
+  auto formats = packed_constants(model.graph);
+  std::erase_if(formats, [&](const auto& entry) { return is_kept(*entry.second); });
   if (formats.empty()) return;
   Spill spill;
   for (const auto& [name, format] : formats) {
@@ -105,7 +142,7 @@ void unpack_to_floats(Model& model) {
   }
   std::unordered_map<std::string, std::string> bypassed;
   for (const Node& node : model.graph.nodes) {
-    if (!is_unpacking(node)) continue;
+    if (!is_unpacking(node) || is_kept(format_unpacked_by(node))) continue;
     bypassed[node.outputs[0]] = node.inputs[0];
     if (!formats.contains(node.inputs[0])) model.types.erase(node.inputs[0]);
   }

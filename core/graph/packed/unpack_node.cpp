@@ -19,10 +19,19 @@ const PackedFormat& format_unpacked_by(const Node& node) {
   return find_packed_format(node.text("format", ""));
 }
 
+bool turns_matrix(const Node& node) {
+  if (node.op != "Transpose") return false;
+  const Shape order = node.integers("perm");
+  return order.empty() || order == Shape{1, 0};
+}
+
 std::optional<PackedMatrix> packed_weights(const Node& layer, const GraphIndex& index) {
   const bool is_table = layer.op == "Gather";
   const Node* unpacking =
       is_table ? index.sole_consumer(layer.outputs[0]) : index.producer(layer.input(1));
+  if (!is_table && unpacking != nullptr && turns_matrix(*unpacking)) {
+    unpacking = index.producer(unpacking->input(0));
+  }
   if (unpacking == nullptr || !is_unpacking(*unpacking)) return std::nullopt;
   const Tensor* bytes = index.constant((is_table ? layer : *unpacking).input(0));
   if (bytes == nullptr) return std::nullopt;

@@ -22,7 +22,12 @@ struct PackedMatrix {
   Tensor bytes;
 
   Shape shape() const { return {bytes.dim(0), format->columns_in(bytes.dim(1))}; }
+  // Whether it only stands in, with one zero for all its bytes.
+  bool is_placeholder() const { return bytes.strides().back() == 0; }
 };
+
+// Whether it is a Transpose that swaps a matrix's axes. A MatMul reads packed weights through one.
+bool turns_matrix(const Node& node);
 
 // Absent unless the product's weights, or the Gather's table, are packed.
 std::optional<PackedMatrix> packed_weights(const Node& layer, const GraphIndex& index);

@@ -3,6 +3,7 @@
 
 #include "core/base/error.h"
 #include "core/files/onnx.h"
+#include "core/runtime/operators/quantization.h"
 #include "core/runtime/registry.h"
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
@@ -157,21 +158,21 @@ Kernel build_where(NodeReader& /*node*/) {
   };
 }
 
-// These concern only 8-bit floats, which are refused as types.
-void read_float8_attributes(NodeReader& node) {
-  node.flag("saturate", true);
-  node.choice("round_mode", {"up", "down", "nearest"});
+bool read_saturation(NodeReader& node) {
+  node.choice("round_mode", {"up", "down", "nearest"});  // concerns only a type that is refused
+  return node.flag("saturate", true);
 }
 
 Kernel build_cast(NodeReader& node) {
-  read_float8_attributes(node);
+  const bool saturates = read_saturation(node);
   const DType dtype = dtype_from_onnx(node.require<int64_t>("to"));
-  return [=](Tensors& inputs) { return single(cast(std::move(inputs[0]), dtype)); };
+  return [=](Tensors& inputs) { return single(narrowed(std::move(inputs[0]), dtype, saturates)); };
 }
 
 Kernel build_cast_like(NodeReader& node) {
-  read_float8_attributes(node);
-  return [](Tensors& inputs) { return single(cast(std::move(inputs[0]), inputs[1].dtype())); };
+  return [saturates = read_saturation(node)](Tensors& inputs) {
+    return single(narrowed(std::move(inputs[0]), inputs[1].dtype(), saturates));
+  };
 }
 
 Kernel build_bit_cast(NodeReader& node) {
@@ -181,8 +182,12 @@ Kernel build_bit_cast(NodeReader& node) {
     if (size_of(x.dtype()) != size_of(dtype) || is_four_bits(x.dtype()) != is_four_bits(dtype)) {
       throw InputError("{} and {} differ in width", name_of(x.dtype()), name_of(dtype));
     }
-    if (is_four_bits(dtype)) return single(cast(x, dtype));
-    return single(Tensor(x.storage(), dtype, x.shape(), x.strides(), x.offset()));
+    const auto as = [](const Tensor& own, DType type) {
+      return Tensor(own.storage(), type, own.shape(), own.strides(), own.offset());
+    };
+    if (!is_four_bits(dtype)) return single(as(x, dtype));
+    const Tensor bits = x.dtype() == DType::kFloat4 ? as(x, DType::kUInt4) : cast(x, DType::kUInt4);
+    return single(dtype == DType::kFloat4 ? as(bits, dtype) : cast(bits, dtype));
   };
 }
 

@@ -1,7 +1,13 @@
 // Operators that round onto a grid of integer codes, and back.
 #include "core/runtime/operators/quantization.h"
 
+#include "core/base/arithmetic.h"
+#include "core/base/error.h"
+#include "core/files/fused_domain.h"
 #include "core/files/onnx.h"
+#include "core/graph/number_formats/small_floats.h"
+#include "core/graph/packed/activation_rounding.h"
+#include "core/graph/packed/bit_rows.h"
 #include "core/graph/packed/unpack_node.h"
 #include "core/graph/pieces.h"
 #include "core/graph/quantizer.h"
@@ -46,7 +52,7 @@ Kernel build_quantize_linear(NodeReader& node) {
   const Granularity granularity = read_granularity(node);
   const DType default_type = read_type(node, "output_dtype").value_or(DType::kUInt8);
   const std::optional<DType> precision = read_type(node, "precision");
-  node.flag("saturate", true);  // concerns only 8-bit floats; integers always saturate
+  const bool saturates = node.flag("saturate", true);
   return [=](Tensors& inputs) {
     Tensor x = std::move(inputs[0]);
     const Tensor zero_point = optional_input(inputs, 2);
@@ -57,8 +63,11 @@ Kernel build_quantize_linear(NodeReader& node) {
       x = cast(std::move(x), quotient_type) / cast(std::move(scale), quotient_type);
       scale = Tensor::scalar(1.0F);
     }
-    return single(quantize(std::move(x), std::move(scale), std::move(zero),
-                           zero_point.defined() ? zero_point.dtype() : default_type));
+    const DType type = zero_point.defined() ? zero_point.dtype() : default_type;
+    if (is_small_float(type)) {
+      return single(narrowed(cast(std::move(x), DType::kFloat32) / scale + zero, type, saturates));
+    }
+    return single(quantize(std::move(x), std::move(scale), std::move(zero), type));
   };
 }
 
@@ -105,6 +114,7 @@ Kernel build_quantizer(NodeReader& node) {
   node.flag("weight_only", false);  // concerns only writing
   const NumberFormat format =
       format_of({.codes = {node.require<int64_t>("lowest"), node.require<int64_t>("highest")},
+                 .axis = granularity.axis,
                  .format = node.get<std::string>("format", "")});
   const bool is_dynamic =
       static_cast<Ranging>(node.get<int64_t>("ranging", 0)) == Ranging::kDynamic;
@@ -135,7 +145,73 @@ Kernel build_unpack(NodeReader& node) {
   };
 }
 
+Kernel build_round_activations(NodeReader& node) {
+  for (const char* name : {"element", "scaling", "group"}) node.find<int64_t>(name);
+  node.find<float>("scale");
+  return [rounding = activation_rounding_of(node.node())](Tensors& inputs) {
+    return single(rounding.round(inputs[0]));
+  };
+}
+
+// Gives the elements and their blocks' scales, from the values and the tensor's scale.
+Kernel build_nvfp4_quantize(NodeReader& node) {
+  const auto axis = node.get<int64_t>("axis", -1);
+  if (node.get("block_size", kNvfp4Block) != kNvfp4Block) node.refuse("block_size", "must be 16");
+  if (read_type(node, "scale_type").value_or(DType::kFloat8) != DType::kFloat8) {
+    node.refuse("scale_type", "must be FLOAT8E4M3FN");
+  }
+  return [axis](Tensors& inputs) {
+    const Tensor scale = reshape(cast(inputs[1], DType::kFloat32), {});
+    const auto [elements, scales] = nvfp4_codes(cast(inputs[0], DType::kFloat32) / scale, axis);
+    return Tensors{cast(elements, DType::kFloat4), cast(scales, DType::kFloat8)};
+  };
+}
+
+// Of a matrix, whose rows are looked up, and have blocks. As bytes, its codes are unsigned and
+// packed, and their zero point is the middle one unless it is given.
+Kernel build_gather_blocks(NodeReader& node) {
+  const auto bits = static_cast<int>(node.get<int64_t>("bits", 4));
+  const auto block = node.get<int64_t>("block_size", 128);
+  if (bits != 2 && bits != 4 && bits != 8) node.refuse("bits", "must be 2, 4 or 8");
+  if (block < 1) node.refuse("block_size", "must be positive");
+  if (node.get<int64_t>("gather_axis", 0) != 0) node.refuse("gather_axis", "must be 0");
+  if (std::abs(node.get<int64_t>("quantize_axis", 1)) != 1)
+    node.refuse("quantize_axis", "must be 1");
+  return [=](Tensors& inputs) {
+    const Tensor& table = inputs[0];
+    if (table.rank() != 2) throw InputError("the table must be a matrix");
+    const bool is_packed = table.dtype() == DType::kUInt8;
+    const int64_t columns = is_packed ? table.dim(1) * 8 / bits : table.dim(1);
+    const auto rows_of = [&, wanted = reshape(inputs[1], {-1})](const Tensor& all) {
+      return to_device(take(reshape(all, {table.dim(0), -1}), wanted, 0), host());
+    };
+    const auto codes_of = [&](const Tensor& all, int64_t count) {
+      const Tensor rows = rows_of(all);
+      if (is_packed && rows.dim(1) * 8 < count * bits) throw InputError("zero points are missing");
+      return cast(is_packed ? unpack_bit_rows(rows, bits, count) : rows, DType::kFloat32);
+    };
+    const Tensor codes = codes_of(table, columns);
+    const Tensor zeros = optional_input(inputs, 3).defined()
+                             ? codes_of(inputs[3], divide_up(columns, block))
+                             : Tensor::scalar<float>(is_packed ? 1 << (bits - 1) : 0);
+    const Tensor values = dequantize(codes, {spread_over(codes, rows_of(inputs[2]), 1, block),
+                                             spread_over(codes, zeros, 1, block)});
+    Shape shape = inputs[1].shape();
+    shape.push_back(columns);
+    return single(reshape(to_device(cast(values, inputs[2].dtype()), table.device()), shape));
+  };
+}
+
 }  // namespace
+
+Tensor narrowed(Tensor x, DType dtype, bool saturates) {
+  if (dtype != DType::kFloat8 || saturates) return cast(std::move(x), dtype);
+  constexpr float kHalfwayBeyondLargest = 464;
+  x = cast(std::move(x), DType::kFloat32);
+  const Tensor is_beyond =
+      map(MapOp::kLess, Tensor::scalar(kHalfwayBeyondLargest), map(MapOp::kAbs, x));
+  return cast(map(MapOp::kSelect, is_beyond, Tensor::scalar(NAN), x), dtype);
+}
 
 Tensor round_dynamically(const Tensor& x) {
   auto [scale, zero] = dynamic_grid(x);
@@ -151,6 +227,9 @@ OperatorTable quantization_operators() {
       {kQuantizerOp, build_quantizer},
       {kRowRoundingOp, build_row_rounding},
       {kUnpackOp, build_unpack},
+      {kRoundActivationsOp, build_round_activations},
+      {kNvfp4QuantizeOp, build_nvfp4_quantize},
+      {"GatherBlockQuantized", build_gather_blocks},
   };
 }
 

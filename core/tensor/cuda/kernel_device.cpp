@@ -5,6 +5,7 @@
 
 #include "core/base/arithmetic.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/math.h"
 #include "core/tensor/strides.h"
 
 namespace wring::cuda {
@@ -122,8 +123,9 @@ void KernelDevice::map(MapOp op, const Tensors& inputs, const MapScalars& scalar
   views.insert(views.end(), inputs.begin(), inputs.end());
   const DType dtype = views.back().dtype();
   if (op == MapOp::kCopy && dtype != output.dtype()) {
+    const bool is_integer = !is_floating(compute_type(dtype));
     launch_over(std::move(views),
-                CastBody{.to = output.dtype(), .from = dtype, .from_integer = !is_floating(dtype)});
+                CastBody{.to = output.dtype(), .from = dtype, .from_integer = is_integer});
   } else if (op == MapOp::kSelect || (op == MapOp::kCopy && dtype != DType::kFloat32)) {
     launch_over(std::move(views),
                 MoveBody{.element_bytes = element_bytes(output), .selects = op == MapOp::kSelect});

@@ -22,7 +22,8 @@ void write_seeded_folder(const std::filesystem::path& folder) {
   std::vector<TensorToStore> tensors;
   for_each_weight(describe(config).model, [&](const language::Weight& weight) {
     const DType dtype = tensors.size() % 2 == 0 ? DType::kBFloat16 : DType::kFloat32;
-    tensors.push_back({weight.name, random_uniform(weight.shape, tensors.size()), dtype});
+    const Tensor values = random_uniform(weight.shape, tensors.size());
+    tensors.push_back({weight.name, weight.shape, dtype, [values] { return values; }});
   });
   std::ofstream weights(folder / kWeightsFile, std::ios::binary);
   write_safetensors(weights, tensors);

@@ -205,7 +205,7 @@ TEST_F(OnnxFile, UnknownOperatorsLoadAndSave) {
 TEST(Onnx, RefusalsNameTheTensorOrNode) {
   const std::map<std::string, std::string> causes{
       {"g (string[2] words) => (int64[1] y) { y = Shape(words) }", "'words': the type STRING"},
-      {"g (float8e4m3fn[2] x) => (int64[1] y) { y = Shape(x) }", "'x': the type FLOAT8E4M3FN"},
+      {"g (float8e5m2[2] x) => (int64[1] y) { y = Shape(x) }", "'x': the type FLOAT8E5M2"},
       {"g (seq(float[2]) x) => (int64 y) { y = SequenceLength(x) }", "'x' has sequence"},
       {"g (float x) => (float y) { y = Add(x, ghost) }", "nothing defines tensor 'ghost'"},
       {"g (float x) => (float y) { y = Abs(x) y = Neg(x) }", "'y' is defined twice"},

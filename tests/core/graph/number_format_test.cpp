@@ -3,11 +3,13 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <map>
 #include <random>
 
 #include "core/base/error.h"
 #include "core/graph/index.h"
 #include "core/graph/number_formats/logarithmic.h"
+#include "core/graph/number_formats/small_floats.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/tensor/layout.h"
@@ -47,12 +49,12 @@ std::vector<float> row_errors(const NumberFormat& format, const Tensor& values) 
   return reduce(ReduceOp::kSum, errors * errors, {1}).to_vector<float>();
 }
 
-class EveryNumberFormat : public testing::TestWithParam<std::string> {
+class EveryWholeFormat : public testing::TestWithParam<std::string> {
  protected:
   static const NumberFormat& row() { return find_number_format(GetParam()); }
 };
 
-TEST_P(EveryNumberFormat, RoundsToItsCodesAndKeepsZero) {
+TEST_P(EveryWholeFormat, RoundsToItsCodesAndKeepsZero) {
   for (int seed = 0; seed < kFormatTrials; ++seed) {
     const Tensor values = awkward_rows(seed);
     const NumberFormat format = suited_to(row(), values);
@@ -79,7 +81,7 @@ TEST_P(EveryNumberFormat, RoundsToItsCodesAndKeepsZero) {
   }
 }
 
-TEST_P(EveryNumberFormat, UnpacksWhatItPackedInAboutItsBits) {
+TEST_P(EveryWholeFormat, UnpacksWhatItPackedInAboutItsBits) {
   for (int seed = 0; seed < kFormatTrials; ++seed) {
     const Tensor values = awkward_rows(seed);
     const NumberFormat format = suited_to(row(), values);
@@ -95,7 +97,7 @@ TEST_P(EveryNumberFormat, UnpacksWhatItPackedInAboutItsBits) {
   EXPECT_LT(bits, row().bits + 1);
 }
 
-TEST_P(EveryNumberFormat, LosesNothingByTryingToClip) {
+TEST_P(EveryWholeFormat, LosesNothingByTryingToClip) {
   for (int seed = 0; seed < kFormatTrials; ++seed) {
     const Tensor values = awkward_rows(seed);
     NumberFormat format = suited_to(row(), values);
@@ -111,7 +113,7 @@ TEST_P(EveryNumberFormat, LosesNothingByTryingToClip) {
   }
 }
 
-TEST_P(EveryNumberFormat, RoundsAlikeOnceItIsInAGraph) {
+TEST_P(EveryWholeFormat, RoundsAlikeOnceItIsInAGraph) {
   const Tensor values = awkward_rows(1);
   const NumberFormat format = suited_to(row(), values);
   const Grids grids = format.fit(values, {1});
@@ -136,12 +138,33 @@ TEST_P(EveryNumberFormat, RoundsAlikeOnceItIsInAGraph) {
 
 std::vector<std::string> format_names() {
   std::vector<std::string> names;
-  for (const NumberFormat& format : number_formats()) names.push_back(format.name);
+  for (const NumberFormat& format : number_formats()) {
+    if (!format.is_small_float()) names.push_back(format.name);
+  }
   return names;
 }
 
-INSTANTIATE_TEST_SUITE_P(Table, EveryNumberFormat, testing::ValuesIn(format_names()),
+INSTANTIATE_TEST_SUITE_P(Table, EveryWholeFormat, testing::ValuesIn(format_names()),
                          [](const auto& row) { return row.param; });
+
+TEST(NumberFormat, SmallFloatsMissByAShareOfTheValueOrOfItsBlock) {
+  for (int seed = 0; seed < kFormatTrials; ++seed) {
+    const Tensor rows = awkward_rows(seed);
+    const Tensor values = pad(rows, {0, 0}, {0, 48 - rows.dim(1)}, Tensor::scalar(0.0F));
+    const Tensor blocks = reshape(values, {-1, kNvfp4Block});
+    const Tensor greatest = reduce(ReduceOp::kAbsMax, blocks, {0, 1});
+    const std::map<std::string, Tensor> allowed{
+        {kFp8, map(MapOp::kAbs, blocks) * (1.0 / 16)},
+        {kNvfp4, reduce(ReduceOp::kAbsMax, blocks, {1}) * 0.18}};
+    for (const auto& [name, limits] : allowed) {
+      const NumberFormat& format = find_number_format(name);
+      const Tensor rounded = format.round(values, format.fit(values, {0, 1}));
+      const Tensor misses = map(MapOp::kAbs, reshape(rounded, blocks.shape()) - blocks);
+      const Tensor excess = misses - limits - greatest * 1e-5;  // subnormal codes are coarser
+      EXPECT_LE(reduce(ReduceOp::kMax, excess, {0, 1}).item<float>(), 0) << name << seed;
+    }
+  }
+}
 
 TEST(NumberFormat, ClipsAnOutlierThatMattersLittle) {
   std::vector<float> row(64, 0.5F);

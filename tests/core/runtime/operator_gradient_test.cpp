@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/base/error.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "core/runtime/registry.h"
@@ -203,6 +204,11 @@ Cases runtime_cases() {
       {"float[2,3,4] q, float[2,3,4] k, float[2,3,4] v, float[12] b, float[1,2,3,4] s, float[2,2,1,2] p",
        "y, keys, values = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(q, k, v, b, lengths, s, p, p)",
        "int32[2] lengths={2, 4}"},
+      {"float[1,2,4] q, float[1,2,2] k, float[1,2,2] v, float[1,1,1,2] p, float[3,1] c",
+       "y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1>(q, k, v, p, p, last, total, c, c)",
+       "int32[1] last={2}, int32 total={3}"},
+      {"float[1,2,4] x, float[3,1] c, float[3,1] s",
+       "y = com.microsoft.RotaryEmbedding(x, places, c, s)", "int64[1,2] places={2, 0}"},
       {"float[1,3,2] x, float[2,12] w, float[12] b", "y = com.microsoft.Attention<num_heads=2>(x, w, b)"},
       {"float[1,2,4] x, float[4] b, float[4] g",
        "a = com.microsoft.BiasGelu(x, b) y = com.microsoft.SkipLayerNormalization<epsilon=0.1>(a, x, g, b, b)"},
@@ -288,8 +294,8 @@ TEST_P(GradientOnDevice, MatchesTheCpus) {
 
 TEST(OperatorGradient, EveryDifferentiableOperatorHasACase) {
   // The roundings' estimates are stated below, and the others take no floats or give none.
-  std::set<std::string> covered = {kQuantizerOp, kRowRoundingOp, "OptionalHasElement",
-                                   "SequenceEmpty", "SequenceLength"};
+  std::set<std::string> covered = {kQuantizerOp,         kRowRoundingOp,  kRoundActivationsOp,
+                                   "OptionalHasElement", "SequenceEmpty", "SequenceLength"};
   for (const auto& [kind, cases] : all_cases()) {
     for (const Case& test : cases) {
       const Model model = test.model();
@@ -324,6 +330,15 @@ TEST(OperatorGradient, PassesStraightThroughATablesRounding) {
   Model model = Case{"float[3] a", "y = Identity(a)"}.model();
   model.graph.nodes = {row_rounding_node("rounding", "a", "y", {table_format(4)})};
   Tensors leaves = {track(Tensor::of(std::vector<float>{-1, 0.01F, 2}))};
+  const Tensor rounded = function_of(model)(leaves)[0];
+  EXPECT_EQ(rounded.to_vector<float>()[1], 0);
+  EXPECT_THAT(gradients_of(total(rounded), leaves)[0].to_vector<float>(), testing::Each(1));
+}
+
+TEST(OperatorGradient, PassesStraightThroughAServersRounding) {
+  Model model = Case{"float[3] a", "y = Identity(a)"}.model();
+  model.graph.nodes = {activation_rounding_node("a", "y", {})};
+  Tensors leaves = {track(Tensor::of(std::vector<float>{-1, 0.001F, 2}))};
   const Tensor rounded = function_of(model)(leaves)[0];
   EXPECT_EQ(rounded.to_vector<float>()[1], 0);
   EXPECT_THAT(gradients_of(total(rounded), leaves)[0].to_vector<float>(), testing::Each(1));
