@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/spill.h"
 #include "core/graph/weight_bytes.h"
 #include "core/runtime/cost.h"
@@ -141,7 +142,13 @@ int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>&
 }
 
 ModelCost cost_of(const Model& model, const std::optional<Trial>& trial) {
-  return {weight_bytes(model), multiply_adds_per_sample(model, trial)};
+  int64_t bytes = weight_bytes(model);
+  // In a graph, each block has its own copy of a scale that files store once.
+  for (const auto& [name, format] : packed_constants(model.graph)) {
+    const int64_t held = model.graph.constants.at(name).size();
+    bytes += format->file_bytes(format->columns_in(held)) - held;
+  }
+  return {bytes, multiply_adds_per_sample(model, trial)};
 }
 
 }  // namespace wring

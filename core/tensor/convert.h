@@ -45,7 +45,7 @@ struct BFloat16 {
   }
 };
 
-// It saturates. A code beyond the largest is NaN; if there is none, NaN becomes the largest.
+// It saturates. A code beyond the largest is NaN; if there is none, NaN becomes zero.
 template <uint32_t kExponentBits, uint32_t kFractionBits, uint32_t kLargest>
 struct SmallFloat {
   using Wide = float;
@@ -78,7 +78,8 @@ struct SmallFloat {
     const uint32_t bounded = normal < kLargest ? normal : kLargest;
     const uint32_t number = size < kLeastNormal ? subnormal : bounded;
     const uint32_t sign = (std::bit_cast<uint32_t>(x) >> 31U) << kSignBit;
-    return {static_cast<uint8_t>(sign | (is_nan(x) ? kMagnitudes : number))};
+    constexpr uint32_t kNan = kLargest < kMagnitudes ? kMagnitudes : 0;
+    return {static_cast<uint8_t>(sign | (is_nan(x) ? kNan : number))};
   }
 };
 

@@ -29,7 +29,7 @@ std::optional<Grid> plain_grid(const Node* node, std::string_view op, const Grap
 // The grid of the pair that `dequantize` ends, if it ends one.
 std::optional<Grid> grid_of_pair(const Node& dequantize, const GraphIndex& index) {
   const Node* quantize = index.producer(dequantize.input(0));
-  const std::optional<Grid> up = plain_grid(&dequantize, "DequantizeLinear", index);
+  std::optional<Grid> up = plain_grid(&dequantize, "DequantizeLinear", index);
   const std::optional<Grid> down = plain_grid(quantize, "QuantizeLinear", index);
   const bool is_pair = up && down && up->scale > 0 && up->scale == down->scale &&
                        up->zero_point == down->zero_point && up->codes == down->codes;

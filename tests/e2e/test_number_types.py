@@ -70,10 +70,9 @@ def test_every_bfloat16_rounds_as_in_ml_dtypes(write_model, predict, dtype):
     )
     x = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
     largest, found = float(ml_dtypes.finfo(dtype).max), predict(model, {"x": x})
-    is_held = ~np.isnan(x) | (dtype == FP8)  # a 4-bit float has no NaN
     with np.errstate(invalid="ignore"):
         expected = np.clip(x, -largest, largest).astype(dtype).astype(np.float32)
-    np.testing.assert_array_equal(found[is_held], expected[is_held])
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize(

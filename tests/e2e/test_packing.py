@@ -197,10 +197,10 @@ def test_the_head_is_protected_unless_it_is_overridden(pack, wide):
     assert overridden.types["output.weight"] == "IQ3_S"
 
 
-@pytest.mark.parametrize("form", ["gguf", "onnx"])
+@pytest.mark.parametrize("form", [{"format": "gguf"}, {"format": "onnx", "target": "onnxruntime"}])
 def test_an_override_of_its_rounding_leaves_the_head_protected(pack, narrow, form):
     options = {"bits": 4, "rounding": "nearest"}
-    packed = pack(narrow, options | {"overrides": [EVERYWHERE | {"rounding": "gptq"}]}, format=form)
+    packed = pack(narrow, options | {"overrides": [EVERYWHERE | {"rounding": "gptq"}]}, **form)
     assert "to protect the logits; GPTQ" in packed.details["lm_head"]
 
 

@@ -97,6 +97,8 @@ def test_each_type_decodes_by_the_formats_rules(serve, dense, experts, logits_of
         )
         assert sqnr(logits_of(as_floats(folder, tmp_path / "floats")), logits_of(folder.path)) > 80
         assert (folder.path / "tokenizer.json").exists()
+        bits = folder.report["bits_per_weight"]["compressed"] * sum(w.size for w in before.values())
+        assert bits / 8 == pytest.approx(sum(w.nbytes for w in folder.weights.values()), rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["int4_g32", "uint4_g32", "int4", "nvfp4", "fp8"])

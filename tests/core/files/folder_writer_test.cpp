@@ -22,8 +22,10 @@ void write_seeded_folder(const std::filesystem::path& folder) {
   std::vector<TensorToStore> tensors;
   for_each_weight(describe(config).model, [&](const language::Weight& weight) {
     const DType dtype = tensors.size() % 2 == 0 ? DType::kBFloat16 : DType::kFloat32;
-    const Tensor values = random_uniform(weight.shape, tensors.size());
-    tensors.push_back({weight.name, weight.shape, dtype, [values] { return values; }});
+    const auto make = [shape = weight.shape, seed = tensors.size()] {
+      return random_uniform(shape, seed);
+    };
+    tensors.push_back({weight.name, weight.shape, dtype, make});
   });
   std::ofstream weights(folder / kWeightsFile, std::ios::binary);
   write_safetensors(weights, tensors);

@@ -71,8 +71,8 @@ DType type_of_scales(const Tensor& scales, DType half) {
 }
 
 TensorToStore stored_number(const std::string& name, float value, DType half) {
-  const Tensor values = Tensor::of(std::vector{value});
-  return {name, {1}, type_of_scales(values, half), [values] { return values; }};
+  const auto make = [value] { return Tensor::of(std::vector{value}); };
+  return {name, {1}, type_of_scales(make(), half), make};
 }
 
 // `prefix` ends in `input`, `k` or `v`.
