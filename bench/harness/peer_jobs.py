@@ -44,6 +44,8 @@ def llm_compressor(job: Job) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
 
+    # Its AWQ pins memory even where there is no GPU, which PyTorch refuses.
+    torch.Tensor.pin_memory = lambda tensor: tensor
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     tokens = calibration_tokens(job, tokenizer)
     data = Dataset.from_dict({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})

@@ -29,7 +29,7 @@ const PackedFormat& read_named_type(const Settings& value, const Target& target)
       std::ranges::count(target.packing.types, stem) > 0 && stem.starts_with('q')) {
     value.fail(fmt::format("{} is a mix of types, and not one; write {}", value.text(), stem));
   }
-  value.fail(fmt::format("{} has no type '{}'; {}", target.name, value.text(),
+  value.fail(fmt::format("{} has no packed type '{}'; {}", target.name, value.text(),
                          suggest(name, target.packing.types)));
 }
 

@@ -56,7 +56,7 @@ class PackingStep : public Step {
           request_.where);
     }
     if (plan.layers.empty()) refuse_idle_step(plan.outcomes, request_.where);
-    const Serving serving(plan.layers, request_.serving);
+    const Serving serving(model, plan.layers, request_.serving);
     serving.sketch(model);
     serving.add_details(plan);
     const std::string with_data = plan_own_text(model, true, request_.own_text);
@@ -83,7 +83,7 @@ class PackingStep : public Step {
     if (!request_.budget) return;
     Model model = given;
     prepare(model, context.target);
-    Serving({}, request_.serving).sketch(model);
+    Serving(model, {}, request_.serving).sketch(model);
     SizedPacking(model, request_.options, *request_.budget, context).require_room();
   }
 
@@ -91,12 +91,12 @@ class PackingStep : public Step {
     const PackingOptions& options = request_.options;
     prepare(model, context.target);
     PackingPlan plan = plan_packing(model, options, context.target);
-    const Serving serving(plan.layers, request_.serving);
+    const Serving serving(model, plan.layers, request_.serving);
     const MixedText text =
         request_.budget || solves_any(plan) || serving.count_passes() > 0
             ? with_own_text(model, context.calibration, request_.own_text, context)
             : MixedText();
-    if (!serving.description().empty()) {
+    if (serving.changes_graph()) {
       serving.apply(model, text.data.get(), context);
       plan = plan_packing(model, options, context.target);
     }

@@ -146,12 +146,15 @@ class FaithfulQuantization {
   StepOutcome conclude(QuantizedModel result, const Judgement& standing, const Repair* repair,
                        Model& written) const {
     const double work = integer_work(result.model, calibration_.samples().work());
+    const bool has_floats = std::ranges::any_of(
+        result.placed, [](const auto& each) { return each.second.settings.has_small_floats(); });
     StepOutcome outcome = adopt(std::move(result), written);
     std::vector<std::string> parts{
         fmt::format("compressed {} of {} layers",
                     std::ranges::count(outcome.layers, true, &LayerOutcome::compressed),
                     outcome.layers.size()),
-        fmt::format("{:.0f}% of the multiply-adds are integer", std::floor(100 * work + 1e-6)),
+        fmt::format("{:.0f}% of the multiply-adds are {}", std::floor(100 * work + 1e-6),
+                    has_floats ? "quantized" : "integer"),
         fmt::format("{:.1f} dB on {}", decibels(standing.noise),
                     count_of(check_->sample_count(), "calibration sample"))};
     if (is_smoothed_) parts.emplace_back("convolutions smoothed");

@@ -120,8 +120,24 @@ void check_number_type(const Settings& keys, const LayerSettings& settings) {
             "rounding");
 }
 
-LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& base, bool dynamic,
+// An override inherits nothing that its type cannot take.
+LayerSettings with_type(LayerSettings settings, NumberType type) {
+  settings.type = type;
+  if (type == NumberType::kInt8) return settings;
+  const LayerSettings usual;
+  settings.calibrator = usual.calibrator;
+  settings.activation_bits = usual.activation_bits;
+  if (!settings.has_small_floats()) return settings;
+  settings.weight_bits = usual.weight_bits;
+  settings.clip_weights = usual.clip_weights;
+  if (type == NumberType::kNvfp4 || settings.rounding == RoundingMethod::kAdaRound)
+    settings.rounding = usual.rounding;
+  return settings;
+}
+
+LayerSettings read_layer_settings(const Settings& keys, LayerSettings base, bool dynamic,
                                   const Target& target) {
+  if (keys["type"].present()) base = with_type(base, read_number_type(keys["type"], target));
   LayerSettings settings = base;
   settings.weight_bits = read_bits(keys["weight_bits"], base.weight_bits, target);
   settings.per_channel = keys["per_channel"].flag(base.per_channel);
@@ -140,7 +156,6 @@ LayerSettings read_layer_settings(const Settings& keys, const LayerSettings& bas
   } else {
     read_activation_settings(keys, target, settings);
   }
-  if (keys["type"].present()) settings.type = read_number_type(keys["type"], target);
   check_weight_bits(keys, settings);
   check_number_type(keys, settings);
   return settings;

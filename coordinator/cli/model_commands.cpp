@@ -14,6 +14,7 @@
 #include "core/data/npz.h"
 #include "core/files/file_format.h"
 #include "core/files/onnx.h"
+#include "core/graph/packed/activation_rounding.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/weight_bytes.h"
 #include "core/runtime/executor.h"
@@ -138,7 +139,9 @@ void make_folder_of(const fs::path& file) {
 // What an earlier model left, and this one does not replace, would be read as part of it.
 Paths write_model_folder(const ModelFile& input, const ModelFile& folder, const InputWatch& files) {
   Model model = load_model(input);
-  unpack_to_floats(model, find_target(folder.format->usual_target).packing.types);
+  const std::vector<std::string>& kept = find_target(folder.format->usual_target).packing.types;
+  warn_of_lost_forms(model, input, kept, /*keeps_rounding=*/true);
+  unpack_to_floats(model, kept);
   std::vector<std::string> names;
   in_context(input.path.string(), [&] { names = folder.format->files_in_folder(model, {input}); });
   for (const std::string& name : names) require_replaceable(folder.path / name, files);
@@ -157,9 +160,12 @@ Paths write_converted(const ModelFile& input, const ModelFile& file, const Input
   const FileFormat& format = *file.format;
   require_source_for(format, input);
   const Target& target = find_target(format.usual_target);
-  unpack_to_floats(
-      model, target.takes_packed_weights() ? target.packing.types : std::vector<std::string>());
-  drop_activation_rounding(model, input);
+  // ONNX's kernels for packed weights round their inputs, and converting loses nothing.
+  const auto kept =
+      target.takes_packed_weights() ? target.packing.types : std::vector<std::string>();
+  warn_of_lost_forms(model, input, kept, /*keeps_rounding=*/false);
+  unpack_to_floats(model, kept);
+  remove_activation_rounding(model);
   if (format.external_data != nullptr && weight_bytes(model) > kMostInlineModelBytes) {
     require_replaceable(format.external_data(file.path), files);
   }

@@ -38,7 +38,8 @@ void plan_writable_steps(Job& job) {
   check_result_files(recipe, plan_result_files(recipe, job.plans, planned),
                      job.inputs.named_files());
   if (job.plans.empty()) return;
-  if (!recipe.target->packing.rounds_activations) drop_activation_rounding(planned, recipe.model);
+  const PackingRules& rules = recipe.target->packing;
+  warn_of_lost_forms(job.model, recipe.model, rules.types, rules.rounds_activations);
   in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
 }
 

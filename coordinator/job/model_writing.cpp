@@ -1,6 +1,7 @@
 #include "coordinator/job/model_writing.h"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <array>
@@ -14,6 +15,7 @@
 #include "core/files/onnx.h"
 #include "core/graph/edit.h"
 #include "core/graph/packed/activation_rounding.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/runtime/preparation.h"
 #include "core/runtime/simplify.h"
 #include "quant/tables/embedding_codes.h"
@@ -114,10 +116,20 @@ void prepare_for(const FileFormat& format, Model& model) {
   fold_constants(model);
 }
 
-void drop_activation_rounding(Model& model, const ModelFile& source) {
-  if (!remove_activation_rounding(model)) return;
-  log_warning(fmt::format("{}: its server rounds activations, and the result will not",
-                          source.path.string()));
+void warn_of_lost_forms(const Model& model, const ModelFile& source,
+                        const std::vector<std::string>& kept, bool keeps_rounding) {
+  std::set<std::string> lost;
+  for (const auto& [name, format] : packed_constants(model.graph)) {
+    if (std::ranges::count(kept, format->name) == 0) lost.insert(format->name);
+  }
+  if (!lost.empty()) {
+    log_warning(fmt::format("{}: its {} weights become float32, unless a step quantizes them again",
+                            source.path.string(), fmt::join(lost, " and ")));
+  }
+  if (!keeps_rounding && std::ranges::any_of(model.graph.nodes, rounds_activations)) {
+    log_warning(fmt::format("{}: its server rounds activations, and the result will not",
+                            source.path.string()));
+  }
 }
 
 void require_writable(Model model, const Recipe& recipe) {

@@ -10,8 +10,10 @@ struct Recipe;
 // Leaves the model in the operators and constants that `format` takes. Its results are the same.
 void prepare_for(const FileFormat& format, Model& model);
 
-// For a format that cannot say how activations are rounded. It warns if `source` said so.
-void drop_activation_rounding(Model& model, const ModelFile& source);
+// Of what `model`, which was read from `source`, has and a result lacks: packed types but those
+// `kept`, and unless it `keeps_rounding`, a server's rounding of activations.
+void warn_of_lost_forms(const Model& model, const ModelFile& source,
+                        const std::vector<std::string>& kept, bool keeps_rounding);
 
 // Throws InputError, naming the nodes, if the recipe's format cannot hold what the steps gave.
 void require_writable(Model model, const Recipe& recipe);

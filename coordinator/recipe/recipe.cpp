@@ -6,6 +6,7 @@
 #include "coordinator/recipe/recipe_keys.h"
 #include "core/base/error.h"
 #include "core/base/text.h"
+#include "core/files/decoder/decoder_graph.h"
 #include "core/files/language/architecture.h"
 #include "core/settings/settings_document.h"
 #include "quant/target.h"
@@ -13,8 +14,13 @@
 namespace wring {
 namespace {
 
-void lead_to_tokenizer(const ModelFile& model, TextOptions& text) {
+void lead_to_tokenizer(const ModelFile& model, const FileFormat& result, TextOptions& text) {
   text.model = model.path;
+  if (&result == &decoder_format() && model.format->read_language_model != nullptr) {
+    text.own_context = [model] {
+      return language::decoder_context(model.format->read_language_model(model).architecture);
+    };
+  }
   if (model.format->read_tokenizer == nullptr) return;
   text.own_tokenizer = [model] { return model.format->read_tokenizer(model); };
   text.own_context = [model] {
@@ -79,7 +85,8 @@ Recipe read_keys(const Settings& settings, const std::string& default_output) {
   recipe.seed = settings["seed"].integer();
   if (settings["threads"].present()) recipe.threads = settings["threads"].integer();
   recipe.splits = read_splits(settings["data"], recipe.seed);
-  for (auto& [name, split] : recipe.splits) lead_to_tokenizer(recipe.model, split.options.text);
+  for (auto& [name, split] : recipe.splits)
+    lead_to_tokenizer(recipe.model, *recipe.output_files.format, split.options.text);
   recipe.steps = read_steps(settings["steps"], *recipe.target);
   if (const Settings compressed = settings["compressed"]; compressed.present()) {
     if (!recipe.steps.empty()) {

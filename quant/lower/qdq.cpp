@@ -80,6 +80,15 @@ void shield_float_layer(Node& node, const std::set<std::string>& folded, const G
   node.inputs[0] = writer.node("Sum", {node.inputs[0]}, writer.fresh(node.name + "/float_input"));
 }
 
+// The runtime would fuse the product with its weights into a kernel that rounds its input to 8
+// bits.
+void shield_wide_product(Node& node, const GraphIndex& before, Writer& writer) {
+  if (node.op != "MatMul" && node.op != "Gemm") return;
+  const std::optional<Quantizer> data = find_quantizer(before, node.inputs[0]);
+  if (!data || format_of(*data).bits <= 8) return;
+  node.inputs[1] = writer.node("Sum", {node.inputs[1]}, writer.fresh(node.name + "/float_weights"));
+}
+
 // What an activation's QuantizeLinear reads, and the codes that a Clip after it keeps.
 struct Rounding {
   std::string input;
@@ -198,6 +207,7 @@ void lower_to_qdq(Model& model, const Target& target) {
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     if (target.quantizes_float_layers) shield_float_layer(node, folded, before, writer);
     if (target.stores_integer_bias) write_integer_bias(node, before, writer);
+    if (target.quantizes_float_layers) shield_wide_product(node, before, writer);
   });
   rewrite_nodes(model, [&](Node& node, const GraphIndex& before, Writer& writer) {
     write_pair(node, before, writer, target);

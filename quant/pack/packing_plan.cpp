@@ -7,6 +7,7 @@
 
 #include "core/graph/layer.h"
 #include "core/graph/packed/packing.h"
+#include "core/graph/row_rounding.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
@@ -56,6 +57,7 @@ class PackingPlanner {
     for (const LanguageLayer& layer : layers_) {
       int64_t& unit = units_[fusion_of(layer)];
       unit = std::gcd(unit, columns_of(*layer.node));
+      heights_[fusion_of(layer)].push_back(shape_of(*layer.node)[0]);
     }
     for (const LanguageLayer& layer : layers_) {
       const Node* twin = twin_of(layer);
@@ -78,10 +80,12 @@ class PackingPlanner {
     return twin == layers_.end() ? nullptr : twin->node;
   }
 
-  int64_t columns_of(const Node& node) const {
+  Shape shape_of(const Node& node) const {
     const auto packed = packed_weights(node, index_);
-    return packed ? packed->shape()[1] : weight_rows(node, index_).dim(1);
+    return packed ? packed->shape() : weight_rows(node, index_).shape();
   }
+
+  int64_t columns_of(const Node& node) const { return shape_of(node)[1]; }
 
   const std::string& input_of(const Node& node) const {
     const Node* before = index_.producer(node.input(0));
@@ -98,6 +102,20 @@ class PackingPlanner {
     return fuses ? pattern.substr(0, pattern.find('*')) : pattern;
   }
 
+  bool has_rounded_rows(const Node& lookup) const {
+    const Node* reader = index_.sole_consumer(lookup.outputs[0]);
+    if (reader != nullptr && reader->op == "Cast") return has_rounded_rows(*reader);
+    return reader != nullptr && is_row_rounding(*reader);
+  }
+
+  // A block of rows may not lie across two layers that are run as one.
+  bool would_straddle(const PackedFormat& format, const LayerToPack& layer) const {
+    const int64_t span = format.scheme.shared ? format.scheme.shared->rows : 1;
+    const std::vector<int64_t>& heights = heights_.at(layer.fused);
+    return span != FactorSpan::kAll && heights.size() > 1 &&
+           std::ranges::any_of(heights, [&](int64_t rows) { return rows % span != 0; });
+  }
+
   static std::string describe_inputs(int64_t columns, int64_t unit) {
     return fmt::format("its {} inputs{}", columns,
                        unit < columns ? " and those of the layers that are run with it" : "");
@@ -112,6 +130,7 @@ class PackingPlanner {
     if (const auto packed = packed_weights(*layer.node, index_)) {
       return "it is already " + packed->format->name;
     }
+    if (has_rounded_rows(*layer.node)) return "an earlier step quantized it";
     if (layer.role == LayerRole::kRouter) return kWhyRoutersStayFloat;
     if (layer.role == LayerRole::kPositions) return "it is a table of positions";
     if (!target_.packing.takes_tables &&
@@ -145,6 +164,12 @@ class PackingPlanner {
     if (asked.bits_per_weight() < fewest) {
       layer.settings.format = best_type(target_, fewest, columns);
       return layer.role == LayerRole::kHead ? ", to protect the logits" : ", to protect the table";
+    }
+    if (asked.fits(columns) && would_straddle(asked, layer)) {
+      layer.settings.format = nearest_kin(asked, target_, asked.scheme.block);
+      return fmt::format(
+          ", since {}'s blocks do not divide the outputs of the layers that are run as one",
+          asked.name);
     }
     if (asked.fits(columns)) return "";
     const PackedFormat* kin = nearest_kin(asked, target_, columns);
@@ -186,7 +211,8 @@ class PackingPlanner {
   Selection<PackingSettings> selection_;
   GraphIndex index_;
   std::vector<LanguageLayer> layers_;
-  std::map<std::string, int64_t> units_;  // by fusion
+  std::map<std::string, int64_t> units_;                 // by fusion
+  std::map<std::string, std::vector<int64_t>> heights_;  // likewise
   PackingPlan plan_;
 };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/base/error.h"
 #include "core/graph/number_formats/small_floats.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
@@ -66,6 +67,9 @@ class Placer {
     });
     share_grids_with_copies();
     for (auto& [name, placed] : result_.tensors) placed.is_dynamic &= !placed.replaces_float;
+    for (PlacedNode& placed : result_.nodes) {
+      if (placed.layer) placed.type = result_.tensors.at(placed.layer->data_name()).settings.type;
+    }
     return std::move(result_);
   }
 
@@ -177,6 +181,14 @@ class Placer {
   void read_quantized(const Node& node, const std::string& tensor) {
     PlacedTensor& placed = result_.tensors[tensor];
     const LayerSettings settings = settings_of(node, in_);
+    if (!placed.readers.empty() &&
+        settings.has_small_floats() != placed.settings.has_small_floats()) {
+      throw InputError(
+          "'{}' and '{}' both read '{}', which cannot be both {} and {}; make `overrides` give "
+          "them one `type`",
+          *placed.readers.begin(), node.name, tensor, name_of(placed.settings.type),
+          name_of(settings.type));
+    }
     if (placed.readers.empty() ||
         bits_of_activations(settings) > bits_of_activations(placed.settings)) {
       placed.settings = settings;
@@ -304,7 +316,8 @@ class Placer {
 Placement place_quantizers(const PlacementInput& input) { return Placer(input).place(); }
 
 NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input) {
-  const LayerSettings settings = settings_of(*placed.node, input);
+  LayerSettings settings = input.selection.settings(*placed.node);
+  if (settings.has_small_floats()) settings.type = placed.type;
   const Target& target = input.target;
   const Layer& layer = *placed.layer;
   // A runtime's depthwise kernels serve only one filter a channel.

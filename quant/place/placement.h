@@ -18,8 +18,9 @@ namespace wring {
 // An operator that could run in integers.
 struct PlacedNode {
   const Node* node;
-  std::string left_float;      // the reason, or "" if it is quantized
-  std::optional<Layer> layer;  // if it is quantized and has weights
+  std::string left_float;               // the reason, or "" if it is quantized
+  std::optional<Layer> layer;           // if it is quantized and has weights
+  NumberType type = NumberType::kInt8;  // of such a layer's input, which its other readers share
 };
 
 // An activation, or a constant that is used as one, that gets a quantizer.

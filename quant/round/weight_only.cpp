@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/graph/edit.h"
+#include "core/graph/packed/unpack_node.h"
 #include "core/graph/row_rounding.h"
 #include "core/graph/selection.h"
 #include "core/runtime/preparation.h"
@@ -49,7 +50,9 @@ std::string objection_to_source(const Node& node, const GraphIndex& index) {
   if (index.constant(source) != nullptr && is_table(source, index)) {
     return "it is tied to a table, which would be stored twice; quantize_embeddings takes both";
   }
-  return has_dequantized_weights(node, index) ? "it is already quantized" : "";
+  return has_dequantized_weights(node, index) || packed_weights(node, index)
+             ? "it is already quantized"
+             : "";
 }
 
 std::string objection_to_layer(const Node& node, const GraphIndex& index,

@@ -88,4 +88,6 @@ def check_rules_of_vllm(folder):
         )
         for pattern in FUSED:
             if re.search(pattern, module):
+                rows, _ = scheme["weights"].get("block_structure", (1, 1)) if scheme else (1, 1)
+                assert len(values) % rows == 0, module
                 assert shared.setdefault((re.sub(pattern, "", module), pattern), own) == own, module

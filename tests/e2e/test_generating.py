@@ -146,6 +146,28 @@ def test_a_budget_serves_an_exported_model(decoder, tied, wring, logits_of, tmp_
     assert large < small / 2
 
 
+def test_a_table_that_an_earlier_step_rounded_stays_so(pack, tmp_path):
+    steps = [
+        {"quantize_embeddings": {"bits": 4}},
+        {"quantize_weights": {"type": "int4_g32", "rounding": "nearest"}},
+    ]
+    source = widened_folder(tmp_path / "source", "llama", 2)
+    details = pack(source, steps=steps, format="onnx", target="onnxruntime").details
+    assert details["model.embed_tokens"] == "an earlier step quantized it"
+
+
+def test_text_keeps_to_the_context_of_the_decoder(decoder, tmp_path):
+    scaling = tiny.LONG | {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    source = widened_folder(
+        tmp_path / "source", "phi3", 2, rope_scaling=scaling, **{tiny.TRAINED: 64}
+    )
+    text = {"path": tmp_path / "corpus.txt"}
+    decoder(source, NEAREST, data={"eval": text})
+    assert "takes up to 64" in decoder(
+        source, NEAREST, data={"eval": text | {"sequence_length": 128}}, status=2
+    )
+
+
 def test_heads_that_the_operator_cannot_take_are_refused(decoder, tmp_path):
     source = widened_folder(tmp_path / "source", "mistral")
     assert "set `target: onnxruntime`" in decoder(source, NEAREST, status=2)

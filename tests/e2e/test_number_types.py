@@ -121,8 +121,34 @@ def test_nvfp4_is_dequantized_twice(quantize, products, predict):
     assert sqnr(run_model(model, inputs)[0], outputs) > 12
 
 
+@pytest.mark.parametrize("target", ["onnxruntime", "arm"])
+def test_onnx_runtime_does_not_round_int16_again(quantize, products, target):
+    model, inputs = products
+    inputs["x"][:, 0] *= 300
+    result = quantize(model, inputs, {"type": "int16"}, target=target)
+    assert result.count("MatMulNBits") == 0
+    assert result.sqnr() == pytest.approx(result.sqnr(optimize=False), abs=0.1)
+
+
+def test_layers_that_share_an_input_share_its_type(quantize, write_model):
+    model = write_model(
+        """fork (float[N, 32] x) => (float[N, 8] y) {
+            [left] a = MatMul(x, w1)
+            [right] b = MatMul(x, w2)
+            y = Add(a, b)
+        }""",
+        {"w1": (32, 8), "w2": (32, 8)},
+    )
+    inputs, options = {"x": normal(16, 32)}, {"overrides": [{"match": "right", "type": "fp8"}]}
+    assert "cannot be both int8 and fp8" in quantize(model, inputs, options, status=2)
+    result = quantize(model, inputs, options | {"type": "nvfp4"}, target="tensorrt")
+    assert {result.zero_point("left", position).dtype for position in (0, 1)} == {np.dtype(FP8)}
+
+
 def test_an_override_gives_a_layer_its_own_type(quantize, resnet):
-    result = quantize(*resnet, {"overrides": [{"match": "head", "type": "int16"}]})
+    result = quantize(
+        *resnet, {"calibrator": "mse", "overrides": [{"match": "head", "type": "int16"}]}
+    )
     assert result.zero_point("head", 0).dtype == np.uint16
     assert result.zero_point("stem", 0).dtype == np.uint8
     assert result.sqnr() > 25

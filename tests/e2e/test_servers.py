@@ -218,7 +218,7 @@ def test_a_folder_is_read_back_whole(serve, dense, wring, logits_of, tmp_path, n
 @pytest.mark.parametrize(
     ("step", "options", "message"),
     [
-        ("quantize_weights", {"type": "q4_0"}, "vllm has no type 'q4_0'"),
+        ("quantize_weights", {"type": "q4_0"}, "vllm has no packed type 'q4_0'"),
         ("quantize_weights", {"exclude": "*k_proj"}, "as one layer"),
         ("quantize", {"type": "int4_g32"}, "for weights alone, use `quantize_weights`"),
         ("quantize", {"type": "fp8_block", "activations": "static"}, "has no static form"),
@@ -235,3 +235,45 @@ def test_a_folder_that_disagrees_with_its_config_is_refused(serve, dense, wring)
     config["quantization_config"]["config_groups"]["group_0"]["weights"]["group_size"] = 64
     (folder.path / "config.json").write_text(json.dumps(config))
     assert "`weight_scale` is [" in wring("inspect", folder.path, status=2).stderr
+
+
+@pytest.mark.parametrize("form", ["gguf", "onnx"])
+def test_types_that_the_result_lacks_are_quantized_again(serve, pack, dense, form):
+    folder = serve(dense, {}, "quantize")
+    again = pack(folder.path, {"bits": 4} | NEAREST, format=form).report
+    assert all(layer["compressed"] for layer in again["steps"][0]["layers"])
+    assert again["size_bytes"]["compressed"] < again["size_bytes"]["baseline"]
+    assert any("int8 weights become float32" in warning for warning in again["warnings"])
+
+
+def test_a_scheme_that_wring_cannot_write_leaves_no_trace(serve, dense, wring, tmp_path):
+    folder = serve(dense, {}, "quantize")
+    config, weights = folder.config, folder.weights
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["strategy"] = "tensor"
+    weights |= {name: weights[name][0] for name in weights if name.endswith("weight_scale")}
+    (folder.path / "config.json").write_text(json.dumps(config))
+    tiny.write_safetensors(folder.path / "model.safetensors", weights)
+
+    assert "cannot write the scheme" in wring("convert", folder.path, "floats").stderr
+    assert "quantization_config" not in Folder(tmp_path / "floats").config
+    again = serve(folder.path, {"bits": 4} | NEAREST).config["quantization_config"]
+    assert again["config_groups"]["group_0"]["input_activations"] is None
+
+
+def test_blocks_of_rows_do_not_lie_across_fused_layers(serve, tmp_path):
+    folder = serve(
+        widened_folder(tmp_path / "tied", "llama-tied", 4), {"type": "fp8_block"}, "quantize"
+    )
+    check_rules_of_vllm(folder)
+    assert folder.weights["model.layers.0.self_attn.q_proj.weight_scale"].shape == (128, 1)
+    assert folder.weights["model.layers.0.mlp.up_proj.weight_scale"].shape == (2, 1)
+
+
+def test_smoothing_calibrates_an_earlier_cache_again(serve, dense):
+    first = {"kv_cache": "fp8", "exclude": "*self_attn*"}
+    results = [
+        serve(dense, first, then=[{"quantize": GIVEN_TEXT | keys}])
+        for keys in ({}, {"kv_cache": "fp8"})
+    ]
+    assert "an fp8 cache" in results[0].report["steps"][1]["summary"]
+    assert len({(each.path / "model.safetensors").read_bytes() for each in results}) == 1

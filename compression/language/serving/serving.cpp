@@ -25,9 +25,11 @@ float scale_for(float magnitude, const ActivationRounding& rounding) {
 
 }  // namespace
 
-Serving::Serving(const std::vector<LayerToPack>& layers, const ServingOptions& options)
-    : options_(options) {
+Serving::Serving(const Model& model, const std::vector<LayerToPack>& layers,
+                 const ServingOptions& options)
+    : options_(options), was_rounded_(std::ranges::any_of(model.graph.nodes, rounds_activations)) {
   for (const LayerToPack& layer : layers) {
+    layers_.push_back(layer.name);
     if (layer.settings.activations == Ranges::kNone) continue;
     const auto rounding = rounding_beside(*layer.settings.format, layer.settings.activations);
     if (!rounding) continue;
@@ -38,6 +40,11 @@ Serving::Serving(const std::vector<LayerToPack>& layers, const ServingOptions& o
         (options.smooth.scope == Smoothing::kProducts && rounding->element != DType::kFloat8)) {
       smoothed_[layer.name] = *rounding;
     }
+  }
+  // Smoothing rescales the values, so a cache that was calibrated before must be so again.
+  if (was_rounded_ && !smoothed_.empty()) {
+    const language::LanguageModel read = language::read_graph(model);
+    options_.rounds_cache |= read.roundings.contains(cache_names(read.architecture, 0)[0]);
   }
 }
 
@@ -56,8 +63,9 @@ std::string Serving::description() const {
 }
 
 void Serving::sketch(Model& model) const {
-  if (roundings_.empty() && !options_.rounds_cache) return;
+  if (!changes_graph()) return;
   language::LanguageModel read = language::read_graph(model);
+  for (const std::string& layer : layers_) read.roundings.erase(layer);
   for (const auto& [layer, rounding] : roundings_) read.roundings[layer] = rounding;
   for (size_t block = 0; options_.rounds_cache && block < read.architecture.blocks.size();
        ++block) {

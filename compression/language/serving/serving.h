@@ -14,11 +14,15 @@ struct ServingOptions {
 
 class Serving {
  public:
-  // `layers` are those that will be packed.
-  Serving(const std::vector<LayerToPack>& layers, const ServingOptions& options);
+  // `layers` are those that will be packed. They lose any rounding that they had.
+  Serving(const Model& model, const std::vector<LayerToPack>& layers,
+          const ServingOptions& options);
 
   int count_passes() const { return (smoothed_.empty() ? 0 : 1) + (needs_text() ? 1 : 0); }
   bool needs_text() const;
+  bool changes_graph() const {
+    return was_rounded_ || !roundings_.empty() || options_.rounds_cache;
+  }
   // As "int8 by token, and an fp8 cache"; empty if nothing is rounded.
   std::string description() const;
 
@@ -35,6 +39,8 @@ class Serving {
   void calibrate(Model& model, const Dataset& text, Worker& worker) const;
 
   ServingOptions options_;
+  bool was_rounded_;
+  std::vector<std::string> layers_;
   std::map<std::string, ActivationRounding> roundings_;  // by layer
   std::map<std::string, ActivationRounding> smoothed_;   // those that gain by it
   std::map<std::string, std::string> experts_;           // by their inputs: pattern_of()

@@ -1,6 +1,7 @@
 #include "core/files/huggingface/weights.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/base/context.h"
 #include "core/base/log.h"
@@ -142,6 +143,12 @@ class WeightPlacer {
     spill_.move_out({&values});
     result_.weights[weight.name] = values;
     if (format != nullptr) result_.packed[weight.name] = format;
+    if (format == nullptr && !std::exchange(has_widened_, true)) {
+      log_warning(fmt::format(
+          "wring cannot write the scheme of '{}'; such layers are evaluated as they are, but a "
+          "result holds them in float32, with float inputs, unless a step quantizes them again",
+          module));
+    }
     if (inputs) result_.roundings[module] = with_stored_scale(*inputs, "input", parts_of(module));
     return true;
   }
@@ -166,6 +173,7 @@ class WeightPlacer {
   std::map<std::string, std::pair<std::string, const StoredTensor*>> by_short_name_;
   std::set<std::string> unused_;
   Spill spill_;
+  bool has_widened_ = false;
 };
 
 }  // namespace

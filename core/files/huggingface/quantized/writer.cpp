@@ -176,7 +176,8 @@ class ModuleWriter {
 }  // namespace
 
 Json quantization_of(const LanguageModel& model) {
-  if (model.packed.empty() && model.roundings.empty()) return {};
+  const auto cache = unscaled_rounding(model, cache_names(model.architecture, 0)[0]);
+  if (model.packed.empty() && !cache) return {};
   std::vector<SchemeGroup> groups;
   std::vector<std::string> ignored;
   if (!model.architecture.has(Part::kHead)) ignored.emplace_back("lm_head");
@@ -201,8 +202,7 @@ Json quantization_of(const LanguageModel& model) {
     if (group == groups.end()) group = groups.insert(group, {*scheme});
     add_once(group->targets, target_of(weight));
   });
-  return write_quantization(groups, ignored,
-                            unscaled_rounding(model, cache_names(model.architecture, 0)[0]));
+  return write_quantization(groups, ignored, cache);
 }
 
 std::vector<TensorToStore> quantized_tensors(const LanguageModel& model, const Weight& weight,
