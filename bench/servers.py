@@ -1,11 +1,13 @@
 """Folders for vLLM against llm-compressor's, on the same tokens, judged by transformers.
 
-A case is a model and a scheme. llm-compressor runs each of its recipes for the scheme, and the one
-with the least KL on WikiText-2 is the peer. Both tools run on one thread.
+A case is a model and a scheme. On the smaller model llm-compressor runs each of its recipes for the
+scheme, and the one with the least KL on WikiText-2 is the peer. On the larger it runs the first,
+which none beat by more than the noise there. Both tools run on one thread.
 """
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from harness.folder_peers import run_peer, usage_of
@@ -32,7 +34,11 @@ SCHEMES = {
         "quantize_weights",
         {"type": "int4_g32"},
         "W4A16",
-        {"GPTQ, imatrix": (IMATRIX_32, []), "AWQ, GPTQ, imatrix": (IMATRIX_32, ["awq"])},
+        {
+            "GPTQ, imatrix": (IMATRIX_32, []),
+            "AWQ, GPTQ, imatrix": (IMATRIX_32, ["awq"]),
+            "GPTQ": ({"group_size": 32}, []),
+        },
         (0.7, 0.8),
     ),
     "nvfp4": Scheme(
@@ -55,9 +61,11 @@ def judge_folder(judge: TransformersJudge, folder: Path) -> Divergences:
     return judge.divergences(predictor(load(folder)))
 
 
-def run_peers(judge: TransformersJudge, name: str) -> dict[str, Measured]:
+def run_peers(judge: TransformersJudge, name: str, most: int | None) -> dict[str, Measured]:
     measured = {}
-    for number, (title, (weights, transforms)) in enumerate(SCHEMES[name].peers.items()):
+    for number, (title, (weights, transforms)) in enumerate(
+        islice(SCHEMES[name].peers.items(), most)
+    ):
         folder = judge.cache / f"{name}-{number}"
         job = {"scheme": SCHEMES[name].preset, "weights": weights, "transforms": transforms}
         usage = run_peer(
@@ -74,7 +82,7 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
         SCHEMES[name],
         TransformersJudge.prepare(model, data, case.parent / model / "cache"),
     )
-    peers = run_peers(judge, name)
+    peers = run_peers(judge, name, None if model == MODELS[0] else 1)
     recipe = judge.recipe([{scheme.step: scheme.keys | {"own_text": False}}]) | {"threads": 1}
     usage = usage_of(wring.command("wring", recipe), wring.scratch / "wring.log")
     own = judge_folder(judge, wring.scratch / "wring")
