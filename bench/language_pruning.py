@@ -47,8 +47,12 @@ def prune(judge: TransformersJudge, wring: Wring, results: Results) -> None:
         pruned = run(method, judge.recipe([{"prune": {"keep_params": KEEP} | keys}]))
         if method in DISTILLED:
             step = {"distill": TRAINING["distill"] | {"teacher": str(judge.folder)}}
+            unsaved = {"checkpoint": False}  # saving one would double its 11 GB of memory
             data = {"train": str(judge.text("training"))}
-            run(f"{method}, distilled", {"model": str(pruned), "data": data, "steps": [step]})
+            run(
+                f"{method}, distilled",
+                {"model": str(pruned), "data": data, "steps": [step]} | unsaved,
+            )
     for method, rival in RIVALS.items():
         check_ratios(results, f"{rival}, of {method},", losses[method], losses[rival], (1, 1))
 
