@@ -28,6 +28,9 @@ dependencies:
   - zlib
   - libzip
   - libiconv
+  - libsndfile
+  - soxr
+  - onnxruntime-cpp=1.24=*cpu
   - pcre2
   - libutf8proc
   - eigen
