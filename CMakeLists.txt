@@ -74,6 +74,7 @@ wring_layer(core/data USES core/tensor core/text
   ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json $<$<BOOL:${WRING_ICONV}>:${WRING_ICONV}>)
 wring_layer(core/stats USES core/tensor)
 wring_layer(core/runtime USES core/files)
+wring_layer(core/onnxruntime USES core/files PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 wring_layer(quant USES core/runtime core/stats
   PARTS formats . place calibrate transform round pack lower tables qat ptq effect PRIVATE hwy::hwy)
 wring_layer(prune USES core/runtime core/stats)
@@ -83,9 +84,14 @@ wring_layer(worker USES core/runtime core/data core/stats
   PARTS comm pass . train PRIVATE MPI::MPI_CXX Threads::Threads)
 wring_layer(compression USES distill prune quant search worker core/settings
   PARTS . effect layerwise quantize language train prune search PRIVATE nlohmann_json::nlohmann_json)
-wring_layer(coordinator USES compression
-  PARTS . output recipe verdict report job checkpoint bench cli
+wring_layer(coordinator USES compression core/onnxruntime
+  PARTS . output recipe verdict runtime report job checkpoint bench cli
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
+
+# The build needs only ONNX Runtime's header. Its library is loaded if it is there.
+find_path(WRING_ONNXRUNTIME_HEADERS onnxruntime_c_api.h
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
+target_include_directories(core_onnxruntime SYSTEM PRIVATE ${WRING_ONNXRUNTIME_HEADERS})
 
 # These let the compiler vectorize selects, square roots and rounding; no result changes.
 set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES

@@ -53,6 +53,11 @@ function(bundle_runtime)
   file(CREATE_LINK wring/quickstart "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/share/quickstart" SYMBOLIC)
 endfunction()
 
+# wring loads it by name, so ldd does not list it.
+function(bundle_onnxruntime)
+  add_programs(lib "${toolchain}/lib/libonnxruntime.so.1")
+endfunction()
+
 function(bundle_checks)
   add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_runtime_test")
   add_files(bin "${source}/launch/packed/check-gpu")

@@ -1,7 +1,8 @@
-# What `cmake --install` and CPack deliver, in three components:
-#   program  wring, its launchers, the quickstart, the recipe schema and the manual; installed by default
-#   runtime  the toolchain's libraries and mpirun, with which the prefix needs only glibc
-#   checks   check-gpu, and what that runs
+# What `cmake --install` and CPack deliver, in four components:
+#   program      wring, its launchers, the quickstart, the recipe schema and the manual; installed by default
+#   runtime      the toolchain's libraries and mpirun, with which the prefix needs only glibc
+#   onnxruntime  ONNX Runtime's library, without which results are only simulated
+#   checks       check-gpu, and what that runs
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 set(CMAKE_INSTALL_MESSAGE NEVER)
 
@@ -30,8 +31,8 @@ set(packaged program)
 cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH compiler_folder)
 file(REAL_PATH ${compiler_folder}/.. toolchain)
 if(EXISTS ${toolchain}/wring-installed)
-  list(APPEND packaged runtime)
-  foreach(component runtime checks)
+  list(APPEND packaged runtime onnxruntime)
+  foreach(component runtime onnxruntime checks)
     install(CODE "
       set(source \"${PROJECT_SOURCE_DIR}\")
       set(build \"${PROJECT_BINARY_DIR}\")
