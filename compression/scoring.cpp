@@ -15,7 +15,7 @@ Scoring::Scoring(const Model& reference, const StepContext& context)
     : reference_(reference),
       data_(*context.scoring),
       metrics_{context.scoring_metric, {.name = "sqnr"}},
-      reference_outputs_(context.worker.predict(reference, data_, kMostKeptBytes)) {
+      reference_outputs_(context.worker.predict({&reference}, data_, kMostKeptBytes)) {
   const auto is_float = [&](const std::string& output) {
     return is_floating(reference.types.at(output).dtype);
   };

@@ -103,6 +103,11 @@ bool is_stored_weight(const Node& node) {
   return format == kStoredWeightFormat || format == kWideWeightFormat;
 }
 
+bool is_fusable_product(const Node& node) {
+  return node.op == "MatMul" || (node.op == "Gemm" && !transposes_operand(node, 0) &&
+                                 node.real("alpha", 1) == 1 && node.real("beta", 1) == 1);
+}
+
 bool is_finite(const Tensor& x) {
   return std::isfinite(reduce(ReduceOp::kMin, x, all_axes(x)).item<double>()) &&
          std::isfinite(reduce(ReduceOp::kMax, x, all_axes(x)).item<double>());

@@ -49,6 +49,11 @@ bool is_stored_weight(const Node& node);
 inline constexpr const char* kStoredWeightFormat = "balanced8";
 inline constexpr const char* kWideWeightFormat = "balanced16";
 
+// Whether ONNX Runtime would make a MatMulNBits of it, were its weights alone quantized. That
+// rounds its input to 8 bits, in the blocks of the weights, or in these if they have none.
+bool is_fusable_product(const Node& node);
+inline constexpr int64_t kUsualFusedBlock = 32;
+
 // Whether it has elements, and all are finite.
 bool is_finite(const Tensor& x);
 

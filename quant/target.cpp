@@ -1,5 +1,7 @@
 #include "quant/target.h"
 
+#include <utility>
+
 #include "core/base/error.h"
 #include "core/base/text.h"
 #include "core/files/file_format.h"
@@ -16,9 +18,12 @@ PackingRules integers_in_groups(bool has_packed_operators) {
 
 Target onnxruntime_vnni() {
   return {.name = "onnxruntime-vnni",
+          .runs_in_onnxruntime = true,
+          .needs_vnni = true,
           .has_dynamic_activations = true,
           .stores_packed_weights = true,
           .stores_integer_bias = true,
+          .rounds_inputs_of_fused_products = true,
           .fuses_output_quantizer = true,
           .quantizes_float_layers = true,
           .has_integer_lstm = true,
@@ -31,7 +36,8 @@ Target onnxruntime_vnni() {
 // 2 * 255 * 64 fits in 16 bits. Its depthwise kernels widen before they add, so cannot saturate.
 Target onnxruntime() {
   Target target = onnxruntime_vnni();
-  target.name = "onnxruntime";
+  target.with_vnni = std::exchange(target.name, "onnxruntime");
+  target.needs_vnni = false;
   target.weight_limit = 64;
   return target;
 }
@@ -79,6 +85,7 @@ Target arm() {
   return {.name = "arm",
           .activation_type = DType::kInt8,
           .stores_integer_bias = true,
+          .rounds_inputs_of_fused_products = true,
           .fuses_output_quantizer = true,
           .quantizes_float_layers = true,
           .has_integer_conv_transpose = true,
@@ -152,7 +159,10 @@ Target vllm() {
 Target onnxruntime_genai() {
   PackingRules rules = integers_in_groups(true);
   rules.fewest_bits_of_head = 4;
-  return {.name = "onnxruntime-genai", .file_format = &decoder_format(), .packing = rules};
+  return {.name = "onnxruntime-genai",
+          .runs_in_onnxruntime = true,
+          .file_format = &decoder_format(),
+          .packing = rules};
 }
 
 const std::vector<Target>& targets() {

@@ -37,6 +37,10 @@ struct PackingRules {
 // What a deployment runtime demands of a quantized model, to run it right and in integers.
 struct Target {
   std::string name;
+  bool runs_in_onnxruntime = false;  // on x86, so that wring can measure the result there
+  bool needs_vnni = false;           // or else its kernels saturate
+  std::string with_vnni;             // the target that is the same but for that, if there is one
+
   bool loads_paddle_models = false;  // whose operators ignore zero points
   // Passes take over Paddle's dequantize_linear of a constant, and know only the usual layers.
   bool folds_paddle_weights = false;
@@ -57,6 +61,8 @@ struct Target {
   bool stores_integer_bias = false;
   // It takes any weight as int8 codes behind Cast and Mul, or behind Transpose.
   bool folds_scaled_codes = true;
+  // It fuses a product with weights that alone are quantized, and rounds its input to 8 bits.
+  bool rounds_inputs_of_fused_products = false;
 
   BlockSizes four_bit_blocks{.usual = 32};
   BlockSizes eight_bit_blocks;

@@ -11,6 +11,7 @@
 #include "worker/pass/resumable.h"
 #include "worker/pass/scorer.h"
 #include "worker/pass/weight_copies.h"
+#include "worker/predictor.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -36,36 +37,6 @@ std::vector<Scorer> make_scorers(const std::vector<MetricOptions>& metrics, cons
   }
   return scorers;
 }
-
-// A model that gives its outputs by name, on the host.
-class Predictor {
- public:
-  Predictor(const Candidate& candidate, Device& device, WeightCopies copies)
-      : known_(candidate.predictions),
-        names_(candidate.model->graph.outputs),
-        padding_(*candidate.model) {
-    if (known_ == nullptr)
-      executor_.emplace(with_head_in_pieces(*candidate.model), device, std::vector<std::string>(),
-                        copies);
-  }
-
-  MarkedTensors operator()(const Batch& batch) const {
-    if (!executor_) return known_->at(batch.index);
-    PaddingTrace trace = padding_.trace(batch);
-    const std::vector<MarkedTensor> values = executor_->run(batch.inputs, trace);
-    MarkedTensors outputs;
-    for (size_t index = 0; index < names_.size(); ++index) {
-      outputs[names_[index]] = {to_device(values[index].value, host()), values[index].marks};
-    }
-    return outputs;
-  }
-
- private:
-  const Predictions* known_;
-  std::optional<Executor> executor_;
-  std::vector<std::string> names_;
-  PaddingFinder padding_;
-};
 
 // What one scorer has gathered of each model.
 struct States {
@@ -119,7 +90,10 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
   const WeightCopies copies = choose_copies(*baseline.model, data);
   const Predictor predict_baseline(baseline, pass.device, copies);
   std::optional<Predictor> predict_compressed;
-  if (compressed != nullptr) predict_compressed.emplace(*compressed, pass.device, copies);
+  const Engine* engine = compressed != nullptr ? compressed->engine : nullptr;
+  if (compressed != nullptr && engine == nullptr) {
+    predict_compressed.emplace(*compressed, pass.device, copies);
+  }
 
   const std::vector<States> empty(scorers.size(), {.blocks = PairedBlocks(data.sample_count())});
   std::vector<std::vector<States>> by_thread(pass.threads, empty);
@@ -133,10 +107,10 @@ std::vector<States> gather_states(const Pass& pass, const Candidate& baseline,
   });
   const auto score = [&](int thread, const Batch& batch) {
     // It goes first, so that its decoded weights are never held beside both models' outputs.
-    const MarkedTensors outputs =
-        predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
+    MarkedTensors outputs = predict_compressed ? (*predict_compressed)(batch) : MarkedTensors();
     const MarkedTensors reference = predict_baseline(batch);
-    add_batch(scorers, batch, reference, predict_compressed ? &outputs : nullptr, margins,
+    if (engine != nullptr) outputs = run_marked(*engine, batch, reference);
+    add_batch(scorers, batch, reference, compressed != nullptr ? &outputs : nullptr, margins,
               by_thread[thread]);
   };
   const BatchCutter cutter(*baseline.model);
@@ -247,7 +221,9 @@ std::vector<Scores> Worker::evaluate(const Candidate& baseline, const Candidate&
   team_.guard([&] {
     const std::vector<Scorer> scorers = make_scorers(metrics, *baseline.model, data);
     if (!scorers.empty()) {
-      scores = recall(journal_, fmt::format("{} scores", scorers.size()), [&] {
+      const std::string place =
+          compressed.engine != nullptr ? " in " + compressed.engine->name : "";
+      scores = recall(journal_, fmt::format("{} scores{}", scorers.size(), place), [&] {
         return score_batches(pass(), baseline, same ? nullptr : &compressed, *data, scorers,
                              margins);
       });

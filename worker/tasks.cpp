@@ -2,16 +2,15 @@
 #include <mutex>
 
 #include "core/base/arithmetic.h"
-#include "core/runtime/executor.h"
 #include "core/runtime/operator.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
 #include "worker/pass/language_model.h"
-#include "worker/pass/padding.h"
 #include "worker/pass/resumable.h"
 #include "worker/pass/weight_copies.h"
+#include "worker/predictor.h"
 #include "worker/worker.h"
 
 namespace wring {
@@ -59,21 +58,21 @@ std::vector<Tensors> Worker::map(const std::string& activity, int64_t count, con
   return results;
 }
 
-std::optional<Predictions> Worker::predict(const Model& model, const Dataset& data,
+std::optional<Predictions> Worker::predict(const Candidate& candidate, const Dataset& data,
                                            int64_t most_bytes) {
+  const Model& model = *candidate.model;
   if (is_language_model(model)) return std::nullopt;
-  const Executor executor(model, device_, {}, choose_copies(model, data));
-  const PaddingFinder padding(model);
+  const Predictor predictor(candidate, device_, choose_copies(model, data));
   const size_t count = model.graph.outputs.size();
   // The outputs, and then for a batch with padding, the marks of each.
   const auto run = [&](int64_t index) {
-    const Batch batch = data.read(index);
-    PaddingTrace trace = padding.trace(batch);
-    const std::vector<MarkedTensor> outputs = executor.run(batch.inputs, trace);
+    const MarkedTensors outputs = predictor(data.read(index));
     Tensors tensors;
-    for (const auto& [value, marks] : outputs) tensors.push_back(value);
-    if (trace.inputs.empty()) return tensors;
-    for (const auto& [value, marks] : outputs) {
+    for (const std::string& name : model.graph.outputs) tensors.push_back(outputs.at(name).value);
+    const auto has_marks = [](const auto& output) { return output.second.marks.defined(); };
+    if (std::ranges::none_of(outputs, has_marks)) return tensors;
+    for (const std::string& name : model.graph.outputs) {
+      const auto& [value, marks] = outputs.at(name);
       tensors.push_back(marks.defined() ? marks
                                         : full(Shape(value.rank(), 1), kRealMark, DType::kFloat32));
     }

@@ -22,10 +22,17 @@ class Team;
 // A model's outputs for each batch of a data set, on the host.
 using Predictions = std::vector<MarkedTensors>;
 
+// Another runtime, which holds a model. Threads call `run` at once.
+struct Engine {
+  std::string name;                               // what its results depend on
+  std::function<NamedTensors(const Batch&)> run;  // gives the model's outputs, on the host
+};
+
 struct Candidate {
   const Model* model;
   std::filesystem::path file;                // what a `command` metric is given
   const Predictions* predictions = nullptr;  // if given, the model is not run
+  const Engine* engine = nullptr;            // if given, the model runs there
 };
 
 struct Scores {
@@ -70,7 +77,8 @@ class Worker {
   std::vector<Tensors> map(const std::string& activity, int64_t count, const Task& task);
 
   // Absent if they would take more than `most_bytes`, or are a language model's logits.
-  std::optional<Predictions> predict(const Model& model, const Dataset& data, int64_t most_bytes);
+  std::optional<Predictions> predict(const Candidate& candidate, const Dataset& data,
+                                     int64_t most_bytes);
 
   // Throws InputError if a metric cannot be computed: no such output, no labels, labels of the
   // wrong shape or out of range. Runs one batch, and reads every label.

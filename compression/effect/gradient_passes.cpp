@@ -40,10 +40,11 @@ enum EffectSum : uint8_t { kNoise, kOtherNoise, kVisits, kEffectSums };
 std::vector<size_t> add_up_effects(const Model& floats, const std::vector<RoundingSite>& sites,
                                    const std::vector<JudgedTensor>& judged,
                                    const std::vector<double>& importance,
-                                   const ProbeSamples& samples, const StepContext& context,
-                                   std::vector<SiteEffect>& effects) {
-  const std::unique_ptr<Dataset> data = samples.for_effects();
-  const int64_t projections = samples.projections_for(*data);
+                                   const ProbeSamples& samples, EffectLook look,
+                                   const StepContext& context, std::vector<SiteEffect>& effects) {
+  const bool is_brief = look == EffectLook::kBrief;
+  const std::unique_ptr<Dataset> data = is_brief ? samples.first_look() : samples.for_effects();
+  const int64_t projections = is_brief ? 1 : samples.projections_for(*data);
   const TappedSites tapped = tap_errors(floats, sites);
   const TappedModel model(giving(tapped.model, judged), tapped.taps, context.worker.device());
   const PaddingFinder padding(floats);
@@ -142,17 +143,17 @@ WeightsByTensor weigh_values(const QuantizedModel& sketch,
 std::vector<SiteEffect> measure_effects(const Model& floats, const std::vector<RoundingSite>& sites,
                                         const std::vector<JudgedTensor>& judged,
                                         const std::vector<double>& importance,
-                                        const ProbeSamples& samples, const StepContext& context) {
+                                        const ProbeSamples& samples, EffectLook look,
+                                        const StepContext& context) {
   std::vector<SiteEffect> effects(sites.size());
   const std::vector<size_t> unreached =
-      add_up_effects(floats, sites, judged, importance, samples, context, effects);
+      add_up_effects(floats, sites, judged, importance, samples, look, context, effects);
   if (unreached.empty()) return effects;
 
   const Fidelity fidelity(floats, judged, samples.first_look());
   const std::vector<Tensors> trials = context.worker.map(
       "trying roundings alone", std::ssize(unreached), [&](int64_t at, Worker& alone) {
-        const Departure found =
-            fidelity.measure(with_site_alone(floats, sites[unreached[at]]), alone);
+        const Departure found = fidelity.measure(with_sites(floats, {sites[unreached[at]]}), alone);
         double noise = 0;
         for (size_t each = 0; each < judged.size(); ++each) {
           noise += found.noises[each] * found.energies[each] * importance[each];

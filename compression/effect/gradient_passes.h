@@ -19,11 +19,15 @@ WeightsByTensor weigh_values(const QuantizedModel& sketch,
                              const std::map<std::string, double>& magnitudes,
                              const ProbeSamples& samples, const StepContext& context);
 
+// A brief look is enough to rank the worst roundings, and a close one to choose among all.
+enum class EffectLook : uint8_t { kBrief, kClose };
+
 // Each site's share of the sum, over `judged`, of the squared error in a sample times its entry of
 // `importance`. A site that no gradient reaches is tried by itself instead.
 std::vector<SiteEffect> measure_effects(const Model& floats, const std::vector<RoundingSite>& sites,
                                         const std::vector<JudgedTensor>& judged,
                                         const std::vector<double>& importance,
-                                        const ProbeSamples& samples, const StepContext& context);
+                                        const ProbeSamples& samples, EffectLook look,
+                                        const StepContext& context);
 
 }  // namespace wring

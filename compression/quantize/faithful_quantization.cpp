@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "compression/effect/gradient_passes.h"
+#include "compression/quantize/layer_effects.h"
 #include "compression/quantize/repair.h"
 #include "compression/quantize/survey.h"
 #include "compression/scoring.h"
@@ -77,7 +79,12 @@ class FaithfulQuantization {
       }
       if (needs_work(0)) return repaired(std::move(result), standing, written);
     }
-    return conclude(std::move(result), standing, nullptr, written);
+    const std::vector<SiteEffect> effects =
+        measure_effects(result.float_model, found.sites, judged_, equal_importance(departure_),
+                        calibration_.samples(), EffectLook::kBrief, calibration_.context());
+    StepOutcome outcome = conclude(std::move(result), standing, nullptr, written);
+    record_effects(found.sites, effects, {}, context_.target, outcome);
+    return outcome;
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "compression/layerwise/layer_solving.h"
 #include "compression/mentions.h"
+#include "compression/quantize/input_rounding.h"
 #include "compression/quantize/quantization.h"
 #include "compression/quantize/quantize_keys.h"
 #include "compression/quantize/quantize_settings.h"
@@ -214,15 +215,19 @@ class QuantizeWeightsStep : public Step {
       plan.outcomes[layer.outcome].detail += describe_rounding(layer.rounding, "");
     }
     insert_weight_quantizers(model, quantizers);
-    return {.summary = fmt::format("{} of {} layers, {}-bit weights, {}", plan.layers.size(),
-                                   plan.outcomes.size(), options_.settings.format.bits,
-                                   solved.empty() ? "rounded to the nearest"
-                                                  : fmt::format("{} rounded by {}", solved.size(),
-                                                                describe_methods(solved))),
-            .calibration_passes = passes + count_rounds(solved.size(), options_.solver),
-            .layers = std::move(plan.outcomes),
-            // The first gave such a target blocks that it cannot take.
-            .revision = target.takes_ragged_blocks ? 1 : 2};
+    StepPlan result{
+        .summary = fmt::format("{} of {} layers, {}-bit weights, {}", plan.layers.size(),
+                               plan.outcomes.size(), options_.settings.format.bits,
+                               solved.empty() ? "rounded to the nearest"
+                                              : fmt::format("{} rounded by {}", solved.size(),
+                                                            describe_methods(solved))),
+        .calibration_passes = passes + count_rounds(solved.size(), options_.solver),
+        .layers = std::move(plan.outcomes),
+        // The first gave such a target blocks that it cannot take, or spared no layer's input.
+        .revision = target.takes_ragged_blocks && !target.rounds_inputs_of_fused_products ? 1 : 2};
+    // It measures the layers' effects on a few samples, if there are any.
+    if (result.calibration_passes == 0) result.summary_without_data = result.summary;
+    return result;
   }
 
   StepOutcome run(Model& model, const StepContext& context) const override {
@@ -235,15 +240,16 @@ class QuantizeWeightsStep : public Step {
       (layer.rounding == RoundingMethod::kNearest ? nearest : solved).push_back(layer);
     }
     // AdaRound aims at the float model's outputs. GPTQ by itself spares the pass through that.
-    std::optional<Model> reference;
-    if (std::ranges::count(solved, RoundingMethod::kAdaRound, &WeightOnlyLayer::rounding) > 0) {
-      reference = model;
-    }
+    const bool aims_at_floats =
+        std::ranges::count(solved, RoundingMethod::kAdaRound, &WeightOnlyLayer::rounding) > 0;
+    const Model floats = model;
     insert_weight_quantizers(model, round_to_nearest(nearest, context.worker));
     if (!solved.empty())
-      solve(model, reference ? &*reference : nullptr, solved, plan.outcomes, context);
+      solve(model, aims_at_floats ? &floats : nullptr, solved, plan.outcomes, context);
     note_noise(model, plan, context.worker);
-    return {.layers = std::move(plan.outcomes)};
+    StepOutcome outcome{.layers = std::move(plan.outcomes)};
+    spare_sensitive_inputs(floats, model, plan, context, outcome);
+    return outcome;
   }
 
  private:

@@ -96,7 +96,7 @@ Repair::Repair(const Calibration& calibration, QuantizeOptions options, Quantize
       latest_(std::move(start)) {
   found_.effects = measure_effects(
       latest_->float_model, found_.sites, find_judged_tensors(calibration.float_model()),
-      importance_of(departure), calibration.samples(), calibration.context());
+      importance_of(departure), calibration.samples(), EffectLook::kClose, calibration.context());
   rebuild_ladder();
   const double foretold = ladder_->noise(0);
   log_debug(fmt::format("the effects foretell a noise of {:.3g}", foretold));

@@ -1,26 +1,12 @@
 // What a repair says of its work, for the summary and the report.
 #include <fmt/ranges.h>
 
+#include "compression/quantize/layer_effects.h"
 #include "compression/quantize/repair.h"
-#include "compression/scoring.h"
 #include "core/base/text.h"
 
 namespace wring {
 namespace {
-
-OutcomeTable table_of_effects(const Diagnosed& found) {
-  std::multimap<double, const RoundingSite*, std::greater<>> by_noise;
-  for (size_t at = 0; at < found.sites.size(); ++at) {
-    if (!found.sites[at].is_copy) by_noise.emplace(found.effects[at].noise, &found.sites[at]);
-  }
-  OutcomeTable table{"effects", {"rounding", "of", "output_sqnr_db"}};
-  for (const auto& [noise, site] : by_noise) {
-    table.rows.push_back({std::string(site->is_weight() ? "weights" : "activation"),
-                          site->is_weight() ? *site->readers.begin() : site->tensor,
-                          decibels(noise)});
-  }
-  return table;
-}
 
 std::string name_some(const char* what, const std::vector<std::string>& layers) {
   return fmt::format("{} in {} ({})", what, count_of(std::ssize(layers), "layer"), join(layers, 3));
@@ -76,14 +62,9 @@ void Repair::record(StepOutcome& outcome) const {
                           found_.work.contains(layer.name) ? found_.work.at(layer.name) : 0.0});
   }
   outcome.tables.push_back(std::move(table));
-  outcome.tables.push_back(table_of_effects(found_));
-  for (size_t at = 0; at < found_.sites.size(); ++at) {
-    std::set<std::string> nodes = found_.sites[at].readers;
-    if (!found_.sites[at].maker.empty()) nodes.insert(found_.sites[at].maker);
-    for (const std::string& node : nodes) {
-      if (!raised.contains(node)) outcome.output_noise[node] += found_.effects[at].noise;
-    }
-  }
+  std::set<std::string> names;
+  for (const auto& [name, precision] : raised) names.insert(name);
+  record_effects(found_.sites, found_.effects, names, calibration_.context().target, outcome);
 }
 
 }  // namespace wring

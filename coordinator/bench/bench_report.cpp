@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <span>
 #include <sstream>
 
 #include "coordinator/output/output_folder.h"
 #include "coordinator/report/charts.h"
+#include "coordinator/report/runtime_text.h"
 #include "core/base/text.h"
 
 namespace wring {
@@ -66,10 +68,33 @@ void add_accuracy(CaseRow& row, const std::vector<MetricResult>& metrics) {
   }
 }
 
-void add_speed(CaseRow& row, const std::string& model, const std::optional<KernelSpeed>& speed) {
+void add_speed(CaseRow& row, const std::string& model, const auto& speed) {
+  row[model + "_latency_ms"] = 1000 * speed.latency_seconds;
+  row[model + "_samples_per_second"] = speed.samples_per_second;
+}
+
+constexpr const char* kBareKernels = "oneDNN's kernels";
+
+void add_kernel_speeds(CaseRow& row, const CaseExtras& extras) {
+  if (extras.baseline_speed) add_speed(row, "baseline", *extras.baseline_speed);
+  const std::optional<KernelSpeed>& speed = extras.compressed_speed;
   if (!speed) return;
-  row[model + "_latency_ms"] = 1000 * speed->latency_seconds;
-  row[model + "_samples_per_second"] = speed->samples_per_second;
+  add_speed(row, "compressed", *speed);
+  row.update({{"timed_in", kBareKernels},
+              {"products", speed->products},
+              {"integer_products", speed->integer_products},
+              {"kernels", join(speed->kernels)}});
+}
+
+void add_runtime_speeds(CaseRow& row, const RuntimeAccount& runtime) {
+  if (runtime.speeds->baseline) add_speed(row, "baseline", *runtime.speeds->baseline);
+  add_speed(row, "compressed", runtime.speeds->compressed);
+  std::set<std::string> kernels;
+  for (const LayerKernel& layer : runtime.layers) kernels.insert(layer.kernel);
+  row.update({{"timed_in", runtime_title(runtime)},
+              {"products", runtime.layers.size()},
+              {"integer_products", count_integer_layers(runtime)},
+              {"kernels", join({kernels.begin(), kernels.end()})}});
 }
 
 std::string verdict_of(const CaseRow& row) {
@@ -158,6 +183,20 @@ Markup language_html(const CaseRow& rows) {
   return table.whole();
 }
 
+// For each text under `key`, the cases that have it, in words.
+std::map<std::string, std::string> cases_by(const CaseRow& rows, const std::string& key) {
+  constexpr size_t kCasesNamed = 3;
+  std::map<std::string, std::vector<std::string>> names;
+  for (const CaseRow& row : rows) {
+    if (!text(row, key).empty()) names[text(row, key)].push_back(text(row, "case"));
+  }
+  std::map<std::string, std::string> cases;
+  for (const auto& [value, own] : names) {
+    cases[value] = own.size() == rows.size() ? "every case" : join(own, kCasesNamed);
+  }
+  return cases;
+}
+
 std::vector<std::string> footnotes(const CaseRow& rows) {
   const auto any_has = [&](const char* key, const auto& test) {
     return std::any_of(rows.begin(), rows.end(),
@@ -168,10 +207,17 @@ std::vector<std::string> footnotes(const CaseRow& rows) {
     notes.emplace_back(
         "? The gate lies inside the interval, so other samples might give the other verdict.");
   }
-  if (any_has("products", std::mem_fn(&Json::is_number))) {
-    notes.emplace_back(
-        "Times are of the convolutions and matrix products alone, on oneDNN: in integers where "
-        "both operands are quantized, and otherwise in float32.");
+  for (const auto& [reason, cases] : cases_by(rows, "simulated")) {
+    notes.push_back(fmt::format("The accuracy of {} is simulated, since {}.", cases, reason));
+  }
+  for (const auto& [place, cases] : cases_by(rows, "timed_in")) {
+    notes.push_back(
+        place != kBareKernels
+            ? fmt::format("The times of {} are of whole models, in {}.", cases, place)
+            : fmt::format("The times of {} are of the convolutions and matrix products alone, on "
+                          "oneDNN: in integers where both operands are quantized, and otherwise in "
+                          "float32.",
+                          cases));
   }
   if (any_has("reused", [](const Json& value) { return value == true; })) {
     notes.emplace_back(
@@ -298,13 +344,15 @@ std::string bench_html(const std::string& matrix, const CaseRow& rows) {
   for (size_t at = 0; at < rows.size(); ++at) {
     const CaseRow& row = rows[at];
     std::vector<Markup>& line = table.rows.emplace_back(cells[at + 1].begin(), cells[at + 1].end());
+    line[0] = wrappable(text(row, "case"));
     if (row.at("folder").is_string()) {
       line[0] = element("a", line[0], {{"href", text(row, "folder") + "/" + kReportPage}});
     }
     line[0] = styled("span", "name", line[0]);
     const bool is_done = status_of(row) == ExitStatus::kDone;
     line[1] = styled("b", is_done ? "good" : "bad", line[1]);
-    if (!is_done) faults.rows.push_back({line[0], styled("span", "name", text(row, "message"))});
+    if (!is_done)
+      faults.rows.push_back({line[0], styled("span", "name", wrappable(text(row, "message")))});
   }
   Markup notes;
   for (const std::string& note : footnotes(rows)) notes += styled("p", "note", note);
@@ -349,8 +397,9 @@ CaseRow failed_row(const Case& entry, ExitStatus status, const std::string& mess
     row[key] = nullptr;
   }
   row.update({{"seconds", 0}, {"reused", false}, {"gate", nullptr}, {"warnings", ""}});
-  for (const char* key : {"baseline_bits_per_weight", "compressed_bits_per_weight", "kl", "kl_p99",
-                          "agreement", "baseline_perplexity", "compressed_perplexity"}) {
+  for (const char* key :
+       {"baseline_bits_per_weight", "compressed_bits_per_weight", "kl", "kl_p99", "agreement",
+        "baseline_perplexity", "compressed_perplexity", "simulated", "timed_in"}) {
     row[key] = nullptr;
   }
   return row;
@@ -374,12 +423,11 @@ CaseRow finished_row(const Case& entry, const Report& report, const CaseExtras& 
        {"folder", exit_status(report) == ExitStatus::kFailed ? Json() : Json(entry.folder)},
        {"seconds", report.timings.total},
        {"warnings", fmt::to_string(fmt::join(report.warnings, "\n"))}});
-  add_speed(row, "baseline", extras.baseline_speed);
-  add_speed(row, "compressed", extras.compressed_speed);
-  if (const std::optional<KernelSpeed>& speed = extras.compressed_speed) {
-    row.update({{"products", speed->products},
-                {"integer_products", speed->integer_products},
-                {"kernels", join(speed->kernels)}});
+  if (!report.runtime.why_simulated.empty()) row["simulated"] = report.runtime.why_simulated;
+  if (report.runtime.speeds) {
+    add_runtime_speeds(row, report.runtime);
+  } else {
+    add_kernel_speeds(row, extras);
   }
   return row;
 }

@@ -178,8 +178,7 @@ const Key& matrix_key() {
                 {},
                 "Globs on the cases' names, such as `resnet18/int8/target=arm,calibrator=hist`. A "
                 "swept list or mapping goes by its place: `#2`."},
-               {"timing", takes::flag(), true,
-                "Whether to [time the kernels](matrix.md#speed) of cases that have `data.eval`."},
+               {"timing", takes::flag(), true, "Whether to [time the cases](matrix.md#speed)."},
                {"output", takes::path(), Fallback::varies("`out/<matrix's name>`"),
                 "The output folder."},
                version_key()}}})};
@@ -204,7 +203,7 @@ Matrix read_matrix(const RecipeSource& source) {
     }
     check_version(keys["version"]);
     matrix.output = keys["output"].path(source.default_output());
-    matrix.times_kernels = keys["timing"].flag();
+    matrix.is_timed = keys["timing"].flag();
     matrix.cases = read_cases(keys);
     name_folders(matrix.cases);
     remove_skipped(matrix.cases, keys["skip"]);

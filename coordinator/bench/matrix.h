@@ -24,7 +24,7 @@ struct Case {
 struct Matrix {
   RecipeSource source;  // its overrides apply to every case
   std::filesystem::path output;
-  bool times_kernels = true;
+  bool is_timed = true;
   std::vector<Case> cases;  // those of one model together, and without the skipped ones
 };
 

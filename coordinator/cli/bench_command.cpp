@@ -36,7 +36,7 @@ class CaseRecords {
   // A collective.
   static std::string fingerprint(const Matrix& matrix, const Case& entry, Job& job) {
     std::string all =
-        fmt::format("{:?} {} {}", entry.name(), matrix.times_kernels, job.recipe.filled_in);
+        fmt::format("{:?} {} {}", entry.name(), matrix.is_timed, job.recipe.filled_in);
     for (const Dependencies& stage : job.dependencies()) {
       for (const auto& [subject, dependency] : stage) all += subject + dependency.all;
     }
@@ -183,14 +183,15 @@ class Bench {
                              .keeps_steps = false,  // its record serves a later run
                              .statistics = &statistics,
                              .baseline = &original_.baseline};
+    job.assessment.is_timed = matrix_.is_timed;
     const Report report = run_job(job, options, whole, warnings);
     if (!team_.is_coordinator()) return {};
     extras.calibration_passes += statistics.passes();
     extras.calibration_seconds += statistics.seconds();
     // A language model's runtime has kernels of its own, and float ones say nothing of them.
     const bool has_own_kernels = job.recipe.model.format->read_language_model != nullptr;
-    if (matrix_.times_kernels && !has_own_kernels && job.assessment.source == "eval" &&
-        exit_status(report) != ExitStatus::kFailed)
+    if (matrix_.is_timed && !report.runtime.speeds && !has_own_kernels &&
+        job.assessment.source == "eval" && exit_status(report) != ExitStatus::kFailed)
       time_kernels(job, extras);
     return finished_row(entry, report, extras);
   }

@@ -5,6 +5,7 @@
 #include "compression/effect/stray_samples.h"
 #include "compression/language/own_text.h"
 #include "coordinator/job/classes.h"
+#include "coordinator/job/deployment.h"
 #include "coordinator/job/job.h"
 #include "coordinator/job/model_writing.h"
 #include "coordinator/report/report.h"
@@ -278,19 +279,20 @@ void spot_check(const Comparison& models, const Assessment& plan, Report& report
 void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* shared,
              Report& report) {
   const Assessment& plan = job.assessment;
-  const Candidate baseline{&job.model, job.recipe.model.path};
   std::optional<Model> written =
       job.recipe.has_result() ? std::optional(load_result(file, job.model)) : std::nullopt;
   if (written) job.set_carried_aside(*written);
-  const Comparison models{worker, baseline, written ? Candidate{&*written, file.path} : baseline,
-                          shared};
   release_idle_memory();
-  if (plan.source == "eval") {
+  Deployment deployment(job, worker, written ? *written : job.model,
+                        written ? file : job.recipe.model);
+  deployment.evaluate([&](const Candidate& baseline, const Candidate& compressed) {
+    const Comparison models{worker, baseline, compressed, shared};
+    if (plan.source != "eval") return spot_check(models, plan, report);
     report.eval_samples = plan.data->sample_count();
     report.metrics = measure(models, plan, plan.data.get(), plan.metrics);
-  } else {
-    spot_check(models, plan, report);
-  }
+  });
+  if (job.team.is_coordinator())
+    report.runtime = deployment.conclude(report.multiply_adds.baseline);
   if (written && job.team.is_coordinator() && misses_a_gate(report)) {
     report.diagnosis = diagnose(report.steps, job.model, *written, *job.recipe.target);
   }

@@ -25,6 +25,7 @@ struct Assessment {
   std::optional<ScoreProbe> probe;
   int64_t sample_cost = 0;    // in multiply-adds
   int64_t sample_tokens = 0;  // of a language model; otherwise 0
+  bool is_timed = true;       // if the target's runtime runs it
 };
 
 // A collective, once the job's other splits are open. Throws InputError if a metric cannot be

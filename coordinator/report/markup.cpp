@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 
+#include <cctype>
 #include <nlohmann/json.hpp>
 #include <span>
+#include <utility>
 
 namespace wring {
 namespace {
@@ -21,7 +23,7 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 @media (prefers-color-scheme: dark) { :root { --ink: #e4e8ec; --dim: #9ba6b2; --rule: #39424c;
   --paper: #15191e; --good: #5ec986; --bad: #ff8378; --doubt: #e5b04c; } }
 body { font: 15px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-  max-width: 76rem; margin: 0 auto; padding: 1.5rem; overflow-wrap: anywhere; }
+  max-width: 76rem; margin: 0 auto; padding: 1.5rem; overflow-wrap: break-word; }
 h1 { font-size: 1.8rem; margin: 0; }
 h2 { font-size: 1.25rem; margin: 2.2rem 0 .5rem; border-bottom: 1px solid var(--rule); }
 h3 { font-size: 1rem; margin: 1.2rem 0 .3rem; }
@@ -35,7 +37,13 @@ summary { cursor: pointer; margin: .4rem 0; }
 table { border-collapse: collapse; font-size: .9rem; }
 th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
   border-bottom: 1px solid var(--rule); overflow-wrap: normal; }
-.name { display: block; min-width: 8rem; overflow-wrap: anywhere; }
+.name { display: block; min-width: 8rem; }
+.piece { display: inline-block; max-width: 100%; }
+.cards { display: grid; grid-template-columns: repeat(3, minmax(0, 1fr)); gap: 1rem; margin: 1rem 0; }
+.card { border: 1px solid var(--rule); border-radius: .4rem; padding: .6rem 1rem; }
+.change { font-size: 1.4rem; }
+.change > * { white-space: nowrap; }
+.next h3 { margin-top: 0; }
 .number { text-align: right; font-variant-numeric: tabular-nums; }
 td.number { white-space: nowrap; }
 body:has(.dense) { max-width: 92rem; }
@@ -55,6 +63,14 @@ svg text { fill: var(--dim); font-size: 12px; }
 .limit { stroke: var(--bad); stroke-width: 1.5; stroke-dasharray: 4 3; }
 .bars { fill: #4f86c6; }
 .key { margin-right: 1rem; display: inline-block; }
+@media (max-width: 40rem) {
+  body { font-size: 14px; line-height: 1.35; padding: .7rem; }
+  h1 { font-size: 1.35rem; }
+  header { padding: 0 0 0 .6rem; margin-bottom: .6rem; }
+  .cards { gap: .4rem; margin: .6rem 0; }
+  .card { padding: .3rem .4rem; font-size: .75rem; }
+  .change { font-size: 1rem; }
+}
 </style>
 )";
 
@@ -82,7 +98,38 @@ Markup table_of(const std::vector<HtmlTable::Column>& columns,
                 element("table", element("thead", element("tr", head)) + element("tbody", body)));
 }
 
+// So much fits beside another column on a phone.
+constexpr size_t kLongestUnbroken = 24;
+
+// A new piece begins with a letter: after a separator, or anywhere once the last is long.
+Markup in_pieces(const std::string& name) {
+  Markup pieces;
+  std::string piece;
+  for (const char letter : name) {
+    const auto code = static_cast<unsigned char>(letter);
+    const bool may_begin =
+        std::isalpha(code) != 0 || code >= 0xC0;  // or a longer character's start
+    const bool is_due =
+        piece.size() >= kLongestUnbroken ||
+        (piece.size() > 1 && std::string_view("/._-:").find(piece.back()) != std::string::npos);
+    if (may_begin && is_due) pieces += styled("span", "piece", std::exchange(piece, ""));
+    piece += letter;
+  }
+  return pieces + styled("span", "piece", piece);
+}
+
 }  // namespace
+
+Markup wrappable(const std::string& text) {
+  Markup all;
+  for (size_t start = 0; start < text.size();) {
+    const size_t end = std::min(text.find_first_of(" \n", start), text.size());
+    const std::string word = text.substr(start, end - start);
+    all += (word.size() > kLongestUnbroken ? in_pieces(word) : word) + text.substr(end, 1);
+    start = end + 1;
+  }
+  return all;
+}
 
 Markup::Markup(const std::string& text) {
   for (const char letter : as_utf8(text)) {
@@ -124,9 +171,16 @@ Markup section(const char* title, const Markup& introduction, const Markup& cont
 }
 
 Markup warning_list(const std::vector<std::string>& warnings) {
-  Markup lines;
-  for (const std::string& warning : warnings) lines += element("p", "Warning: " + warning);
-  return warnings.empty() ? lines : styled("header", "doubt", lines);
+  constexpr size_t kWarningsShown = 2;
+  Markup shown;
+  Markup others;
+  for (size_t at = 0; at < warnings.size(); ++at) {
+    (at < kWarningsShown ? shown : others) += element("p", wrappable("Warning: " + warnings[at]));
+  }
+  if (warnings.size() > kWarningsShown) {
+    shown += folded(fmt::format("{} more", warnings.size() - kWarningsShown), others);
+  }
+  return warnings.empty() ? shown : styled("header", "doubt", shown);
 }
 
 Markup folded(const Markup& label, const Markup& content) {

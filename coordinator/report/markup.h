@@ -33,6 +33,9 @@ Markup element(const char* tag, const Markup& content = {},
 // An element of a class that the page's style sheet knows.
 Markup styled(const char* tag, const char* style, const Markup& content);
 
+// The same text, whose long names a line may break between their words, and never in a number.
+Markup wrappable(const std::string& text);
+
 // Nothing, if there is no content.
 Markup section(const char* title, const Markup& introduction, const Markup& content);
 

@@ -1,6 +1,6 @@
 #include "coordinator/report/report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -8,6 +8,8 @@
 
 #include "compression/quantize/layer_sensitivity.h"
 #include "coordinator/output/output_folder.h"
+#include "coordinator/report/advice.h"
+#include "coordinator/report/runtime_text.h"
 #include "core/base/text.h"
 
 namespace wring {
@@ -133,6 +135,34 @@ Json pair_json(const BeforeAndAfter& pair) {
   return {{"baseline", pair.baseline}, {"compressed", pair.compressed}};
 }
 
+Json runtime_json(const RuntimeAccount& runtime) {
+  const std::optional<Speeds>& speeds = runtime.speeds;
+  const auto of_both = [&](double ModelSpeed::* figure, double unit) {
+    return Json{
+        {"baseline", speeds && speeds->baseline ? Json(*speeds->baseline.*figure * unit) : Json()},
+        {"compressed", speeds ? Json(speeds->compressed.*figure * unit) : Json()}};
+  };
+  Json layers = Json::array();
+  for (const auto& [name, kernel, is_integer] : runtime.layers) {
+    layers.push_back({{"name", name}, {"kernel", kernel}, {"integer", is_integer}});
+  }
+  const std::optional<SimulationCheck>& check = runtime.check;
+  return {{"name", runtime.version.empty() ? "simulated" : "onnxruntime"},
+          {"version", runtime.version.empty() ? Json() : Json(runtime.version)},
+          {"simulated", runtime.why_simulated.empty() ? Json() : Json(runtime.why_simulated)},
+          {"latency_ms", of_both(&ModelSpeed::latency_seconds, 1000)},
+          {"samples_per_second", of_both(&ModelSpeed::samples_per_second, 1)},
+          {"batch_size", speeds ? Json(speeds->batch_size) : Json()},
+          {"threads", speeds ? Json(speeds->threads) : Json()},
+          {"slower", speed_up(runtime) ? Json(is_slower(runtime)) : Json()},
+          {"layers", layers},
+          {"layers_fused_ahead", runtime.layers_fused_ahead},
+          {"check", check ? Json{{"samples", check->samples},
+                                 {"sqnr_db", check->measured_db},
+                                 {"simulated_sqnr_db", check->simulated_db}}
+                          : Json()}};
+}
+
 Json timings_json(const Timings& timings) {
   return {{"checks", timings.checks},
           {"steps", timings.steps},
@@ -255,20 +285,6 @@ std::string describe_samples(const Report& report) {
                      count_of(report.eval_samples, "sample"), report.measured_on);
 }
 
-std::vector<std::string> describe_diagnosis(const Report& report) {
-  if (!report.diagnosis) return {};
-  std::vector<std::string> layers;
-  for (const auto& [name, harm] : report.diagnosis->worst_layers) {
-    layers.push_back(fmt::format("{} ({})", name, harm));
-  }
-  std::vector<std::string> lines;
-  if (!layers.empty()) lines.push_back(fmt::format("The worst layers: {}.", join(layers)));
-  for (const std::string& remedy : report.diagnosis->remedies) {
-    lines.push_back(fmt::format("To try in {}.", remedy));
-  }
-  return lines;
-}
-
 std::vector<std::string> listed_names(const FileDigests& files) {
   std::vector<std::string> names;
   for (const auto& [name, digest] : files) names.push_back(name);
@@ -309,6 +325,7 @@ std::string report_json(const Report& report) {
                    {{"baseline", bits_per_weight(report, report.weight_bytes.baseline)},
                     {"compressed", bits_per_weight(report, report.weight_bytes.compressed)}}},
                   {"macs", pair_json(report.multiply_adds)},
+                  {"runtime", runtime_json(report.runtime)},
                   {"device", report.device},
                   {"ranks", report.ranks},
                   {"threads", report.threads},
@@ -335,6 +352,18 @@ Table result_table(const Report& report) {
   }
   table.push_back({"multiply-adds", abbreviate(report.multiply_adds.baseline),
                    abbreviate(report.multiply_adds.compressed)});
+  if (const std::optional<Speeds>& speeds = report.runtime.speeds) {
+    const auto add_row = [&](const char* name, const auto& describe) {
+      table.push_back({name, speeds->baseline ? describe(*speeds->baseline) : "-",
+                       describe(speeds->compressed)});
+    };
+    add_row("latency",
+            [](const ModelSpeed& speed) { return format_seconds(speed.latency_seconds); });
+    add_row("samples a second", [](const ModelSpeed& speed) {
+      const double rate = speed.samples_per_second;
+      return rate < 100 ? fmt::format("{:.3g}", rate) : abbreviate(std::llround(rate));
+    });
+  }
   return table;
 }
 
@@ -351,7 +380,14 @@ std::string report_summary(const Report& report) {
   }
   if (const std::string samples = describe_samples(report); !samples.empty())
     text += samples + "\n";
-  for (const std::string& line : describe_diagnosis(report)) text += line + "\n";
+  const RuntimeAccount& runtime = report.runtime;
+  std::vector<std::string> sentences{describe_source(runtime)};
+  if (report.has_result()) {
+    sentences.insert(sentences.end(), {describe_speed(runtime), describe_kernels(runtime)});
+  }
+  std::erase(sentences, "");
+  if (!sentences.empty()) text += fmt::format("{}\n", fmt::join(sentences, " "));
+  for (const std::string& line : advise_on_result(report)) text += line + "\n";
   if (!report.given.empty()) {
     text += fmt::format("scored: {}\n", report.given.string());
   } else if (report.steps.empty()) {

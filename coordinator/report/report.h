@@ -8,6 +8,7 @@
 #include "coordinator/commands.h"
 #include "coordinator/format.h"
 #include "coordinator/output/own_files.h"
+#include "coordinator/runtime/account.h"
 #include "coordinator/verdict/diagnosis.h"
 #include "coordinator/verdict/evaluation.h"
 
@@ -38,6 +39,7 @@ struct Report {
   std::optional<Diagnosis> diagnosis;  // if a gate was missed
   std::string measured_on;             // as Assessment::source
   int64_t eval_samples = 0;
+  RuntimeAccount runtime;  // on rank 0
   BeforeAndAfter size_bytes;
   BeforeAndAfter multiply_adds;  // of one sample
   BeforeAndAfter weight_bytes;
@@ -50,6 +52,8 @@ struct Report {
   int threads = 1;
   std::vector<std::string> hosts;
   Timings timings;
+
+  bool has_result() const { return !steps.empty() || !given.empty(); }
 };
 
 // For each parameter of the original, given one of Report::weight_bytes. NaN if it has none.
@@ -67,7 +71,7 @@ std::string report_summary(const Report& report);
 
 // The rest are parts that those have in common.
 //
-// The metrics, size, bits a weight and multiply-adds, under a row of titles.
+// The metrics, size, bits a weight, multiply-adds and speed, under a row of titles.
 Table result_table(const Report& report);
 std::string describe_outcome(const StepOutcome& outcome);
 // A sentence for each reason why the exit status is not 0.
@@ -80,8 +84,6 @@ std::string describe_doubt(const Report& report, const MetricResult& result);
 std::string describe_divergences(const Report& report);
 // Which samples the figures are of, if those are not `eval`; otherwise empty.
 std::string describe_samples(const Report& report);
-// A sentence for the worst layers, and one for each remedy.
-std::vector<std::string> describe_diagnosis(const Report& report);
 // The names for a report's `files`, which has its own last.
 std::vector<std::string> listed_names(const FileDigests& files);
 

@@ -7,7 +7,9 @@
 #include <map>
 
 #include "coordinator/report/charts.h"
+#include "coordinator/report/first_screen.h"
 #include "coordinator/report/report.h"
+#include "coordinator/report/runtime_text.h"
 #include "core/base/text.h"
 
 namespace wring {
@@ -17,7 +19,7 @@ constexpr size_t kLayersShown = 15;
 constexpr size_t kHistogramsShown = 12;
 
 Markup note(const Markup& text) { return styled("p", "note", text); }
-Markup name_cell(const std::string& name) { return styled("span", "name", name); }
+Markup name_cell(const std::string& name) { return styled("span", "name", wrappable(name)); }
 
 std::string title_of(const Report& report, const StepRecord& step) {
   return fmt::format("{}. {}", &step - report.steps.data() + 1, step.name);
@@ -28,7 +30,7 @@ Markup by_step(const Report& report, Markup (*draw)(const StepOutcome&)) {
   Markup all;
   for (const StepRecord& step : report.steps) {
     const Markup own = draw(step.outcome);
-    if (!own.source().empty()) all += element("h3", title_of(report, step)) + own;
+    if (!own.source().empty()) all += element("h3", wrappable(title_of(report, step))) + own;
   }
   return all;
 }
@@ -38,52 +40,35 @@ std::string format_noise(const std::optional<double>& noise) {
   return *noise == 0 ? "exact" : fmt::format("{:.1f} dB", decibels(*noise));
 }
 
-std::pair<const char*, const char*> style_and_headline(const Report& report) {
-  const ExitStatus status = exit_status(report);
-  if (status == ExitStatus::kFailed) return {"bad", "Failed"};
-  const auto is_ruined = [](const MetricResult& result) {
-    return result.passed == false && result.entry.has_default_gate;
-  };
-  if (std::ranges::any_of(report.metrics, is_ruined))
-    return {"bad", "Ruined: missed the default gate"};
-  if (status == ExitStatus::kGateMissed) return {"bad", "Missed a gate"};
-  if (report.metrics.empty()) return {"doubt", "Not evaluated"};
-  if (std::ranges::any_of(report.metrics, &MetricResult::gate_is_in_interval)) {
-    return {"doubt", "Passed, but not conclusively"};
-  }
-  const auto is_gated = [](const MetricResult& result) { return result.passed.has_value(); };
-  if (std::ranges::any_of(report.metrics, is_gated)) return {"good", "Passed"};
-  return {"note", "Done, with no gate to pass"};
-}
-
-Markup verdict(const Report& report) {
-  Markup reasons;
-  for (const std::string& fault : describe_faults(report)) reasons += element("p", fault);
-  for (const std::string& line : describe_diagnosis(report)) reasons += element("p", line);
-  for (const MetricResult& result : report.metrics) {
-    if (result.passed == true) reasons += element("p", describe_verdict(result));
-  }
-  if (std::string samples = describe_samples(report); !samples.empty()) {
-    samples.front() = static_cast<char>(std::toupper(samples.front()));
-    reasons += element("p", samples + ".");
-  }
-  if (!report.given.empty()) {
-    reasons += element("p", fmt::format("The compressed model is {}.", report.given.string()));
-  } else if (report.steps.empty()) {
-    reasons += element("p", "With no steps, no model was written.");
-  }
-
+Markup all_figures(const Report& report) {
   const Table results = result_table(report);
   HtmlTable table;
   for (const std::string& title : results.front()) table.columns.push_back({title, !title.empty()});
   for (size_t row = 1; row < results.size(); ++row) {
     table.rows.emplace_back(results[row].begin(), results[row].end());
   }
-  const auto [style, headline] = style_and_headline(report);
   const std::string legend = describe_divergences(report);
-  return styled("header", style, element("h1", headline) + reasons + note(report.model.string())) +
-         warning_list(report.warnings) + table.whole() +
+  return element("h2", "All figures") + table.whole() +
          (legend.empty() ? Markup() : note(legend + "."));
+}
+
+Markup in_the_runtime(const RuntimeAccount& runtime) {
+  Markup all;
+  if (const std::optional<SimulationCheck>& check = runtime.check) {
+    all += element("p", fmt::format("On {}, the SQNR is {:.1f} dB there, and {:.1f} dB in wring's "
+                                    "own simulation.",
+                                    count_of(check->samples, "sample"), check->measured_db,
+                                    check->simulated_db));
+  }
+  if (runtime.layers.empty()) return all;
+  HtmlTable table{{{"Layer"}, {"Kernel"}, {"Arithmetic"}}};
+  for (const bool is_integer : {false, true}) {
+    for (const LayerKernel& layer : runtime.layers) {
+      if (layer.is_integer != is_integer) continue;
+      table.rows.push_back({name_cell(layer.name), layer.kernel, is_integer ? "integer" : "float"});
+    }
+  }
+  return all + element("p", describe_kernels(runtime)) + table.shortened(kLayersShown);
 }
 
 std::string describe_change(int64_t before, int64_t after, const std::string& unit) {
@@ -101,7 +86,8 @@ Markup step_effects(const Report& report) {
   for (size_t at = 0; at < report.steps.size(); ++at) {
     const StepRecord& step = report.steps[at];
     const ModelCost after = report.costs.at(at + 1);
-    table.rows.push_back({name_cell(title_of(report, step)), describe_outcome(step.outcome),
+    table.rows.push_back({name_cell(title_of(report, step)),
+                          wrappable(describe_outcome(step.outcome)),
                           describe_change(before.weight_bytes, after.weight_bytes, "B"),
                           describe_change(before.multiply_adds, after.multiply_adds, ""),
                           fmt::format("{:.1f}", step.seconds)});
@@ -139,8 +125,8 @@ Markup ranked_layers(const StepOutcome& outcome) {
   }
   return note(
              measured.empty()
-                 ? "Ranked by what rounding does to each layer's own input and weights. To measure "
-                   "each one's effect on the model's output, give quantize `sensitivity: true`."
+                 ? "Ranked by what rounding does to each layer's own input and weights, since this "
+                   "step did not measure their effect on the model's output."
                  : "Ranked by the error in the model's output when that layer alone is "
                    "quantized.") +
          table.shortened(kLayersShown);
@@ -163,7 +149,7 @@ Markup histograms(const StepOutcome& outcome) {
                     100 * tensor.profile->clipped, format_noise(tensor.profile->noise.value_or(0)));
     if (tensor.non_finite > 0) facts += fmt::format("; {} not finite", tensor.non_finite);
     (at < kHistogramsShown ? worst : others) +=
-        draw_histogram(tensor, element("b", tensor.name) + styled("div", "note", facts));
+        draw_histogram(tensor, element("b", wrappable(tensor.name)) + styled("div", "note", facts));
   }
   Markup all = tensors.empty() ? Markup() : styled("div", "histograms", worst);
   if (tensors.size() > kHistogramsShown) {
@@ -171,7 +157,7 @@ Markup histograms(const StepOutcome& outcome) {
                   styled("div", "histograms", others));
   }
   if (!smoothed.empty())
-    all += note("Smoothed after being counted, so not drawn: " + join(smoothed));
+    all += note(wrappable("Smoothed after being counted, so not drawn: " + join(smoothed)));
   return all;
 }
 
@@ -210,7 +196,7 @@ Markup training_curves(const StepOutcome& outcome) {
 Markup final_trade(const Report& report) {
   const auto result = std::ranges::find_if(
       report.metrics, [](const MetricResult& each) { return std::isfinite(each.scores.baseline); });
-  if (result == report.metrics.end() || (report.steps.empty() && report.given.empty())) return {};
+  if (result == report.metrics.end() || !report.has_result()) return {};
   const auto score_after = [&](double drop) {
     const bool falls = metric_traits(result->entry.options).higher_is_better;
     return result->scores.baseline + (falls ? -drop : drop);
@@ -319,8 +305,8 @@ Markup footer(const Report& report) {
 
 std::string report_html(const Report& report) {
   return html_page(
-      fmt::format("{}: {}", style_and_headline(report).second, report.model.filename().string()),
-      verdict(report) + section("Steps", {}, step_effects(report)) +
+      fmt::format("{}: {}", report_headline(report), report.model.filename().string()),
+      first_screen(report) + all_figures(report) + section("Steps", {}, step_effects(report)) +
           section("Layers by error", note("Figures are signal-to-noise ratios: lower is worse."),
                   by_step(report, ranked_layers)) +
           section("Activations",
@@ -329,6 +315,7 @@ std::string report_html(const Report& report) {
                   by_step(report, histograms)) +
           section("Training", {}, by_step(report, training_curves)) +
           section("Accuracy against size", {}, trades(report)) +
+          section("In ONNX Runtime", {}, in_the_runtime(report.runtime)) +
           section("Details", {}, by_step(report, details)) +
           section("This run", {}, footer(report)));
 }

@@ -14,7 +14,8 @@ namespace {
 
 constexpr size_t kWorstLayersNamed = 5;
 
-// By the share of a layer's operands that was lost, whether to rounding or to removal.
+// By the noise that a layer adds to the outputs. Where that is not known, by the share of its
+// operands that was lost, whether to rounding or to removal.
 using Harms = std::multimap<double, Diagnosis::Layer, std::greater<>>;
 
 // Of each layer that reads floating weights directly.
@@ -58,7 +59,9 @@ Diagnosis diagnose(const std::vector<StepRecord>& steps, const Model& original,
           fmt::format("{}: {}", step.name, remedy_on_target(step.kind, target)));
     }
     for (const LayerOutcome& layer : step.outcome.layers) {
-      const double noise = layer.input_noise.value_or(0) + layer.weight_noise.value_or(0);
+      const std::map<std::string, double>& effects = step.outcome.output_noise;
+      double noise = effects.contains(layer.name) ? effects.at(layer.name) : 0;
+      if (effects.empty()) noise = layer.input_noise.value_or(0) + layer.weight_noise.value_or(0);
       if (noise > 0) harms.insert({noise, {layer.name, fmt::format("{:.1f} dB", decibels(noise))}});
     }
   }

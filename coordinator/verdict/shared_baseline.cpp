@@ -11,11 +11,13 @@ constexpr int64_t kMostKeptBytes = int64_t{256} << 20;
 std::vector<Scores> SharedBaseline::compare(Worker& worker, Candidate original,
                                             const Candidate& compressed, const Dataset* data,
                                             const std::vector<MetricOptions>& metrics) {
-  if (data != nullptr && !has_predicted_) {
-    outputs_ = worker.predict(*original.model, *data, kMostKeptBytes);
-    has_predicted_ = true;
+  if (data != nullptr) {
+    const std::string engine = original.engine != nullptr ? original.engine->name : "";
+    if (!outputs_.contains(engine)) {
+      outputs_.emplace(engine, worker.predict(original, *data, kMostKeptBytes));
+    }
+    if (const auto& kept = outputs_.at(engine)) original.predictions = &*kept;
   }
-  if (outputs_) original.predictions = &*outputs_;
   std::vector<MetricOptions> on_data = metrics;
   std::erase_if(on_data, [](const MetricOptions& metric) { return !metric.command.empty(); });
   std::vector<Scores> scores = worker.evaluate(original, compressed, data, on_data, Margins::kFind);

@@ -17,8 +17,8 @@ class SharedBaseline {
                               const Dataset* data, const std::vector<MetricOptions>& metrics);
 
  private:
-  bool has_predicted_ = false;
-  std::optional<Predictions> outputs_;  // absent if they are too large to keep
+  // By the name of the engine, if any. Absent if they are too large to keep.
+  std::map<std::string, std::optional<Predictions>> outputs_;
   std::map<std::vector<std::string>, double> by_command_;
 };
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/graph/packed/activation_rounding.h"
 #include "core/runtime/taps.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -158,6 +159,13 @@ class SiteFitter {
     return output;
   }
 
+  void add_rounding(const RoundingSite& site, const std::string& input, const std::string& output,
+                    Graph& graph) {
+    if (site.runtime_block == 0)
+      return add_quantizer(graph, names_, input, output, site.quantizer());
+    graph.nodes.push_back(activation_rounding_node(input, output, {.group = site.runtime_block}));
+  }
+
   void add_tap(size_t site, std::vector<std::string> inputs, const std::string& output,
                Graph& graph) {
     result_.taps.push_back(names_.make(output + "/tap"));
@@ -169,12 +177,12 @@ class SiteFitter {
                           Graph& graph) {
     const RoundingSite& site = sites_[place];
     if (fitting_ == Fitting::kQuantizers) {
-      add_quantizer(graph, names_, input, output, site.quantizer());
+      add_rounding(site, input, output, graph);
       return;
     }
     std::vector<std::string> shown{input};
     if (fitting_ == Fitting::kErrorTaps) {
-      shown.push_back(rounded(input, site.quantizer(), graph));
+      add_rounding(site, input, shown.emplace_back(fresh(input)), graph);
       if (site.could_be_dynamic) shown.push_back(rounded(input, dynamic_quantizer(), graph));
     }
     add_tap(place, std::move(shown), output, graph);
@@ -240,9 +248,8 @@ TappedSites tap_errors(const Model& floats, const std::vector<RoundingSite>& sit
   return SiteFitter(floats, sites, Fitting::kErrorTaps).fit();
 }
 
-Model with_site_alone(const Model& floats, const RoundingSite& site) {
-  const std::vector<RoundingSite> alone{site};
-  return SiteFitter(floats, alone, Fitting::kQuantizers).fit().model;
+Model with_sites(const Model& floats, const std::vector<RoundingSite>& sites) {
+  return SiteFitter(floats, sites, Fitting::kQuantizers).fit().model;
 }
 
 SiteEffect estimate_effect(const RoundingSite& site, const Tensors& errors, const Tensor& gradient,

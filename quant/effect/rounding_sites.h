@@ -19,6 +19,8 @@ struct RoundingSite {
   bool is_copy = false;           // of another site's values, whose readers include these
   bool could_be_dynamic = false;
   bool has_channels_first = false;
+  // If not 0, the runtime rounds the activation in blocks of so many, and it has no quantizer.
+  int64_t runtime_block = 0;
   std::map<size_t, Quantizer> quantizers;  // for weights, by input; otherwise one
   Tensor bias_change;                      // that corrects the weights' mean error, if one does
 
@@ -49,8 +51,8 @@ TappedSites tap_values(const Model& floats, const std::vector<RoundingSite>& sit
 // is what that site alone makes of the first; a third is the activation on a dynamic grid.
 TappedSites tap_errors(const Model& floats, const std::vector<RoundingSite>& sites);
 
-// The float model with that one rounding.
-Model with_site_alone(const Model& floats, const RoundingSite& site);
+// The model with those roundings.
+Model with_sites(const Model& floats, const std::vector<RoundingSite>& sites);
 
 // A batch's estimate of the effect, from a tap's errors (its other inputs less its first) and the
 // gradient there of a projection of the judged tensors on random signs. The square of the errors'

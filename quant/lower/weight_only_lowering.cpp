@@ -132,7 +132,20 @@ std::string dequantize_weights(const Node& layer, const std::vector<Part>& parts
   std::map<std::string, Attribute> attributes{
       {"axis", transposes_operand(layer) ? 1 - quantizer.axis : quantizer.axis}};
   if (quantizer.block != 0) attributes["block_size"] = quantizer.block;
-  return writer.node("DequantizeLinear", inputs, writer.fresh(layer.name + "/weights"), attributes);
+  const std::string output = writer.fresh(layer.name + "/weights");
+  if (index.producer(layer.inputs[1])->integer(kUnfusedAttribute, 0) == 0) {
+    return writer.node("DequantizeLinear", inputs, output, attributes);
+  }
+  // The runtime folds a Cast and a Mul as it loads. It runs a DequantizeLinear each time, but that
+  // is the only form for blocks and 4 bits; a one-input Sum hides it from the layer.
+  const std::string floats = writer.fresh(layer.name + "/floats");
+  if (quantizer.block != 0 || inputs.size() > 2 || format_of(quantizer).bits != 8) {
+    return writer.node("Sum", {writer.node("DequantizeLinear", inputs, floats, attributes)},
+                       output);
+  }
+  const DType type = index.constant(index.producer(layer.inputs[1])->inputs[0])->dtype();
+  writer.node("Cast", {inputs[0]}, floats, {{"to", dtype_to_onnx(type)}});
+  return writer.node("Mul", {floats, inputs[1]}, output);
 }
 
 }  // namespace

@@ -268,4 +268,16 @@ void insert_weight_quantizers(Model& model, const std::map<std::string, Quantize
   remove_unused(model);
 }
 
+void keep_unfused(Model& model, const std::set<std::string>& layers) {
+  std::set<std::string> weights;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (layers.contains(node.name)) weights.insert(node.inputs[1]);
+  });
+  for_each_node(model.graph, [&](Node& node) {
+    if (is_quantizer(node) && weights.contains(node.outputs[0])) {
+      node.attributes[kUnfusedAttribute] = int64_t{1};
+    }
+  });
+}
+
 }  // namespace wring

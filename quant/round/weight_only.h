@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -58,6 +59,10 @@ void smooth_weight_only(Model& model, WeightOnlyPlan& plan, const WeightOnlyOpti
 // Puts a quantizer on the weights of each layer that `quantizers` names. Layers that share their
 // weights and the storage of their scales share one.
 void insert_weight_quantizers(Model& model, const std::map<std::string, Quantizer>& quantizers);
+
+// Has those layers written so that no runtime fuses them with their quantized weights.
+void keep_unfused(Model& model, const std::set<std::string>& layers);
+inline constexpr const char* kUnfusedAttribute = "unfused";  // of their quantizers
 
 // Turns those quantizers into integer constants behind DequantizeLinear, in the form that ONNX
 // Runtime fuses into MatMulNBits as far as the target takes that, and raises the opset as far as

@@ -204,12 +204,14 @@ def test_quantized_layers_are_timed_on_integer_kernels(bench, write_model, tmp_p
         (5, 3),
         (5, 0),
     ]
-    assert len({case["baseline_latency_ms"] for case in cases}) == 1
+    assert [case["timed_in"].split()[0] for case in cases] == 2 * ["oneDNN's"] + 2 * ["ONNX"]
+    assert len({case["baseline_latency_ms"] for case in cases if case["simulated"]}) == 1
     for case in cases:
         assert case["compressed_latency_ms"] > 0 and case["compressed_samples_per_second"] > 0
 
     # oneDNN's own account of the primitives that it made.
     monkeypatch.setenv("ONEDNN_VERBOSE", "profile_create")
+    monkeypatch.setenv("WRING_ONNXRUNTIME", "none")
     for recipe, kinds in [(whole, {"convolution", "deconvolution", "matmul"}), (plain, set())]:
         bench([recipe], "--fresh", timing=True)
         integer = [line for line in bench.done.stdout.splitlines() if "wei:s8" in line]

@@ -87,6 +87,91 @@ def test_onnx_runtime_fuses_every_layer(shrink, wring, dense, bits, block, round
     assert result.path.stat().st_size < (bits + 4) / 32 * dense[0].stat().st_size + 2000
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(("bits", "block"), [(8, 0), (8, 64), (4, 0), (4, 32)])
+def test_the_report_counts_the_rounding_of_inputs(shrink, dense, bits, block, symmetric):
+    result = shrink(*dense, {"bits": bits, "block": block, "symmetric": symmetric})
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(), abs=0.05)
+    assert [layer["integer"] for layer in result.report["runtime"]["layers"]] == 3 * [True]
+
+
+@pytest.fixture
+def spectrogram(write_model):
+    """Mel bands of a power spectrum that falls by 60 dB, their logarithms, and two layers."""
+    centres = np.linspace(2, 126, 32)
+    bands = np.maximum(1 - np.abs(np.arange(129)[:, None] - centres) / 4, 0).astype(np.float32)
+    model = write_model(
+        """m (float[N, 129] x) => (float[N, 16] y) {
+            power = Mul(x, x)
+            [mel] a = MatMul(power, bands)
+            floored = Add(a, floor)
+            b = Log(floored)
+            [hidden] c = Gemm(b, w1, b1)
+            d = Relu(c)
+            [head] y = MatMul(d, w2)
+        }""",
+        {"bands": bands, "floor": np.array(1e-9, np.float32)}
+        | {"w1": (32, 64), "b1": (64,), "w2": (64, 16)},
+    )
+    falling = np.logspace(0, -3, 129, dtype=np.float32)
+    falling[::32] = 1
+    return model, {"x": normal(256, 129) * falling}
+
+
+@pytest.mark.parametrize("has_calibration", [True, False])
+@pytest.mark.parametrize("options", [{}, {"block": 32}, {"symmetric": False}, FOUR])
+def test_a_layer_that_input_rounding_harms_is_spared(
+    shrink, spectrogram, tmp_path, options, has_calibration
+):
+    np.savez(tmp_path / "held_out.npz", **spectrogram[1])
+    keys = {} if has_calibration else {"data": {"eval": "held_out.npz"}}
+    result = shrink(*spectrogram, options, **keys)
+    spared = [name for name, layer in result.layers.items() if "stays float" in layer["detail"]]
+    assert spared == ["mel"] and result.layers["mel"]["compressed"]
+    assert result.count("MatMulNBits") == 2
+    assert result.count("DequantizeLinear") == (1 if options else 0)
+    exact = result.sqnr(optimize=False)
+    assert result.sqnr() > min(exact - 1, 35)
+    assert result.report["sqnr_db"] == pytest.approx(result.sqnr(), abs=0.1)
+
+
+def test_without_sparing_the_spectrogram_would_be_ruined(shrink, spectrogram):
+    """OpenVINO's file has the same weights, and nothing to keep ONNX Runtime from fusing them."""
+    result = shrink(*spectrogram, target="openvino")
+    assert not result.sqnr() > 15 and result.sqnr(optimize=False) > 35
+
+
+def test_a_spared_layer_stays_so_through_distillation(shrink, spectrogram):
+    result = shrink(*spectrogram, after=[{"distill": {"iterations": 2, "learning_rate": 1e-7}}])
+    assert result.count("MatMulNBits") == 2
+
+
+def test_without_data_the_graph_says_which_inputs_stay_float(shrink, write_model):
+    uneven = normal(32, 8)
+    uneven[3] = 0
+    model = write_model(
+        """m (float[N, 32] x) => (float[N, 8] y) {
+            squares = Pow(x, two)
+            mean = ReduceMean<axes = [-1]>(squares)
+            root = Sqrt(mean)
+            inverse = Reciprocal(root)
+            normed = Mul(x, inverse)
+            [normalized] a = MatMul(normed, u1)
+            [raw] b = MatMul(x, w1)
+            [choosy] c = MatMul(x, u2)
+            [power] d = MatMul(squares, w2)
+            [logged] e = MatMul(x, w3)
+            f = Clip(e, two)
+            g = Log(f)
+            y = Sum(a, b, c, d, g)
+        }""",
+        dict.fromkeys(["w1", "w2", "w3"], (32, 8))
+        | {"u1": uneven, "u2": -uneven, "two": np.array(2, np.float32)},
+    )
+    layers = shrink(model, {"x": normal(4, 32)}, data={}).report["runtime"]["layers"]
+    assert {layer["name"] for layer in layers if layer["integer"]} == {"normalized", "raw"}
+
+
 @pytest.mark.parametrize("layer", ["p = Gemm(x, w, b)", "q = MatMul(x, w) p = Add(q, b)"])
 @pytest.mark.parametrize("reader", ["Relu(p)", "Clip(p, zero)", "LeakyRelu(p)", "Sigmoid(p)"])
 def test_no_activation_prevents_fusion(shrink, write_model, layer, reader):

@@ -48,7 +48,7 @@ def test_the_figures_are_those_of_numpy(wring, write_recipe, write_model, classi
     (layer,) = classifier.report()["steps"][0]["layers"]
     written = np.load(tmp_path / "weights.npz")["y"]
     assert layer["weight_sqnr_db"] == pytest.approx(decibels(w, written), abs=0.01)
-    assert Page(tmp_path / "out").verdict == "Passed"
+    assert Page(tmp_path / "out").verdict.startswith("Passed")
 
 
 def test_a_chain_has_every_section(wring, write_recipe, classifier, tmp_path):
@@ -92,6 +92,28 @@ def test_the_worst_layer_comes_first(wring, write_recipe, classifier, tmp_path):
         ratios = [float(row[3].removesuffix(" dB")) for row in rows(ranking)]
         assert len(ratios) >= 3 and ratios == sorted(ratios)
         assert explanation in text(ranking)
+
+
+@pytest.mark.parametrize("kind", ["quantize", "quantize_weights"])
+def test_layers_are_ranked_by_their_effect_and_not_their_own_error(quantize, write_model, kind):
+    coarse = normal(32, 8, seed=1)
+    coarse[0] *= 30
+    model = write_model(
+        """m (float[N, 32] x) => (float[N, 8] y) {
+            [coarse] a = MatMul(x, w)
+            [loud] b = MatMul(x, v)
+            faint = Mul(a, small)
+            y = Add(faint, b)
+        }""",
+        {"w": coarse, "v": (32, 8), "small": np.array(1e-4, np.float32)},
+    )
+    result = quantize(model, {"x": normal(256, 32)}, steps=[kind], target="openvino")
+    assert result.layers["coarse"]["weight_sqnr_db"] < result.layers["loud"]["weight_sqnr_db"]
+    ranking = rows(Page(result.path.parent).sections["Layers by error"])
+    assert [row[0] for row in ranking] == ["loud", "coarse"]
+    assert float(ranking[0][3].removesuffix(" dB")) == pytest.approx(
+        result.report["sqnr_db"], abs=2
+    )
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,13 @@ Tensor power_of_two_scales(const Tensor& magnitudes) {
 
 Tensor round_groups(const Tensor& x, const ActivationRounding& rounding) {
   const int64_t group = rounding.group > 0 ? rounding.group : x.dim(-1);
-  if (x.dim(-1) % group != 0) {
-    throw InputError("{} values are no whole number of groups of {}", x.dim(-1), group);
+  if (const int64_t rest = x.dim(-1) % group; rest != 0 && x.dim(-1) > group) {
+    const int64_t whole = x.dim(-1) - rest;
+    return concatenate({round_groups(slice(x, -1, 0, whole), rounding),
+                        round_groups(slice(x, -1, whole, rest), rounding)},
+                       -1);
   }
-  const Tensor groups = reshape(x, {-1, group});
+  const Tensor groups = reshape(x, {-1, std::min(group, x.dim(-1))});
   const Tensor magnitudes = reduce(ReduceOp::kAbsMax, groups, {1});
   const auto [lowest, highest] = range_of(rounding.element);
   const Tensor scales =

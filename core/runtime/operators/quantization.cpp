@@ -111,7 +111,9 @@ Kernel build_dynamic_quantize_linear(NodeReader& /*node*/) {
 
 Kernel build_quantizer(NodeReader& node) {
   const Granularity granularity{node.get<int64_t>("axis", 0), node.get<int64_t>("block_size", 0)};
-  node.flag("weight_only", false);  // concerns only writing
+  // These concern only writing.
+  node.flag("weight_only", false);
+  node.flag("unfused", false);
   const NumberFormat format =
       format_of({.codes = {node.require<int64_t>("lowest"), node.require<int64_t>("highest")},
                  .axis = granularity.axis,
@@ -149,7 +151,7 @@ Kernel build_round_activations(NodeReader& node) {
   for (const char* name : {"element", "scaling", "group"}) node.find<int64_t>(name);
   node.find<float>("scale");
   return [rounding = activation_rounding_of(node.node())](Tensors& inputs) {
-    return single(rounding.round(inputs[0]));
+    return single(cast(rounding.round(cast(inputs[0], DType::kFloat32)), inputs[0].dtype()));
   };
 }
 

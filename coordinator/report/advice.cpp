@@ -1,0 +1,103 @@
+#include "coordinator/report/advice.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "compression/quantize/layer_effects.h"
+#include "coordinator/report/runtime_text.h"
+#include "coordinator/runtime/processor.h"
+#include "core/base/text.h"
+#include "quant/target.h"
+
+namespace wring {
+namespace {
+
+std::vector<std::string> describe_diagnosis(const Diagnosis& diagnosis) {
+  std::vector<std::string> layers;
+  for (const auto& [name, harm] : diagnosis.worst_layers) {
+    layers.push_back(fmt::format("{} ({})", name, harm));
+  }
+  std::vector<std::string> lines;
+  if (!layers.empty()) lines.push_back(fmt::format("The worst layers: {}.", join(layers)));
+  for (const std::string& remedy : diagnosis.remedies) {
+    lines.push_back(fmt::format("To try in {}.", remedy));
+  }
+  return lines;
+}
+
+bool has_step(const Report& report, const char* kind) {
+  return std::ranges::count(report.steps, kind, &StepRecord::kind) > 0;
+}
+
+std::string advise_on_speed(const Report& report) {
+  const char* remedy = "`prune` removes work, and `quantize` does it in integers";
+  if (has_step(report, "quantize")) {
+    const bool has_floats =
+        2 * count_integer_layers(report.runtime) < std::ssize(report.runtime.layers);
+    remedy = has_floats ? "most layers ran in floats; report.html lists them, and says why"
+                        : "converting to integers and back costs more than these layers save; try "
+                          "`full: true` in `quantize`, or `prune`";
+  } else if (has_step(report, "quantize_weights")) {
+    remedy = "weights alone speed up only large matrix products on few rows; try `quantize`";
+  } else if (has_step(report, "prune")) {
+    remedy = "kernels are fastest on round numbers of channels; try `align: 16` in `prune`";
+  }
+  return fmt::format("The result is slower than the original. For speed: {}.", remedy);
+}
+
+std::string advise_on_vnni(const Report& report) {
+  const std::string& better = find_target(report.target).with_vnni;
+  if (better.empty() || !has_vnni()) return "";
+  for (const StepRecord& step : report.steps) {
+    if (step.kind != "quantize") continue;
+    const std::optional<double> gain = gain_from_full_weight_range(step.outcome);
+    if (gain == 0.0) continue;
+    return fmt::format(
+        "This CPU has VNNI. If all that will run the model do, `target: {}` would {}, at the same "
+        "speed.",
+        better,
+        gain ? fmt::format("cut the error of {} by about {:.1f} dB", step.name, *gain)
+             : "give 8-bit weights twice as many levels");
+  }
+  return "";
+}
+
+}  // namespace
+
+std::vector<std::string> advise_on_result(const Report& report) {
+  std::vector<std::string> lines;
+  if (report.diagnosis) lines = describe_diagnosis(*report.diagnosis);
+  const std::optional<SimulationCheck>& check = report.runtime.check;
+  const auto lacks_effects = [](const StepRecord& step) {
+    return step.kind == "quantize_weights" && step.outcome.output_noise.empty();
+  };
+  if (check && check->has_gap && describe_divergences(report).empty() &&
+      std::ranges::any_of(report.steps, lacks_effects)) {
+    lines.emplace_back(
+        "The runtime rounds the inputs of quantized matrix products. With `calibration` under "
+        "`data`, "
+        "quantize_weights finds the layers that this harms, and spares them.");
+  }
+  if (is_slower(report.runtime)) lines.push_back(advise_on_speed(report));
+  if (std::string hint = advise_on_vnni(report); !hint.empty()) lines.push_back(std::move(hint));
+  return lines;
+}
+
+std::string advise_on_evidence(const Report& report) {
+  if (!report.has_result() || exit_status(report) != ExitStatus::kDone) return "";
+  if (report.measured_on != "eval") {
+    return "Before you ship it, add `eval` under `data`: samples that no step has seen.";
+  }
+  if (std::ranges::any_of(report.metrics, &MetricResult::gate_is_in_interval)) {
+    return "Before you ship it, give `eval` more samples.";
+  }
+  const auto has_own_gate = [](const MetricResult& result) {
+    return result.passed && !result.entry.has_default_gate;
+  };
+  if (std::ranges::any_of(report.metrics, has_own_gate)) return "";
+  return "The default gate catches only a ruined model. Before you ship it, say what loss you "
+         "accept, with `max_drop`, `at_least` or `at_most` under `evaluate`.";
+}
+
+}  // namespace wring

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+
+#include "coordinator/runtime/account.h"
+#include "worker/worker.h"
+
+namespace wring {
+
+struct CheckedSamples {
+  const Dataset& data;
+  bool takes_any_rows;    // the model, so that batches may be cut
+  int64_t multiply_adds;  // of one sample
+};
+
+// For one rank. The steps decide by wring's simulation, so this warns if the `compressed` model's
+// engine gives another SQNR. Absent if the outputs have none, or the samples cannot be run.
+std::optional<SimulationCheck> check_simulation(const Candidate& baseline,
+                                                const Candidate& compressed, Device& device,
+                                                int threads, const CheckedSamples& samples);
+
+}  // namespace wring
