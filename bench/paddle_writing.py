@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from harness.data import Arrays, inputs_of, read_batches
+from harness.held_out import save_batches
 from harness.paddle_runtime import run_in_paddle
 from harness.parity import TOLERANCE, relative_error
 from harness.results import Results, run_benchmark
@@ -18,16 +19,10 @@ SAVED = ["lenet", "mobilenet_v1", "resnet50", "transformer", "vocoder", "conditi
 PUBLISHED = {"ppocr_cls": ("ppocr_direction", 54), "ppocr_v3_det": ("ppocr_detector", 4)}
 # ONNX models, likewise.
 EXPORTED = {"mobilenet_v2_fashion": 32, "minilm": 2}
+ON_ONEDNN = {"ppocr_cls", "mobilenet_v2_fashion"}
 PROGRAM = "inference.pdmodel"
 # A value near the middle of two codes may go either way, and the difference spreads.
 SQNR_TOLERANCE_DB = 0.5
-
-
-def save_split(folder: Path, batches: list[Arrays]) -> str:
-    folder.mkdir(exist_ok=True)
-    for index, batch in enumerate(batches):
-        np.savez(folder / f"{index:04}.npz", allow_pickle=False, **batch)
-    return str(folder)
 
 
 def find_model(work: Path, name: str) -> tuple[Path, list[Arrays], list[Arrays]]:
@@ -58,8 +53,8 @@ def agreement(reference: NDArray[Any], other: NDArray[Any]) -> float:
 
 def measure(named: Path, wring: Wring, results: Results) -> None:
     model, calibration, evaluation = find_model(named.parent, named.name)
-    data = {"calibration": save_split(wring.scratch / "calibration", calibration)}
-    data["eval"] = save_split(wring.scratch / "eval", evaluation)
+    data = {"calibration": save_batches(wring.scratch / "calibration", calibration)}
+    data["eval"] = save_batches(wring.scratch / "eval", evaluation)
     recipe: Recipe = {"model": str(model), "format": "paddle", "data": data, "metrics": "sqnr"}
     if model.suffix == ".onnx":
         reference = floats([wring.predict(model, batch) for batch in evaluation])
@@ -71,7 +66,7 @@ def measure(named: Path, wring: Wring, results: Results) -> None:
         prune = {"sparsify": {"ratio": 0.25}}
     quantize: Recipe = {"quantize": {}}
     runs: dict[str, Recipe] = {"quantized": {"steps": [quantize]}, "pruned": {"steps": [prune]}}
-    if named.name == "ppocr_cls":
+    if named.name in ON_ONEDNN:
         runs["onednn"] = {"steps": [quantize], "target": "paddle-onednn"}
     for name, keys in runs.items():
         output = wring.run(name, recipe | keys)
@@ -86,9 +81,8 @@ def measure(named: Path, wring: Wring, results: Results) -> None:
                 ours = floats([wring.predict(program, evaluation[0])])
                 error = relative_error(ours, floats(outputs[:1]))
                 results.at_most(f"{where}: against wring, relative", error, TOLERANCE)
-            if name != "onednn":  # its kernels round in other places
-                gap = abs(measured - reported)
-                results.at_most(f"{where}: dB from the report", gap, SQNR_TOLERANCE_DB)
+            gap = abs(measured - reported)
+            results.at_most(f"{where}: dB from the report", gap, SQNR_TOLERANCE_DB)
             if named.name == "ppocr_cls" and name != "pruned":
                 results.at_least(f"{where}: agreement", agreement(reference, floats(outputs)), 0.98)
         results.rows.append(row)

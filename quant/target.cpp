@@ -113,10 +113,12 @@ Target paddle_onednn() {
   target.name = "paddle-onednn";
   target.folds_paddle_weights = target.guesses_scale_axis = true;
   target.weight_limit = target.depthwise_weight_limit = onednn().weight_limit;
-  target.fuses_residual_add = true;
+  target.fuses_residual_add = target.rounds_wherever_scaled = true;
   target.has_integer_conv_transpose = false;
   // A pool's input that has no scale is given its output's, which clips it.
-  target.always_integer_ops = {"AveragePool", "GlobalAveragePool"};
+  // A global one is written as a mean instead.
+  target.always_integer_ops = {"AveragePool"};
+  target.integer_ops.erase("GlobalAveragePool");
   return target;
 }
 

@@ -76,6 +76,9 @@ struct Target {
   // float, and a residual Add that it can fuse has only its skip input quantized.
   bool fuses_output_quantizer = false;
   bool fuses_residual_add = true;
+  // Its passes keep only the scales. A convolution whose result has one rounds that for every
+  // reader, and a pool rounds its result by its input's.
+  bool rounds_wherever_scaled = false;
   // It would quantize a float layer by itself, on finding quantizers on both sides.
   bool quantizes_float_layers = false;
 

@@ -20,7 +20,8 @@ Diagnosed survey(const QuantizedModel& quantized, const QuantizeOptions& options
   for_each_node(quantized.float_model.graph, [&](const Node& node) {
     nodes[node.name] = &node;
     found.layers[node.name] = selection.settings(node);
-    const bool is_asked_for = options.full || std::ranges::count(options.ops, node.op) > 0;
+    const bool is_asked_for = options.full || std::ranges::count(options.ops, node.op) > 0 ||
+                              calibration.context().target.always_integer_ops.contains(node.op);
     if (is_product(node) ? !find_layer(node, index) : is_asked_for) found.pinned.insert(node.name);
   });
   const std::set<std::string> named = pinned_tensors(options);

@@ -58,7 +58,9 @@ class SiteLister {
   }
 
   std::string first_source(std::string tensor) const {
-    while (in_.placed.contains(tensor) && !in_.placed.at(tensor).copy_of.empty()) {
+    // One that has a maker shares a grid, but not the values.
+    while (in_.placed.contains(tensor) && !in_.placed.at(tensor).copy_of.empty() &&
+           in_.placed.at(tensor).maker.empty()) {
       tensor = in_.placed.at(tensor).copy_of;
     }
     return tensor;

@@ -13,6 +13,7 @@
 #include "quant/formats/grid.h"
 #include "quant/layer.h"
 #include "quant/lower/dynamic.h"
+#include "quant/lower/global_pools.h"
 #include "quant/lower/optimizer_guards.h"
 #include "quant/lower/rewriting.h"
 #include "quant/lower/single_copies.h"
@@ -197,6 +198,7 @@ bool has_quantizers(const Model& model) {
 }  // namespace
 
 void lower_to_qdq(Model& model, const Target& target) {
+  if (target.rounds_wherever_scaled && has_quantizers(model)) write_global_pools_as_means(model);
   const std::set<std::string> folded = lower_stored_weights(model);
   lower_weight_only(model, target);
   const bool shares_copies =

@@ -65,6 +65,7 @@ class Placer {
         quantize_skip_connection(node);
       }
     });
+    if (in_.target.rounds_wherever_scaled) round_wherever_scaled();
     share_grids_with_copies();
     for (auto& [name, placed] : result_.tensors) placed.is_dynamic &= !placed.replaces_float;
     for (PlacedNode& placed : result_.nodes) {
@@ -282,6 +283,32 @@ class Placer {
         add_for_runtime(add, skip).readers.insert(add.name);
         return;
       }
+    }
+  }
+
+  // Whether an integer convolution gives it, through the activation or the Add that it fuses.
+  bool is_fused_result(const std::string& tensor, bool may_activate = true) const {
+    static const std::set<std::string> kActivations{"Clip",      "Gelu", "HardSigmoid", "HardSwish",
+                                                    "LeakyRelu", "Relu", "Sigmoid",     "Tanh"};
+    const Node* node = index_.producer(tensor);
+    if (node == nullptr) return false;
+    if (node->op == "Conv") return integer_nodes_.contains(node);
+    const bool is_fused = node->op == "Add" || (may_activate && kActivations.contains(node->op));
+    return is_fused && std::ranges::any_of(node->inputs, [&](const std::string& input) {
+             return index_.sole_consumer(input) == node && is_fused_result(input, false);
+           });
+  }
+
+  void round_wherever_scaled() {
+    for (auto& [name, placed] : result_.tensors) placed.replaces_float |= is_fused_result(name);
+    for (const PlacedNode& each : result_.nodes) {
+      const Node& node = *each.node;
+      if (!each.left_float.empty() || !in_.target.always_integer_ops.contains(node.op) ||
+          in_.unfit.contains(node.outputs[0])) {
+        continue;
+      }
+      replace_float(node, node.outputs[0]);
+      result_.tensors.at(node.outputs[0]).copy_of = node.inputs[0];
     }
   }
 

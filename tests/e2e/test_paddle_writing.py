@@ -173,7 +173,7 @@ def test_the_report_describes_the_file(
 
 @pytest.mark.parametrize(
     ("target", "highest", "pairs"),
-    [("paddle", 127, 6), ("paddle-onednn", 63, 7), ("paddle-tensorrt", 127, 6)],
+    [("paddle", 127, 6), ("paddle-onednn", 63, 6), ("paddle-tensorrt", 127, 6)],
 )
 def test_targets_are_symmetric_with_float_biases(
     compress, read_back, resnet, target, highest, pairs
@@ -189,8 +189,30 @@ def test_targets_are_symmetric_with_float_biases(
         n.op_type == "Add" and set(n.input) & set(dequantizers) for n in graph.node
     )
     assert quantizes_skip == (target != "paddle")
-    (pool,) = (node for node in graph.node if node.op_type == "GlobalAveragePool")
-    assert (pool.input[0] in dequantizers) == (target == "paddle-onednn")
+    pool = "ReduceMean" if target == "paddle-onednn" else "GlobalAveragePool"
+    assert [node.input[0] in dequantizers for node in graph.node if node.op_type == pool] == [False]
+
+
+def test_for_onednn_the_file_rounds_where_paddles_passes_will(compress, read_back, write_model):
+    model = write_model(
+        """m (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y) {
+            a = Conv(x, w1)
+            b = HardSwish(a)
+            pooled = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(b)
+            c = Conv(pooled, w2)
+            gate = Sigmoid(c)
+            y = Mul(b, gate)
+        }""",
+        {"w1": (8, 8, 1, 1), "w2": (8, 8, 1, 1)},
+    )
+    compress(model, {"x": normal(32, 8, 6, 6)}, ["quantize"], target="paddle-onednn")
+    graph = onnx.load(read_back()).graph
+    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    producers = {node.output[0]: node for node in graph.node}
+    (pool,) = (node for node in graph.node if node.op_type == "AveragePool")
+    (after,) = (node for node in graph.node if pool.output[0] in node.input)
+    assert pool.input[0] in producers["y"].input
+    assert constants[after.input[1]] == constants[producers[pool.input[0]].input[1]]
 
 
 def uneven(*shape):
