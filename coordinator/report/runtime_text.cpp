@@ -74,7 +74,7 @@ std::string describe_speed(const RuntimeAccount& runtime) {
 
 std::string describe_kernels(const RuntimeAccount& runtime) {
   if (runtime.layers.empty()) return "";
-  return fmt::format("{} of its {} ran in integers.", count_integer_layers(runtime),
+  return fmt::format("{} of {} ran in integers.", count_integer_layers(runtime),
                      count_of(std::ssize(runtime.layers), "layer"));
 }
 

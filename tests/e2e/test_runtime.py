@@ -117,16 +117,15 @@ def test_a_model_that_the_runtime_refuses_is_simulated(quantize, write_model):
 
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_a_failure_on_a_later_batch_leaves_simulated_figures(quantize, write_model, ranks):
-    """The runtime's Clip takes only one bound, where wring's broadcasts."""
+    """The runtime refuses to reflect a sequence of one."""
     model = write_model(
-        """m (float[N, T, 16] x) => (float[N, T, 4] y) {
-            low = ReduceMin<axes = [0, 2], keepdims = 0>(x)
-            clipped = Clip(x, low)
-            y = MatMul(clipped, w)
+        """m (float[N, 16, T] x) => (float[N, 4, U] y) {
+            padded = Pad<mode = "reflect">(x, pads)
+            y = Conv(padded, w)
         }""",
-        {"w": (16, 4)},
+        {"w": (4, 16, 1), "pads": np.array([0, 0, 2, 0, 0, 0])},
     )
-    batches = [{"x": normal(4, length, 16)} for length in (1, 1, 1, 16)]
+    batches = [{"x": normal(4, 16, length)} for length in (9, 8, 7, 1)]
     report = quantize(model, batches, ranks=ranks).report
     assert "failed on some samples" in report["runtime"]["simulated"]
     assert report["eval_samples"] == 16 and report["sqnr_db"] > 25
