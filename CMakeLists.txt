@@ -88,10 +88,16 @@ wring_layer(coordinator USES compression core/onnxruntime
   PARTS . output recipe verdict runtime report job checkpoint bench cli
   PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
 
-# The build needs only ONNX Runtime's header. Its library is loaded if it is there.
+# The build reads only ONNX Runtime's header. Its library is loaded if it is there.
 find_path(WRING_ONNXRUNTIME_HEADERS onnxruntime_c_api.h
-  PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
-target_include_directories(core_onnxruntime SYSTEM PRIVATE ${WRING_ONNXRUNTIME_HEADERS})
+  PATH_SUFFIXES onnxruntime onnxruntime/core/session)
+if(WRING_ONNXRUNTIME_HEADERS)
+  target_include_directories(core_onnxruntime SYSTEM PRIVATE ${WRING_ONNXRUNTIME_HEADERS})
+  set_source_files_properties(core/onnxruntime/without_header.cpp PROPERTIES HEADER_FILE_ONLY ON)
+else()
+  message(NOTICE "ONNX Runtime's header is not found, so results will only be simulated.")
+  set_source_files_properties(core/onnxruntime/session.cpp PROPERTIES HEADER_FILE_ONLY ON)
+endif()
 
 # These let the compiler vectorize selects, square roots and rounding; no result changes.
 set_source_files_properties(core/tensor/cpu/vector_loops.cpp PROPERTIES

@@ -105,7 +105,7 @@ std::pair<Candidate, Candidate> Deployment::candidates(bool are_deployed) {
 
 void Deployment::evaluate(const Measure& measure) {
   if (result_ && why_simulated_.empty()) {
-    log_info("the models run in " + result_->engine().name);
+    log_debug("the models run in " + result_->engine().name);
     try {
       worker_.pass().team.guard([&] { std::apply(measure, candidates(true)); });
       return;

@@ -96,8 +96,8 @@ std::string advise_on_evidence(const Report& report) {
     return result.passed && !result.entry.has_default_gate;
   };
   if (std::ranges::any_of(report.metrics, has_own_gate)) return "";
-  return "The default gate catches only a ruined model. Before you ship it, say what loss you "
-         "accept, with `max_drop`, `at_least` or `at_most` under `evaluate`.";
+  return "Before you ship it, say what loss you accept, with `max_drop`, `at_least` or `at_most` "
+         "under `evaluate`. The default gate catches only a ruined model.";
 }
 
 }  // namespace wring

@@ -45,7 +45,7 @@ th, td { text-align: left; vertical-align: top; padding: .25rem 1.2rem .25rem 0;
 .change > * { white-space: nowrap; }
 .next h3 { margin-top: 0; }
 .number { text-align: right; font-variant-numeric: tabular-nums; }
-td.number { white-space: nowrap; }
+td.number, .figures td { white-space: nowrap; }
 body:has(.dense) { max-width: 92rem; }
 .dense table { font-size: .8rem; }
 .dense th, .dense td { padding-right: .7rem; }
@@ -122,13 +122,16 @@ Markup in_pieces(const std::string& name) {
 
 Markup wrappable(const std::string& text) {
   Markup all;
+  bool is_cut = false;
   for (size_t start = 0; start < text.size();) {
     const size_t end = std::min(text.find_first_of(" \n", start), text.size());
     const std::string word = text.substr(start, end - start);
     all += (word.size() > kLongestUnbroken ? in_pieces(word) : word) + text.substr(end, 1);
+    is_cut = is_cut || word.size() > kLongestUnbroken;
     start = end + 1;
   }
-  return all;
+  // So that a search of the file still finds it.
+  return is_cut ? element("span", all, {{"title", text}}) : all;
 }
 
 Markup::Markup(const std::string& text) {

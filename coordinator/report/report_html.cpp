@@ -48,7 +48,7 @@ Markup all_figures(const Report& report) {
     table.rows.emplace_back(results[row].begin(), results[row].end());
   }
   const std::string legend = describe_divergences(report);
-  return element("h2", "All figures") + table.whole() +
+  return element("h2", "All figures") + styled("div", "figures", table.whole()) +
          (legend.empty() ? Markup() : note(legend + "."));
 }
 

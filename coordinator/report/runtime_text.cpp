@@ -37,7 +37,8 @@ bool is_slower(const RuntimeAccount& runtime) {
 }
 
 std::string format_seconds(double seconds) {
-  return seconds < 0.9995 ? fmt::format("{:.3g} ms", 1000 * seconds)
+  if (seconds < 0.9995e-3) return fmt::format("{:.3g} us", 1e6 * seconds);
+  return seconds < 0.9995 ? fmt::format("{:.3g} ms", 1e3 * seconds)
                           : fmt::format("{:.2f} s", seconds);
 }
 
@@ -65,6 +66,9 @@ std::string describe_speed(const RuntimeAccount& runtime) {
   const Speeds& speeds = *runtime.speeds;
   std::string text = fmt::format("On {} of this CPU, the result is {}",
                                  count_of(speeds.threads, "thread"), describe_ratio(*ratio));
+  if (*ratio < 1 / kTimingNoise && !is_slower(runtime)) {
+    text += fmt::format(" (by under {})", format_seconds(kCallNoise));
+  }
   if (speeds.batch_size == 1) return text + ".";
   const double in_batches =
       speeds.compressed.samples_per_second / speeds.baseline->samples_per_second;

@@ -50,7 +50,7 @@ def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
     subprocess.run(["tar", "-xf", archive], cwd=tmp_path, check=True)
     top = (tmp_path / "wring").rename(tmp_path / "moved")
 
-    for program in ("bin/wring", "bin/prterun", "libexec/mpirun"):
+    for program in ("bin/wring", "bin/prterun", "libexec/mpirun", "lib/libonnxruntime.so.1"):
         listing = subprocess.run(["ldd", top / program], capture_output=True, text=True).stdout
         found = [line.split()[2] for line in listing.splitlines() if "=>" in line]
         outside = {path.rsplit("/")[-1].split(".")[0] for path in found if str(top) not in path}
@@ -60,5 +60,6 @@ def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
     launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
     launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
     assert run_quickstart(top, *launcher, "wring")["ranks"] == 2
-    assert run_quickstart(top, *on_two_ranks(top))["ranks"] == 2
+    report = run_quickstart(top, *on_two_ranks(top))
+    assert report["ranks"] == 2 and report["runtime"]["name"] == "onnxruntime"
     assert (top / "share/quickstart/recipe.yaml").exists()
