@@ -96,6 +96,19 @@ def test_onnx_runtime_continues_from_the_cache(decoder, logits_of, ids, tmp_path
     assert operators(file)["GroupQueryAttention"] == (3 if case == "gemma3" else 2)
 
 
+def test_the_report_counts_the_rounding_of_inputs(decoder, tied, logits_of, ids, tmp_path):
+    np.savez(tmp_path / "eval.npz", input_ids=ids)
+    file = decoder(tied, {"bits": 8, "rounding": "nearest"}, data={"eval": "eval.npz"})
+    report = json.loads(file.with_name("report.json").read_text())
+    original = logits_of(tied)
+    measured = divergence(original, run_in_pieces(file, ids, [64]))
+    assert measured > 1.2 * divergence(original, logits_of(file))
+    assert report["metric"]["compressed"] == pytest.approx(measured, rel=0.1)
+    runtime = report["runtime"]
+    assert runtime["latency_ms"]["baseline"] is None and runtime["latency_ms"]["compressed"] > 0
+    assert sum(layer["integer"] for layer in runtime["layers"]) == operators(file)["MatMulNBits"]
+
+
 def test_a_tied_table_is_stored_once_and_every_product_is_fused(decoder, tied, logits_of, ids):
     file = decoder(tied, SOLVED)
     counts = operators(file)

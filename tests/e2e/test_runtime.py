@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from checkout import PROGRAM
+from checkout import PROGRAM, ROOT
 from page import Page, rows, text
 from quantized import normal, run_model, sqnr
+from wording import lacks
 
 HAS_VNNI = bool(re.search(r"\bavx(512)?_vnni\b", Path("/proc/cpuinfo").read_text()))
 needs_vnni = pytest.mark.skipif(not HAS_VNNI, reason="this CPU has no VNNI")
@@ -53,6 +54,17 @@ def test_padding_counts_in_nothing_at_any_rank_count(quantize, write_model):
         other["metrics"],
         other["runtime"]["check"],
     )
+
+
+def test_a_paddle_original_is_timed_as_onnx(wring, write_recipe, classifier, tmp_path, monkeypatch):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    recipe = {"model": ROOT / "tests/e2e/paddle/v2/classifier", "format": "onnx", "output": "out"}
+    wring("run", write_recipe(recipe | {"steps": ["quantize_weights"]}))
+    runtime = classifier.report()["runtime"]
+    assert runtime["simulated"] is None and runtime["latency_ms"]["baseline"] > 0
+    assert list(scratch.iterdir()) == []
 
 
 def test_the_library_may_be_the_users_own(quantize, resnet, monkeypatch):
@@ -197,7 +209,7 @@ def test_the_summary_foretells_the_gain_of_vnni(wring, write_recipe, classifier,
     (foretold,) = re.findall(r"`target: onnxruntime-vnni` would .* about (\S+) dB", done.stdout)
     done = wring("run", write_recipe(classifier.recipe | {"target": "onnxruntime-vnni"}))
     report = classifier.report()
-    assert "VNNI" not in done.stdout and report["runtime"]["simulated"] is None
+    assert lacks(done.stdout, "This CPU has VNNI") and report["runtime"]["simulated"] is None
     assert report["sqnr_db"] - before == pytest.approx(float(foretold), rel=0.5)
 
 

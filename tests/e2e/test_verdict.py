@@ -70,7 +70,7 @@ def test_a_ruined_model_is_written_with_status_3(run, fashion, tmp_path, splits,
     assert gates(report)["top1" if "eval" in splits else "agreement"] is False
     assert (tmp_path / "out/model.onnx").exists()
     worst, remedy = report["diagnosis"]["worst_layers"][0], report["diagnosis"]["remedies"][0]
-    for text in (report["said"], html.unescape(report["page"].split("</header>")[0])):
+    for text in (report["said"], html.unescape(report["page"].split("<h2>")[0])):
         assert f"{worst['name']} ({worst['harm']})" in text
         assert remedy in text
     assert "<h1>Ruined" in report["page"]
