@@ -18,8 +18,8 @@ namespace {
 // The runtime keeps its own copy of every weight, on each rank.
 constexpr int64_t kMostDeployedBytes = 1'500'000'000;
 // Without `eval`, the figures are only a check that the model still works.
-constexpr double kSecondsToTime = 1;
-constexpr double kSecondsToTimeBriefly = 0.2;
+constexpr double kSecondsToTime = 3;
+constexpr double kSecondsToTimeBriefly = 0.3;
 
 }  // namespace
 

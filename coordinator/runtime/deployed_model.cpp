@@ -75,7 +75,7 @@ void DeployedModel::try_on(const Batch& batch, bool lists_kernels) {
   } catch (const Error& error) {  // which must not decide where the metrics come from
     log_debug(fmt::format("the runtime's kernels are not listed: {}", error.what()));
   }
-  session_ = std::make_unique<RuntimeSession>(file_.path, options);
+  session_ = std::make_shared<RuntimeSession>(file_.path, options);
   if (session_->inputs().size() > model_.graph.inputs.size()) {
     decoder_ = find_decoder_inputs(load_model(file_));
   }
@@ -112,11 +112,10 @@ bool DeployedModel::draws_random_numbers(const Batch& batch) const {
   });
 }
 
-const RuntimeSession& DeployedModel::session_with(int threads) {
-  if (threads == 1) return *session_;
+std::shared_ptr<const RuntimeSession> DeployedModel::session_with(int threads) {
+  if (threads == 1) return session_;
   session_.reset();
-  session_ = std::make_unique<RuntimeSession>(file_.path, RuntimeSession::Options{threads});
-  return *session_;
+  return std::make_shared<RuntimeSession>(file_.path, RuntimeSession::Options{threads});
 }
 
 }  // namespace wring

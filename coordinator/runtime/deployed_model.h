@@ -40,8 +40,8 @@ class DeployedModel {
 
   // With the cache of a first call, for a decoder whose original has none.
   NamedTensors inputs_for(const Batch& batch) const;
-  // It replaces the engine's session, unless that has so many threads.
-  const RuntimeSession& session_with(int threads);
+  // The engine's own, for one thread. For more it is a new one, and the engine is of no more use.
+  std::shared_ptr<const RuntimeSession> session_with(int threads);
 
   const std::vector<LayerKernel>& kernels() const { return kernels_; }
   int64_t layers_fused_ahead() const { return layers_fused_ahead_; }
@@ -56,7 +56,7 @@ class DeployedModel {
   std::filesystem::path scratch_;  // empty until it is needed
   std::optional<DecoderInputs> decoder_;
   int64_t layers_fused_ahead_ = 0;
-  std::unique_ptr<RuntimeSession> session_;
+  std::shared_ptr<RuntimeSession> session_;
   std::vector<LayerKernel> kernels_;
   Engine engine_;
   mutable std::mutex mutex_;

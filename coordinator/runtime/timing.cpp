@@ -12,76 +12,90 @@
 namespace wring {
 namespace {
 
-// The models take turns, so that a busy moment falls on both. A turn has several runs, of which the
-// first fills the caches.
-constexpr int kTurns = 4;
-constexpr int kFewestTurns = 2;
-constexpr int kMostRunsInTurn = 12;
-constexpr double kRunThatNeedsNoCache = 0.2;  // seconds
+// The models take turns, so that a busy moment falls on both. Each turn has a session of its own,
+// since an idle one's threads would spin on, and take the other's cores.
+constexpr int kTurns = 3;
+constexpr int kMostRunsOfSample = 40;
+constexpr int kMostRunsOfBatch = 8;
+constexpr double kRunThatNeedsNoCache = 0.2;  // seconds; a shorter one is repeated at least once
 
-struct Contestant {
-  const DeployedModel* model;
-  const RuntimeSession* session;
-};
-
-// Of each, the least seconds of a run: whatever else the machine does can only add to them.
-std::vector<double> race(const std::vector<Contestant>& contestants, const Batch& batch,
-                         double seconds) {
-  const double seconds_of_turn = seconds / kTurns / static_cast<double>(contestants.size());
-  std::vector<double> least(contestants.size(), HUGE_VAL);
-  const Stopwatch whole;
-  for (int turn = 0; turn < kTurns && (turn < kFewestTurns || whole.seconds() < seconds); ++turn) {
-    for (size_t at = 0; at < contestants.size(); ++at) {
-      const auto [model, session] = contestants[at];
-      NamedTensors inputs = model->inputs_for(batch);
-      for (auto& [name, input] : inputs) input = row_major(input);
-      const Stopwatch of_turn;
-      for (int run = 0; run < kMostRunsInTurn; ++run) {
-        const Stopwatch of_run;
-        session->run(inputs, session->outputs());
-        least[at] = std::min(least[at], of_run.seconds());
-        if (of_turn.seconds() >= (run > 0 ? seconds_of_turn : kRunThatNeedsNoCache)) break;
-      }
-    }
+// Whatever else the machine does can only add to a run's time.
+double least_seconds(const RuntimeSession& session, NamedTensors inputs, int most_runs,
+                     double seconds) {
+  for (auto& [name, input] : inputs) input = row_major(input);
+  double least = HUGE_VAL;
+  const Stopwatch all;
+  for (int run = 0; run < most_runs; ++run) {
+    const Stopwatch one;
+    session.run(inputs, session.outputs());
+    least = std::min(least, one.seconds());
+    if (all.seconds() >= (run > 0 ? seconds : kRunThatNeedsNoCache)) break;
   }
   return least;
 }
 
-Batch with_first_rows(const Model& model, const Batch& batch, int64_t count) {
-  const std::optional<NamedTensors> rows = first_rows(model, batch, count);
-  return rows ? Batch{.samples = count, .rows = count, .inputs = *rows} : batch;
-}
+class Race {
+ public:
+  Race(const Model& original, const Batch& batch, const TimingOptions& options)
+      : original_(original),
+        batch_(batch),
+        threads_(options.threads),
+        seconds_of_figure_(options.seconds / (4 * kTurns)),
+        one_(first_samples(1)) {}
+
+  // Keeps in `speed` the best of its figures and this turn's.
+  void take_turn(DeployedModel& model, ModelSpeed& speed) {
+    const std::shared_ptr<const RuntimeSession> session = model.session_with(threads_);
+    const auto time = [&](const Batch& samples, int most_runs) {
+      return least_seconds(*session, model.inputs_for(samples), most_runs, seconds_of_figure_);
+    };
+    double latency = 0;
+    try {
+      latency = time(one_, kMostRunsOfSample);
+    } catch (const Error&) {  // an export may have fixed the batch size within the graph
+      if (many_) throw;
+      latency = time(one_ = batch_, kMostRunsOfSample);
+    }
+    if (!many_) {
+      const auto affordable = static_cast<uint64_t>(seconds_of_figure_ / latency);
+      const auto rows = static_cast<int64_t>(std::bit_floor(affordable));
+      many_ = rows <= one_.rows ? one_ : first_samples(rows);
+    }
+    const double of_many = many_->rows == one_.rows ? latency : time(*many_, kMostRunsOfBatch);
+    speed = {std::min(speed.latency_seconds, latency),
+             std::max(speed.samples_per_second, static_cast<double>(many_->rows) / of_many)};
+  }
+
+  int64_t batch_size() const { return many_->rows; }
+
+ private:
+  Batch first_samples(int64_t count) const {
+    const std::optional<NamedTensors> rows = first_rows(original_, batch_, count);
+    return rows ? Batch{.samples = count, .rows = count, .inputs = *rows} : batch_;
+  }
+
+  const Model& original_;
+  const Batch& batch_;
+  int threads_;
+  double seconds_of_figure_;  // of one model, in one turn
+  Batch one_;
+  std::optional<Batch> many_;  // as many samples as the first turn shows that there is time for
+};
 
 }  // namespace
 
 Speeds time_models(DeployedModel* baseline, DeployedModel& compressed, const Model& original,
                    const Batch& batch, const TimingOptions& options) {
-  std::vector<Contestant> contestants;
-  if (baseline != nullptr && baseline != &compressed) {
-    contestants.push_back({baseline, &baseline->session_with(options.threads)});
+  Race race(original, batch, options);
+  ModelSpeed before{HUGE_VAL};
+  ModelSpeed after{HUGE_VAL};
+  const Stopwatch whole;
+  for (int turn = 0; turn < kTurns && (turn == 0 || whole.seconds() < options.seconds); ++turn) {
+    if (baseline != nullptr && baseline != &compressed) race.take_turn(*baseline, before);
+    race.take_turn(compressed, after);
   }
-  contestants.push_back({&compressed, &compressed.session_with(options.threads)});
-
-  Batch one = with_first_rows(original, batch, 1);
-  std::vector<double> latencies;
-  try {
-    latencies = race(contestants, one, options.seconds);
-  } catch (const Error&) {  // an export may have fixed the batch size within the graph
-    latencies = race(contestants, one = batch, options.seconds);
-  }
-  // As many samples as leave each model a few runs.
-  const auto affordable = static_cast<int64_t>(options.seconds / (2 * kTurns) / latencies.front());
-  const Batch many = one.rows == batch.rows || affordable < 2
-                         ? one
-                         : with_first_rows(original, batch, std::bit_floor<uint64_t>(affordable));
-  const std::vector<double> times =
-      many.rows == one.rows ? latencies : race(contestants, many, options.seconds);
-
-  const auto rows = static_cast<double>(many.rows);
-  Speeds speeds{.compressed = {latencies.back(), rows / times.back()},
-                .threads = options.threads,
-                .batch_size = many.rows};
-  if (baseline != nullptr) speeds.baseline = {latencies.front(), rows / times.front()};
+  Speeds speeds{.compressed = after, .threads = options.threads, .batch_size = race.batch_size()};
+  if (baseline != nullptr) speeds.baseline = baseline == &compressed ? after : before;
   return speeds;
 }
 

@@ -7,7 +7,7 @@ namespace wring {
 
 struct TimingOptions {
   int threads = 1;
-  double seconds = 0;  // for each of latency and throughput; a slow model still runs a few times
+  double seconds = 0;  // in all; a slow model still runs a few times
 };
 
 // Times the models in turns, on the first samples of `batch`. `baseline` may be null, or the same

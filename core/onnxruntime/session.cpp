@@ -130,8 +130,6 @@ RuntimeSession::RuntimeSession(const std::filesystem::path& model, const Options
   ort().check(api.CreateSessionOptions(&settings));
   const Owned<OrtSessionOptions> owner(settings, api.ReleaseSessionOptions);
   ort().check(api.SetIntraOpNumThreads(settings, options.threads));
-  // Between runs, its threads would take the cores of the next session to be timed.
-  ort().check(api.AddSessionConfigEntry(settings, "session.force_spinning_stop", "1"));
   if (!options.profile_folder.empty()) {
     ort().check(api.EnableProfiling(settings, (options.profile_folder / "profile").c_str()));
   }
