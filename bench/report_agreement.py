@@ -66,7 +66,7 @@ def measure(folder: Path, wring: Wring, results: Results) -> None:
 
     # Other work on a shared host only ever adds time, so the fastest run of each counts.
     models = {"baseline": original, "compressed": output.model}
-    seconds = time_in_turns(models, first_sample(original, batches[0]), rounds=3)
+    seconds = time_in_turns(models, first_sample(original, batches[0]), rounds=5)
     speed_up = min(seconds["baseline"]) / min(seconds["compressed"])
     foretold = runtime["latency_ms"]["baseline"] / runtime["latency_ms"]["compressed"]
     row |= {"float ms": 1000 * min(seconds["baseline"])}

@@ -15,6 +15,9 @@ namespace {
 // The models take turns, so that a busy moment falls on both. Each turn has a session of its own,
 // since an idle one's threads would spin on, and take the other's cores.
 constexpr int kTurns = 3;
+// A model whose speed matters takes further turns, as time allows.
+constexpr int kMostTurns = 12;
+constexpr double kLatencyThatMatters = 1e-3;
 constexpr int kMostRunsOfSample = 40;
 constexpr int kMostRunsOfBatch = 8;
 constexpr double kRunThatNeedsNoCache = 0.2;  // seconds; a shorter one is repeated at least once
@@ -90,7 +93,12 @@ Speeds time_models(DeployedModel* baseline, DeployedModel& compressed, const Mod
   ModelSpeed before{HUGE_VAL};
   ModelSpeed after{HUGE_VAL};
   const Stopwatch whole;
-  for (int turn = 0; turn < kTurns && (turn == 0 || whole.seconds() < options.seconds); ++turn) {
+  for (int turn = 0;
+       turn < (std::min(before.latency_seconds, after.latency_seconds) < kLatencyThatMatters
+                   ? kTurns
+                   : kMostTurns);
+       ++turn) {
+    if (turn > 0 && whole.seconds() >= options.seconds) break;
     if (baseline != nullptr && baseline != &compressed) race.take_turn(*baseline, before);
     race.take_turn(compressed, after);
   }
