@@ -105,6 +105,7 @@ struct StepContext {
   bool takes_any_rows = false;
   const ModelFile* source = nullptr;  // what `original` was read from
   std::string result_name;            // of the model's file in the output folder
+  bool has_eval = false;              // so that the report is worth a little more work
 };
 
 // One entry of a recipe's `steps`. Every rank runs it, and must arrive at the same model.

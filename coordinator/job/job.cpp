@@ -159,7 +159,8 @@ StepContext Job::step_context(SharedStatistics* statistics) {
           statistics,
           data.trial && data.trial->shows_separate_rows(),
           &recipe.model,
-          recipe.output_files.path};
+          recipe.output_files.path,
+          recipe.splits.contains("eval")};
 }
 
 const std::vector<Dependencies>& Job::dependencies() {
