@@ -112,6 +112,8 @@ struct QuantizeOptions {
   SmoothingOptions smooth{Smoothing::kProducts};
   // Every layer has Ranges::kDynamic, and nothing is calibrated.
   bool dynamic = false;
+  // Weights ignore the target's limit on their codes. Only for a trial of what that costs.
+  bool full_weight_range = false;
 };
 
 }  // namespace wring

@@ -9,6 +9,7 @@
 #include "compression/quantize/layer_effects.h"
 #include "compression/quantize/repair.h"
 #include "compression/quantize/survey.h"
+#include "compression/quantize/weight_range.h"
 #include "compression/scoring.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
@@ -63,10 +64,18 @@ class FaithfulQuantization {
         judged_(find_judged_tensors(calibration_.float_model())) {}
 
   StepOutcome run(Model& written) {
+    StepOutcome outcome = quantize_and_repair(written);
+    if (full_range_) outcome.tables.push_back(std::move(*full_range_));
+    return outcome;
+  }
+
+ private:
+  StepOutcome quantize_and_repair(Model& written) {
     QuantizedModel result = calibration_.quantize(options_);
     if (judged_.empty()) return adopt(std::move(result), written);
     look_at(calibration_.samples().first_look());
     Judgement standing = judge("a first look", result.model);
+    full_range_ = try_full_weight_range(calibration_, options_, *check_, standing.noise);
     const Diagnosed found = survey(result, options_, calibration_);
     const bool has_free_means = dynamic_work(found) >= kLeastDynamicWork;
     const auto needs_work = [&](double margin) {
@@ -83,11 +92,10 @@ class FaithfulQuantization {
         measure_effects(result.float_model, found.sites, judged_, equal_importance(departure_),
                         calibration_.samples(), EffectLook::kBrief, calibration_.context());
     StepOutcome outcome = conclude(std::move(result), standing, nullptr, written);
-    record_effects(found.sites, effects, {}, context_.target, outcome);
+    record_effects(found.sites, effects, {}, outcome);
     return outcome;
   }
 
- private:
   void look_at(std::unique_ptr<Dataset> samples) {
     check_.emplace(calibration_.float_model(), judged_, std::move(samples));
   }
@@ -180,6 +188,7 @@ class FaithfulQuantization {
   std::vector<JudgedTensor> judged_;
   std::optional<Fidelity> check_;
   Departure departure_;  // of the last candidate
+  std::optional<OutcomeTable> full_range_;
   bool is_smoothed_ = false;
 };
 

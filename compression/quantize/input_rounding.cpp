@@ -108,7 +108,7 @@ std::optional<std::set<std::string>> find_harmed_layers(const Model& floats, con
     all.erase(all.begin() + static_cast<ptrdiff_t>(at));
     effects.erase(effects.begin() + static_cast<ptrdiff_t>(at));
   }
-  record_effects(all, effects, {}, context.target, outcome);
+  record_effects(all, effects, {}, outcome);
   return harmed;
 }
 

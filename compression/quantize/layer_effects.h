@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -17,11 +16,6 @@ std::vector<double> equal_importance(const Departure& departure);
 
 // Gives `outcome` a table of the effects, and the output noise of each layer but the `raised`.
 void record_effects(const std::vector<RoundingSite>& sites, const std::vector<SiteEffect>& effects,
-                    const std::set<std::string>& raised, const Target& target,
-                    StepOutcome& outcome);
-
-// In dB: what the step's error would fall by, if 8-bit weights were not held to half their range.
-// Absent if its effects were not measured.
-std::optional<double> gain_from_full_weight_range(const StepOutcome& outcome);
+                    const std::set<std::string>& raised, StepOutcome& outcome);
 
 }  // namespace wring

@@ -64,7 +64,7 @@ void Repair::record(StepOutcome& outcome) const {
   outcome.tables.push_back(std::move(table));
   std::set<std::string> names;
   for (const auto& [name, precision] : raised) names.insert(name);
-  record_effects(found_.sites, found_.effects, names, calibration_.context().target, outcome);
+  record_effects(found_.sites, found_.effects, names, outcome);
 }
 
 }  // namespace wring

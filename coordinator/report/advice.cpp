@@ -3,8 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 
-#include "compression/quantize/layer_effects.h"
+#include "compression/quantize/weight_range.h"
 #include "coordinator/report/runtime_text.h"
 #include "coordinator/runtime/processor.h"
 #include "core/base/text.h"
@@ -46,21 +47,25 @@ std::string advise_on_speed(const Report& report) {
   return fmt::format("The result is slower than the original. For speed: {}.", remedy);
 }
 
+std::string describe_vnni_gain(const Report& report, const StepOutcome& outcome) {
+  constexpr double kLeastGain = 0.5;  // dB
+  const std::optional<double> sqnr = whole_sqnr(report);
+  const std::optional<double> gain =
+      gain_from_full_weight_range(outcome, sqnr ? std::pow(10, -*sqnr / 10) : 0);
+  if (!gain) return "give 8-bit weights twice as many levels, at the same speed";
+  if (*gain < kLeastGain) return "gain nothing for this model";
+  const bool is_repaired = std::ranges::count(outcome.tables, "raised", &OutcomeTable::name) > 0;
+  return fmt::format(
+      "gain about {:.1f} dB{}", *gain,
+      is_repaired ? " before repair, and so need less of that" : ", at the same speed");
+}
+
 std::string advise_on_vnni(const Report& report) {
   const std::string& better = find_target(report.target).with_vnni;
-  if (better.empty() || !has_vnni()) return "";
-  for (const StepRecord& step : report.steps) {
-    if (step.kind != "quantize") continue;
-    const std::optional<double> gain = gain_from_full_weight_range(step.outcome);
-    if (gain == 0.0) continue;
-    return fmt::format(
-        "This CPU has VNNI. If all that will run the model do, `target: {}` would {}, at the same "
-        "speed.",
-        better,
-        gain ? fmt::format("cut the error of {} by about {:.1f} dB", step.name, *gain)
-             : "give 8-bit weights twice as many levels");
-  }
-  return "";
+  const auto step = std::ranges::find(report.steps, "quantize", &StepRecord::kind);
+  if (better.empty() || !has_vnni() || step == report.steps.end()) return "";
+  return fmt::format("This CPU has VNNI. On such CPUs alone, `target: {}` would {}.", better,
+                     describe_vnni_gain(report, step->outcome));
 }
 
 }  // namespace

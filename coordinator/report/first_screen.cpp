@@ -41,16 +41,11 @@ const char* describe_sqnr(double decibels) {
   return decibels >= 12 ? "noticeably unlike" : "far from";
 }
 
-bool is_whole_sqnr(const MetricResult& result) {
-  return result.entry.options.name == "sqnr" && result.entry.options.output.empty();
-}
-
 std::string describe_likeness(const Report& report) {
-  const auto sqnr = std::ranges::find_if(report.metrics, is_whole_sqnr);
+  const std::optional<double> sqnr = whole_sqnr(report);
   // The SQNR of a language model's logits mostly measures their common offset.
-  if (!report.has_result() || sqnr == report.metrics.end() || !describe_divergences(report).empty())
-    return "";
-  const double score = sqnr->scores.compressed;
+  if (!report.has_result() || !sqnr || !describe_divergences(report).empty()) return "";
+  const double score = *sqnr;
   if (score == HUGE_VAL) return "Its outputs are the original's.";
   if (!std::isfinite(score)) return "";
   return fmt::format(

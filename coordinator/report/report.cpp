@@ -197,6 +197,13 @@ double bits_per_weight(const Report& report, int64_t weight_bytes) {
   return 8 * static_cast<double>(weight_bytes) / static_cast<double>(report.parameters);
 }
 
+std::optional<double> whole_sqnr(const Report& report) {
+  const auto found = std::ranges::find_if(report.metrics, [](const MetricResult& result) {
+    return result.entry.options.name == "sqnr" && result.entry.options.output.empty();
+  });
+  return found == report.metrics.end() ? std::nullopt : std::optional(found->scores.compressed);
+}
+
 bool misses_a_gate(const Report& report) {
   return std::ranges::any_of(report.metrics,
                              [](const MetricResult& result) { return result.passed == false; });
@@ -294,12 +301,7 @@ std::vector<std::string> listed_names(const FileDigests& files) {
 
 std::string report_json(const Report& report) {
   Json metrics = Json::array();
-  Json sqnr_db;
-  for (const MetricResult& result : report.metrics) {
-    metrics.push_back(metric_json(result));
-    const MetricOptions& options = result.entry.options;
-    if (options.name == "sqnr" && options.output.empty()) sqnr_db = result.scores.compressed;
-  }
+  for (const MetricResult& result : report.metrics) metrics.push_back(metric_json(result));
   Json steps = Json::array();
   for (size_t at = 0; at < report.steps.size(); ++at) {
     steps.push_back(step_json(report.steps[at], report.costs.at(at + 1)));
@@ -317,7 +319,7 @@ std::string report_json(const Report& report) {
                   {"diagnosis", report.diagnosis ? diagnosis_json(*report.diagnosis) : Json()},
                   {"metric", metrics.empty() ? Json() : metrics.front()},
                   {"metrics", metrics},
-                  {"sqnr_db", sqnr_db},
+                  {"sqnr_db", or_null(whole_sqnr(report))},
                   {"measured_on", report.measured_on.empty() ? Json() : Json(report.measured_on)},
                   {"eval_samples", report.eval_samples},
                   {"size_bytes", pair_json(report.size_bytes)},

@@ -59,6 +59,9 @@ struct Report {
 // For each parameter of the original, given one of Report::weight_bytes. NaN if it has none.
 double bits_per_weight(const Report& report, int64_t weight_bytes);
 
+// Of all the outputs together, if it was measured.
+std::optional<double> whole_sqnr(const Report& report);
+
 bool misses_a_gate(const Report& report);
 ExitStatus exit_status(const Report& report);
 

@@ -357,7 +357,7 @@ NumberFormat weight_format(const PlacedNode& placed, const PlacementInput& input
       settings.per_channel && !is_fused_first_operand &&
       (placed.node->op != "ConvTranspose" || target.conv_transpose_per_channel);
   int64_t limit = (int64_t{1} << (settings.weight_bits - 1)) - 1;
-  if (settings.type == NumberType::kInt8) {
+  if (settings.type == NumberType::kInt8 && !input.options.full_weight_range) {
     limit =
         std::min(limit, is_plain_depthwise ? target.depthwise_weight_limit : target.weight_limit);
   }

@@ -206,11 +206,11 @@ def test_the_summary_foretells_the_gain_of_vnni(wring, write_recipe, classifier,
     np.savez(classifier.folder / "data.npz", x=normal(128, 3, 16, 16))
     done = wring("run", write_recipe(classifier.recipe))
     before = classifier.report()["sqnr_db"]
-    (foretold,) = re.findall(r"`target: onnxruntime-vnni` would .* about (\S+) dB", done.stdout)
+    (foretold,) = re.findall(r"`target: onnxruntime-vnni` would gain about (\S+) dB", done.stdout)
     done = wring("run", write_recipe(classifier.recipe | {"target": "onnxruntime-vnni"}))
     report = classifier.report()
     assert lacks(done.stdout, "This CPU has VNNI") and report["runtime"]["simulated"] is None
-    assert report["sqnr_db"] - before == pytest.approx(float(foretold), rel=0.5)
+    assert report["sqnr_db"] - before == pytest.approx(float(foretold), abs=0.5)
 
 
 @pytest.mark.skipif(HAS_VNNI, reason="this CPU has VNNI")
