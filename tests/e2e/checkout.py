@@ -7,3 +7,4 @@ ROOT = Path(__file__).resolve().parents[2]
 SANITIZER = os.environ.get("WRING_SANITIZER", "")
 BUILD = ROOT / "build" / SANITIZER
 PROGRAM = BUILD / "wring"
+TOOLCHAIN = Path(os.environ.get("WRING_ENV", ROOT / ".env"))

@@ -3,14 +3,11 @@
 import json
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
-from checkout import BUILD, ROOT, SANITIZER
+from checkout import BUILD, ROOT, SANITIZER, TOOLCHAIN
 
 pytestmark = pytest.mark.skipif(bool(SANITIZER), reason="a sanitized build is not installed")
-
-TOOLCHAIN = Path(os.environ.get("WRING_ENV", ROOT / ".env"))
 
 
 def run_quickstart(top, *launcher):
@@ -58,7 +55,6 @@ def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
         assert outside <= {"libc", "libdl", "libm", "libpthread", "librt", "libutil"}
 
     launcher = [top / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
-    launcher += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
     assert run_quickstart(top, *launcher, "wring")["ranks"] == 2
     report = run_quickstart(top, *on_two_ranks(top))
     assert report["ranks"] == 2 and report["runtime"]["name"] == "onnxruntime"

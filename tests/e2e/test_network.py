@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
 import subprocess
 
 import pytest
-from checkout import ROOT
+from checkout import PROGRAM, ROOT, TOOLCHAIN
 from held_job import LIMIT, errors_of, held_recipe, processes_in, ranks_in, wait_until_held
 from job import Job
 
@@ -99,6 +100,16 @@ def test_four_hosts_write_the_bytes_of_one_rank(network, wring, write_recipe, cl
     wring("run", recipe)
     assert classifier.result(output)["model.onnx"] == classifier.result()["model.onnx"]
     assert classifier.report(output)["hosts"] == ["host1", "host2", "host3", "host4"]
+
+
+def test_ranks_on_one_host_use_no_network(network, write_recipe, classifier):
+    """On some hosts Open MPI's TCP finds no route between the ranks, and says so on each."""
+    mpirun = [TOOLCHAIN / "bin/mpirun", "-n", "2", "--oversubscribe", "--allow-run-as-root"]
+    command = [IP, "netns", "exec", network.prefix + "host1", *mpirun]
+    command += ["--mca", "btl_base_verbose", "10", PROGRAM, "run", write_recipe(classifier.recipe)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert set(re.findall(r"initializing btl component (\w+)", done.stderr)) == {"self", "sm"}
+    assert classifier.report()["ranks"] == 2
 
 
 def test_a_cut_link_ends_the_job(tmp_path, network, write_recipe, classifier):

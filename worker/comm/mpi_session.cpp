@@ -27,9 +27,20 @@ bool test(MPI_Request& request, int times) {
   return done != 0;
 }
 
+// On one machine Open MPI would still probe the networks, which is slow, and complain of those that
+// it cannot use. A choice on its command line or in the environment stands.
+void keep_to_shared_memory_on_one_machine() {
+  const char* ranks = std::getenv("OMPI_COMM_WORLD_SIZE");
+  const char* local_ranks = std::getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+  if (ranks == nullptr || local_ranks == nullptr || std::string_view(ranks) != local_ranks) return;
+  setenv("OMPI_MCA_pml", "ob1", /*replace=*/0);
+  setenv("OMPI_MCA_btl", "self,sm", /*replace=*/0);
+}
+
 }  // namespace
 
 MpiSession::MpiSession() {
+  keep_to_shared_memory_on_one_machine();
   Watchdog& watchdog = Watchdog::of_this_process();
   for (const char* variable : {"PMI_RANK", "PMIX_RANK"}) {
     if (const char* rank = std::getenv(variable)) {
