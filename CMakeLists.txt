@@ -44,6 +44,8 @@ pkg_check_modules(libexif REQUIRED IMPORTED_TARGET libexif)
 pkg_check_modules(libwebp REQUIRED IMPORTED_TARGET libwebpdemux libwebp)
 pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8>=10.40)
+pkg_check_modules(sndfile REQUIRED IMPORTED_TARGET sndfile>=1.1)
+pkg_check_modules(soxr REQUIRED IMPORTED_TARGET soxr)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 # glibc has iconv too, but where there is a libiconv, its header is the one that is found.
@@ -66,13 +68,15 @@ wring_layer(core/tensor USES core/base PRIVATE DNNL::dnnl Eigen3::Eigen hwy::hwy
 wring_layer(core/settings USES core/base PRIVATE nlohmann_json::nlohmann_json yaml-cpp::yaml-cpp)
 wring_layer(core/text USES core/base
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::pcre2 PkgConfig::utf8proc)
+wring_layer(core/signal USES core/base PRIVATE Eigen3::Eigen)
 wring_layer(core/graph USES core/tensor)
 wring_layer(core/files USES core/graph core/text
   PRIVATE nlohmann_json::nlohmann_json ONNX::onnx ONNX::onnx_proto paddle_proto)
-wring_layer(core/data USES core/tensor core/text
+wring_layer(core/data USES core/tensor core/text core/signal
   PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF PkgConfig::leptonica PkgConfig::libexif PkgConfig::libwebp
+  PkgConfig::sndfile PkgConfig::soxr
   ZLIB::ZLIB PkgConfig::libzip nlohmann_json::nlohmann_json $<$<BOOL:${WRING_ICONV}>:${WRING_ICONV}>)
-wring_layer(core/stats USES core/tensor)
+wring_layer(core/stats USES core/tensor core/signal PRIVATE PkgConfig::utf8proc)
 wring_layer(core/runtime USES core/files)
 wring_layer(core/onnxruntime USES core/files PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 wring_layer(quant USES core/runtime core/stats
@@ -85,8 +89,9 @@ wring_layer(worker USES core/runtime core/data core/stats
 wring_layer(compression USES distill prune quant search worker core/settings
   PARTS . effect layerwise quantize language train prune search PRIVATE nlohmann_json::nlohmann_json)
 wring_layer(coordinator USES compression core/onnxruntime
-  PARTS . output recipe verdict runtime report job checkpoint bench cli
-  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog)
+  PARTS . output recipe verdict runtime report job checkpoint bench init cli
+  PRIVATE CLI11::CLI11 indicators::indicators nlohmann_json::nlohmann_json spdlog::spdlog
+  yaml-cpp::yaml-cpp)
 
 # The build reads only ONNX Runtime's header. Its library is loaded if it is there.
 find_path(WRING_ONNXRUNTIME_HEADERS onnxruntime_c_api.h
