@@ -7,6 +7,7 @@
 #include "coordinator/verdict/evaluation.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
+#include "core/data/sound/sound_source.h"
 #include "core/data/text/text_source.h"
 #include "core/runtime/executor.h"
 #include "worker/model_data.h"
@@ -18,7 +19,21 @@ void warn_of_unused_preprocessing(const Split& split, const Dataset& data) {
   const Preprocess& given = split.options.preprocess;
   const bool is_given = given.resize.index() != 0 || given.crop || given.channels || given.layout ||
                         given.scale || !given.mean.empty() || !given.std.empty();
+  const bool is_sound = data.has_labels(kSoundSeconds);
+  if (given.sound.any() && !is_sound) {
+    log_warning(fmt::format(
+        "{}: `sample_rate`, `normalize`, `config` and `vocabulary` apply only to sound files, and "
+        "these samples reach the model as they are",
+        split.where));
+  }
   if (!is_given || data.has_labels("image_geometry")) return;
+  if (is_sound) {
+    throw InputError(
+        "{}: `preprocess` has keys for images; sound takes `sample_rate`, `normalize`, `config` "
+        "and "
+        "`vocabulary`",
+        split.where);
+  }
   log_warning(fmt::format(
       "{}: `preprocess` applies only to images, and these arrays reach the model as they are; "
       "resize and normalize them before saving them",

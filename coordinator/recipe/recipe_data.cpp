@@ -21,7 +21,8 @@ Preprocess read_preprocess(const Settings& settings, Preprocess result) {
   const std::vector<std::string> written = settings.keys();
   const auto update = [&](const std::string& key, auto& field, const auto& read) {
     const Settings value = settings[key];
-    if (std::ranges::find(written, key) != written.end()) field = {};
+    if (std::ranges::find(written, key) != written.end())
+      field = std::remove_reference_t<decltype(field)>();
     if (value.present()) field = read(value);
   };
   update("resize", result.resize, [](const Settings& value) -> decltype(Preprocess::resize) {
@@ -41,7 +42,13 @@ Preprocess read_preprocess(const Settings& settings, Preprocess result) {
     settings["std"].fail("pixels are divided by it, so it cannot be 0");
   }
 
-  if (written.empty()) return result;  // and keeps images' defaults out of other recipes
+  SoundOptions& sound = result.sound;
+  update("sample_rate", sound.sample_rate, [](const Settings& value) { return value.integer(); });
+  update("normalize", sound.normalize, [](const Settings& value) { return value.flag(); });
+  update("config", sound.config, [](const Settings& value) { return value.path(); });
+  update("vocabulary", sound.vocabulary, [](const Settings& value) { return value.path(); });
+
+  if (written.empty() || sound.any()) return result;  // keeps images' defaults out of other recipes
   result.fit = read_enum<Fit>(settings["fit"], result.fit);
   result.pad_value = settings["pad_value"].real(result.pad_value);
   result.interpolation = read_enum<Interpolation>(settings["interpolation"], result.interpolation);

@@ -37,6 +37,19 @@ KeyTable preprocess_keys() {
        {"std", takes::list_of(takes::real()), Fallback::varies("`1`"), "As `mean`."}}};
 }
 
+KeyTable sound_keys() {
+  return {
+      "Preprocessing sound",
+      {{"sample_rate", takes::whole(kLowestSampleRate, kHighestSampleRate),
+        Fallback::varies("The config's"), "The model's rate. Files at any other are resampled."},
+       {"normalize", takes::flag(), Fallback::varies("The config's; with none, `false`"),
+        "Gives each waveform a mean of 0 and a variance of 1."},
+       {"config", takes::path(), Fallback::varies("The one beside the model"),
+        "A `preprocessor_config.json`, which sets the [front end](speech.md#front-ends)."},
+       {"vocabulary", takes::path(), Fallback::varies("The one beside the model"),
+        "A CTC model's `vocab.json` or `tokens.txt`, for `wer`."}}};
+}
+
 KeyType data_type() {
   const KeyType orders = takes::one_of({"bytewise", "numeric"});
   const KeyTable shared{
@@ -52,9 +65,10 @@ KeyType data_type() {
         "The array that is zero at padding, which counts in no statistic, metric or loss; or "
         "`false`."},
        {"preprocess",
-        takes::mapping({preprocess_keys()}),
+        takes::mapping({preprocess_keys(), sound_keys()}),
         {},
-        "For images and IDX files. On arrays it has no effect, and draws a warning."}}};
+        "For images, IDX files and [sound](speech.md). On arrays it has no effect, and draws a "
+        "warning."}}};
   const KeyTable own{
       "A split",
       {{"path", takes::path(), Fallback::required(),

@@ -65,7 +65,7 @@ MetricOptions read_options(const Settings& entry) {
   if (options.name == "map") {
     options.box_format = entry["box_format"].choice();
   }
-  if (metric_traits(options).needs_labels) {
+  if (metric_traits(options).needs_labels && options.name != "wer") {
     options.labels = entry["labels"].text();
     options.label_offset = entry["label_offset"].integer();
     if (entry["ignore_label"].present()) {
@@ -73,6 +73,15 @@ MetricOptions read_options(const Settings& entry) {
     }
   }
   return options;
+}
+
+// A gate that allows a wrong word for each one spoken was meant as a percentage.
+std::optional<double> as_share_of_words(const Settings& gate, const MetricOptions& options,
+                                        std::optional<double> limit) {
+  if (options.name == "wer" && limit >= 1) {
+    gate.fail(fmt::format("wer is a share of the words; for {}%, write {}", *limit, *limit / 100));
+  }
+  return limit;
 }
 
 std::optional<double> read_gate(const Settings& gate, const MetricOptions& options) {
@@ -108,7 +117,7 @@ std::optional<double> read_bound(const Settings& bound, const MetricOptions& opt
   if (limit > 1 && std::isfinite(metric_traits(options).span)) {
     bound.fail(fmt::format("{} is at most 1; for {}%, write {}", options.name, limit, limit / 100));
   }
-  return limit;
+  return as_share_of_words(bound, options, limit);
 }
 
 }  // namespace
@@ -124,10 +133,12 @@ std::vector<MetricEntry> read_metrics(const Settings& recipe) {
     if (item.is_mapping() && item.keys().empty()) continue;
     const Settings entry = item.expanded();
     const MetricOptions options = read_options(entry);
-    entries.push_back({options, read_gate(entry["max_drop"], options),
-                       read_relative_gate(entry["max_relative_drop"], options),
-                       read_bound(entry["at_least"], options),
-                       read_bound(entry["at_most"], options), entry.where()});
+    entries.push_back(
+        {options,
+         as_share_of_words(entry["max_drop"], options, read_gate(entry["max_drop"], options)),
+         read_relative_gate(entry["max_relative_drop"], options),
+         read_bound(entry["at_least"], options), read_bound(entry["at_most"], options),
+         entry.where()});
   }
   return entries;
 }

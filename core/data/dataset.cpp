@@ -1,5 +1,7 @@
 #include "core/data/dataset.h"
 
+#include <algorithm>
+
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/data/array_sources.h"
@@ -7,6 +9,8 @@
 #include "core/data/image_sources.h"
 #include "core/data/name_order.h"
 #include "core/data/sample_set.h"
+#include "core/data/sound/sound_source.h"
+#include "core/data/text/corpus.h"
 #include "core/data/text/text_source.h"
 
 namespace wring {
@@ -104,6 +108,17 @@ OpenedData open_folder(const DatasetOptions& options, const std::vector<InputSpe
 
 }  // namespace
 
+bool holds_arrays(const fs::path& path) {
+  std::error_code ignored;
+  if (fs::is_directory(path, ignored)) {
+    return std::ranges::any_of(list_folder(path), [](const fs::directory_entry& entry) {
+      return lowercase_extension(entry.path()) == ".npz";
+    });
+  }
+  // Looking inside a gzipped file unpacks it, which a name can spare.
+  return !is_named_as_text(path) && is_array_file(path, load_file(path).view);
+}
+
 std::vector<std::string> array_names(const DatasetOptions& options) {
   std::error_code ignored;
   const std::vector<fs::path> files = fs::is_directory(options.path, ignored)
@@ -118,6 +133,7 @@ std::vector<std::string> array_names(const DatasetOptions& options) {
 OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);
+  if (is_sound(options, inputs)) return {.samples = open_sounds(options, inputs)};
   if (auto text = open_text(options, inputs)) return {.samples = std::move(text)};
   std::error_code ignored;
   return fs::is_directory(options.path, ignored) ? open_folder(options, inputs)

@@ -11,6 +11,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/data/sound/sound_options.h"
 #include "core/data/text/text_options.h"
 #include "core/tensor/tensor.h"
 
@@ -37,6 +38,8 @@ struct Preprocess {
   // Whether to stand images upright by their EXIF orientation. Absent: yes, but refuse masks and
   // boxes that may have been drawn on the pixels as stored.
   std::optional<bool> exif;
+
+  SoundOptions sound;  // in the place of all the above
 };
 
 // Of names: "2" goes after "10" bytewise, and before it numerically.
@@ -97,6 +100,9 @@ struct Batch {
   // scale_y, offset_x and offset_y, with input = original * scale + offset. Their "labels" may be
   // masks, int64 [samples, H, W], or COCO boxes, float64 [boxes, 8]: row in the batch, x, y, width
   // and height in original pixels, class index, iscrowd and area.
+  // Sounds add "sound_seconds", float64 [samples]. Their "labels" may be transcripts, uint8
+  // [samples, bytes], with what a CTC model's classes spell in "vocabulary", uint8 [samples,
+  // classes, bytes]: both are UTF-8, filled up with zeros.
   NamedTensors labels;
   Tensor mask;  // bool, false at padding; undefined if there is none. Of several, the labels' one.
   // For each input that holds the rows along axis 0, its own mask, [rows, positions...], or an

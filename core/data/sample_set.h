@@ -55,6 +55,9 @@ struct OpenedData {
   std::unique_ptr<BatchFolder> folder;
 };
 
+// Whether a file is of arrays, or a folder has such files. Throws InputError.
+bool holds_arrays(const std::filesystem::path& path);
+
 // Those of the file, or of a folder's first; none if the path holds no arrays. Throws InputError.
 std::vector<std::string> array_names(const DatasetOptions& options);
 

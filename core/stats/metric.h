@@ -46,6 +46,8 @@ struct MetricTraits {
   bool may_be_near_zero = false;  // for a good model, so that a share of it means little
   // The best score that still counts as guessing among so many classes, if there is one.
   std::optional<double> (*chance)(int64_t classes) = nullptr;
+  // Of a score that is good near zero, in the place of `ruinous_drop`: a drop in its own unit.
+  std::optional<double> ruinous_difference;
 
   // Positive is worse.
   double drop(double baseline, double score) const {
@@ -75,6 +77,7 @@ struct MetricInput {
   std::vector<MetricOutput> outputs;  // one, but for a metric that reads all
   Tensor labels;
   Tensor image_geometry;  // of `map`: [samples, 6]
+  Tensor vocabulary;      // of `wer`: [samples, classes, bytes]
   // As MetricOutput::valid, for a tensor with one entry a position. Empty if there is no padding.
   std::function<Tensor(const Shape& positions)> valid_positions;
 

@@ -43,7 +43,8 @@ MetricInput rows_of(const MetricInput& batch, int64_t first, int64_t count) {
   MetricInput part{.first_sample = batch.first_sample + first,
                    .samples = count,
                    .labels = rows(batch.labels),
-                   .image_geometry = rows(batch.image_geometry)};
+                   .image_geometry = rows(batch.image_geometry),
+                   .vocabulary = rows(batch.vocabulary)};
   for (const auto& [name, value, reference, valid, summary] : batch.outputs) {
     part.outputs.push_back({name, column(rows(value)), column(rows(reference)),
                             column(valid_rows(valid, value.shape())), rows(summary)});

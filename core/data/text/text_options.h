@@ -12,7 +12,7 @@ inline constexpr int64_t kUsualSequenceLength = 512;
 inline constexpr const char* kUsualTextField = "text";
 
 struct TextOptions {
-  std::filesystem::path model;  // its folder, or a file in that, which leads to its tokenizer
+  std::filesystem::path model;  // its folder, or a file in that, which leads to the files beside it
   // If the model's own file holds them: the text of its tokenizer.json, and its context.
   std::function<std::string()> own_tokenizer;
   std::function<int64_t()> own_context;

@@ -5,8 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/base/error.h"
-#include "core/data/array_file.h"
-#include "core/data/image_files.h"
+#include "core/data/beside_model.h"
 #include "core/data/text/corpus.h"
 #include "core/data/text/sequences.h"
 #include "core/tensor/layout.h"
@@ -21,16 +20,7 @@ namespace fs = std::filesystem;
 // What text can give an input.
 enum class TextRole : uint8_t { kNone, kTokens, kMask, kPositions, kEmptyCache };
 
-// Exporters put the ONNX files of a Hugging Face folder in onnx/.
-fs::path tokenizer_of(const fs::path& model) {
-  std::error_code ignored;
-  const fs::path folder = fs::is_directory(model, ignored) ? model : model.parent_path();
-  const fs::path own = folder / "tokenizer.json";
-  const fs::path above = folder.parent_path() / "tokenizer.json";
-  const bool is_above =
-      folder.filename() == "onnx" && !fs::exists(own, ignored) && fs::exists(above, ignored);
-  return is_above ? above : own;
-}
+fs::path tokenizer_of(const fs::path& model) { return file_beside(model, "tokenizer.json"); }
 
 // The most tokens that the model was made for, if a config.json says.
 std::optional<int64_t> context_length(const fs::path& folder) {
@@ -84,17 +74,6 @@ const InputSpec* find_token_input(const DatasetOptions& options,
                  (input.shape->at(1) < 0 || fs::exists(tokenizer_of(options.text.model), ignored))
              ? &input
              : nullptr;
-}
-
-bool holds_arrays(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) {
-    return std::ranges::any_of(list_folder(path), [](const fs::directory_entry& entry) {
-      return lowercase_extension(entry.path()) == ".npz";
-    });
-  }
-  // Looking inside a gzipped file unpacks it, which a name can spare.
-  return !is_named_as_text(path) && is_array_file(path, load_file(path).view);
 }
 
 SequenceLength choose_length(const InputSpec& tokens, const DatasetOptions& options) {

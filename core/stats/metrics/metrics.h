@@ -23,6 +23,13 @@ std::unique_ptr<Metric> make_cosine(const MetricOptions& options);
 std::unique_ptr<Metric> make_rmse(const MetricOptions& options);
 std::unique_ptr<Metric> make_mae(const MetricOptions& options);
 std::unique_ptr<Metric> make_map(const MetricOptions& options);
+std::unique_ptr<Metric> make_wer(const MetricOptions& options);
+std::unique_ptr<Metric> make_mel_distance(const MetricOptions& options);
+
+// Whether `wer` can read an output by that MetricInput::vocabulary.
+bool scores_vocabulary(const Tensor& output, const Tensor& vocabulary);
+// How many signals an output holds along its last axis, for `mel_distance`; 0 if it is no such.
+int64_t count_waveforms(const Tensor& output);
 
 inline constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
 

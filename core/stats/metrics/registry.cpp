@@ -28,6 +28,7 @@ std::optional<double> chance_of_auc(int64_t /*classes*/) { return 0.52; }
 // What naming the commonest class everywhere can reach.
 std::optional<double> chance_of_miou(int64_t classes) { return 1 / static_cast<double>(classes); }
 std::optional<double> chance_of_map(int64_t /*classes*/) { return 0.005; }
+std::optional<double> chance_of_wer(int64_t /*classes*/) { return 0.95; }
 std::optional<double> chance_of_perplexity(int64_t classes) {
   return 0.9 * static_cast<double>(classes);
 }
@@ -47,7 +48,7 @@ constexpr MetricTraits likeness(double least) {
   return {.needs_labels = false, .higher_is_better = true, .perfect = 1.0, .span = 1 - least};
 }
 
-constexpr std::array<Registration, 14> kMetrics = {{
+constexpr std::array<Registration, 16> kMetrics = {{
     {"top1", share(0.15, chance_among<1>), make_top1},
     {"top5", share(0.15, chance_among<5>), make_top5},
     {"auc", share(0.1, chance_of_auc), make_auc},
@@ -63,10 +64,19 @@ constexpr std::array<Registration, 14> kMetrics = {{
     {"mae", kRegression, make_mae},
     {"miou", share(0.15, chance_of_miou), make_miou},
     {"map", share(0.25, chance_of_map), make_map},
+    {"wer",
+     {.needs_labels = true,
+      .higher_is_better = false,
+      .chance = chance_of_wer,
+      .ruinous_difference = 0.1},
+     make_wer},
     {"kl", kDistance, make_kl},
     {"kl_p99", kDistance, make_kl_p99},
     {"agreement", likeness(0), make_agreement},
     {"cosine", likeness(-1), make_cosine},
+    {"mel_distance",
+     {.needs_labels = false, .higher_is_better = false, .perfect = 0.0},
+     make_mel_distance},
     {"sqnr",
      {.needs_labels = false,
       .higher_is_better = true,

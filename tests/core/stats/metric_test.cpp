@@ -144,6 +144,17 @@ MetricInput random_batch(const std::string& metric, uint64_t seed) {
     const Tensor tied_scores = map(MapOp::kFloor, uniform({9, 1}, 4));
     return one_image(concatenate({corners, tied_scores, full({9, 1}, 0, DType::kFloat32)}, 1));
   }
+  if (metric == "mel_distance") {
+    return {.samples = 3, .outputs = {{"y", uniform({3, 700}, 1), uniform({3, 600}, 1)}}};
+  }
+  if (metric == "wer") {
+    const Tensor scores = uniform({3, 9, 3}, 1);
+    const Tensor spellings = Tensor::of<uint8_t>({1, 3, 1}, {0, ' ', 'a'});
+    return {.samples = 3,
+            .outputs = {{"y", scores, scores}},
+            .labels = broadcast_to(Tensor::of<uint8_t>({1, 3}, {'a', ' ', 'a'}), {3, 3}),
+            .vocabulary = broadcast_to(spellings, {3, 3, 1})};
+  }
   const Shape shape = {3, 4, metric == "auc" ? 2 : 7};
   // Magnitudes differ from batch to batch, so that a sum in floats would depend on the order.
   const double magnitude = std::ldexp(1, static_cast<int>(seed % 7));
