@@ -61,6 +61,7 @@ MetricInput Scorer::select_labels(const Batch& batch, const CountedTensor& outpu
   if (const auto geometry = batch.labels.find("image_geometry"); geometry != batch.labels.end()) {
     input.image_geometry = geometry->second;
   }
+  if (batch.labels.contains("vocabulary")) input.vocabulary = batch.labels.at("vocabulary");
   return input;
 }
 
