@@ -9,6 +9,7 @@
 #include "core/data/class_numbers.h"
 #include "core/data/image_files.h"
 #include "core/data/name_order.h"
+#include "core/data/sound/sound_source.h"
 #include "core/data/text/text_source.h"
 
 namespace wring {
@@ -223,7 +224,9 @@ void require_settled_classes(const Job& job, const std::string& measured,
   const LabelUses uses(job, measured, metrics);
   for (const LabelUse& use : uses.all()) {
     const Split& split = splits.at(use.split);
-    if (takes_tokens(split.options, input_specs(job.model))) continue;  // folders are no classes
+    // Folders of text or of sounds are no classes.
+    const std::vector<InputSpec> inputs = input_specs(job.model);
+    if (takes_tokens(split.options, inputs) || is_sound(split.options, inputs)) continue;
     const ClassOptions& classes = split.options.classes;
     in_context(split.where, [&] {
       if (!classes.file.empty()) return require_whole_class_file(classes, use);

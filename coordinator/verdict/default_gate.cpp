@@ -23,6 +23,8 @@ constexpr size_t kMostOutputsGated = 8;
 constexpr double kLeastTokenAgreement = 0.5;
 // In nats: on the original's own text, perplexity nearly triples.
 constexpr double kMostDivergence = 1;
+// In decibels.
+constexpr double kMostMelDistance = 6;
 
 MetricEntry& entry_named(std::vector<MetricEntry>& metrics, const std::string& name) {
   auto entry = std::ranges::find_if(metrics, [&](const MetricEntry& each) {
@@ -51,6 +53,7 @@ void gate_by_likeness(std::vector<MetricEntry>& metrics, OutputKind kind) {
     case OutputKind::kValues:
       return require_at_least(metrics, "sqnr", kLeastSqnrOfValues);
     case OutputKind::kLogits:
+    case OutputKind::kVoice:
     case OutputKind::kChosenBoxes:
       return;
   }
@@ -80,7 +83,8 @@ bool gate_by_labels(std::vector<MetricEntry>& metrics, Evidence evidence) {
   });
   if (entry == metrics.end()) return false;
   const MetricTraits traits = metric_traits(entry->options);
-  entry->max_relative_drop = traits.ruinous_drop;
+  entry->max_drop = traits.ruinous_difference;
+  if (!entry->max_drop) entry->max_relative_drop = traits.ruinous_drop;
   (traits.higher_is_better ? entry->at_least : entry->at_most) = entry->chance;
   return true;
 }
@@ -112,10 +116,12 @@ void add_default_gate(std::vector<MetricEntry>& metrics, const Model& model, con
   const OutputKind kind = output_kind(model, trial);
   // The SQNR of logits counts their common offset and the unlikeliest tokens, and perplexity on
   // one text hides as much as it shows.
-  if (kind == OutputKind::kLogits && evidence != Evidence::kLabels) {
-    MetricEntry& divergence = entry_named(metrics, "kl");
-    divergence.at_most = kMostDivergence;
-    divergence.has_default_gate = true;
+  // Once one of a voice's durations changes, its samples no longer line up with the original's.
+  const bool is_voice = kind == OutputKind::kVoice;
+  if ((kind == OutputKind::kLogits || is_voice) && evidence != Evidence::kLabels) {
+    MetricEntry& distance = entry_named(metrics, is_voice ? "mel_distance" : "kl");
+    distance.at_most = is_voice ? kMostMelDistance : kMostDivergence;
+    distance.has_default_gate = true;
     return;
   }
   const bool is_comparable = kind != OutputKind::kChosenBoxes && evidence != Evidence::kLabels;

@@ -9,6 +9,8 @@
 #include "coordinator/verdict/output_kind.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/data/sound/sound_source.h"
+#include "core/stats/metrics/metrics.h"
 
 namespace wring {
 namespace {
@@ -35,6 +37,7 @@ bool is_accuracy(const std::vector<MetricEntry>& named) {
 std::vector<std::string> label_free_metrics(const Model& model, const Trial& trial) {
   const OutputKind kind = output_kind(model, trial);
   if (kind == OutputKind::kLogits) return {"kl", "kl_p99", "agreement", "sqnr"};
+  if (kind == OutputKind::kVoice) return {"mel_distance", "sqnr"};
   if (kind == OutputKind::kDecisions) return {"agreement", "sqnr"};
   if (kind == OutputKind::kClassScores) return {"agreement", "sqnr", "cosine"};
   if (kind == OutputKind::kScoresOrValues) return {"sqnr", "cosine", "agreement"};
@@ -60,6 +63,11 @@ int64_t count_labelled_classes(const Model& model, const Trial& trial, const Dat
   return 2 * greatest >= width && greatest < width ? classes : 0;
 }
 
+bool transcribes(const Trial& trial, const Dataset& data) {
+  return data.has_labels(kVocabulary) &&
+         scores_vocabulary(trial.outputs.front(), data.read_labels(0).at(kVocabulary));
+}
+
 std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
                                          const Dataset* data, bool none_named) {
   if (output_kind(model, trial) == OutputKind::kLogits) return label_free_metrics(model, trial);
@@ -67,6 +75,7 @@ std::vector<std::string> default_metrics(const Model& model, const Trial& trial,
     if (count_classes(model, trial) == 0) return {"sqnr"};
     return {output_kind(model, trial) == OutputKind::kEmbedding ? "cosine" : "agreement", "sqnr"};
   }
+  if (data != nullptr && transcribes(trial, *data)) return {"wer", "agreement", "sqnr"};
   const int64_t classes = data != nullptr ? count_labelled_classes(model, trial, *data) : 0;
   if (classes == 0) return label_free_metrics(model, trial);
   if (classes <= 5) return {"top1", "agreement", "sqnr"};
@@ -104,6 +113,7 @@ std::vector<MetricOptions> tuning_metrics(const std::vector<MetricEntry>& named,
                                           const Trial& trial, const Dataset& tune) {
   if (named.empty() && labels_are_classes(tune, count_classes(model, trial)))
     return {{.name = "top1"}};
+  if (named.empty() && transcribes(trial, tune)) return {{.name = "wer"}};
   std::vector<MetricOptions> metrics;
   for (const MetricEntry& entry : named) {
     const MetricTraits traits = metric_traits(entry.options);

@@ -6,6 +6,7 @@
 #include "core/graph/edit.h"
 #include "core/graph/index.h"
 #include "core/runtime/executor.h"
+#include "core/stats/metrics/metrics.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/effect/judged.h"
@@ -108,6 +109,18 @@ bool reads_images_or_tokens(const Trial& trial) {
   });
 }
 
+bool is_voice(const Model& model, const Trial& trial) {
+  constexpr int64_t kFewestSamples = 1024;
+  constexpr int64_t kFewestForEachToken = 16;
+  const Tensor& output = trial.outputs.front();
+  if (count_waveforms(output) != trial.rows || output.dim(-1) < kFewestSamples) return false;
+  const bool reads_tokens = std::ranges::any_of(trial.inputs, [&](const auto& input) {
+    return input.second.rank() == 2 && !is_floating(input.second.dtype()) &&
+           input.second.dim(1) * kFewestForEachToken <= output.dim(-1);
+  });
+  return reads_tokens && varies_along(model, output, output.rank() - 1);
+}
+
 }  // namespace
 
 // A detector's rows are no classes, nor is a signal whose length varies or is its input's.
@@ -129,6 +142,7 @@ OutputKind output_kind(const Model& model, const Trial& trial) {
   const Tensor& output = trial.outputs.front();
   if (suppresses_boxes(model)) return OutputKind::kChosenBoxes;
   if (!is_floating(output.dtype())) return OutputKind::kDecisions;
+  if (is_voice(model, trial)) return OutputKind::kVoice;
   const Ending ending = ending_of(model);
   if (output.rank() == 3 && may_end_in_logits(model, ending) && output.dim(2) > 1 &&
       output.dim(2) == vocabulary_of(model)) {

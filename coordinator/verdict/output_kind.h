@@ -16,6 +16,7 @@ enum class OutputKind : uint8_t {
   kLogits,          // the same, where the classes are the tokens that the model reads
   kDecisions,       // integers
   kChosenBoxes,     // what NonMaxSuppression or TopK kept, in no fixed number or order
+  kVoice,           // a waveform made of tokens, whose length the model decides
   kValues,
 };
 
