@@ -35,6 +35,9 @@ ExitStatus run_matrix(Team& team, const RecipeArguments& arguments);
 ExitStatus check_matrix(Team& team, const RecipeArguments& arguments);
 
 // These are for one rank.
+// `data` may be empty. If the recipe would not run, it is printed all the same, and then the cause
+// is thrown.
+void print_first_recipe(const std::string& model_name, const std::filesystem::path& data);
 std::string describe_model(const ModelFile& file);
 void predict(const ModelFile& file, const std::filesystem::path& input_path,
              const std::filesystem::path& output_path, const std::string& device, int threads);

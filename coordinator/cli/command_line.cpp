@@ -21,6 +21,10 @@
 namespace wring {
 namespace {
 
+constexpr const char* kModelHelp =
+    "An ONNX or GGUF file; a Hugging Face folder, or a name in its cache; or a Paddle program, "
+    "prefix or folder";
+
 struct Arguments {
   std::string command;  // empty for --help and --version, which only print `text`
   std::string text;
@@ -29,6 +33,7 @@ struct Arguments {
   bool wants_markdown = false;
   std::string model;
   std::string params;
+  std::string data;
   std::string output_model;
   std::string output_params;
   std::string input_arrays;
@@ -55,17 +60,16 @@ void add_recipe_options(CLI::App& command, RecipeArguments& recipe, const char* 
 }
 
 void add_model_options(CLI::App& command, const std::string& name, Arguments& arguments) {
-  command
-      .add_option(
-          name, arguments.model,
-          "An ONNX or GGUF file; a Hugging Face folder, or a name in its cache; or a Paddle "
-          "program, prefix or folder")
-      ->required();
+  command.add_option(name, arguments.model, kModelHelp)->required();
   command.add_option("--params", arguments.params, "Paddle's parameters, if named unusually")
       ->type_name("FILE");
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {
+  CLI::App& init = *app.add_subcommand("init", "Print a recipe to start from");
+  init.add_option("MODEL", arguments.model, kModelHelp)->required();
+  init.add_option("DATA", arguments.data, "A file or folder of images, sounds, text or arrays");
+
   add_recipe_options(*app.add_subcommand("run", "Compress, evaluate and report"), arguments.recipe);
   add_recipe_options(*app.add_subcommand("check", "Check recipe, model and data; print the plan"),
                      arguments.recipe);
@@ -158,6 +162,8 @@ ExitStatus dispatch(Team& team, const Arguments& arguments) {
     }
   } else if (arguments.command == "convert") {
     if (team.is_coordinator()) convert(model(), arguments.output_model, arguments.output_params);
+  } else if (arguments.command == "init") {
+    if (team.is_coordinator()) print_first_recipe(arguments.model, arguments.data);
   } else if (arguments.command == "schema") {
     if (team.is_coordinator()) {
       print_output(arguments.wants_markdown ? page_of_keys() : json_schema(recipe_key().type));
