@@ -134,7 +134,11 @@ int64_t count_classes(const Model& model, const Trial& trial) {
   const int64_t classes = output.size() / trial.rows;
   const auto axis = std::find(output.shape().begin() + first, output.shape().end(), classes);
   if (classes < 2 || axis == output.shape().end()) return 0;
-  const bool varies = varies_along(model, output, axis - output.shape().begin());
+  // Once a Paddle model's image sizes are freed, the width of its head may no longer be declared.
+  const bool is_head =
+      output.rank() == 2 && ending_of(model) != Ending::kOther &&
+      std::ranges::any_of(trial.inputs, [](const auto& input) { return input.second.rank() == 4; });
+  const bool varies = !is_head && varies_along(model, output, axis - output.shape().begin());
   return varies || mirrors_an_input(trial) ? 0 : classes;
 }
 
