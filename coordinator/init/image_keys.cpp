@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kImagesTried = 64;
 constexpr int64_t kImageNetSide = 224;
+constexpr Sides kTextLine{48, 192};  // as PP-OCR has it
 
 struct ImageShape {
   std::optional<Sides> fixed;
@@ -69,6 +70,17 @@ std::unique_ptr<Job> try_images(Team& alone, Draft draft, const fs::path& data) 
   draft.eval = {fmt::format("eval: {{path: {}, limit: {}}}", yaml_text(data), kImagesTried)};
   draft.evaluate = {"evaluate: cosine"};
   return rehearse_draft(alone, draft);
+}
+
+// Some published Paddle models do not run at the size that they declare.
+bool runs_at(Team& alone, Sides size, const fs::path& data, Draft draft) {
+  draft.preprocess = {yaml_of({.resize = size})};
+  try {
+    try_images(alone, draft, data);
+    return true;
+  } catch (const InputError&) {  // any other cause shows again at the next size
+    return false;
+  }
 }
 
 bool names_all(const ClassOptions& options, const std::vector<std::string>& folders,
@@ -165,10 +177,16 @@ void choose_by_accuracy(Team& alone, const std::vector<Preprocess>& choices, con
 
 }  // namespace
 
-void draft_image_keys(Team& alone, const fs::path& model, const InputSpec& input,
+void draft_image_keys(Team& alone, const ModelFile& model, const InputSpec& input,
                       const fs::path& data, Draft& draft) {
-  const ImageShape shape = image_shape_of(input, data);
-  Published published = read_published(model, shape.fixed);
+  ImageShape shape = image_shape_of(input, data);
+  const bool is_free = model.format->may_free_input_sizes;
+  Published published = read_published(model.path, is_free ? std::nullopt : shape.fixed);
+  if (is_free && shape.fixed && published.file.empty() &&
+      !runs_at(alone, *shape.fixed, data, draft)) {
+    shape.fixed =
+        shape.fixed->at(1) > 2 * shape.fixed->at(0) ? std::optional(kTextLine) : std::nullopt;
+  }
   const std::vector<Preprocess> usual = usual_preprocessing(input, shape);
   if (published.file.empty()) {
     draft.preprocess = {yaml_of(usual.front()),

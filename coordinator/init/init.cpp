@@ -142,7 +142,7 @@ void draft_data(Team& alone, const ModelFile& file, const Model& model, const fs
   if (kind != DataKind::kImages) return;
   const auto image = std::ranges::max_element(
       inputs, {}, [](const InputSpec& input) { return input.shape ? input.shape->size() : 4; });
-  draft_image_keys(alone, file.path, *image, paths.eval, draft);
+  draft_image_keys(alone, file, *image, paths.eval, draft);
 }
 
 }  // namespace

@@ -86,17 +86,18 @@ def test_an_onnx_classifier_and_an_image_folder(name, init_and_run, write_classi
 
 
 def test_a_paddle_model(init_and_run, tmp_path):
+    """It declares 8 by 8, which gives way to the published size."""
     shutil.copytree(ROOT / "tests/e2e/paddle/v3/classifier", tmp_path / "model")
     (tmp_path / "model/inference.yml").write_text(
         """PreProcess:
           transform_ops:
-          - ResizeImage: {resize_short: 10}
-          - CropImage: {size: 8}
+          - ResizeImage: {resize_short: 12}
+          - CropImage: {size: 10}
           - NormalizeImage: {mean: [0.4, 0.5, 0.6], std: [0.2, 0.2, 0.2], scale: 1./255., order: ''}
           - ToCHWImage: null"""
     )
     recipe, _ = init_and_run("model", write_images(tmp_path / "images"))
-    wanted = {"resize": 10, "crop": 8, "mean": [0.4, 0.5, 0.6], "std": [0.2] * 3}
+    wanted = {"resize": 12, "crop": 10, "mean": [0.4, 0.5, 0.6], "std": [0.2] * 3}
     assert recipe["data"]["preprocess"] == wanted
     assert recipe["evaluate"] == "agreement"  # three folders do not tell its ten classes
     assert (tmp_path / "elsewhere/out/recipe/inference.pdiparams").exists()
@@ -126,7 +127,7 @@ def test_arrays_or_no_data(data, init_and_run, classifier):
     assert list(recipe["steps"][0]) == ["quantize" if data else "quantize_weights"]
 
 
-# The files of microsoft/resnet-50, facebook/dinov2-small and timm/resnet18.a1_in1k, and MobileViT's.
+# As microsoft/resnet-50, facebook/dinov2-small, timm/resnet18.a1_in1k and MobileViT have them.
 MEAN_AND_STD = {"image_mean": IMAGENET["mean"], "image_std": IMAGENET["std"]}
 BICUBIC = {"crop": 224, "interpolation": "bicubic"} | IMAGENET
 PUBLISHED = [
