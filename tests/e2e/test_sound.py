@@ -150,6 +150,7 @@ def test_numbers_in_the_place_of_transcripts_are_classes(spoken):
         (b"a.wav one\r\n\r\nb c.wav two\r\n", ["list.txt:3", "no sound 'b c.wav'"]),
         (b"a.wav one\ntake 2.wav\n", ["list.txt:2", "no transcript"]),
         (b"a.wav\t1.5\tone\n", ["list.txt:1", "name them in a first line"]),
+        (b"a.wav,one,1.5\n", ["list.txt:1", "name them in a first line"]),
         (b"path,text,age\na.wav,one, two,20\n", ["list.txt:2", "quotes"]),
         (b"a.wav one\ntake 2.wav caf\xe9\n", ["list.txt:2", "UTF-8"]),
         (b'{"audio_filepath": "a.wav", "offset": 2.5, "text": "one"}', ["list.txt:1", "offset"]),

@@ -60,6 +60,15 @@ def test_a_folder_of_sounds_gives_jiwers_rate_at_any_rank_count(run, recognizer,
     assert wer["baseline"] == wer["compressed"] == pytest.approx(EXPECTED)
 
 
+@pytest.mark.parametrize("step", [{"distill": {"iterations": 3}}, {"quantize": {"max_drop": 0.01}}])
+def test_sounds_serve_steps_that_train_and_score(step, run, recognizer, speech):
+    data = {"calibration": speech, "tune": speech, "eval": speech}
+    steps = ["quantize", step] if "distill" in step else [step]
+    assert run(model=recognizer, data=data, steps=steps)["metric"]["compressed"] == pytest.approx(
+        EXPECTED
+    )
+
+
 def test_padding_is_not_heard(run, write_model, speech, tmp_path):
     model = write_recognizer(write_model, tmp_path / "model", takes_mask=True)
     report = run(model=model, data={"eval": {"path": speech, "batch_size": 4}}, evaluate="wer")
@@ -121,7 +130,8 @@ def write_voice(write_model, tmp_path):
         return write_model(
             """g (int64[1, T] tokens) => (float[1, 1, S] sound) {
                 flat = Reshape(tokens, any) pitches = Gather(table, flat)
-                [durations] lengths = MatMul(pitches, weights) total = ReduceSum<keepdims = 0>(lengths)
+                [durations] lengths = MatMul(pitches, weights)
+                total = ReduceSum<keepdims = 0>(lengths)
                 count = Floor(total) time = Range(zero, count, one)
                 size = Size(flat) width = Cast<to = 1>(size) share = Div(time, count)
                 place = Mul(share, width) index = Cast<to = 7>(place) now = Gather(pitches, index)

@@ -6,6 +6,7 @@
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/data/beside_model.h"
 #include "core/data/labels.h"
 #include "core/data/padding_masks.h"
 #include "core/data/sound/front_end.h"
@@ -309,17 +310,21 @@ class SoundSource final : public SampleSource {
 }  // namespace
 
 bool is_sound(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
+  const bool is_asked_for = options.preprocess.sound.any();
+  const bool may_take_images = std::ranges::any_of(
+      inputs, [](const InputSpec& input) { return input.shape && input.shape->size() == 4; });
+  if (!is_asked_for && may_take_images && find_preprocessor_config(options.text.model).empty()) {
+    return false;
+  }
   std::error_code ignored;
   if (!std::filesystem::exists(options.path, ignored) || takes_tokens(options, inputs) ||
       holds_arrays(options.path)) {
     return false;
   }
-  if (options.preprocess.sound.any()) return true;
-  const bool may_take_images = std::ranges::any_of(
-      inputs, [](const InputSpec& input) { return input.shape && input.shape->size() == 4; });
-  if (may_take_images)
-    return seems_to_hold_sounds(options.path) && !find_sound_config(options).empty();
-  return seems_to_hold_sounds(options.path) || !find_sound_config(options).empty();
+  if (is_asked_for) return true;
+  const bool seems_so = seems_to_hold_sounds(options.path);
+  return may_take_images ? seems_so && !find_sound_config(options).empty()
+                         : seems_so || !find_sound_config(options).empty();
 }
 
 SampleSet open_sounds(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {

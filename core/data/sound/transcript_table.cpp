@@ -227,16 +227,27 @@ class TranscriptReader {
     add(index, name.starts_with('"') ? unquote(name) : name, read_text(index, text.substr(end)));
   }
 
+  // Prose has commas too, but seldom round a bare number, such as a duration.
+  static bool has_more_columns(std::string_view text, char separator) {
+    if (separator == '\t') return text.find('\t') != std::string_view::npos;
+    if (separator != ',' && separator != ';') return false;
+    const std::vector<std::string> cells = split_cells(text, separator).values;
+    return cells.size() > 1 && std::ranges::any_of(cells, [](const std::string& cell) {
+             return parse_number(cell).has_value();
+           });
+  }
+
   // `rest` starts with what follows the name.
   std::optional<std::string> read_text(int64_t index, std::string_view rest) const {
     if (rest.find_first_not_of(kFieldSeparators) == std::string_view::npos) return std::nullopt;
     const char separator = rest[rest.find_first_not_of(' ')];
     // LJSpeech has the text as written, and then as spoken.
-    if (separator == '|')
-      rest = rest.substr(0, rest.find_last_not_of('|') + 1)
-                 .substr(rest.rfind('|', rest.find_last_not_of('|')));
-    rest = trim_separators(rest.substr(separator == '|' ? 1 : 0));
-    if (separator == '\t' && rest.find('\t') != std::string_view::npos) {
+    if (separator == '|') {
+      rest = rest.substr(0, rest.find_last_not_of("| \t") + 1);
+      rest.remove_prefix(rest.rfind('|') + 1);
+    }
+    rest = trim_separators(rest);
+    if (has_more_columns(rest, separator)) {
       throw InputError(
           "{}: the line has more columns than a sound and its text; name them in a first line, "
           "with `path` and `text` among them",
