@@ -12,4 +12,4 @@ steps:
   # The layers that decide the length of the audio are found, and spared.
   - quantize: {}
 
-evaluate: {metric: sqnr}
+evaluate: {metric: mel_distance}

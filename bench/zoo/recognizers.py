@@ -1,25 +1,29 @@
 """Speech recognizers, listening to the Piper voice."""
 
+import csv
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnxruntime
+import soundfile
 import torch
 from harness.data import Arrays
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
+from piper import PiperVoice, SynthesisConfig
 from scipy.signal import resample_poly
 from transformers import Wav2Vec2ForCTC, WhisperForConditionalGeneration, WhisperProcessor
 
 from zoo.common import BATCH, Builder, Named, Sources, export, save_batches
-from zoo.speech import VOICE_RATE, piper
+from zoo.speech import VOICE, VOICE_RATE, piper
 
 RATE = 16000
 SENTENCES = 8  # of each split
 SPLITS = ("calibration", "eval")
+WAV2VEC2 = "facebook/wav2vec2-base-960h"
 WHISPER = "openai/whisper-tiny"
 WHISPER_PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
 
@@ -41,9 +45,40 @@ def write_waveforms(sources: Sources, folder: Path, split: str) -> None:
 def wav2vec2(sources: Sources, folder: Path) -> None:
     for split in SPLITS:
         write_waveforms(sources, folder, split)
-    model = Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    model = Wav2Vec2ForCTC.from_pretrained(WAV2VEC2)
     inputs = {"input_values": (torch.randn(1, RATE), BATCH | {1: "samples"})}
     export(Named(model, inputs, ["logits"]), folder, inputs, {"logits": BATCH | {1: "frames"}})
+
+
+def wav2vec2_files(sources: Sources, folder: Path) -> None:
+    """The same model with its published files, and sentences as FLAC files at the voice's rate."""
+    exported = sources.build_once("wav2vec2", wav2vec2)
+    (folder / "model.onnx").symlink_to(Path("..") / exported.name / "model.onnx")
+    for name in ("preprocessor_config.json", "tokenizer_config.json", "vocab.json", "config.json"):
+        shutil.copyfile(hf_hub_download(WAV2VEC2, name), folder / name)
+    voice = PiperVoice.load(
+        *(hf_hub_download("rhasspy/piper-voices", VOICE + ending) for ending in ("", ".json"))
+    )
+    steady = SynthesisConfig(noise_scale=0, noise_w_scale=0)
+
+    def record(split: str, source: Literal["train", "dev"], count: int) -> None:
+        # SST-2 has "it 's" and "do n't", which nobody says.
+        texts = [
+            each for each in sources.sst2(source)[0] if 40 < len(each) < 90 and "'" not in each
+        ]
+        (folder / split).mkdir()
+        with (folder / split / "metadata.csv").open("w", newline="") as file:
+            table = csv.writer(file)
+            table.writerow(["file_name", "transcription"])
+            for index, text in enumerate(texts[:count]):
+                parts = [part.audio_float_array for part in voice.synthesize(text, steady)]
+                soundfile.write(
+                    folder / split / f"{index:03}.flac", np.concatenate(parts), VOICE_RATE
+                )
+                table.writerow([f"{index:03}.flac", text])
+
+    record("calibration", "train", SENTENCES)
+    record("eval", "dev", 40)
 
 
 def whisper_encoder(sources: Sources, folder: Path) -> None:
@@ -88,6 +123,7 @@ def whisper_decoder(sources: Sources, folder: Path) -> None:
 
 BUILDERS: dict[str, Builder] = {
     "wav2vec2": wav2vec2,
+    "wav2vec2_files": wav2vec2_files,
     "whisper_encoder": whisper_encoder,
     "whisper_decoder": whisper_decoder,
 }
