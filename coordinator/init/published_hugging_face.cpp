@@ -13,7 +13,7 @@ using nlohmann::json;
 
 // Null stands for a key that is not there.
 template <typename T>
-T setting_or(const json& config, const char* key, T usual) {
+T setting_or(const json& config, const char* key, const T& usual) {
   const auto found = config.find(key);
   return found == config.end() || found->is_null() ? usual : found->get<T>();
 }

@@ -53,7 +53,7 @@ fs::path find_listed_sound(const fs::path& folder, const std::string& name) {
   std::error_code ignored;
   for (const char* within : {"", "clips", "wavs"}) {
     if (*within != 0 && !fs::is_directory(folder / within, ignored)) continue;
-    const std::string path = folder / within / name;
+    std::string path = folder / within / name;
     if (has_sound_extension(path) && fs::is_regular_file(path, ignored)) return path;
     for (const std::string_view known : sound_extensions()) {
       const std::string extension(known);
