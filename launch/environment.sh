@@ -16,7 +16,7 @@ install_environment() {
   fi
   if ! installer=$(command -v micromamba || command -v mamba || command -v conda); then
     echo "wring installs its dependencies with micromamba, mamba or conda, and found none." >&2
-    echo "Install one of them, or build with plain CMake as docs/building.md describes." >&2
+    echo "Install one of them, or build with plain CMake as docs/installing.md describes." >&2
     exit 1
   fi
   # An installer empties its target, which is safe only for a folder that is ours.

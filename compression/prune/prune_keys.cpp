@@ -99,7 +99,8 @@ std::vector<KeyTable> prune_keys() {
         "named."},
        {"own_text", takes::flag() | takes::whole(0, 1 << 24),
         Fallback::varies("As for `quantize_weights`"),
-        "Of a language model: how many tokens of [its own text](text.md#the-models-own-text) join "
+        "Of a language model: how many tokens of [its own "
+        "text](language-models.md#the-models-own-text) join "
         "the calibration data, or `false`."},
        {"allocation", or_auto(allocation_names()), "auto",
         "Shares out a budget. `uniform`: all groups lose about the same share. `global`: the units "

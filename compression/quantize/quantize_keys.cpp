@@ -16,13 +16,15 @@ Key type_key() {
   return {"type",
           takes::text(),
           {},
-          "A type of [GGUF](gguf.md#types), of [a folder](servers.md#types) or of "
-          "[ONNX](types.md), in any letter case, in place of `bits`."};
+          "A type of [GGUF](language-models.md#gguf), of [a "
+          "folder](language-models.md#folders-for-servers) or of "
+          "[ONNX](quantize.md#fp8-int16-and-nvfp4), in any letter case, in place of `bits`."};
 }
 
 Key rounding_key(Fallback fallback = "nearest") {
   return {"rounding", takes::one_of(rounding_names()), std::move(fallback),
-          "[`gptq`](weights.md#gptq) and [`adaround`](adaround.md) take further passes, and have "
+          "[`gptq`](quantize.md#gptq-and-adaround) and [`adaround`](quantize.md#gptq-and-adaround) "
+          "take further passes, and have "
           "[keys of their own](#gptq-and-adaround)."};
 }
 
@@ -40,7 +42,8 @@ KeyTable solver_keys() {
            {"damping", takes::real(1e-6, 100), usual.damping,
             "Added to the Gram matrix's diagonal, as a share of that diagonal's mean."},
            {"adaround_iterations", takes::whole(0, 100'000), usual.adaround_iterations,
-            "Steps of [AdaRound](adaround.md)'s relaxation. With 0, only the flips run."}}};
+            "Steps of [AdaRound](quantize.md#gptq-and-adaround)'s relaxation. With 0, only the "
+            "flips run."}}};
 }
 
 KeyTable quantized_layer_keys() {
@@ -48,8 +51,9 @@ KeyTable quantized_layer_keys() {
   return {
       "quantize: a layer",
       {{"type", takes::text(), Fallback::varies("`int8`"),
-        "Of weights and activations: `int8`, `int16`, `fp8` or `nvfp4` [in ONNX](types.md), and "
-        "[others in a folder](servers.md#with-activations)."},
+        "Of weights and activations: `int8`, `int16`, `fp8` or `nvfp4` [in "
+        "ONNX](quantize.md#fp8-int16-and-nvfp4), and "
+        "[others in a folder](language-models.md#with-activations)."},
        {"calibrator", takes::one_of(calibrator_names()), usual.calibrator,
         "[How an activation's range is chosen](quantize.md#calibrators). `auto` goes by the effect "
         "on "
@@ -57,7 +61,7 @@ KeyTable quantized_layer_keys() {
        {"percentile", takes::real(0, 100), usual.percentile, "Of `hist`; at least 50."},
        {"weight_bits", takes::whole(2, 8) | takes::one_of({kWideBitsName}), usual.weight_bits,
         "`int16` goes with float activations. A target may [halve the "
-        "range](targets.md#saturation) of 8-bit weights."},
+        "range](models.md#saturation) of 8-bit weights."},
        {"activation_bits", takes::whole(2, 8), usual.activation_bits,
         "Of the activations that the layer reads."},
        {"per_channel", takes::flag(), usual.per_channel,
@@ -103,19 +107,21 @@ KeyTable budget_keys() {
   return {
       "quantize: repair and budget",
       {{"repair", takes::flag() | takes::real(0, 100), kUsualFidelity,
-        "The SQNR, in dB, that [the result is repaired to](repair.md); or `false`, to leave it "
+        "The SQNR, in dB, that [the result is repaired to](quantize.md#repair); or `false`, to "
+        "leave it "
         "unchecked."},
        {"max_drop",
         takes::real(0, 1e30),
         {},
-        "[The budget](max_drop.md), in the unit of the recipe's first metric, from the model that "
+        "[The budget](quantize.md#keeping-a-given-accuracy), in the unit of the recipe's first "
+        "metric, from the model that "
         "the step is given."},
        {"remedies", takes::list_of(takes::one_of(names)), usual,
         "Those that it may turn on, whatever the step's other keys say."},
        {"max_float", takes::real(0, 1), 1,
         "The share of the multiply-adds that it may return to float."},
        {"sensitivity", takes::flag(), false,
-        "Report [each layer's sensitivity](max_drop.md#layer-sensitivity), even with no budget."},
+        "Report [each layer's sensitivity](quantize.md#layer-sensitivity), even with no budget."},
        {"sensitivity_samples", takes::whole(1, INT32_MAX), 64,
         "About how many samples, in whole batches, each layer is tried on."}}};
 }
@@ -126,7 +132,8 @@ KeyTable packing_keys() {
       {{"own_text", takes::flag() | takes::whole(0, 1 << 24),
         Fallback::varies(
             "As many as the calibration data has, from 8,192 to 65,536; with no data, 16,384"),
-        "How many tokens of [the model's own text](text.md#the-models-own-text) join the "
+        "How many tokens of [the model's own text](language-models.md#the-models-own-text) join "
+        "the "
         "calibration data, or `false`."},
        {"shrinkage", takes::real(0, 100), 0.3,
         "Added to each entry of the Gram matrix's diagonal, as a share of itself. Less fits the "
@@ -135,7 +142,7 @@ KeyTable packing_keys() {
         takes::one_of({"fp8"}),
         {},
         "In a folder: calibrates scales for [the cache of keys and "
-        "values](servers.md#the-cache)."}}};
+        "values](language-models.md#with-activations)."}}};
 }
 
 KeyTable size_budget_keys() {
@@ -143,7 +150,8 @@ KeyTable size_budget_keys() {
           {{"max_size",
             takes::text() | takes::whole(1),
             {},
-            "For packed types: [chooses each layer's](sizes.md) for a file of at most this size, "
+            "For packed types: [chooses each layer's](language-models.md#a-given-size) for a file "
+            "of at most this size, "
             "in bytes or as `85MB` or `3.8GiB`."},
            {"average_bits",
             takes::real(0, 64),
@@ -152,7 +160,7 @@ KeyTable size_budget_keys() {
            {"max_drop",
             takes::real(0, 1e30),
             {},
-            "Or for [the smallest file](sizes.md#the-smallest-file-that-keeps-a-kl) that loses at "
+            "Or for [the smallest file](language-models.md#a-given-size) that loses at "
             "most this, in the unit of the recipe's first metric."}}};
 }
 
@@ -168,7 +176,7 @@ std::vector<KeyTable> quantize_method_keys() {
         "The operators to quantize. Beyond the default, it takes those that `full` adds for the "
         "target. One that lacks a default entry also leaves tables and recurrent layers float."},
        {"full", takes::flag(), usual.full,
-        "Also quantize the target's [pooling and element-wise operators](targets.md#profiles)."},
+        "Also quantize the target's [pooling and element-wise operators](models.md#targets)."},
        {"attention", takes::flag(), usual.attention, "Also quantize products of two activations."},
        exclude_key(),
        exclude_after_key(),
@@ -205,7 +213,7 @@ std::vector<KeyTable> quantize_weights_keys() {
        type_key(),
        {"block", takes::whole(0, 256), Fallback::varies("`0`; `32` at 4 bits"),
         "Input channels that share a scale: 16, 32, 64, 128 or 256. With 0, each output channel "
-        "has one scale. [The target](targets.md#weights-alone-and-tables) may take fewer, and has "
+        "has one scale. [The target](models.md#weights-alone-and-tables) may take fewer, and has "
         "the default."},
        {"symmetric", takes::flag(), Fallback::varies("`true`; `false` at 4 bits"),
         "Signed codes with no zero point, or unsigned codes with one beside each scale. `tensorrt` "
@@ -224,7 +232,7 @@ std::vector<KeyTable> quantize_weights_keys() {
                      "What an entry leaves out comes from the step; but if it changes `bits`, then "
                      "`block`, `symmetric` and `clip_weights` take the defaults of those bits."),
        {"smooth", smoothing_type(), false,
-        "See [smoothing](weights.md#smoothing). A number is an alpha, above 0."}}};
+        "See [smoothing](quantize.md#smoothing). A number is an alpha, above 0."}}};
   return {layer, own, size_budget_keys(), packing_keys(), solver_keys()};
 }
 
@@ -244,9 +252,9 @@ std::vector<KeyTable> quantize_embeddings_keys() {
                      Fallback::varies("All that are found")),
         mentions_key("exclude", "The same, for tables that stay float."),
         {"share_tied", takes::flag(), true,
-         "Whether [a tied projection](embeddings.md#tied-projections) reads the table's codes."},
+         "Whether [a tied projection](quantize.md#tied-projections) reads the table's codes."},
         {"storage", takes::one_of({"auto", "inline", "external"}), "auto",
-         "`auto` is [`external`](embeddings.md#large-tables) data for over 256 MiB of float "
+         "`auto` is [`external`](quantize.md#large-tables) data for over 256 MiB of float "
          "tables."}}}};
 }
 

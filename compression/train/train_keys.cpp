@@ -26,7 +26,7 @@ KeyTable loop_keys() {
         "`iterations`."},
        {"iterations", steps,
         Fallback::varies(fmt::format(
-            "`{}` in `distill`; [by its size](distill.md#language-models) for a language model",
+            "`{}` in `distill`; [by its size](train.md#language-models) for a language model",
             kDistillationSteps)),
         "Optimizer steps, in place of `epochs`."},
        {"accumulate", steps, usual.accumulate, "Batches in one optimizer step."},
@@ -64,7 +64,7 @@ KeyTable optimizer_keys() {
        {"clip_norm", amount, usual.clip_norm,
         "The largest norm of all gradients together, or 0 for no limit."},
        {"sparse_tables", takes::flag(), usual.sparse_tables,
-        "Update only [the rows of a table that a step used](embeddings.md#training)."},
+        "Update only [the rows of a table that a step used](train.md#embedding-tables)."},
        {"schedule", takes::one_of({"cosine", "step", "constant"}), "cosine",
         "Of the learning rate. `cosine` falls to zero."},
        {"warmup", takes::real(0, kMostSteps), schedule.warmup,
@@ -80,7 +80,8 @@ KeyTable label_loss_keys() {
   const LabelLossOptions usual;
   return {
       "Training: the loss against labels",
-      {{"loss", takes::one_of(loss_names()), "auto", "See [train.md](train.md)."},
+      {{"loss", takes::one_of(loss_names()), "auto",
+        "See [losses](train.md#losses-against-labels)."},
        {"output", takes::text(), Fallback::varies("The first"),
         "The output that is compared with the labels."},
        {"labels", takes::text(), usual.labels, "An array of the data, or an input of the model."},
@@ -108,7 +109,7 @@ KeyTable range_keys() {
   return {"Training: quantized ranges",
           {{"weight_ranges", takes::one_of(weight_range_names()),
             fallback(usual.weight_ranges, afresh.weight_ranges),
-            "[How the weights' ranges move](qat.md)."},
+            "[How the weights' ranges move](train.md#quantization-aware-training)."},
            {"activation_ranges", takes::one_of(activation_range_names()),
             fallback(usual.activation_ranges, afresh.activation_ranges),
             "The same of activations. A method's own key chooses it too."},
@@ -141,17 +142,18 @@ KeyTable distillation_loss_keys() {
   return {
       "distill: a loss",
       {{"kind", takes::one_of(distillation_loss_names()), Fallback::required(),
-        "See [losses](distill.md#losses)."},
+        "See [losses](train.md#distillation-losses)."},
        {"weight", loss_weight_type(), 1, "Its factor in the total."},
        mentions_key("tensor", "The student's output or inner tensor; for `fsp`, a list of two.",
-                    Fallback::varies("[From the outputs](distill.md#what-is-compared-by-default)")),
+                    Fallback::varies("[From the outputs](train.md#distillation-losses)")),
        mentions_key("teacher_tensor", "The teacher's.",
                     Fallback::varies("The same name, or the output in the same place")),
        {"teacher", takes::text(), Fallback::varies("Each one, as a term of its own"),
         "A teacher's `name`."},
        {"temperature", temperature, usual.temperature, "Of `soft_label` and `dkd`: the student's."},
        {"teacher_temperature", temperature, Fallback::varies("`temperature`"), "The teacher's."},
-       {"class_axis", class_axis_type(), Fallback::varies("[From the model](distill.md#losses)"),
+       {"class_axis", class_axis_type(),
+        Fallback::varies("[From the model](train.md#distillation-losses)"),
         "Of `soft_label` and `dkd`."},
        {"alpha", loss_weight_type(), usual.alpha,
         "Of `dkd`: the weight of the teacher's best class."},
@@ -180,7 +182,7 @@ std::vector<KeyTable> distill_keys() {
          "The weight of the loss against the labels."},
         {"own_text", takes::flag() | takes::whole(0, 1 << 24),
          Fallback::varies("Half of what the run reads, or more if the data is short"),
-         "For [a language model](distill.md#language-models): how many tokens it writes to train "
+         "For [a language model](train.md#language-models): how many tokens it writes to train "
          "on, or `false`."}}});
   return tables;
 }

@@ -170,7 +170,8 @@ const Key& matrix_key() {
         takes::mapping(
             {{"A matrix",
               {{"models", takes::list_of(takes::mapping({entry})), Fallback::required(),
-                "The [matrix](matrix.md) runs each with each of `recipes`."},
+                "The [matrix](results.md#comparing-many-recipes) runs each with each of "
+                "`recipes`."},
                {"recipes", takes::list_of(takes::mapping({entry, sweep})), Fallback::required(),
                 "The ways to compress them."},
                {"skip",
@@ -178,7 +179,8 @@ const Key& matrix_key() {
                 {},
                 "Globs on the cases' names, such as `resnet18/int8/target=arm,calibrator=hist`. A "
                 "swept list or mapping goes by its place: `#2`."},
-               {"timing", takes::flag(), true, "Whether to [time the cases](matrix.md#speed)."},
+               {"timing", takes::flag(), true,
+                "Whether to [time the cases](results.md#comparing-many-recipes)."},
                {"output", takes::path(), Fallback::varies("`out/<matrix's name>`"),
                 "The output folder."},
                version_key()}}})};

@@ -137,7 +137,8 @@ Arguments parse_arguments(int argc, const char* const* argv) {
 
 std::string page_of_keys() {
   return "# Keys\n\n"
-         "Every key of a [recipe](recipes.md) and of a [matrix](matrix.md). A flag is `true` or "
+         "Every key of a [recipe](recipes.md) and of a "
+         "[matrix](results.md#comparing-many-recipes). A flag is `true` or "
          "`false`.\n"
          "A key with no default is unset, or an empty list.\n\n"
          "This page is made from the tables that wring reads recipes by. After changing one, run\n"

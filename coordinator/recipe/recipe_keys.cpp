@@ -45,7 +45,7 @@ KeyTable sound_keys() {
        {"normalize", takes::flag(), Fallback::varies("The config's; with none, `false`"),
         "Gives each waveform a mean of 0 and a variance of 1."},
        {"config", takes::path(), Fallback::varies("The one beside the model"),
-        "A `preprocessor_config.json`, which sets the [front end](speech.md#front-ends)."},
+        "A `preprocessor_config.json`, which sets the [front end](data.md#front-ends)."},
        {"vocabulary", takes::path(), Fallback::varies("The one beside the model"),
         "A CTC model's `vocab.json` or `tokens.txt`, for `wer`."}}};
 }
@@ -61,13 +61,13 @@ KeyType data_type() {
         "(`sr: 16000`, `scales: [0, 1, 0]`, `use_cache: false`). Put quotes round a name that "
         "looks like a number."},
        {"mask", takes::flag() | takes::text(),
-        Fallback::varies("`attention_mask`, or [the like](padding.md)"),
+        Fallback::varies("`attention_mask`, or [the like](data.md#padding)"),
         "The array that is zero at padding, which counts in no statistic, metric or loss; or "
         "`false`."},
        {"preprocess",
         takes::mapping({preprocess_keys(), sound_keys()}),
         {},
-        "For images, IDX files and [sound](speech.md). On arrays it has no effect, and draws a "
+        "For images, IDX files and [sound](data.md#sound). On arrays it has no effect, and draws a "
         "warning."}}};
   const KeyTable own{
       "A split",
@@ -89,16 +89,17 @@ KeyType data_type() {
         Fallback::varies(
             fmt::format("The model's, if fixed; otherwise `{}`, or its context if that is shorter",
                         kUsualSequenceLength)),
-        "Of [text](text.md): the tokens in a sample."},
+        "Of [text](data.md#text): the tokens in a sample."},
        {"field", takes::text(), Fallback::varies(fmt::format("`{}`", kUsualTextField)),
         "Of a `.jsonl` file: the key that holds each record's text."}}};
-  const KeyTable training{"The train split",
-                          {{"shuffle", takes::flag(), true,
-                            "Draws a new order for each epoch from the recipe's `seed`."},
-                           {"augment",
-                            takes::list_of(takes::one_of({"crop", "flip"})),
-                            {},
-                            "Random changes to images; see [data.md](data.md)."}}};
+  const KeyTable training{
+      "The train split",
+      {{"shuffle", takes::flag(), true,
+        "Draws a new order for each epoch from the recipe's `seed`."},
+       {"augment",
+        takes::list_of(takes::one_of({"crop", "flip"})),
+        {},
+        "Random changes to images; see [training data](data.md#training-data)."}}};
   const KeyType split = takes::mapping({own, shared}, "path");
   const KeyTable splits{
       "Data",
@@ -121,7 +122,7 @@ KeyType metrics_type() {
       "A metric",
       {{"metric", takes::one_of(metric_names()),
         Fallback::varies("`top1`; `command` if the entry has that key"),
-        "[metrics.md](metrics.md) defines them."},
+        "[The manual](results.md#metrics) defines them."},
        {"max_drop",
         takes::real(),
         {},
@@ -161,7 +162,8 @@ KeyTable communication_keys() {
   return {"Communication",
           {{"library", takes::one_of({"auto", "mpi", "nccl"}), HardwareRequest().library,
             "What merges statistics and gradients. `auto` is `nccl` if each of several ranks has "
-            "its own GPU and [a trial](gpu.md#when-nccl-cannot-serve) works, and otherwise `mpi`."},
+            "its own GPU and [a trial](clusters.md#when-nccl-cannot-serve) works, and otherwise "
+            "`mpi`."},
            {"communicators", takes::whole(1, 16), usual.communicators,
             "How many are used in turn, one at a time."},
            {"hierarchical", takes::flag(), usual.hierarchical,
@@ -204,9 +206,9 @@ KeyTable top_level_keys() {
         model_key_type(),
         {},
         "In the place of `steps`: a model that is compressed already, by any tool, to [score "
-        "against `model`](verdict.md#someone-elses-model)."},
+        "against `model`](results.md#someone-elses-model)."},
        {"output", takes::path(), Fallback::varies("`out/<recipe's name>`, beside the recipe"),
-        "The [output folder](commands.md#the-output-folder)."},
+        "The [output folder](recipes.md#the-output-folder)."},
        {"format", takes::one_of(formats), Fallback::varies("The model's own"),
         "The format to write. See also [writing Paddle models](paddle.md#writing)."},
        {"output_files",
@@ -214,10 +216,11 @@ KeyTable top_level_keys() {
         {},
         "The names of the written model's files."},
        {"target", takes::one_of(target_names()),
-        Fallback::varies("[By the format](targets.md#what-ran-where)"),
-        "[The runtime](targets.md) that will run the result."},
+        Fallback::varies("[By the format](models.md#targets)"),
+        "[The runtime](models.md#targets) that will run the result."},
        {"device", takes::one_of({"auto", "cpu", "cuda"}), hardware.device,
-        "`auto` takes a [GPU](gpu.md) if it can, and otherwise says why it uses the CPU: one "
+        "`auto` takes a [GPU](clusters.md#gpus) if it can, and otherwise says why it uses the CPU: "
+        "one "
         "without memory pools, or that fails to open, counts as none. `cuda` makes that bad "
         "input."},
        {"tf32", takes::flag(), hardware.tf32,
@@ -225,19 +228,19 @@ KeyTable top_level_keys() {
         "is faster."},
        {"communication", takes::mapping({communication_keys()}), {}, "Between ranks."},
        {"checkpoint", takes::flag() | takes::mapping({checkpoint_keys()}, "every"), true,
-        "See [checkpoints.md](checkpoints.md)."},
+        "See [checkpoints](recipes.md#checkpoints)."},
        {"seed", takes::whole(0), 0,
         "Keys every random choice, such as the samples that `limit` takes."},
        {"threads", takes::whole(1, 1024), Fallback::varies("The rank's share of its host's cores"),
         "Threads on each rank. It changes the result of training by rounding, and no other."},
        {"data", data_type(), {}, "[The samples](recipes.md#data)."},
        steps_key(),
-       {"evaluate", metrics_type(),
-        Fallback::varies("[By the kind of output](recipes.md#evaluation)"),
+       {"evaluate", metrics_type(), Fallback::varies("[By the kind of output](results.md#metrics)"),
         "The metrics, and their gates."},
        {"metrics", metrics_type(), {}, "Another name for `evaluate`."},
        {"default_gate", takes::flag(), true,
-        "Whether a recipe with no gate gets [the default one](verdict.md), and an original at "
+        "Whether a recipe with no gate gets [the default one](results.md#the-default-gate), and an "
+        "original at "
         "chance is refused."}}};
 }
 

@@ -13,6 +13,7 @@
 #include <string_view>
 
 // Values as bytes, for other ranks and for checkpoints. Each folder's encoding.h adds its types.
+// They use cereal, and not protobuf, whose messages end at 2 GB.
 //
 // Fields go by position, so a change to a stored type needs a new checkpoint format. The functions
 // name fields by structured bindings, which stop compiling when a type gains one.

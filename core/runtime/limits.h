@@ -4,7 +4,7 @@
 #include "core/tensor/allowance.h"
 
 // How much a model may ask for. The limits grow with its weights and inputs, so that they stop a
-// small file that expands and never a large model. docs/limits.md states them.
+// small file that expands and never a large model. docs/models.md states them.
 namespace wring {
 
 // For all that a model computes before it has any input.

@@ -1,4 +1,4 @@
-"""The range methods of docs/qat.md in NumPy, and SGD on a chain of products that uses them."""
+"""The range methods of docs/train.md in NumPy, and SGD on a chain of products that uses them."""
 
 import numpy as np
 

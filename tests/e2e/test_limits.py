@@ -1,4 +1,4 @@
-"""Each limit in docs/limits.md lets real input through, and refuses the rest by name."""
+"""Each limit in docs/models.md lets real input through, and refuses the rest by name."""
 
 import struct
 import zipfile

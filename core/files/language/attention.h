@@ -26,8 +26,9 @@ struct Heads {
 };
 
 // Gives [tokens, all heads' values]. It is a Loop over runs of queries, each of which meets only
-// the keys that it may see; so in any runtime, memory grows in step with the length. `types`
-// receives those of the body's inputs and outputs.
+// the keys that it may see; so in any runtime, memory grows in step with the length. ONNX's
+// Attention could give a window only by a mask as large as the length squared. `types` receives
+// those of the body's inputs and outputs.
 std::string write_attention(const GraphWriter& out, const Architecture& model, const Block& block,
                             const Heads& heads, const std::string& length,
                             std::map<std::string, TensorType>& types);

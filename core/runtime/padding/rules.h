@@ -6,7 +6,8 @@
 
 #include "core/runtime/value.h"
 
-// How each operator carries marks from its inputs to its outputs.
+// How each operator carries marks from its inputs to its outputs. They are computed as the model
+// runs, since the graph's types lose the shapes that a transformer computes.
 namespace wring {
 
 // What a rule knows of an input. It is noted before the kernel runs, which may move from it.

@@ -15,7 +15,7 @@ from sounds import EXTRACTORS, LENGTHS, RATES, REFERENCES, chirp, noisy_chirp
 
 
 def warped_distance(original, other):
-    """As docs/speech.md defines `mel_distance`, without its cost of a changed length."""
+    """As docs/results.md defines `mel_distance`, without its cost of a changed length."""
     keys = {"sr": 22050, "n_fft": 1024, "hop_length": 256, "n_mels": 40, "pad_mode": "reflect"}
     spectra = [librosa.feature.melspectrogram(y=sound, **keys) for sound in (original, other)]
     first, second = (10 * np.log10(np.maximum(each, 1e-6 * spectra[0].max())) for each in spectra)
