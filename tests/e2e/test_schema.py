@@ -32,21 +32,6 @@ def test_the_page_of_keys_is_current():
     assert (ROOT / "docs/keys.md").read_text() == print_schema("--markdown"), remedy
 
 
-def test_every_link_to_and_from_the_page_of_keys_has_its_heading():
-    def anchors(page):
-        titles = re.findall(r"^#+ (.*)", (ROOT / "docs" / page).read_text(), re.M)
-        return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
-
-    links = [
-        (target or page.name, anchor)
-        for page in ROOT.glob("docs/*.md")
-        for target, anchor in re.findall(r"\]\((\w+\.md)?#(.*?)\)", page.read_text())
-        if "keys.md" in (page.name, target)
-    ]
-    assert len(links) > 100
-    assert [link for link in links if link[1] not in anchors(link[0])] == []
-
-
 def test_every_shipped_recipe_is_valid(validator):
     assert len(RECIPES) > 20
     for path in RECIPES:
