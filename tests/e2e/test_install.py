@@ -1,4 +1,4 @@
-"""Installed outside the checkout, wring runs the quickstart recipe."""
+"""Installed outside the checkout, wring runs the quickstart recipe and the tutorials."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from checkout import BUILD, ROOT, SANITIZER, TOOLCHAIN
+from tutorials import follow_language_tutorial, follow_vision_tutorial
 
 pytestmark = pytest.mark.skipif(bool(SANITIZER), reason="a sanitized build is not installed")
 
@@ -59,3 +60,6 @@ def test_the_package_runs_from_another_folder_with_no_environment(tmp_path):
     report = run_quickstart(top, *on_two_ranks(top))
     assert report["ranks"] == 2 and report["runtime"]["name"] == "onnxruntime"
     assert (top / "share/quickstart/recipe.yaml").exists()
+
+    for follow in (follow_vision_tutorial, follow_language_tutorial):
+        follow(top / "share/doc/wring/docs", tmp_path / follow.__name__, [top / "bin"])
