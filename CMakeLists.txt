@@ -115,7 +115,8 @@ endforeach()
 
 # These configure Highway or Eigen by macros, which must not meet another file's.
 set_source_files_properties(core/tensor/cpu/histogram.cpp core/tensor/cpu/winograd_tiles.cpp
-  core/tensor/linear_algebra.cpp quant/pack/codebook_rounding.cpp quant/pack/group_rounding.cpp
+  core/tensor/cpu/strip_rounding.cpp core/tensor/linear_algebra.cpp quant/pack/codebook_rounding.cpp
+  quant/pack/codebook_search.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Leptonica declares many short names of its own.

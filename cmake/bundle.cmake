@@ -59,9 +59,11 @@ function(bundle_onnxruntime)
 endfunction()
 
 function(bundle_checks)
-  add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_runtime_test")
+  add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_runtime_test"
+    "${build}/tests/seeded_llama")
   add_files(bin "${source}/launch/packed/check-gpu")
-  add_files(share/wring/quickstart "${source}/launch/packed/training.yaml")
+  add_files(share/wring/quickstart "${source}/launch/packed/training.yaml"
+    "${source}/launch/packed/language.yaml")
   add_files(share "${source}/bench/gpu.py" "${source}/bench/tensorrt_agreement.py")
   file(GLOB cases "${source}/.env-test/lib/python3*/site-packages/onnx/backend/test/data/node")
   list(PREPEND cases $ENV{WRING_ONNX_CASES})

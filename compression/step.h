@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -8,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "compression/forecast.h"
 #include "core/graph/graph.h"
 #include "core/graph/outcome.h"
 #include "core/settings/settings.h"
@@ -21,6 +23,7 @@ class SharedStatistics;
 class TrainingData;
 class Worker;
 struct ModelFile;
+struct StepContext;
 struct Target;
 
 // Figures that only one kind of step has. The report lists them as they are, and reads no
@@ -84,6 +87,8 @@ struct StepPlan {
   // Raise it, for the cases concerned, only if what earlier releases gave was wrong: their
   // checkpoints of the step then no longer serve. A better default is no such reason.
   int revision = 1;
+  // A collective. Null if the step cannot tell what it will take.
+  std::function<Forecast(const StepContext&)> forecast;
 
   bool learns_from_labels() const { return !label_metrics.empty(); }
 };

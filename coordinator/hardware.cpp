@@ -39,7 +39,7 @@ void require_agreement(Team& team, const DeviceChoice& choice, const HardwareReq
       request.device_where, first_problem(team, choice.obstacle));
 }
 
-// A job on GPUs still chooses scales and rounds weights on its CPUs.
+// A job on GPUs still does some of its arithmetic on its CPUs.
 std::string describe_hardware(Team& team, const DeviceChoice& choice) {
   const auto describe = [&](const char* processor, const std::string& own) {
     std::vector<std::string> kinds = distinct_across_ranks(team, own);
@@ -121,6 +121,7 @@ HardwareRequest read_hardware_request(const Settings& recipe) {
   request.device = recipe["device"].choice();
   request.device_where = recipe["device"].where();
   request.tf32 = recipe["tf32"].flag();
+  request.precision = recipe["precision"].choice();
   request.library = communication["library"].choice();
   request.library_where = communication["library"].where();
 

@@ -16,13 +16,14 @@ class Team;
 struct HardwareRequest {
   std::string device = "auto";  // or cpu, cuda
   bool tf32 = false;
-  std::string library = "auto";  // or mpi, nccl
+  std::string precision = "auto";  // or float32, bfloat16
+  std::string library = "auto";    // or mpi, nccl
   ReducerOptions reducer;
   std::string device_where = "--device";  // for messages
   std::string library_where;
 };
 
-// Reads `device`, `tf32` and `communication` from the top level of a recipe.
+// Reads `device`, `tf32`, `precision` and `communication` from the top level of a recipe.
 HardwareRequest read_hardware_request(const Settings& recipe);
 
 struct DeviceChoice {

@@ -52,7 +52,7 @@ class Gate : public TrainingNode {
  public:
   explicit Gate(int64_t axis) : axis_(axis) {}
 
-  Tensors forward(Tensors& inputs, StepReducer& /*ranks*/) override {
+  Tensors forward(Tensors& inputs, MicroBatch& /*batch*/) override {
     const Tensor x = detach(inputs[0]);
     const int64_t axis = normalize_axis(std::max(axis_, -x.rank()), x.rank());
     return single(with_gradient(x, inputs, [x, axis, rows = inputs[1].dim(0)](Tensor gradient) {

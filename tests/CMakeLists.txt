@@ -47,6 +47,11 @@ target_link_libraries(dump_batches PRIVATE core_data)
 add_executable(step_tokens support/step_tokens.cpp)
 target_link_libraries(step_tokens PRIVATE compression)
 
+# Writes a language model of any size, for check-gpu and the benchmarks.
+add_executable(seeded_llama support/seeded_llama.cpp)
+target_link_libraries(seeded_llama PRIVATE core_base nlohmann_json::nlohmann_json)
+target_compile_options(seeded_llama PRIVATE -O2)
+
 # Cuts and masks the same random units of a model, for them to compare.
 add_executable(cut_groups support/cut_groups.cpp)
 target_link_libraries(cut_groups PRIVATE core_data prune nlohmann_json::nlohmann_json)

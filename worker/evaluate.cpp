@@ -3,11 +3,13 @@
 #include <cmath>
 #include <optional>
 
+#include "core/files/language/architecture.h"
 #include "core/runtime/executor.h"
 #include "core/stats/paired_blocks.h"
 #include "core/tensor/layout.h"
 #include "worker/comm/team.h"
 #include "worker/pass/language_model.h"
+#include "worker/pass/padding.h"
 #include "worker/pass/resumable.h"
 #include "worker/pass/scorer.h"
 #include "worker/pass/weight_copies.h"
@@ -167,6 +169,19 @@ double score_file(Team& team, Journal& journal, const MetricOptions& options,
   return std::strtod(team.broadcast(number).c_str(), nullptr);
 }
 
+// For checks of shapes and labels. Those of a language model that wring built need no run.
+MarkedTensors example_outputs(const Model& model, const Batch& batch, Device& device) {
+  const auto architecture = language::architecture_of(model);
+  const PaddingTrace padding = PaddingFinder(model).trace(batch);
+  if (!architecture || model.graph.outputs.size() != 1 || !padding.inputs.empty() ||
+      padding.mask.defined()) {
+    return Predictor({&model}, device, WeightCopies::kPerUse)(batch);
+  }
+  Shape shape = batch.inputs.at(token_input(model)).shape();
+  shape.push_back(architecture->vocabulary);
+  return {{model.graph.outputs.front(), {full(shape, 0, DType::kFloat32)}}};
+}
+
 // Each rank takes a run of batches, so the lowest rank that fails has the first bad label.
 void check_labels(Team& team, const Dataset& data, const std::vector<Scorer>& scorers,
                   const std::vector<MetricInput>& examples) {
@@ -195,7 +210,7 @@ void Worker::check_metrics(const Model& model, const Dataset& data,
     const std::vector<Scorer> scorers = make_scorers(metrics, model, &data);
     if (scorers.empty()) return;
     const Batch batch = BatchCutter(model).parts_of(data.read(0)).front();
-    const MarkedTensors outputs = Predictor({&model}, device_, WeightCopies::kPerUse)(batch);
+    const MarkedTensors outputs = example_outputs(model, batch, device_);
     std::vector<MetricInput> examples;
     for (const Scorer& scorer : scorers) {
       MetricState discarded;

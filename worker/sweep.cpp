@@ -22,10 +22,11 @@ Values Sweep::Track::run(const Segment& segment, int64_t batch) const {
 
 Sweep::Sweep(std::string activity, Model model, const Model* reference,
              const std::vector<Stop>& stops, const Dataset& data, Worker& worker,
-             int64_t bytes_in_memory)
+             int64_t bytes_in_memory, Precision precision)
     : activity_(std::move(activity)),
       data_(data),
       worker_(worker),
+      precision_(precision),
       constants_(tracks_.emplace_back(std::move(model), stops, bytes_in_memory).segmenter.model()),
       layers_before_{0} {
   if (reference != nullptr) tracks_.emplace_back(*reference, stops, bytes_in_memory);
@@ -53,7 +54,7 @@ void Sweep::advance() {
   for (const Track& track : tracks_) {
     Model slice = track.segmenter.leading_to(cuts_made_);
     outputs.push_back(slice.graph.outputs);
-    segments.emplace_back(std::move(slice), track.weights, worker_.device());
+    segments.emplace_back(std::move(slice), track.weights, worker_.device(), precision_);
   }
   std::optional<PaddingFinder> padding;
   if (is_first) padding.emplace(tracks_.front().segmenter.model());
@@ -87,15 +88,34 @@ void Sweep::advance() {
   ++cuts_made_;
 }
 
+std::function<std::pair<Values, Values>(int64_t)> Sweep::prepare(const Slices& slices) const {
+  const auto segment = [&](const Model& slice, const Track& track) {
+    return std::make_shared<const Segment>(slice, track.weights, worker_.device(), precision_);
+  };
+  return [this, own = segment(slices.model, tracks_.front()),
+          reference = slices.reference ? segment(*slices.reference, tracks_.back())
+                                       : nullptr](int64_t batch) {
+    return std::pair(tracks_.front().run(*own, batch),
+                     reference ? tracks_.back().run(*reference, batch) : Values());
+  };
+}
+
+void Sweep::visit(const Slices& slices, const Visit& visit) {
+  const auto run = prepare(slices);
+  ticks_of_phase_ = 0;
+  worker_.visit(
+      "observing layers", data_, [this](int64_t number) { return held_batch(number); },
+      [&](const Batch& batch) {
+        const auto [own, reference] = run(batch.index);
+        visit(batch, own, reference);
+      });
+}
+
 Tensors Sweep::sum(const Slices& slices, const std::vector<Shape>& shapes, const Observe& observe) {
-  const Segment own(slices.model, tracks_.front().weights, worker_.device());
-  std::optional<Segment> reference;
-  if (slices.reference) {
-    reference.emplace(*slices.reference, tracks_.back().weights, worker_.device());
-  }
+  const auto run = prepare(slices);
   const auto process = [&](const Batch& batch, const Worker::AddTerm& add) {
-    observe(batch, tracks_.front().run(own, batch.index),
-            reference ? tracks_.back().run(*reference, batch.index) : Values(), add);
+    const auto [own, reference] = run(batch.index);
+    observe(batch, own, reference, add);
   };
   enter(cuts_made_ - 1, Phase::kObserving);
   Tensors sums = worker_.sum("observing layers", data_, shapes, DType::kFloat32, process,

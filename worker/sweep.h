@@ -28,7 +28,8 @@ class Sweep {
  public:
   // The references must outlive it.
   Sweep(std::string activity, Model model, const Model* reference, const std::vector<Stop>& stops,
-        const Dataset& data, Worker& worker, int64_t bytes_in_memory = kActivationBytesInMemory);
+        const Dataset& data, Worker& worker, int64_t bytes_in_memory = kActivationBytesInMemory,
+        Precision precision = Precision::kFloat32);
   ~Sweep();
   Sweep(const Sweep&) = delete;
   Sweep& operator=(const Sweep&) = delete;
@@ -50,6 +51,11 @@ class Sweep {
                                      const Worker::AddTerm& add)>;
   Tensors sum(const Slices& slices, const std::vector<Shape>& shapes, const Observe& observe);
 
+  // The same, for what a rank keeps of its batches, as Worker::visit.
+  using Visit = std::function<void(const Batch& batch, const Values& own, const Values& reference)>;
+  void visit(const Slices& slices, const Visit& visit);
+
+  int64_t batch_count() const { return data_.batch_count(); }
   int64_t sample_count() const { return data_.sample_count(); }
 
  private:
@@ -66,6 +72,8 @@ class Sweep {
   enum class Phase : uint8_t { kAdvancing, kObserving, kSolving, kCount };
 
   void advance();
+  // Gives the outputs of the slices for a batch. Threads may call it at once.
+  std::function<std::pair<Values, Values>(int64_t batch)> prepare(const Slices& slices) const;
   Batch held_batch(int64_t number);
   void begin_bar();
   void enter(size_t stop, Phase phase);
@@ -73,6 +81,7 @@ class Sweep {
   std::string activity_;
   const Dataset& data_;
   Worker& worker_;
+  Precision precision_;
   std::deque<Track> tracks_;  // the model's, and then the reference's
   ConstantEditor constants_;
   size_t cuts_made_ = 0;

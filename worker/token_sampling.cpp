@@ -5,6 +5,7 @@
 
 #include "core/base/random.h"
 #include "core/files/language/step_graph.h"
+#include "core/runtime/narrow_matrices.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 
@@ -19,13 +20,22 @@ int64_t draw_token(std::span<const float> chances, uint64_t bits) {
   return token;
 }
 
+// Others would have to be copied, and a model may be larger than memory.
+bool has_bfloat16_matrices(const language::LanguageModel& model) {
+  return std::ranges::all_of(model.weights, [](const auto& weight) {
+    return weight.second.rank() < 2 || weight.second.dtype() == DType::kBFloat16;
+  });
+}
+
 }  // namespace
 
 TokenStepper::TokenStepper(const language::LanguageModel& model, int64_t sequence_length,
-                           Device& device)
+                           Device& device, Precision wanted)
     : architecture(model.architecture),
       length(sequence_length),
-      executor(language::build_step_graph(model, length), device, {}, WeightCopies::kPerUse) {}
+      precision(has_bfloat16_matrices(model) ? wanted : Precision::kFloat32),
+      executor(with_matrices_in(precision, language::build_step_graph(model, length)), device, {},
+               WeightCopies::kPerUse) {}
 
 GrowingSequences::GrowingSequences(const TokenStepper& stepper, int64_t count)
     : stepper_(stepper),
@@ -48,6 +58,7 @@ Tensor GrowingSequences::extend(const std::vector<int64_t>& tokens) {
     inputs[language::cache_input(block)] =
         slice(squeeze(slice(cache_, 0, block, 1), 0), 3, position_ - seen, seen);
   }
+  const PrecisionScope products(stepper_.precision);
   const Tensors outputs = stepper_.executor.run(inputs);
   for (size_t at = 1; at < outputs.size(); ++at) {
     const Tensor entry = row_major(to_device(outputs[at], host()));

@@ -7,16 +7,19 @@
 #include "core/base/scratch_file.h"
 #include "core/files/language/architecture.h"
 #include "core/runtime/executor.h"
+#include "core/tensor/precision.h"
 
 // Lets a language model write. Private memory does not grow with the model's depth.
 namespace wring {
 
 // A model made ready to take sequences of one length a token at a time. Threads may share it.
 struct TokenStepper {
-  TokenStepper(const language::LanguageModel& model, int64_t sequence_length, Device& device);
+  TokenStepper(const language::LanguageModel& model, int64_t sequence_length, Device& device,
+               Precision wanted = Precision::kFloat32);
 
   language::Architecture architecture;
   int64_t length;
+  Precision precision;  // of its products
   Executor executor;
 };
 

@@ -153,7 +153,7 @@ Worker::Worker(Team& team, Device& device, int threads, AnnouncePass announce)
       threads_(std::max(threads, 1)),
       announce_(std::move(announce)) {}
 
-Pass Worker::pass() { return {team_, journal_, announce_, device_, threads_}; }
+Pass Worker::pass() { return {team_, journal_, announce_, device_, threads_, precision_}; }
 
 AnnouncePass Worker::exchange_announcer(AnnouncePass announce) {
   return std::exchange(announce_, std::move(announce));

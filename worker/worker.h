@@ -94,17 +94,21 @@ class Worker {
                                Margins margins = Margins::kSkip);
 
   Device& device() const { return device_; }
+  // For the products of training and packing. It is float32 until it is set.
+  Precision precision() const { return precision_; }
+  void set_precision(Precision precision) { precision_ = precision; }
   // Of its passes and tasks; those of a task's own worker are part of the task.
   Journal& journal() { return journal_; }
   // Returns the one that it had.
   AnnouncePass exchange_announcer(AnnouncePass announce);
-  // For the passes of training.h.
+  // For work that deals itself, as training does.
   Pass pass();
 
  private:
   Team& team_;
   Device& device_;
   int threads_;
+  Precision precision_ = Precision::kFloat32;
   AnnouncePass announce_;
   Journal journal_;
 };

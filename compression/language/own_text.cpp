@@ -21,10 +21,6 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kOwnSequenceLength = 128;
-constexpr int64_t kTokensOfOwnBatch = 512;
-// With fewer, a task's time goes on reading the weights; with more, there are too few tasks.
-constexpr int64_t kSequencesOfTask = 32;
 constexpr int64_t kMostTokensMatched = 65536;
 
 int64_t most_inputs_of_a_layer(const Model& model) {
@@ -71,18 +67,18 @@ Tensor write_own_text(const Model& model, int64_t tokens, const StepContext& con
   const int64_t length = std::min(kOwnSequenceLength, writer.architecture.context);
   const int64_t sequences = divide_up(tokens, length);
   const std::vector<int64_t> opening = opening_tokens(source);
-  const TokenStepper stepper(writer, length, context.worker.device());
+  const TokenStepper stepper(writer, length, context.worker.device(), context.worker.precision());
   const auto write = [&](int64_t task, Worker& /*alone*/) {
     std::vector<uint64_t> seeds;
-    const int64_t end = std::min((task + 1) * kSequencesOfTask, sequences);
-    for (int64_t sequence = task * kSequencesOfTask; sequence < end; ++sequence) {
+    const int64_t end = std::min((task + 1) * kOwnSequencesOfTask, sequences);
+    for (int64_t sequence = task * kOwnSequencesOfTask; sequence < end; ++sequence) {
       seeds.push_back(random_bits(context.seed, sequence));
     }
     return Tensors{sample_sequences(stepper, opening, seeds)};
   };
   Tensors parts;
   for (Tensors& part : context.worker.map("writing the model's own text",
-                                          divide_up(sequences, kSequencesOfTask), write)) {
+                                          divide_up(sequences, kOwnSequencesOfTask), write)) {
     parts.push_back(std::move(part[0]));
   }
   forget_generated_kernels();  // each position had shapes of its own
@@ -96,7 +92,8 @@ class GivenAndOwnText final : public Dataset {
         given_samples_(given != nullptr ? given->sample_count() : 0),
         given_batches_(given != nullptr ? given->batch_count() : 0),
         own_(std::move(own)),
-        own_batch_size_(std::min(kTokensOfOwnBatch / own_.dim(1), own_.dim(0))) {}
+        own_batch_size_(
+            std::clamp<int64_t>(tokens_of_own_batch(given) / own_.dim(1), 1, own_.dim(0))) {}
 
   int64_t sample_count() const override { return given_samples_ + own_.dim(0); }
   int64_t batch_count() const override {
@@ -142,19 +139,25 @@ int64_t count_tokens(const Dataset& text, int64_t enough) {
   return tokens;
 }
 
+int64_t tokens_of_own_batch(const Dataset* given) {
+  constexpr int64_t kWithNoneGiven = 512;
+  return given != nullptr ? count_tokens(*given, 1) : kWithNoneGiven;
+}
+
 OwnTextAmount OwnTextAmount::read(const Settings& value) {
   if (!value.present()) return {};
   if (!value.is_flag()) return {value.integer()};
   return value.flag() ? OwnTextAmount() : OwnTextAmount{0};
 }
 
+int64_t count_own_tokens(const Model& model, const Dataset* given, OwnTextAmount amount) {
+  if (const std::optional<int64_t> named = possible_amount(model, amount).tokens) return *named;
+  return usual_own_tokens(model, given != nullptr ? count_tokens(*given, kMostTokensMatched) : 0);
+}
+
 MixedText with_own_text(const Model& model, const Dataset* given, OwnTextAmount amount,
                         const StepContext& context) {
-  const auto given_tokens = [&] {
-    return given != nullptr ? count_tokens(*given, kMostTokensMatched) : 0;
-  };
-  amount = possible_amount(model, amount);
-  const int64_t tokens = amount.tokens ? *amount.tokens : usual_own_tokens(model, given_tokens());
+  const int64_t tokens = count_own_tokens(model, given, amount);
   if (tokens == 0) {
     return {{std::shared_ptr<void>(), given}, describe_texts(given != nullptr, "")};
   }

@@ -12,8 +12,15 @@
 // other; the model's own text is as varied as all that it has learned.
 namespace wring {
 
+inline constexpr int64_t kOwnSequenceLength = 128;
+// With fewer, a task's time goes on reading the weights; with more, there are too few tasks.
+inline constexpr int64_t kOwnSequencesOfTask = 32;
+
 // It reads no further once it has `enough`.
 int64_t count_tokens(const Dataset& text, int64_t enough = INT64_MAX);
+
+// As those of `given`, which may be null, since ranks get equal numbers of batches.
+int64_t tokens_of_own_batch(const Dataset* given);
 
 // The value of the key `own_text`.
 struct OwnTextAmount {
@@ -21,6 +28,9 @@ struct OwnTextAmount {
 
   static OwnTextAmount read(const Settings& value);
 };
+
+// How many `model` will write beside `given`, which may be null.
+int64_t count_own_tokens(const Model& model, const Dataset* given, OwnTextAmount amount);
 
 struct MixedText {
   std::shared_ptr<const Dataset> data;  // null if there is no text of either kind

@@ -5,10 +5,12 @@
 #include <algorithm>
 
 #include "compression/language/exported_graph.h"
+#include "compression/language/forecast/work.h"
 #include "compression/language/own_text.h"
 #include "compression/language/packing_settings.h"
 #include "compression/language/packing_sweep.h"
 #include "compression/language/sizes/sized_packing.h"
+#include "compression/language/solving/rounds.h"
 #include "compression/quantize/quantization.h"
 #include "core/base/error.h"
 
@@ -36,11 +38,7 @@ std::string summarize_packing(const PackingPlan& plan, const std::string& text,
          (text.empty() ? "; rounded to the nearest" : "; by GPTQ, on " + text);
 }
 
-bool solves_any(const PackingPlan& plan) {
-  return std::ranges::any_of(plan.layers, [](const LayerToPack& layer) {
-    return layer.settings.rounding != RoundingMethod::kNearest;
-  });
-}
+bool solves_any(const PackingPlan& plan) { return std::ranges::any_of(plan.layers, is_solved); }
 
 class PackingStep : public Step {
  public:
@@ -67,6 +65,10 @@ class PackingStep : public Step {
     }
 
     const int passes = count_packing_rounds(model, plan.layers) + serving.count_passes();
+    const auto forecast = [model, layers = plan.layers, whole_passes = serving.count_passes(),
+                           own_text = request_.own_text](const StepContext& context) {
+      return forecast_packing(model, layers, whole_passes, own_text, context);
+    };
     apply_packing(model, plan.layers, placeholder_bytes(plan.layers));
     const auto summary = [&](const std::string& text) {
       return summarize_packing(plan, solves_any(plan) ? text : "", serving);
@@ -75,6 +77,7 @@ class PackingStep : public Step {
     if (passes > 0 && !(serving.needs_text() && without_data.empty())) {
       result.summary_without_data = summary(without_data);
     }
+    if (language::architecture_of(model)) result.forecast = forecast;
     result.layers = std::move(plan.outcomes);
     return result;
   }

@@ -9,6 +9,9 @@
 // and each layer aims at what that gives, so it makes up for the errors of the layers before it.
 namespace wring {
 
+// Of the activations that cross a cut; the rest go to the temporary folder.
+inline constexpr int64_t kStreamBytesInMemory = int64_t{192} << 20U;
+
 // The passes that pack_layers() makes with data.
 int count_packing_rounds(const Model& model, const std::vector<LayerToPack>& layers);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "compression/layerwise/layer_taps.h"
 #include "core/base/arithmetic.h"
 #include "core/base/random.h"
 #include "core/runtime/layer_matrix.h"
@@ -20,12 +21,6 @@ constexpr int64_t kFewestRows = 32768;
 
 // A Gram matrix is symmetric, so it is summed in strips of this height that end at the diagonal.
 constexpr int64_t kStripHeight = 256;
-
-std::unordered_map<std::string, const Node*> nodes_by_name(const Model& model) {
-  std::unordered_map<std::string, const Node*> nodes;
-  for (const Node& node : model.graph.nodes) nodes[node.name] = &node;
-  return nodes;
-}
 
 // One from each of `count` equal stretches of `rows`.
 std::vector<int64_t> sample_evenly(const std::vector<int64_t>& rows, int64_t count, uint64_t seed) {
@@ -51,8 +46,7 @@ class LayerSums {
         first_(shapes.size()) {
     const int64_t groups = matrix_.groups();
     const int64_t columns = matrix_.columns();
-    int64_t outputs = aim == MomentsAim::kInput ? columns : matrix_.outputs();
-    if (aim == MomentsAim::kNone) outputs = 1;
+    const int64_t outputs = aim == MomentsAim::kNone ? 1 : matrix_.outputs();
     shapes.insert(shapes.end(),
                   {{}, {groups, 1, columns}, {groups, outputs, 1}, {groups, outputs, columns}});
     for (int64_t top = 0; top < columns; top += kStripHeight) {
@@ -61,26 +55,20 @@ class LayerSums {
     }
   }
 
-  // `aimed` is the reference's input or output, as the aim says.
+  // `aimed` is the reference's output, if the layer aims at that.
   void add(const Batch& batch, const Value& marked, const Tensor& aimed,
            const Worker::AddTerm& add_term) const {
     const Tensor& input = marked.tensor;
     // After a data-dependent selection, the two models' rows may not correspond.
     if (aim_ == MomentsAim::kOutput && aimed.shape() != matrix_.output_shape(input.shape())) return;
-    if (aim_ == MomentsAim::kInput && aimed.shape() != input.shape()) return;
     const std::vector<int64_t> rows = choose_rows(batch, input.shape(), marked.marks);
     if (rows.empty()) return;
-    const auto chosen = [&](const Tensor& all) {
-      return cast(std::ssize(rows) == all.dim(1) ? all : take(all, Tensor::of(rows), 1),
-                  DType::kFloat32);
-    };
+    const auto chosen = [&](const Tensor& all) { return chosen_rows(all, rows); };
     const Tensor x = chosen(matrix_.input_rows(input));
     add_term(first_ + kRows, Tensor::scalar(static_cast<double>(rows.size())));
     add_term(first_ + kInputs, reduce(ReduceOp::kSum, x, {1}));
     if (aim_ != MomentsAim::kNone) {
-      const Tensor y = swap_axes(aim_ == MomentsAim::kInput ? chosen(matrix_.input_rows(aimed)) - x
-                                                            : chosen(matrix_.output_rows(aimed)),
-                                 1, 2);
+      const Tensor y = swap_axes(chosen(matrix_.output_rows(aimed)), 1, 2);
       add_term(first_ + kOutputs, reduce(ReduceOp::kSum, y, {2}));
       add_term(first_ + kCross, matmul(y, x));
     }
@@ -114,7 +102,6 @@ class LayerSums {
       }
     }
     if (aim_ != MomentsAim::kNone) {
-      moments.is_input_shortfall = aim_ == MomentsAim::kInput;
       moments.cross = mean_of(kCross);
       moments.outputs = mean_of(kOutputs);
     }
@@ -126,13 +113,7 @@ class LayerSums {
 
   std::vector<int64_t> choose_rows(const Batch& batch, const Shape& input,
                                    const Tensor& marks) const {
-    const Shape output = matrix_.output_shape(input);
-    std::vector<int64_t> rows(element_count(output) / (matrix_.groups() * matrix_.outputs()));
-    std::iota(rows.begin(), rows.end(), 0);
-    if (const Tensor valid = valid_elements(matrix_.output_marks(marks, input)); valid.defined()) {
-      const std::vector<float> counts = matrix_.valid_rows(valid, input).to_vector<float>();
-      std::erase_if(rows, [&](int64_t row) { return counts[row] == 0; });
-    }
+    std::vector<int64_t> rows = unpadded_rows(matrix_, input, marks);
     if (!samples_) return rows;
     const int64_t wanted = std::max(kFewestRows, kRowsPerColumn * matrix_.columns());
     const int64_t share = divide_up(wanted * batch.samples, *samples_);
@@ -147,27 +128,6 @@ class LayerSums {
   size_t first_;
 };
 
-// Makes tensors the outputs of a slice, each once.
-class SliceOutputs {
- public:
-  explicit SliceOutputs(Model& slice) : nodes_(nodes_by_name(slice)), names_(slice.graph.outputs) {
-    names_.clear();
-  }
-
-  const Node& node(const std::string& name) const { return *nodes_.at(name); }
-
-  // Returns its place among the outputs.
-  size_t add(const std::string& tensor) {
-    const size_t place = std::ranges::find(names_, tensor) - names_.begin();
-    if (place == names_.size()) names_.push_back(tensor);
-    return place;
-  }
-
- private:
-  std::unordered_map<std::string, const Node*> nodes_;
-  std::vector<std::string>& names_;
-};
-
 // Where a layer's tensors are among the outputs of the slices.
 struct LayerTaps {
   size_t input;
@@ -180,13 +140,10 @@ LayerTaps tap_layer(const MomentsRequest& request, MomentsAim aim, SliceOutputs&
   const Node& node = own.node(request.layer);
   LayerTaps taps{own.add(node.inputs[0])};
   if (aim == MomentsAim::kNone || !reference) return taps;
-  if (aim == MomentsAim::kInput) {
-    taps.aimed = reference->add(reference->node(request.layer).inputs[0]);
-  } else if (request.sum.empty()) {
+  if (request.sum.empty()) {
     taps.aimed = reference->add(reference->node(request.layer).outputs[0]);
   } else {
-    const std::vector<std::string>& operands = own.node(request.sum).inputs;
-    taps.addend = own.add(operands[operands[0] == node.outputs[0] ? 1 : 0]);
+    taps.addend = own.add(own.addend(request.sum, request.layer));
     taps.aimed = reference->add(reference->node(request.sum).outputs[0]);
   }
   return taps;
@@ -204,7 +161,7 @@ std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
   std::vector<LayerSums> layers;
   std::vector<LayerTaps> taps;
   std::vector<size_t> places;  // of each request, in `layers`
-  std::map<std::pair<std::string, MomentsAim>, size_t> products_by_input;
+  std::map<std::string, size_t> products_by_input;
   for (const MomentsRequest& request : requests) {
     const Node& node = own.node(request.layer);
     const MomentsAim aim = reference ? request.aim : MomentsAim::kNone;
@@ -212,9 +169,8 @@ std::vector<LayerMoments> gather_moments(Sweep& sweep, Sweep::Slices slices,
     const bool may_share =
         node.op != "Conv" && !transposes_operand(node, 0) && aim != MomentsAim::kOutput;
     places.push_back(
-        may_share
-            ? products_by_input.try_emplace({node.inputs[0], aim}, layers.size()).first->second
-            : layers.size());
+        may_share ? products_by_input.try_emplace(node.inputs[0], layers.size()).first->second
+                  : layers.size());
     if (places.back() < layers.size()) continue;
     const auto samples =
         request.takes_every_row ? std::nullopt : std::optional(sweep.sample_count());

@@ -12,7 +12,6 @@ namespace wring {
 enum class MomentsAim : uint8_t {
   kNone,    // what its float weights make of its own input
   kOutput,  // the output of the reference's node of the same name
-  kInput,   // the same, from that node's input: the quicker for a layer that widens
 };
 
 // A node of a sweep's slice that has a LayerMatrix.

@@ -61,6 +61,39 @@ Tensors join_outputs(size_t layer, const std::vector<Task>& tasks, std::vector<T
   return joined;
 }
 
+// For each layer: its coded tensors and then the shift of its bias; and the rows that it was solved
+// from.
+using SolvedRound = std::vector<std::pair<Tensors, int64_t>>;
+
+// A collective. The solver's `decode` is not called.
+SolvedRound solve_in_tasks(std::span<const SolvableLayer> layers,
+                           const std::vector<LayerMoments>& moments, const LayerSolver& solver,
+                           const SolverOptions& options, Worker& worker) {
+  const std::vector<Task> tasks = make_tasks(layers, solver);
+  std::vector<Tensors> results =
+      worker.map("rounding", std::ssize(tasks), [&](int64_t number, Worker& /*alone*/) {
+        const auto [layer, first, count, work] = tasks[number];
+        const Reconstruction problem(layers[layer], moments[layer], first, count, options);
+        auto [weights, result] = solver.solve(layer, first, problem);
+        result.push_back(problem.bias_shift(weights));
+        return result;
+      });
+  SolvedRound round;
+  round.reserve(layers.size());
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    round.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows);
+  }
+  return round;
+}
+
+void put_away(SolvedRound& round, Spill& spill) {
+  std::vector<Tensor*> tensors;
+  for (auto& [own, rows] : round) {
+    for (Tensor& tensor : own) tensors.push_back(&tensor);
+  }
+  spill.move_out(tensors);
+}
+
 std::vector<Stop> stops_of(const std::vector<SolvableLayer>& layers, const SolverOptions& options) {
   std::vector<Stop> stops(count_rounds(layers.size(), options));
   for (size_t at = 0; at < layers.size(); ++at) {
@@ -180,34 +213,6 @@ class Rounds {
 };
 
 }  // namespace
-
-SolvedRound solve_in_tasks(std::span<const SolvableLayer> layers,
-                           const std::vector<LayerMoments>& moments, const LayerSolver& solver,
-                           const SolverOptions& options, Worker& worker) {
-  const std::vector<Task> tasks = make_tasks(layers, solver);
-  std::vector<Tensors> results =
-      worker.map("rounding", std::ssize(tasks), [&](int64_t number, Worker& /*alone*/) {
-        const auto [layer, first, count, work] = tasks[number];
-        const Reconstruction problem(layers[layer], moments[layer], first, count, options);
-        auto [weights, result] = solver.solve(layer, first, problem);
-        result.push_back(problem.bias_shift(weights));
-        return result;
-      });
-  SolvedRound round;
-  round.reserve(layers.size());
-  for (size_t layer = 0; layer < layers.size(); ++layer) {
-    round.emplace_back(join_outputs(layer, tasks, results), moments[layer].rows);
-  }
-  return round;
-}
-
-void put_away(SolvedRound& round, Spill& spill) {
-  std::vector<Tensor*> tensors;
-  for (auto& [own, rows] : round) {
-    for (Tensor& tensor : own) tensors.push_back(&tensor);
-  }
-  spill.move_out(tensors);
-}
 
 int count_rounds(size_t layers, const SolverOptions& options) {
   return static_cast<int>(divide_up(layers, options.layers_per_round));

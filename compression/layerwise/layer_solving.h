@@ -1,7 +1,6 @@
 #pragma once
 
 #include <functional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -29,19 +28,6 @@ struct LayerSolver {
   // The weights again, from what is coded of any run of outputs.
   std::function<Tensor(size_t layer, const Tensors& coded)> decode;
 };
-
-class Spill;
-
-// For each layer: its coded tensors and then the shift of its bias; and the rows that it was solved
-// from.
-using SolvedRound = std::vector<std::pair<Tensors, int64_t>>;
-
-// A collective, which solves one round's layers side by side. The solver's `decode` is not called.
-SolvedRound solve_in_tasks(std::span<const SolvableLayer> layers,
-                           const std::vector<LayerMoments>& moments, const LayerSolver& solver,
-                           const SolverOptions& options, Worker& worker);
-
-void put_away(SolvedRound& round, Spill& spill);
 
 struct LayerSolution {
   Tensor weight;  // in the shape and type of the layer's

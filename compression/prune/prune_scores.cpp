@@ -28,11 +28,10 @@ class NoGradient : public InputError {
   using InputError::InputError;
 };
 
-class NoOtherRanks : public StepReducer {
+class WholeBatch : public MicroBatch {
  public:
-  Tensor sum(Tensor values) override { return values; }
-  Tensor max(Tensor values) override { return values; }
-  int64_t local_samples() const override { return 1; }
+  int64_t number() const override { return 0; }
+  Tensor sum_over_batch(const Tensor& values) override { return values; }
   void begin_node(const Tensor& /*marks*/) override {}
   Tensor unpadded(const Shape& /*shape*/) const override { return {}; }
 };
@@ -103,7 +102,7 @@ class TaylorPass {
   std::vector<Comparison> outputs_;  // empty with labels
   uint64_t seed_;
   Device& device_;
-  NoOtherRanks alone_;
+  WholeBatch alone_;
   std::optional<TrainingExecutor> executor_;
 };
 

@@ -132,13 +132,13 @@ double Repair::cost_of_goal(const Ladder& ladder) const {
 }
 
 QuantizeOptions Repair::options_at(size_t rungs) const {
-  std::map<std::string, Precision> changed = ladder_->precisions(rungs);
-  for (const std::string& node : dynamic_) changed.try_emplace(node, Precision::kAsGiven);
-  for (const std::string& node : solved_) changed.try_emplace(node, Precision::kAsGiven);
+  std::map<std::string, Fineness> changed = ladder_->precisions(rungs);
+  for (const std::string& node : dynamic_) changed.try_emplace(node, Fineness::kAsGiven);
+  for (const std::string& node : solved_) changed.try_emplace(node, Fineness::kAsGiven);
   QuantizeOptions options = given_;
   std::vector<Override> added;
   for (const auto& [node, precision] : changed) {
-    if (precision == Precision::kFloat) {
+    if (precision == Fineness::kFloat) {
       options.exclude.push_back({node});
       continue;
     }

@@ -15,13 +15,13 @@ std::string name_some(const char* what, const std::vector<std::string>& layers) 
 }  // namespace
 
 std::string Repair::describe() const {
-  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  const std::map<std::string, Fineness> raised = ladder_->precisions(chosen_.rungs);
   const auto layers_where = [&](const auto& is_chosen) {
     std::vector<std::string> layers;
     for (const RoundingSite& site : found_.sites) {
       if (!site.is_weight()) continue;
       const std::string& node = *site.readers.begin();
-      if (is_chosen(node, raised.contains(node) ? raised.at(node) : Precision::kAsGiven)) {
+      if (is_chosen(node, raised.contains(node) ? raised.at(node) : Fineness::kAsGiven)) {
         layers.push_back(node);
       }
     }
@@ -32,32 +32,32 @@ std::string Repair::describe() const {
     if (!layers.empty()) parts.push_back(name_some(what, layers));
   };
   for (const auto& [what, level] :
-       {std::pair("floats", Precision::kFloat),
-        {"float activations and 16-bit weights", Precision::kWideWeights},
-        {"float activations", Precision::kFloatActivations},
-        {"8 bits", Precision::kEightBits}}) {
-    add(what, layers_where([&](auto&, Precision precision) { return precision == level; }));
+       {std::pair("floats", Fineness::kFloat),
+        {"float activations and 16-bit weights", Fineness::kWideWeights},
+        {"float activations", Fineness::kFloatActivations},
+        {"8 bits", Fineness::kEightBits}}) {
+    add(what, layers_where([&](auto&, Fineness precision) { return precision == level; }));
   }
-  add("dynamic ranges", layers_where([&](auto& node, Precision precision) {
-        return dynamic_.contains(node) && precision < Precision::kFloatActivations;
+  add("dynamic ranges", layers_where([&](auto& node, Fineness precision) {
+        return dynamic_.contains(node) && precision < Fineness::kFloatActivations;
       }));
-  add("error feedback", layers_where([&](auto& node, Precision precision) {
-        return solved_.contains(node) && precision == Precision::kAsGiven;
+  add("error feedback", layers_where([&](auto& node, Fineness precision) {
+        return solved_.contains(node) && precision == Fineness::kAsGiven;
       }));
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
 void Repair::record(StepOutcome& outcome) const {
-  const std::map<std::string, Precision> raised = ladder_->precisions(chosen_.rungs);
+  const std::map<std::string, Fineness> raised = ladder_->precisions(chosen_.rungs);
   OutcomeTable table{"raised", {"layer", "to", "weight_bits", "multiply_add_share"}};
   for (LayerOutcome& layer : outcome.layers) {
     if (!raised.contains(layer.name)) continue;
-    const Precision precision = raised.at(layer.name);
-    const bool is_float = precision == Precision::kFloat;
+    const Fineness precision = raised.at(layer.name);
+    const bool is_float = precision == Fineness::kFloat;
     if (is_float) layer.detail = "spared, since any rounding here harms the outputs";
     const int bits = raised_to(precision, found_.layers.at(layer.name), rules_).weight_bits;
     table.rows.push_back({layer.name,
-                          std::string(precision == Precision::kEightBits ? "8 bits" : "float"),
+                          std::string(precision == Fineness::kEightBits ? "8 bits" : "float"),
                           int64_t{layer.compressed ? bits : 32},
                           found_.work.contains(layer.name) ? found_.work.at(layer.name) : 0.0});
   }

@@ -318,7 +318,7 @@ class DistillStep : public Step {
     const TrainingProblem student = student_problem(std::move(model), context.seed);
     const Model plain = plain_model(student);
     const Lesson lesson = with_teachers(student, context);
-    const Strip strip = [&](Model& merged) { merged = without_teachers(plain, merged); };
+    const RemoveTeachers strip = [&](Model& merged) { merged = without_teachers(plain, merged); };
     if (course) return run_course(lesson.problem, *course, context, model, strip, lesson.excess);
     return run_training(lesson.problem, settings_, context, model, strip, lesson.excess);
   }

@@ -32,11 +32,18 @@ constexpr double kUsualTuningRate = 3e-4;
 
 int64_t count_logits(const Model& model) { return known_shape(model, "logits")->back(); }
 
-std::string read_tokenizer(const ModelFile& model) {
-  if (model.format->read_tokenizer != nullptr) return model.format->read_tokenizer(model);
-  const std::filesystem::path folder =
-      is_directory(model.path) ? model.path : model.path.parent_path();
-  return std::string(MappedFile(folder / "tokenizer.json").bytes());
+// Absent if there is none, or a GGUF file's is of a kind that wring lacks. Training needs neither.
+std::optional<std::string> read_tokenizer(const ModelFile& model) {
+  if (model.format->read_tokenizer != nullptr) {
+    try {
+      return model.format->read_tokenizer(model);
+    } catch (const InputError&) {
+      return std::nullopt;
+    }
+  }
+  const std::filesystem::path file =
+      (is_directory(model.path) ? model.path : model.path.parent_path()) / "tokenizer.json";
+  return exists(file) ? std::optional(std::string(MappedFile(file).bytes())) : std::nullopt;
 }
 
 // A single batch may be short only because the data is.
@@ -78,11 +85,9 @@ void require_like_vocabularies(const Model& student, const Model& teacher) {
 }
 
 void require_like_tokenizers(const ModelFile& student, const ModelFile& teacher) {
-  try {
-    if (tokenize_alike(read_tokenizer(student), read_tokenizer(teacher))) return;
-  } catch (const InputError&) {  // training itself needs no tokenizer that wring can run
-    return;
-  }
+  const std::optional<std::string> own = read_tokenizer(student);
+  const std::optional<std::string> other = read_tokenizer(teacher);
+  if (!own || !other || own == other || tokenize_alike(*own, *other)) return;
   throw InputError(
       "the teacher's tokenizer turns text into other tokens than the student's; name a "
       "teacher with the same tokenizer");
@@ -139,7 +144,7 @@ TextCourse plan_course(const Model& student, TrainingSettings settings, const Tr
 }
 
 StepOutcome run_course(const TrainingProblem& problem, const TextCourse& course,
-                       const StepContext& context, Model& result, const Strip& strip,
+                       const StepContext& context, Model& result, const RemoveTeachers& strip,
                        const std::vector<Loss>& excess) {
   if (course.own_tokens == 0) {
     return run_training(problem, course.settings, context, result, strip, excess);

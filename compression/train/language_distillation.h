@@ -37,7 +37,7 @@ int64_t usual_distillation_tokens(const Model& student);
 
 // A collective. As run_training(), after the original model has written the course's own text.
 StepOutcome run_course(const TrainingProblem& problem, const TextCourse& course,
-                       const StepContext& context, Model& result, const Strip& strip,
+                       const StepContext& context, Model& result, const RemoveTeachers& strip,
                        const std::vector<Loss>& excess);
 
 }  // namespace wring

@@ -48,10 +48,12 @@ std::vector<std::string> residual_states(const Graph& graph) {
 
 void add_float_parameters(TrainingProblem& problem, const std::vector<Weight>& weights) {
   std::map<std::string, DType> types;
+  Spill widened;
   for (const Weight& weight : weights) {
     Tensor& values = problem.model.graph.constants.at(weight.name);
     if (values.dtype() != DType::kFloat32) types[weight.name] = values.dtype();
     (values = cast(values, DType::kFloat32)).freeze();
+    if (types.contains(weight.name)) widened.move_out({&values});
     problem.parameters.push_back({weight.name, is_matrix(weight)});
   }
   problem.settle = [types](Model& model) {

@@ -30,6 +30,9 @@ KeyTable loop_keys() {
             kDistillationSteps)),
         "Optimizer steps, in place of `epochs`."},
        {"accumulate", steps, usual.accumulate, "Batches in one optimizer step."},
+       {"micro_batch", takes::whole(1), Fallback::varies("By the size of a batch and of a sample"),
+        "The samples that one thread takes through the model at a time. A smaller one keeps "
+        "more ranks and threads busy; it changes the result by rounding."},
        mentions_key("freeze",
                     "Patterns of nodes whose weights stay. One that matches no node with weights "
                     "is an error."),

@@ -72,7 +72,7 @@ void add_parameters(TrainingProblem& problem, const std::vector<Weight>& weights
   }
 }
 
-// Those of sub-graphs stay frozen, since ranks differ in how often they run.
+// Those of sub-graphs stay frozen, since micro-batches differ in how often they run.
 void synchronize_batch_norms(TrainingProblem& problem, const NameSet& frozen) {
   const GraphIndex index(problem.model.graph);
   for (const Node& node : problem.model.graph.nodes) {
@@ -96,19 +96,6 @@ std::string describe_batch_norms(const TrainingProblem& problem) {
   if (all == 0) return "";
   const size_t synchronized = count_synchronized(problem);
   return fmt::format("; batch norms: {} synchronized, {} frozen", synchronized, all - synchronized);
-}
-
-// A rank that ran its share in several passes could not normalize by the whole batch.
-void require_one_pass(const TrainingData& data) {
-  const int64_t rows = data.fixed_rows().value_or(data.batch_size());
-  if (data.batch_size() <= rows) return;
-  throw InputError(
-      "`batch_norm: sync` needs a whole batch in one pass, but the model's batch size is fixed at "
-      "{0} and data.train's is {1}; export it with a dynamic batch axis, {2}or set `batch_norm: "
-      "frozen`",
-      rows, data.batch_size(),
-      rows > 1 ? fmt::format("give data.train `batch_size: {}` and the step `accumulate`, ", rows)
-               : "");
 }
 
 // These are not errors, since a recipe may serve several models and lengths of run.
@@ -165,7 +152,7 @@ std::vector<MetricOptions> metrics_for(const LabelLossOptions& loss, const Model
 }
 
 std::optional<Judge> make_judge(const TrainingProblem& problem, const StepContext& context,
-                                const Strip& strip) {
+                                const RemoveTeachers& strip) {
   if (context.tune == nullptr) return std::nullopt;
   const MetricOptions* metric = choose_metric(context.metrics);
   if (metric == nullptr) {
@@ -263,9 +250,6 @@ void check_training_keys(const TrainingProblem& problem, const TrainingSettings&
     throw InputError("{}: `tune_every` needs data; add `tune: PATH` under `data`", settings.where);
   }
   if (context.train == nullptr) return;
-  if (count_synchronized(problem) > 0) {
-    in_context(settings.where, [&] { require_one_pass(*context.train); });
-  }
   warn_of_idle_keys(problem, settings, count_iterations(settings.loop, *context.train));
 }
 
@@ -279,7 +263,7 @@ void rehearse_training(const TrainingProblem& problem, const TrainingSettings& s
 }
 
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
-                         const StepContext& context, Model& result, const Strip& strip,
+                         const StepContext& context, Model& result, const RemoveTeachers& strip,
                          const std::vector<Loss>& excess) {
   RatedTraining trained;
   in_context(settings.where, [&] {

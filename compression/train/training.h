@@ -58,12 +58,12 @@ void rehearse_training(const TrainingProblem& problem, const TrainingSettings& s
                        const StepContext& context);
 
 // Takes out of a copy of a problem's model what only training needed, such as a teacher.
-using Strip = std::function<void(Model&)>;
+using RemoveTeachers = std::function<void(Model&)>;
 
 // A collective. Sets `result` to the state that is kept, after `strip`. `excess` has the problem's
 // losses, each less the least that it could be; it may be empty if that is 0.
 StepOutcome run_training(const TrainingProblem& problem, const TrainingSettings& settings,
-                         const StepContext& context, Model& result, const Strip& strip = {},
-                         const std::vector<Loss>& excess = {});
+                         const StepContext& context, Model& result,
+                         const RemoveTeachers& strip = {}, const std::vector<Loss>& excess = {});
 
 }  // namespace wring

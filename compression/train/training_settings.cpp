@@ -79,6 +79,7 @@ TrainingOptions read_loop(const Settings& keys, TrainingOptions options, bool is
   if (keys["iterations"].present()) options.iterations = keys["iterations"].integer();
   if (!options.iterations) options.epochs = keys["epochs"].real();
   options.accumulate = keys["accumulate"].integer();
+  options.micro_batch = read_optional(keys["micro_batch"]);
   options.log_every = read_optional(keys["log_every"]);
   options.tune_every = read_optional(keys["tune_every"]);
 

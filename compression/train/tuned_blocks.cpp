@@ -84,7 +84,7 @@ class TunedUnpacking final : public TrainingNode {
  public:
   explicit TunedUnpacking(const PackedFormat& format) : format_(format) {}
 
-  Tensors forward(Tensors& inputs, StepReducer& /*ranks*/) override {
+  Tensors forward(Tensors& inputs, MicroBatch& /*batch*/) override {
     const PackedMatrix matrix{&format_, as_rows_on_host(inputs[0])};
     const Tensors factors(inputs.begin() + 1, inputs.end());
     Tensors values(factors.size());

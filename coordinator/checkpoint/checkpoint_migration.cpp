@@ -253,7 +253,7 @@ void migrate_format_1(std::string& bytes, bool is_of_step, const Job& job,
 
 // Training that began before rates were chosen goes on as it began: with no trials, on all samples.
 // Layers that were solved as floats are of no use.
-void update_journal(std::string& bytes) {
+void update_journal(Blob& bytes) {
   std::pair<CheckpointHeader, uint64_t> beginning;
   std::vector<JournalEntry> journal;
   decode(bytes, beginning, journal);
@@ -262,14 +262,18 @@ void update_journal(std::string& bytes) {
   }
   if (journal.empty() || !journal.front().label.starts_with("training, ")) return;
   journal.insert(journal.begin(), {kChoosingTheRate, /*is_finished=*/true, encode(RateChoice())});
-  bytes = encode(beginning, journal);
+  bytes = encode_large(beginning, journal);
 }
 
 }  // namespace
 
 void migrate(CheckpointContent& content, bool is_of_step, const Job& job,
              const std::vector<Dependencies>& current) {
-  if (content.format == 1) migrate_format_1(content.bytes, is_of_step, job, current);
+  if (content.format == 1) {
+    std::string bytes(content.bytes.bytes());
+    migrate_format_1(bytes, is_of_step, job, current);
+    content.bytes = std::move(bytes);
+  }
   if (!is_of_step) update_journal(content.bytes);
 }
 

@@ -105,7 +105,7 @@ bool Checkpoints::fits(const CheckpointHeader& found, size_t stages) {
   return false;
 }
 
-std::string Checkpoints::find_steps() {
+Blob Checkpoints::find_steps() {
   for (int64_t steps = std::ssize(job_.recipe.steps); steps > 0; --steps) {
     std::optional<CheckpointContent> file =
         read(checkpoint_path(folder_, kStepKind, steps), /*is_of_step=*/true);
@@ -116,11 +116,11 @@ std::string Checkpoints::find_steps() {
     basis_ = file->checksum;
     return std::move(file->bytes);
   }
-  return "";
+  return {};
 }
 
 std::optional<Model> Checkpoints::resume(Report& report) {
-  const std::string bytes = job_.team.broadcast(is_writer() ? find_steps() : "");
+  const Blob bytes = job_.team.broadcast_large(is_writer() ? find_steps() : Blob());
   if (bytes.empty()) return std::nullopt;
   CheckpointHeader found;
   StepResults results;
@@ -140,46 +140,64 @@ std::optional<Model> Checkpoints::resume(Report& report) {
   return model;
 }
 
-// With each result that was kept apart back in its entry. Absent if one is lost.
-std::optional<std::string> Checkpoints::with_results(const std::string& progress) const {
-  std::pair<CheckpointHeader, uint64_t> beginning;
-  std::vector<JournalEntry> entries;
-  decode(progress, beginning, entries);
+// Puts each result that was kept apart back in its entry. False if one is lost.
+bool Checkpoints::fetch_results(std::vector<JournalEntry>& entries) {
   for (JournalEntry& entry : entries) {
     if (!entry.label.starts_with(kKeptApart)) continue;
+    const auto number = decoded<int64_t>(entry.state);
     const std::optional<CheckpointContent> file =
-        read_checkpoint(checkpoint_path(folder_, kResultKind, decoded<int64_t>(entry.state)));
-    if (!file) return std::nullopt;
-    entry = {entry.label.substr(1), true, decoded<std::string>(file->bytes)};
+        read_checkpoint(checkpoint_path(folder_, kResultKind, number));
+    if (!file) return false;
+    whole_results_.insert(number);
+    entry = {entry.label.substr(1), true, file->bytes.from(encode(Blob()).size())};
   }
-  return encode(beginning, entries);
+  return true;
 }
 
 // Its number comes from its content, so that no earlier run's checkpoint finds another under it.
-std::string Checkpoints::keep_apart(const std::string& state) {
+std::string Checkpoints::keep_apart(const Blob& state) {
   const auto number = static_cast<int64_t>(digest_of(state) >> 8U);
-  write_checkpoint(checkpoint_path(folder_, kResultKind, number),
-                   [&](Encoder& encoder) { encoder(state); });
+  if (!whole_results_.contains(number)) {
+    write_checkpoint(checkpoint_path(folder_, kResultKind, number),
+                     [&](Encoder& encoder) { encoder(state); });
+  }
   return encode(number);
 }
 
-// Training rounds differently at another rank count, so equal dependencies do not show that the
-// stage started from the same model. The checksum does.
-std::string Checkpoints::find_progress(size_t stage) {
+// Other hardware rounds differently, so equal dependencies do not show that the stage started from
+// the same model. The checksum does.
+std::vector<JournalEntry> Checkpoints::find_progress(size_t stage) {
   for (const int64_t number : checkpoint_numbers(folder_, kProgressKind)) {
     const fs::path path = checkpoint_path(folder_, kProgressKind, number);
-    std::optional<CheckpointContent> file = read(path, /*is_of_step=*/false);
+    const std::optional<CheckpointContent> file = read(path, /*is_of_step=*/false);
     if (!file) continue;
-    const auto [found, basis] = decoded<std::pair<CheckpointHeader, uint64_t>>(file->bytes);
+    ByteReader read_next(file->bytes);
+    CheckpointHeader found;
+    uint64_t basis = 0;
+    read_next(found, basis);
     if (!fits(found, stage + 1) || basis != basis_) continue;
-    std::optional<std::string> whole = with_results(file->bytes);
-    if (!whole) continue;
+    std::vector<JournalEntry> entries;
+    read_next(entries);
+    if (!fetch_results(entries)) continue;
     adopt(found);
     log_info("resuming from " + path.string());
-    return *std::move(whole);
+    return entries;
   }
   if (!change_.empty()) log_info(change_);
-  return "";
+  return {};
+}
+
+// Rank 0 goes on reading its own from their files.
+std::vector<JournalEntry> Checkpoints::shared_with_all(std::vector<JournalEntry> entries) const {
+  if (job_.team.size() == 1) return entries;
+  std::vector<JournalEntry> bare = entries;
+  for (JournalEntry& entry : bare) entry.state = {};
+  decode(job_.team.broadcast(encode(bare)), bare);
+  entries.resize(bare.size());
+  for (size_t at = 0; at < bare.size(); ++at) {
+    bare[at].state = job_.team.broadcast_large(entries[at].state);
+  }
+  return bare;
 }
 
 void Checkpoints::run_stage(const Report& report, const std::function<void()>& work) {
@@ -191,9 +209,8 @@ void Checkpoints::run_stage(const Report& report, const std::function<void()>& w
   stage_ = report.steps.size();
   std::vector<JournalEntry> earlier;
   if (std::exchange(is_first_stage_, false)) {
-    const std::string bytes = job_.team.broadcast(is_writer() ? find_progress(stage_) : "");
-    std::pair<CheckpointHeader, uint64_t> beginning;
-    if (!bytes.empty()) decode(bytes, beginning, earlier);
+    if (is_writer()) earlier = find_progress(stage_);
+    earlier = shared_with_all(std::move(earlier));
   } else {
     stop_if_interrupted();
   }

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <future>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,7 +39,7 @@ class Checkpoints final : public CheckpointStore {
   CheckpointNeed need() const override;
   void save(CheckpointNeed need,
             const std::function<std::vector<JournalEntry>()>& entries) override;
-  std::string keep_apart(const std::string& state) override;
+  std::string keep_apart(const Blob& state) override;
 
  private:
   bool is_writer() const;
@@ -47,9 +48,10 @@ class Checkpoints final : public CheckpointStore {
   CheckpointHeader header(size_t stages) const;
   std::optional<CheckpointContent> read(const std::filesystem::path& path, bool is_of_step) const;
   void adopt(const CheckpointHeader& found);
-  std::string find_steps();
-  std::string find_progress(size_t stage);
-  std::optional<std::string> with_results(const std::string& progress) const;
+  Blob find_steps();
+  std::vector<JournalEntry> find_progress(size_t stage);
+  bool fetch_results(std::vector<JournalEntry>& entries);
+  std::vector<JournalEntry> shared_with_all(std::vector<JournalEntry> entries) const;
   bool fits(const CheckpointHeader& found, size_t stages);
   void write_step();
   void write_progress(const std::vector<JournalEntry>& entries);
@@ -67,6 +69,7 @@ class Checkpoints final : public CheckpointStore {
   std::string change_;  // why the first step that runs could not be reused, if it had run before
   std::vector<std::vector<std::string>> warnings_;  // of the finished steps
   std::string other_hardware_;                      // that did some of the work
+  std::set<int64_t> whole_results_;                 // that were read from their files
   size_t stage_ = 0;
   uint64_t basis_ = 0;  // the checksum of the file of the step before the stage
   // That step, while it could not be written.

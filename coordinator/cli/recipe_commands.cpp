@@ -94,13 +94,6 @@ void add_cost_between_steps(const Job& job, const Model& model, Report& report) 
   report.costs.push_back(cost_of(deployable(model, *job.recipe.target, &unfilled), job.data.trial));
 }
 
-// bench/scaling.py reads this line.
-void log_teamwork(const StepRecord& step, const Teamwork& before, const Teamwork& after) {
-  log_debug(fmt::format("{}: {} collectives of {} bytes; {:.3f} of {:.3f} s on batches", step.name,
-                        after.collectives - before.collectives, after.bytes - before.bytes,
-                        after.pass_seconds - before.pass_seconds, step.seconds));
-}
-
 // Runs the steps that no checkpoint holds, and stages their result. Only rank 0 has the `folder`.
 void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
               const std::optional<OutputFolder>& folder, Report& report) {
@@ -111,14 +104,12 @@ void compress(Job& job, SharedStatistics* statistics, Checkpoints& checkpoints,
   if (!report.steps.empty()) add_cost_between_steps(job, model, report);
   while (report.steps.size() < recipe.steps.size()) {
     const NamedStep& step = recipe.steps[report.steps.size()];
-    const Teamwork before = job.team.work();
     job.set_carried_aside(model);
     checkpoints.run_stage(report, [&] {
       const WarningRecord warnings;
       report.steps.push_back(run_step(model, step, job.step_context(statistics)));
       report.steps.back().warnings = warnings.lines();
     });
-    log_teamwork(report.steps.back(), before, job.team.work());
     checkpoints.save_step(model, report);
     add_cost_between_steps(job, model, report);
   }
@@ -178,8 +169,9 @@ RecipeSource share_source(Team& team, const RecipeArguments& arguments) {
 }
 
 void check_recipe(Team& team, const RecipeArguments& arguments) {
-  const Job job(team, read_recipe(share_source(team, arguments)));
-  if (team.is_coordinator()) print_output(describe_plan(job));
+  Job job(team, read_recipe(share_source(team, arguments)));
+  const Table needs = job.needs ? describe_needs(job, *job.needs) : Table();
+  if (team.is_coordinator()) print_output(describe_plan(job, needs));
 }
 
 Report run_job(Job& job, const RunOptions& options, const Stopwatch& whole,

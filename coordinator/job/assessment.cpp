@@ -35,8 +35,6 @@ constexpr int64_t kSamplesForEachAtFirstLook = 128;
 constexpr int64_t kSamplesAtCloserLook = 64;
 constexpr int64_t kMostSpotSamples = 256;
 constexpr double kPlainlyGoodSqnr = 20;
-// A language model's every token is a sample of its divergence, so it needs only one look.
-constexpr int64_t kTokensAtOneLook = 2048;
 
 // On which the original is tried before the long work.
 constexpr int64_t kSamplesToRuleOutChance = 8;

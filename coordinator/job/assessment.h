@@ -15,6 +15,10 @@ class SharedBaseline;
 struct Job;
 struct Report;
 
+// Without `eval`. A language model's every token is a sample of its divergence, so it needs only
+// one look.
+inline constexpr int64_t kTokensAtOneLook = 2048;
+
 struct Assessment {
   // The key under `data` of the samples, kMadeUpSource or kOwnTextSource. Empty if there are
   // none. Until the model has written that text, `data` stands in for it.

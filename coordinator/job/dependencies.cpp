@@ -67,10 +67,14 @@ class Finder {
     for (const std::string& input : job_.model.graph.inputs) {
       model += fmt::format(" {}", known_shape(job_.model, input));
     }
-    return {{"the model", plainly(model)},
-            {"target", plainly(job_.recipe.target->name)},
-            {"seed", plainly(std::to_string(job_.recipe.seed))},
-            {"tf32", plainly(fmt::to_string(job_.recipe.hardware.tf32))}};
+    Dependencies found{{"the model", plainly(model)},
+                       {"target", plainly(job_.recipe.target->name)},
+                       {"seed", plainly(std::to_string(job_.recipe.seed))},
+                       {"tf32", plainly(fmt::to_string(job_.recipe.hardware.tf32))}};
+    if (const std::string& precision = job_.recipe.hardware.precision; precision != "auto") {
+      found["precision"] = plainly(precision);
+    }
+    return found;
   }
 
  private:

@@ -5,12 +5,14 @@
 #include <algorithm>
 
 #include "coordinator/job/classes.h"
+#include "coordinator/job/job_precision.h"
 #include "coordinator/job/model_writing.h"
 #include "coordinator/job/result_files.h"
 #include "coordinator/progress.h"
 #include "core/base/context.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/graph/weight_bytes.h"
 #include "core/runtime/executor.h"
 #include "core/runtime/fused.h"
 #include "core/tensor/device.h"
@@ -30,17 +32,19 @@ void watch_models(Job& job) {
   }
 }
 
-void plan_writable_steps(Job& job) {
+// Returns the model as they will leave it.
+Model plan_writable_steps(Job& job) {
   const Recipe& recipe = job.recipe;
   Model planned = job.model;
   job.plans = plan_steps(planned, recipe.steps, *recipe.target);
-  if (!job.team.is_coordinator()) return;
+  if (!job.team.is_coordinator()) return planned;
   check_result_files(recipe, plan_result_files(recipe, job.plans, planned),
                      job.inputs.named_files());
-  if (job.plans.empty()) return;
+  if (job.plans.empty()) return planned;
   const PackingRules& rules = recipe.target->packing;
   warn_of_lost_forms(job.model, recipe.model, rules.types, rules.rounds_activations);
-  in_context(recipe.model.path.string(), [&] { require_writable(std::move(planned), recipe); });
+  in_context(recipe.model.path.string(), [&] { require_writable(planned, recipe); });
+  return planned;
 }
 
 // What the recipe asks of the nodes that cannot run; empty if nothing.
@@ -131,16 +135,19 @@ Job::Job(Team& job_team, Recipe job_recipe, std::string job_build)
     carried = CarriedNodes::find(model);
   }
   if (!carried) in_context(recipe.model.path.string(), [&] { require_supported(model); });
-  plan_writable_steps(*this);
+  const int64_t result_bytes = weight_bytes(plan_writable_steps(*this));
   if (carried) carry_through(*this, *carried);
   number_classes(*this);
   open_splits_of_steps(*this);
+  worker.set_precision(choose_precision(*this));
   const std::optional<Trial> on_calibration = data.calibration ? data.trial : std::nullopt;
   assessment = plan_assessment(*this);
   if (on_calibration) data.trial = on_calibration;
   if (data.train || std::ranges::any_of(plans, &StepPlan::rehearses)) {
     rehearse_steps(model, recipe.steps, step_context());
   }
+  needs = foresee_needs(*this, result_bytes);
+  if (needs) require_room(*this, *needs);
   team.barrier();
   hardware.choice.explain();
 }

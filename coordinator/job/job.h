@@ -9,6 +9,7 @@
 #include "coordinator/job/dependencies.h"
 #include "coordinator/job/inputs.h"
 #include "coordinator/job/job_data.h"
+#include "coordinator/job/needs.h"
 #include "coordinator/recipe/recipe.h"
 #include "worker/worker.h"
 
@@ -46,6 +47,7 @@ struct Job {
   std::vector<StepPlan> plans;  // one for each step
   JobData data;
   Assessment assessment;
+  std::optional<Needs> needs;
 
  private:
   std::vector<Dependencies> dependencies_;

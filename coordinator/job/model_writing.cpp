@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
+#include <set>
 #include <system_error>
 
 #include "coordinator/job/job.h"
@@ -22,38 +22,42 @@
 #include "quant/tables/embedding_lowering.h"
 #include "worker/comm/team.h"
 #include "worker/decoder_inputs.h"
+#include "worker/pass/seating.h"
 
 namespace wring {
 namespace {
 
 namespace fs = std::filesystem;
 
-// A file that exists, in which ranks and threads each write their own ranges.
+// A file that exists, in which ranks and threads each write their own ranges. Across hosts each
+// write goes straight through, or NFS would send whole pages, with stale bytes of another host's
+// range.
 class SharedFile {
  public:
-  explicit SharedFile(fs::path path)
-      : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CLOEXEC)) {
+  SharedFile(fs::path path, const Job& job)
+      : path_(std::move(path)),
+        descriptor_(open(path_.c_str(),
+                         O_WRONLY | O_CLOEXEC | (job.hardware.hosts.size() > 1 ? O_DSYNC : 0))) {
     if (descriptor_ < 0) fail();
   }
   ~SharedFile() { close(descriptor_); }
   SharedFile(const SharedFile&) = delete;
   SharedFile& operator=(const SharedFile&) = delete;
 
-  // `rows` are row-major, and belong at `first_row` of the tensor that starts at `start`.
-  void write_rows(int64_t start, int64_t first_row, const Tensor& rows) const {
-    const auto* bytes = static_cast<const char*>(rows.address());
-    const int64_t size = rows.byte_count();
-    const int64_t offset = start + first_row * (size / rows.dim(0));
-    for (int64_t done = 0; done < size;) {
-      const ssize_t written = pwrite(descriptor_, bytes + done, size - done, offset + done);
+  void write(int64_t offset, std::string_view bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
       if (written < 0 && errno != EINTR) fail();
-      done += std::max<ssize_t>(written, 0);
+      bytes.remove_prefix(std::max<ssize_t>(written, 0));
+      offset += std::max<ssize_t>(written, 0);
     }
   }
 
-  // Each host holds its own unwritten pages.
-  void sync() const {
-    if (fdatasync(descriptor_) != 0) fail();
+  // `rows` are row-major, and belong at `first_row` of the tensor that starts at `start`.
+  void write_rows(int64_t start, int64_t first_row, const Tensor& rows) const {
+    const int64_t size = rows.byte_count();
+    write(start + first_row * (size / rows.dim(0)),
+          {static_cast<const char*>(rows.address()), static_cast<size_t>(size)});
   }
 
  private:
@@ -64,6 +68,18 @@ class SharedFile {
   fs::path path_;
   int descriptor_;
 };
+
+// A collective. A host with a disk of its own may still have such files from a job that was killed.
+bool are_seen_by_all(const std::set<fs::path>& files, Team& team) {
+  std::string stamps;
+  for (const fs::path& file : files) {
+    std::error_code absent;
+    stamps += fmt::format("{} ", fs::last_write_time(file, absent).time_since_epoch().count());
+  }
+  int64_t differs = team.broadcast(stamps) != stamps ? 1 : 0;
+  team.max({&differs, 1});
+  return differs == 0;
+}
 
 using Offsets = std::map<std::string, int64_t>;
 
@@ -92,7 +108,35 @@ void fill_together(Worker& worker, const std::vector<StoredTable>& tables, const
     fill_rows(*pieces[piece].first, pieces[piece].second, offsets, file);
     return Tensors();
   });
-  file.sync();
+}
+
+void write_piece(const FilePiece& piece, const Job& job) {
+  const SharedFile file(piece.file, job);
+  int64_t written = 0;
+  piece.produce([&](std::string_view bytes) {
+    file.write(piece.offset + written, bytes);
+    written += std::ssize(bytes);
+  });
+  if (written == piece.bytes) return;
+  throw Error("a tensor of {} gave {} bytes, and not {}", piece.file.string(), written,
+              piece.bytes);
+}
+
+// Rank 0 writes them all if some rank cannot see the files. It is no task of the journal's, since a
+// job that goes on writes its model anew.
+void write_pieces(Job& job, std::vector<FilePiece> pieces) {
+  std::set<fs::path> files;
+  for (const FilePiece& piece : pieces) files.insert(piece.file);
+  const bool is_shared = are_seen_by_all(files, job.team);
+  const Seating seating = Seating::of(job.team, job.threads);
+  std::ranges::stable_sort(pieces, std::greater(), &FilePiece::bytes);
+  std::vector<const FilePiece*> own;
+  for (int64_t at = 0; at < std::ssize(pieces); ++at) {
+    if ((is_shared ? seating.owner(at) : 0) == job.team.rank()) own.push_back(&pieces[at]);
+  }
+  job.worker.pass().run_own_tasks("writing", std::ssize(own),
+                                  [&](int64_t at) { write_piece(*own[at], job); });
+  job.team.barrier();
 }
 
 // Folding comes first, since afterwards it would turn the codes of tables back into floats.
@@ -162,10 +206,12 @@ void write_deployable(Job& job, Model& model, const ModelFile& file) {
   if (job.carried) job.carried->rejoin(model);
   const bool fills_later = file.format->external_data != nullptr;
   std::vector<StoredTable> unfilled;
-  if (job.team.is_coordinator() || (fills_later && has_external_tables(model))) {
+  const bool has_pieces = file.format->pieces != nullptr;
+  if (job.team.is_coordinator() || has_pieces || (fills_later && has_external_tables(model))) {
     model = lowered(std::move(model), job.recipe, fills_later ? &unfilled : nullptr);
   }
   WriteOptions options = options_for(job.recipe);
+  if (has_pieces) options.tensors = TensorBytes::kLeftOut;
   std::vector<std::string>& reserved = options.reserved;
   for (const StoredTable& table : unfilled) {
     reserved.push_back(table.codes);
@@ -173,15 +219,14 @@ void write_deployable(Job& job, Model& model, const ModelFile& file) {
   }
   if (job.team.is_coordinator()) file.format->save(model, file, options);
   job.team.barrier();
+  if (has_pieces) write_pieces(job, file.format->pieces(model, file, options));
   if (unfilled.empty()) return;
 
   const fs::path data = file.format->external_data(file.path);
-  std::array<int64_t, 1> is_hidden{!fs::exists(data)};
-  job.team.max(is_hidden);
-  if (is_hidden[0] == 0) {
-    fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data));
+  if (are_seen_by_all({data}, job.team)) {
+    fill_together(job.worker, unfilled, reserved_offsets(model, reserved), SharedFile(data, job));
   } else if (job.team.is_coordinator()) {
-    fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data));
+    fill_alone(unfilled, reserved_offsets(model, reserved), SharedFile(data, job));
   }
   job.team.barrier();
 }

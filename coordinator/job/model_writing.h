@@ -25,9 +25,9 @@ std::map<std::string, std::string> make_files_beside(const Model& model, const R
 Model load_result(const ModelFile& file, const Model& original);
 
 // A collective. Lowers `model` to the recipe's target, on rank 0 at least, and writes it to `file`.
-// Where the format has external data, rank 0 leaves room for the external tables in the data file,
-// and every rank encodes its share of their rows straight into it. Their constants in `model` then
-// hold only a shape and a type.
+// Where the format has pieces, the ranks share them. Where it has external data, rank 0 leaves room
+// for the external tables in the data file, and every rank encodes its share of their rows straight
+// into it. Their constants in `model` then hold only a shape and a type.
 void write_deployable(Job& job, Model& model, const ModelFile& file);
 
 }  // namespace wring

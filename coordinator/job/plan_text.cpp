@@ -41,7 +41,9 @@ std::string describe_split(const Job& job, const std::string& name) {
 std::string describe_metrics(const Assessment& assessment) {
   std::vector<std::string> names;
   for (const MetricEntry& entry : assessment.metrics) {
-    const std::string gate = entry.has_gate() ? " (" + describe_gate(entry) + ")" : "";
+    const std::string gate = !entry.has_gate()        ? ""
+                             : entry.has_default_gate ? " with " + describe_gate(entry)
+                                                      : " (" + describe_gate(entry) + ")";
     names.push_back(describe_metric(entry) + gate);
   }
   if (names.empty()) return "none, since the recipe has no data.eval";
@@ -69,7 +71,7 @@ std::string describe_step(size_t index, const NamedStep& step, const StepPlan& p
 
 }  // namespace
 
-std::string describe_plan(const Job& job) {
+std::string describe_plan(const Job& job, const Table& needs) {
   const Recipe& recipe = job.recipe;
   Table facts{
       {"model", recipe.model.path.string()},
@@ -97,6 +99,7 @@ std::string describe_plan(const Job& job) {
                                          job.assessment.data ? 1 : 0)});
   facts.push_back({"metrics", describe_metrics(job.assessment)});
   facts.push_back({"output", recipe.output.string()});
+  facts.insert(facts.end(), needs.begin(), needs.end());
   if (recipe.compressed) steps = "\nno steps: the two models are only compared\n";
   return format_table(facts) +
          (steps.empty() ? "\nno steps: the model is only evaluated\n" : steps);

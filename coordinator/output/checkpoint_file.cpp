@@ -56,8 +56,8 @@ uint64_t write_checkpoint(const fs::path& path,
 
 std::optional<CheckpointContent> read_checkpoint(const fs::path& path) {
   if (std::error_code absent; !fs::is_regular_file(path, absent)) return std::nullopt;
-  const MappedFile file(path);
-  std::string_view bytes = file.bytes();
+  const auto file = std::make_shared<const MappedFile>(path);
+  std::string_view bytes = file->bytes();
   uint64_t checksum = 0;
   if (bytes.size() >= kHeaderBytes + sizeof checksum) {
     decode(bytes.substr(bytes.size() - sizeof checksum), checksum);
@@ -73,7 +73,7 @@ std::optional<CheckpointContent> read_checkpoint(const fs::path& path) {
         "{}: this wring reads checkpoints up to format {}, not {}; upgrade wring, or add --fresh",
         path.string(), kFormat, format);
   }
-  return CheckpointContent{std::string(bytes.substr(kHeaderBytes)), checksum, format};
+  return CheckpointContent{{file, bytes.substr(kHeaderBytes)}, checksum, format};
 }
 
 bool looks_like_checkpoint(const fs::path& path) {

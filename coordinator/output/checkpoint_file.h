@@ -21,7 +21,7 @@ uint64_t write_checkpoint(const std::filesystem::path& path,
                           const std::function<void(Encoder&)>& write_content);
 
 struct CheckpointContent {
-  std::string bytes;
+  Blob bytes;
   uint64_t checksum = 0;
   uint32_t format = 0;
 };

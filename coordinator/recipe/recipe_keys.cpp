@@ -226,13 +226,17 @@ KeyTable top_level_keys() {
        {"tf32", takes::flag(), hardware.tf32,
         "Lets a GPU's products and convolutions round their inputs to 10 bits of mantissa, which "
         "is faster."},
+       {"precision", takes::one_of({"auto", "float32", "bfloat16"}), hardware.precision,
+        "Of the products in training and in packing a language model; sums, weights and "
+        "evaluation stay float32. `auto` is `bfloat16` [where that is quicker and does no harm]"
+        "(train.md#ranks-and-precision)."},
        {"communication", takes::mapping({communication_keys()}), {}, "Between ranks."},
        {"checkpoint", takes::flag() | takes::mapping({checkpoint_keys()}, "every"), true,
         "See [checkpoints](recipes.md#checkpoints)."},
        {"seed", takes::whole(0), 0,
         "Keys every random choice, such as the samples that `limit` takes."},
        {"threads", takes::whole(1, 1024), Fallback::varies("The rank's share of its host's cores"),
-        "Threads on each rank. It changes the result of training by rounding, and no other."},
+        "Threads on each rank. They change no result."},
        {"data", data_type(), {}, "[The samples](recipes.md#data)."},
        steps_key(),
        {"evaluate", metrics_type(), Fallback::varies("[By the kind of output](results.md#metrics)"),

@@ -5,6 +5,7 @@
 #include "core/base/error.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
+#include "core/files/language/architecture.h"
 #include "core/graph/packed/unpack_node.h"
 #include "core/graph/spill.h"
 #include "core/graph/weight_bytes.h"
@@ -20,6 +21,7 @@ namespace {
 // One would hide a batch size of 1 that was fixed inside the graph on export.
 constexpr int64_t kTrialRows = 2;
 constexpr int64_t kTrialTokens = 64;
+constexpr int64_t kTrialTokensOfOwnGraph = 4;  // which is known to take any length
 constexpr int64_t kLeastMappedOutputBytes = int64_t{16} << 20U;
 
 // A trial lasts as long as its job, and one sample's logits may be larger than any layer.
@@ -56,14 +58,26 @@ int64_t fixed_batch_size(const Model& model) {
 std::optional<NamedTensors> first_tokens(const Model& model, NamedTensors inputs) {
   if (!is_language_model(model)) return std::nullopt;
   const Shape tokens = inputs.at(token_input(model)).shape();
-  if (tokens.size() != 2 || tokens[1] <= kTrialTokens) return std::nullopt;
+  const int64_t few = language::architecture_of(model) ? kTrialTokensOfOwnGraph : kTrialTokens;
+  if (tokens.size() != 2 || tokens[1] <= few) return std::nullopt;
   for (auto& [name, input] : inputs) {
     if (input.size() == 0) continue;  // a cache
     const Shape declared = known_shape(model, name).value_or(Shape{-1, -1});
     if (input.shape() != tokens || declared.back() >= 0) return std::nullopt;
-    input = row_major(slice(input, 1, 0, kTrialTokens));
+    input = row_major(slice(input, 1, 0, few));
   }
   return inputs;
+}
+
+// Absent unless the model is still what its architecture describes.
+std::optional<int64_t> count_by_architecture(const Model& model, int64_t tokens) {
+  if (!language::architecture_of(model)) return std::nullopt;
+  try {
+    const language::Architecture sizes = language::read_graph(model).architecture;
+    return tokens * count_token_multiply_adds(sizes) + count_attention_multiply_adds(sizes, tokens);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace
@@ -135,8 +149,9 @@ int64_t multiply_adds_per_sample(const Model& model, const std::optional<Trial>&
     return total(count_multiply_adds(model)) / fixed_batch_size(model);
   }
   if (const NamedTensors& whole = trial->whole_sample; !whole.empty()) {
-    return total(count_multiply_adds(with_head_in_pieces(model), whole)) /
-           whole.at(token_input(model)).dim(0);
+    const Tensor& tokens = whole.at(token_input(model));
+    if (const auto count = count_by_architecture(model, tokens.dim(1))) return *count;
+    return total(count_multiply_adds(with_head_in_pieces(model), whole)) / tokens.dim(0);
   }
   return total(count_multiply_adds(model, trial->inputs)) / trial->rows;
 }

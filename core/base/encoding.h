@@ -12,6 +12,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/base/blob.h"
+
 // Values as bytes, for other ranks and for checkpoints. Each folder's encoding.h adds its types.
 // They use cereal, and not protobuf, whose messages end at 2 GB.
 //
@@ -28,6 +30,46 @@ std::string encode(const Values&... values) {
   Encoder encoder(stream);
   encoder(values...);
   return std::move(stream).str();
+}
+
+// For what may be too large for memory.
+class BlobEncoder {
+ public:
+  template <typename... Values>
+  void operator()(const Values&... values) {
+    encoder_(values...);
+  }
+
+  Blob finish() && { return std::move(writer_).finish(); }
+
+ private:
+  BlobWriter writer_;
+  std::ostream stream_{&writer_};
+  Encoder encoder_{stream_};
+};
+
+template <typename... Values>
+Blob encode_large(const Values&... values) {
+  BlobEncoder encoder;
+  encoder(values...);
+  return std::move(encoder).finish();
+}
+
+// A Blob is stored as a string is.
+inline void save(Encoder& encoder, const Blob& blob) {
+  encoder(uint64_t{blob.size()}, cereal::binary_data(blob.bytes().data(), blob.size()));
+}
+
+inline void load(Decoder& decoder, Blob& blob) {
+  uint64_t left = 0;
+  decoder(left);
+  BlobWriter writer;
+  for (std::string piece; left > 0; left -= piece.size()) {
+    piece.resize(std::min<uint64_t>(left, BlobWriter::kPieceBytes));
+    decoder(cereal::binary_data(piece.data(), piece.size()));
+    writer.append(piece);
+  }
+  blob = std::move(writer).finish();
 }
 
 // Reads bytes where they lie.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/files/file_piece.h"
 #include "core/files/model_file.h"
 #include "core/files/paddle/weight_form.h"
 
@@ -22,6 +23,7 @@ struct WriteOptions {
   paddle::WeightForm weight_form;
   // Constants whose elements the caller will write into the external data; see reserved_offsets().
   std::vector<std::string> reserved;
+  TensorBytes tensors = TensorBytes::kWritten;  // of a format that has `pieces`
 };
 
 // All that the rest of wring knows of one way to keep a model on disk.
@@ -69,6 +71,9 @@ struct FileFormat {
   // Returns the files that it wrote. Equal models give equal bytes.
   std::vector<Path> (*save)(const Model& model, const ModelFile& file,
                             const WriteOptions& options) = nullptr;
+  // The tensors that `save` can leave out, with all that they need to be made. May be null.
+  std::vector<FilePiece> (*pieces)(const Model& model, const ModelFile& file,
+                                   const WriteOptions& options) = nullptr;
   // Of all the files that `save` would write. It goes by the weights' shapes and types alone. A
   // format that holds packed weights has it.
   int64_t (*count_bytes)(const Model& model, const WriteOptions& options) = nullptr;

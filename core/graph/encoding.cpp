@@ -1,8 +1,12 @@
 #include "core/graph/encoding.h"
 
 #include "core/base/error.h"
+#include "core/graph/spill.h"
 
 namespace wring {
+
+template <typename Archive>
+void serialize(Archive& archive, Node& node);
 
 template <typename Archive>
 void serialize(Archive& archive, Dimension& dimension) {
@@ -16,10 +20,24 @@ void serialize(Archive& archive, TensorType& type) {
   archive(dtype, shape);
 }
 
-template <typename Archive>
-void serialize(Archive& archive, Graph& graph) {
-  auto& [name, role, inputs, outputs, constants, nodes] = graph;
-  archive(name, role, inputs, outputs, constants, nodes);
+void save(Encoder& encoder, const Graph& graph) {
+  const auto& [name, role, inputs, outputs, constants, nodes] = graph;
+  encoder(name, role, inputs, outputs, constants, nodes);
+}
+
+// Large constants go to the temporary folder one by one, so a model need not fit in memory.
+void load(Decoder& decoder, Graph& graph) {
+  uint64_t count = 0;
+  decoder(graph.name, graph.role, graph.inputs, graph.outputs, count);
+  graph.constants.clear();
+  Spill spill;
+  for (std::string name; count > 0; --count) {
+    decoder(name);
+    Tensor& value = graph.constants[name];
+    decoder(value);
+    if (value.defined() && value.is_row_major()) spill.move_out({&value});
+  }
+  decoder(graph.nodes);
 }
 
 template <typename Archive>

@@ -13,7 +13,11 @@ namespace {
 constexpr int64_t kLeastSpilledBytes = int64_t{256} << 10U;
 constexpr size_t kSpillAlignment = 64;
 
+std::atomic<int64_t> spilled_bytes = 0;
+
 }  // namespace
+
+int64_t Spill::bytes_moved() { return spilled_bytes; }
 
 void Spill::move_out(const std::vector<Tensor*>& tensors) {
   int64_t bytes = 0;
@@ -21,6 +25,7 @@ void Spill::move_out(const std::vector<Tensor*>& tensors) {
   if (bytes < kLeastSpilledBytes || has_failed_) return;
   try {
     write_and_map(tensors);
+    spilled_bytes += bytes;
   } catch (const Error& error) {
     has_failed_ = true;
     static std::atomic<bool> has_warned = false;

@@ -15,6 +15,9 @@ class Spill {
   // warns once.
   void move_out(const std::vector<Tensor*>& tensors);
 
+  // By all of the process, so far.
+  static int64_t bytes_moved();
+
  private:
   void write_and_map(const std::vector<Tensor*>& tensors);
 

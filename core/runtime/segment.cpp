@@ -1,6 +1,7 @@
 #include "core/runtime/segment.h"
 
 #include "core/runtime/limits.h"
+#include "core/runtime/narrow_matrices.h"
 
 namespace wring {
 namespace {
@@ -19,10 +20,12 @@ BatchOrigin::BatchOrigin(int64_t weight_bytes, const NamedTensors& inputs, Paddi
   for (const auto& [name, input] : inputs) bytes += input.byte_count();
 }
 
-Segment::Segment(Model slice, int64_t weight_bytes, Device& device)
+Segment::Segment(Model slice, int64_t weight_bytes, Device& device, Precision precision)
     : device_(device),
+      precision_(precision),
       inputs_(slice.graph.inputs),
-      plan_(prepare_plan(with_borrowed_constants(std::move(slice)), device, {}, weight_bytes)) {}
+      plan_(prepare_plan(with_borrowed_constants(with_matrices_in(precision, std::move(slice))),
+                         device, {}, weight_bytes)) {}
 
 Values Segment::run(const Fetch& fetch, BatchOrigin origin) const {
   Values arguments(inputs_.size());
@@ -34,6 +37,7 @@ Values Segment::run(const Fetch& fetch, BatchOrigin origin) const {
     for (Tensor& item : *value.sequence) item = place(item, device_);
   }
   const MemoryAllowance allowance = allowance_for_run(origin.bytes, {});
+  const PrecisionScope products(precision_);
   const MarkedObserver nobody;
   RunContext context({}, origin.padding, nobody);
   context.iteration_limit = origin.iteration_limit;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/runtime/plan.h"
+#include "core/tensor/precision.h"
 
 namespace wring {
 
@@ -24,7 +25,8 @@ struct BatchOrigin {
 class Segment {
  public:
   // `weight_bytes` are the whole model's. Throws as Executor does.
-  Segment(Model slice, int64_t weight_bytes, Device& device);
+  Segment(Model slice, int64_t weight_bytes, Device& device,
+          Precision precision = Precision::kFloat32);
 
   // The slice's outputs, with their marks. `fetch` is asked for each input that they depend on.
   using Fetch = std::function<Value(const std::string& tensor)>;
@@ -32,6 +34,7 @@ class Segment {
 
  private:
   Device& device_;
+  Precision precision_;
   std::vector<std::string> inputs_;
   Plan plan_;
 };

@@ -35,13 +35,13 @@ Model with_parameters_as_inputs(Model model, const std::vector<Parameter>& param
   return model;
 }
 
-NodeKernels kernels_of(const TrainingNodes& nodes, StepReducer& ranks) {
+NodeKernels kernels_of(const TrainingNodes& nodes, MicroBatch& batch) {
   NodeKernels kernels;
   for (const auto& [name, node] : nodes) {
     const ValueKernel forward =
-        on_values([node, &ranks](Tensors& inputs) { return node->forward(inputs, ranks); });
-    kernels[name] = [forward, &ranks](Values& inputs, RunContext& context) {
-      ranks.begin_node(inputs.at(0).marks);
+        on_values([node, &batch](Tensors& inputs) { return node->forward(inputs, batch); });
+    kernels[name] = [forward, &batch](Values& inputs, RunContext& context) {
+      batch.begin_node(inputs.at(0).marks);
       return forward(inputs, context);
     };
   }
@@ -57,13 +57,13 @@ Model computing(Model model, const std::vector<std::string>& tensors) {
 }
 
 TrainingExecutor::TrainingExecutor(const TrainingProblem& problem, Device& device,
-                                   StepReducer& ranks)
+                                   MicroBatch& batch)
     : device_(device), inputs_(problem.model.graph.inputs), tensors_(problem.tensors) {
   Model model = computing(problem.model, tensors_);
   parameters_ = in_order_of_use(model.graph, problem.parameters);
   plan_ = RecomputingPlan(prepare_plan(with_parameters_as_inputs(std::move(model), parameters_),
                                        device, problem.cuts, weight_bytes(problem.model),
-                                       kernels_of(problem.nodes, ranks), problem.copies()));
+                                       kernels_of(problem.nodes, batch), problem.copies()));
 }
 
 MarkedTensors TrainingExecutor::run(const NamedTensors& inputs, PaddingTrace trace,

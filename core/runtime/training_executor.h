@@ -11,8 +11,9 @@ namespace wring {
 // Computes a problem's tensors with its TrainingNodes, from parameters that are given each time.
 class TrainingExecutor {
  public:
-  // `ranks` must outlive the executor, and the records of gradients that it makes.
-  TrainingExecutor(const TrainingProblem& problem, Device& device, StepReducer& ranks);
+  // `batch` stands for the one that the calling thread runs. It must outlive the executor, and the
+  // records of gradients that it makes.
+  TrainingExecutor(const TrainingProblem& problem, Device& device, MicroBatch& batch);
 
   // Those of the problem's that its tensors depend on, in the order in which they are first read.
   const std::vector<Parameter>& parameters() const { return parameters_; }

@@ -8,20 +8,17 @@
 
 namespace wring {
 
-// Reductions over the ranks, from inside a training step. Every rank makes the same calls in the
-// same order, also one that has no samples in this step.
-class StepReducer {
+// What a node may ask of the training step that it runs in. A batch is cut into micro-batches, each
+// of which goes through the model on a thread of its own, on any rank.
+class MicroBatch {
  public:
-  virtual ~StepReducer() = default;
+  virtual ~MicroBatch() = default;
 
-  // Element by element. The gradient of a sum is the sum of the ranks' gradients; a maximum has
-  // none.
-  virtual Tensor sum(Tensor values) = 0;
-  virtual Tensor max(Tensor values) = 0;
-
-  // How many samples this rank has in the pass. With none it runs a stand-in sample, whose values
-  // must enter no reduction.
-  virtual int64_t local_samples() const = 0;
+  // Among those of its batch.
+  virtual int64_t number() const = 0;
+  // Of float64 vectors, over the batch's micro-batches, which must all make the same calls in the
+  // same order. It has no gradient, and no order changes it.
+  virtual Tensor sum_over_batch(const Tensor& values) = 0;
 
   // The executor calls this before each TrainingNode, with the marks of its first input.
   virtual void begin_node(const Tensor& marks) = 0;
@@ -36,12 +33,14 @@ class TrainingNode {
  public:
   virtual ~TrainingNode() = default;
 
-  // In place of the node's kernel. Inside If, Loop or Scan, ranks differ in how often this is
-  // called, so there it may not use `ranks`, and must leave its reductions to end_step().
-  virtual Tensors forward(Tensors& inputs, StepReducer& ranks) = 0;
+  // In place of the node's kernel. Threads call it at once. Inside If, Loop or Scan, micro-batches
+  // differ in how often this is called, so there it may sum nothing.
+  virtual Tensors forward(Tensors& inputs, MicroBatch& batch) = 0;
 
-  // On every rank, after each optimizer step.
-  virtual void end_step(StepReducer& /*ranks*/) {}
+  // After each optimizer step, on every rank: what forward() has seen on this one, as a float64
+  // vector of a fixed length, or undefined; and then the greatest of each element over the ranks.
+  virtual Tensor take_sightings() { return {}; }
+  virtual void end_step(const Tensor& /*sightings*/) {}
 
   // What it carries from one step to the next, for a checkpoint. It is the same on every rank.
   virtual Tensors state() const { return {}; }

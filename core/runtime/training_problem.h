@@ -19,8 +19,8 @@ struct Parameter {
   Tensor units;  // if defined, it broadcasts to the constant, and multiplies each element's steps
 };
 
-// One part of the loss, over one rank's samples. The loss of a step is the weighted sum, over its
-// parts, of all ranks' totals over all ranks' counts.
+// One part of the loss, over one micro-batch. The loss of a step is the weighted sum, over its
+// parts, of all the totals over all the counts.
 struct LossTerm {
   std::string name;
   Tensor total;  // a tracked scalar
@@ -28,7 +28,7 @@ struct LossTerm {
   double weight = 1;
 };
 
-// What a loss may look at: one rank's part of one batch.
+// What a loss may look at: one micro-batch.
 struct LossInputs {
   NamedTensors tensors;  // those that the problem lists
   NamedTensors labels;   // empty if the data has none
@@ -37,7 +37,7 @@ struct LossInputs {
   Tensor mask;  // the same for the batch's positions
 };
 
-// Gives the same terms, in the same order, every time.
+// Gives the same terms, in the same order, every time. Threads call it at once.
 using Loss = std::function<std::vector<LossTerm>(const LossInputs&)>;
 
 // Throws what a loss would for a bad one among a batch's labels, without running the model.

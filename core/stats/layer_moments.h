@@ -13,8 +13,6 @@ struct LayerMoments {
   // Undefined unless there was a reference to give y.
   Tensor cross;    // of y^T x: [groups, outputs, columns]
   Tensor outputs;  // of y: [groups, outputs, 1]
-  // Whether y is instead what the reference's input has more than x, with a column for each of x's.
-  bool is_input_shortfall = false;
 };
 
 }  // namespace wring

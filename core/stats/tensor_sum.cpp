@@ -1,6 +1,7 @@
 #include "core/stats/tensor_sum.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "core/base/error.h"
@@ -18,13 +19,12 @@ constexpr int64_t kSpoiledPlace = 100;  // above any finite value's
 // The place of the leading digit of the greatest magnitude.
 template <typename T>
 int64_t leading_place(std::span<const T> values) {
-  T peak = 0;
-  bool all_finite = true;
-  for (const T value : values) {
-    peak = std::max(peak, std::abs(value));
-    all_finite &= std::isfinite(value);
-  }
-  if (!all_finite) return kSpoiledPlace;
+  // The magnitudes' bits are in their order, with NaN above infinity.
+  using Bits = std::conditional_t<sizeof(T) == sizeof(int32_t), int32_t, int64_t>;
+  Bits greatest = 0;
+  for (const T value : values) greatest = std::max(greatest, std::bit_cast<Bits>(std::abs(value)));
+  const auto peak = std::bit_cast<T>(greatest);
+  if (!std::isfinite(peak)) return kSpoiledPlace;
   if (peak == 0) return kLowestPlace;
   const double place = std::floor(static_cast<double>(std::ilogb(peak)) / kDigitBits);
   return std::max(static_cast<int64_t>(place), kLowestPlace);

@@ -7,6 +7,7 @@
 #include "core/tensor/histogram.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/math.h"
+#include "core/tensor/rounding/strip_job.h"
 
 namespace wring {
 
@@ -44,9 +45,15 @@ class Device {
   virtual void scatter(ScatterOp op, const Tensor& updates, const Tensor& indices, int64_t axis,
                        const Tensor& output) = 0;
 
-  // The rest take float32. Spatial tensors are channels-last. A residual is `output` itself.
+  // Whether it multiplies bfloat16 faster than float32.
+  virtual bool has_bfloat16() const = 0;
+
+  // The rest take float32. If it has bfloat16, both operands of a product may be that instead; and
+  // so may a convolution's images, to whose type it then rounds the weight. Spatial tensors are
+  // channels-last. A residual is `output` itself.
   //
-  // Operands have one rank, with batch axes of equal size or 1; either may be transposed.
+  // Operands have one rank, with batch axes of equal size or 1; either may be transposed. With no
+  // batch axes, their rows may lie further apart than they are long.
   virtual void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
                       const Tensor& output) = 0;
   virtual void conv(const Tensor& input, const Tensor& weight, const Window& window, int64_t groups,
@@ -64,6 +71,8 @@ class Device {
                          const Tensor& output) = 0;
   virtual std::unique_ptr<HistogramCounter> make_histogram() = 0;
 
+  virtual void round_strip(const GridRules& rules, const Strip& strip) = 0;
+
   // Optional, over the rows of a row-major matrix. A device that returns false gets them composed
   // from map and reduce.
   virtual bool softmax(const Tensor& /*input*/, const Tensor& /*output*/) { return false; }
@@ -76,6 +85,16 @@ class Device {
 // Work that the calling thread gives the CPU device is spread over `count` threads; the default is
 // one. With one, results depend on nothing but the inputs, the build and the model of CPU.
 void set_cpu_threads(int count);
+
+// While it lives, the calling thread's results are the same for any such count: products are cut
+// into tiles by their shapes alone, and each tile and each convolution has one thread.
+class SteadyKernels {
+ public:
+  SteadyKernels();
+  ~SteadyKernels();
+  SteadyKernels(const SteadyKernels&) = delete;
+  SteadyKernels& operator=(const SteadyKernels&) = delete;
+};
 
 // The CPU device's libraries and instruction set, for --version and for noticing mixed hardware.
 std::string describe_cpu();

@@ -2,6 +2,7 @@
 #include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "core/tensor/operands.h"
 
 namespace wring {
 namespace {
@@ -9,8 +10,11 @@ namespace {
 // The operands of a product. The gradient of each needs only the other.
 struct Operands {
   Operands(const Tensor& x, const Tensor& weight)
-      : for_x(is_tracked(x) ? detach(weight) : Tensor()),
-        for_weight(is_tracked(weight) ? detach(x) : Tensor()),
+      : Operands(x, weight, detach(x), detach(weight)) {}
+  // With the values that are multiplied in their place.
+  Operands(const Tensor& x, const Tensor& weight, const Tensor& of_x, const Tensor& of_weight)
+      : for_x(is_tracked(x) ? of_weight : Tensor()),
+        for_weight(is_tracked(weight) ? of_x : Tensor()),
         x_shape(x.shape()),
         weight_shape(weight.shape()) {}
 
@@ -85,7 +89,12 @@ Tensors layer_norm_gradients(const Tensor& x, const Tensor& scale, float epsilon
 
 Tensor tracked_matmul(const Tensor& a, const Tensor& b, Epilogue epilogue) {
   const bool is_transposed = b.strides()[b.rank() - 2] < b.strides().back();
-  const auto rule = [saved = Operands(a, b), is_transposed](const Tensor& gradient) {
+  const Precision precision = precision_of_product(a, b);
+  const Tensor left = rounded_once(a, precision);
+  const Tensor right = rounded_once(b, precision);
+  const auto rule = [saved = Operands(a, b, left, right), is_transposed,
+                     precision](const Tensor& exact) {
+    const Tensor gradient = rounded_once(exact, precision);
     Tensors gradients(2);
     if (saved.for_x.defined()) gradients[0] = matmul(gradient, transposed(saved.for_x));
     if (saved.for_weight.defined()) {
@@ -97,9 +106,7 @@ Tensor tracked_matmul(const Tensor& a, const Tensor& b, Epilogue epilogue) {
     }
     return gradients;
   };
-  const auto multiply = [&](Epilogue plain) {
-    return matmul(detach(a), detach(b), std::move(plain));
-  };
+  const auto multiply = [&](Epilogue plain) { return matmul(left, right, std::move(plain)); };
   return record_product(a, b, std::move(epilogue), -1, multiply, rule);
 }
 
@@ -107,7 +114,11 @@ Tensor tracked_conv(const Tensor& x, const Tensor& weight, const Window& window,
                     Epilogue epilogue) {
   // Arranged once, for the product and for the weight's gradient.
   const Tensor image = is_tracked(weight) ? channels_last(x) : x;
-  const auto rule = [saved = Operands(image, weight), window, groups](const Tensor& gradient) {
+  const Precision precision = precision_of_conv(product_type("conv", x, weight), weight.shape());
+  const Tensor rounded = rounded_once(image, precision);
+  const auto rule = [saved = Operands(image, weight, rounded, detach(weight)), window, groups,
+                     precision](const Tensor& exact) {
+    const Tensor gradient = rounded_once(exact, precision);
     Tensors gradients(2);
     if (saved.for_weight.defined()) {
       gradients[1] =
@@ -119,7 +130,7 @@ Tensor tracked_conv(const Tensor& x, const Tensor& weight, const Window& window,
     return gradients;
   };
   const auto multiply = [&](Epilogue plain) {
-    return conv(detach(image), detach(weight), window, groups, std::move(plain));
+    return conv(rounded, detach(weight), window, groups, std::move(plain));
   };
   return record_product(image, weight, std::move(epilogue), 1, multiply, rule);
 }

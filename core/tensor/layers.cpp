@@ -11,6 +11,7 @@
 #include "core/tensor/gradients.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "core/tensor/operands.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/strides.h"
 
@@ -23,17 +24,14 @@ constexpr int64_t kLargestWindowSetting = int64_t{1} << 30;
 
 Tensor as_float(const Tensor& x, Device& device) { return to_device(cast(x, kFloat), device); }
 
-// A frozen weight is converted once, and stays frozen so that it is also packed once.
-Tensor as_float_weight(const Tensor& weight, Device& device) {
-  const bool is_ready = weight.dtype() == kFloat && &weight.device() == &device;
-  if (is_ready || !weight.storage()->frozen()) return as_float(weight, device);
-  const std::string key = fmt::format("float32 on {} of {} {} {}", device.name(), weight.offset(),
-                                      weight.shape(), weight.strides());
-  return *std::static_pointer_cast<Tensor>(weight.storage()->derived(key, [&] {
-    auto converted = std::make_shared<Tensor>(as_float(weight, device));
-    converted->freeze();
-    return converted;
-  }));
+// As as_operand(), for an activation, of which no copy is kept even if it is frozen.
+Tensor as_passing_operand(const Tensor& x, Precision precision, Device& device) {
+  return as_operand(to_device(cast(x, operand_type(precision)), device), precision, device);
+}
+
+// A device that takes bfloat16 rounds a convolution's weight itself, as it rearranges it.
+Tensor as_kernel(const Tensor& weight, Precision precision, Device& device) {
+  return as_operand(weight, device.has_bfloat16() ? Precision::kFloat32 : precision, device);
 }
 
 Tensor as_float_vector(const Tensor& x, int64_t length, const char* role, Device& device) {
@@ -50,8 +48,8 @@ Tensor count_if_copied(const Tensor& original, Tensor arranged) {
   return arranged;
 }
 
-Tensor as_image(const Tensor& x, Device& device) {
-  const Tensor converted = as_float(x, device);
+Tensor as_image(const Tensor& x, Device& device, Precision precision = Precision::kFloat32) {
+  const Tensor converted = as_passing_operand(x, precision, device);
   return count_if_copied(converted, channels_last(converted));
 }
 
@@ -71,13 +69,6 @@ Tensor empty_image(Shape shape, DType dtype, Device& device) {
 void require_floating(const char* operation, const Tensor& x) {
   if (!is_floating(x.dtype())) {
     throw InputError("{} takes floating-point values, not {}", operation, name_of(x.dtype()));
-  }
-}
-
-void require_same_type(const char* operation, const Tensor& a, const Tensor& b) {
-  if (a.dtype() != b.dtype()) {
-    throw InputError("{} takes operands of one type, not {} and {}", operation, name_of(a.dtype()),
-                     name_of(b.dtype()));
   }
 }
 
@@ -168,11 +159,12 @@ Tensor integer_matmul(const Tensor& a, const Tensor& b, const Shape& shape) {
   return to_device(cast(Tensor::of(shape, sums), a.dtype()), common_device({a, b}));
 }
 
-Tensor float_matmul(const Tensor& a, const Tensor& b, const Shape& shape, Epilogue epilogue) {
+Tensor float_matmul(const Tensor& a, const Tensor& b, const Shape& shape, Precision precision,
+                    Epilogue epilogue) {
   Device& device = common_device({a, b});
   Tensor output = prepare_output(epilogue, shape, std::ssize(shape) - 1, device);
-  Tensor left = as_float(a, device);
-  Tensor right = as_float_weight(b, device);
+  Tensor left = as_passing_operand(a, precision, device);
+  Tensor right = as_operand(b, precision, device);
   Tensor result = output;
   if (right.size() == right.dim(-2) * right.dim(-1)) {
     left = count_if_copied(left, reshape(left, {-1, left.dim(-1)}));
@@ -186,15 +178,45 @@ Tensor float_matmul(const Tensor& a, const Tensor& b, const Shape& shape, Epilog
 }
 
 // For operands of at least two dimensions.
-Tensor multiply_matrices(const Tensor& a, const Tensor& b, Epilogue epilogue) {
+Tensor multiply_matrices(const Tensor& a, const Tensor& b, DType type, Epilogue epilogue) {
   Shape shape = broadcast_shapes({a.shape().begin(), a.shape().end() - 2},
                                  {b.shape().begin(), b.shape().end() - 2});
   shape.insert(shape.end(), {a.dim(-2), b.dim(-1)});
   if (a.size() == 0 || b.size() == 0) {
-    return apply_epilogue(full(shape, 0, a.dtype(), common_device({a, b})), epilogue, -1);
+    return apply_epilogue(full(shape, 0, type, common_device({a, b})), epilogue, -1);
   }
   if (!is_floating(a.dtype())) return apply_epilogue(integer_matmul(a, b, shape), epilogue, -1);
-  return cast(float_matmul(a, b, shape, std::move(epilogue)), a.dtype());
+  return cast(float_matmul(a, b, shape, precision_of_product(a, b), std::move(epilogue)), type);
+}
+
+// A part of a row-major matrix, or of the transpose of one, is read where it lies.
+Tensor as_spaced_matrix(const Tensor& x) {
+  const auto runs_along = [&](int64_t axis) {
+    return x.strides()[axis] == 1 && x.strides()[1 - axis] >= x.dim(axis);
+  };
+  return std::ranges::min(x.shape()) > 1 && (runs_along(0) || runs_along(1)) ? x : as_matrices(x);
+}
+
+// Whether it lies in a mapped file then chooses no kernel, and leaves no copy behind.
+Tensor read_once(const Tensor& x) {
+  const std::shared_ptr<Storage>& own = x.storage();
+  if (&own->device() != &host()) return x;
+  return {std::make_shared<Storage>(own, own->data(), own->bytes()), x.dtype(), x.shape(),
+          x.strides(), x.offset()};
+}
+
+void multiply_into(const Tensor& output, const Tensor& a, const Tensor& b, Precision precision,
+                   const Epilogue& epilogue) {
+  if (a.rank() != 2 || b.rank() != 2 || a.dim(1) != b.dim(0) ||
+      output.shape() != Shape{a.dim(0), b.dim(1)} || !output.is_row_major()) {
+    throw Error("cannot multiply {} by {} into {}", to_string(a.shape()), to_string(b.shape()),
+                to_string(output.shape()));
+  }
+  Device& device = output.device();
+  const auto operand = [&](const Tensor& x) {
+    return read_once(as_spaced_matrix(as_passing_operand(read_once(x), precision, device)));
+  };
+  device.matmul(operand(a), operand(b), epilogue, output);
 }
 
 void check_window_setting(const char* name, const std::vector<int64_t>& values, int64_t least,
@@ -249,7 +271,7 @@ Shape windowed_shape(const Shape& input, const Shape& kernel, const Window& wind
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, Epilogue epilogue) {
-  require_same_type("matmul", a, b);
+  const DType type = product_type("matmul", a, b);
   if (a.rank() == 0 || b.rank() == 0 || a.dim(-1) != b.dim(b.rank() == 1 ? 0 : -2)) {
     throw InputError("cannot multiply matrices of shapes {} and {}", to_string(a.shape()),
                      to_string(b.shape()));
@@ -261,7 +283,19 @@ Tensor matmul(const Tensor& a, const Tensor& b, Epilogue epilogue) {
     return apply_epilogue(squeeze(matmul(unsqueeze(a, 0), b), -2), epilogue, -1);
   }
   if (has_tracked_input(a, b, epilogue)) return tracked_matmul(a, b, std::move(epilogue));
-  return multiply_matrices(a, b, std::move(epilogue));
+  return multiply_matrices(a, b, type, std::move(epilogue));
+}
+
+Tensor multiply(const Tensor& a, const Tensor& b, Precision precision) {
+  Device& device = common_device({a, b});
+  if (a.size() == 0 || b.size() == 0) return full({a.dim(0), b.dim(1)}, 0, kFloat, device);
+  Tensor product = Tensor::empty({a.dim(0), b.dim(1)}, kFloat, device);
+  multiply_into(product, a, b, precision, {});
+  return product;
+}
+
+void add_product(const Tensor& sum, const Tensor& a, const Tensor& b, Precision precision) {
+  if (a.size() > 0 && b.size() > 0) multiply_into(sum, a, b, precision, {.residual = sum});
 }
 
 Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t groups,
@@ -270,16 +304,17 @@ Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t
     return tracked_conv(x, weight, window, groups, std::move(epilogue));
   }
   require_floating("conv", x);
-  require_same_type("conv", x, weight);
+  const DType type = product_type("conv", x, weight);
   const Shape shape = conv_shape(x.shape(), weight.shape(), window, groups);
   Device& device = common_device({x, weight});
   if (x.size() == 0 || weight.size() == 0) {
-    return apply_epilogue(full(shape, 0, x.dtype(), device), epilogue, 1);
+    return apply_epilogue(full(shape, 0, type, device), epilogue, 1);
   }
   const Tensor output = prepare_output(epilogue, shape, 1, device);
-  device.conv(as_image(x, device), as_float_weight(weight, device), window, groups, epilogue,
-              output);
-  return cast(output, x.dtype());
+  const Precision precision = precision_of_conv(type, weight.shape());
+  device.conv(as_image(x, device, precision), as_kernel(weight, precision, device), window, groups,
+              epilogue, output);
+  return cast(output, type);
 }
 
 Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Window& window,
@@ -288,7 +323,7 @@ Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Windo
     return tracked_conv_grad_input(gradient, weight, window, groups, input_shape);
   }
   require_floating("transposed conv", gradient);
-  require_same_type("transposed conv", gradient, weight);
+  const DType type = product_type("transposed conv", gradient, weight);
   const Shape expected = conv_shape(input_shape, weight.shape(), window, groups);
   if (gradient.shape() != expected) {
     throw InputError("a transposed conv by a weight {} gives {} from {}, not from {}",
@@ -297,12 +332,13 @@ Tensor conv_grad_input(const Tensor& gradient, const Tensor& weight, const Windo
   }
   Device& device = common_device({gradient, weight});
   if (gradient.size() == 0 || element_count(input_shape) == 0) {
-    return full(input_shape, 0, gradient.dtype(), device);
+    return full(input_shape, 0, type, device);
   }
   const Tensor output = empty_image(input_shape, kFloat, device);
-  device.conv_grad_input(as_image(gradient, device), as_float_weight(weight, device), window,
-                         groups, output);
-  return cast(output, gradient.dtype());
+  const Precision precision = precision_of_conv(type, weight.shape());
+  device.conv_grad_input(as_image(gradient, device, precision),
+                         as_kernel(weight, precision, device), window, groups, output);
+  return cast(output, type);
 }
 
 Tensor conv_grad_weight(const Tensor& x, const Tensor& gradient, const Window& window,
@@ -310,13 +346,15 @@ Tensor conv_grad_weight(const Tensor& x, const Tensor& gradient, const Window& w
   require_untracked(x, "conv_grad_weight");
   require_untracked(gradient, "conv_grad_weight");
   require_floating("conv", x);
-  require_same_type("conv", x, gradient);
+  const DType type = product_type("conv", x, gradient);
   require_gradient_shape(gradient, conv_shape(x.shape(), weight_shape, window, groups));
   Device& device = common_device({x, gradient});
-  if (x.size() == 0 || gradient.size() == 0) return full(weight_shape, 0, x.dtype(), device);
+  if (x.size() == 0 || gradient.size() == 0) return full(weight_shape, 0, type, device);
   const Tensor output = Tensor::empty(weight_shape, kFloat, device);
-  device.conv_grad_weight(as_image(x, device), as_image(gradient, device), window, groups, output);
-  return cast(output, x.dtype());
+  const Precision precision = precision_of_conv(type, weight_shape);
+  device.conv_grad_weight(as_image(x, device, precision), as_image(gradient, device, precision),
+                          window, groups, output);
+  return cast(output, type);
 }
 
 Tensor pool(const Tensor& x, const Pooling& pooling, Tensor* indices) {

@@ -3,11 +3,12 @@
 #include <optional>
 
 #include "core/tensor/map_op.h"
+#include "core/tensor/precision.h"
 #include "core/tensor/tensor.h"
 
 // The heavy operations of a network, under the conventions of math.h. They take any floating type
-// and compute in float32. Spatial operations take [N, C, ...] with one to three spatial axes, in
-// any strides, and return channels-last.
+// and compute in float32, or as a PrecisionScope says. Spatial operations take [N, C, ...] with one
+// to three spatial axes, in any strides, and return channels-last.
 namespace wring {
 
 // One entry for each spatial axis.
@@ -38,6 +39,11 @@ struct Epilogue {
 
 // NumPy's matmul, for integers too. A frozen `b` is packed once.
 Tensor matmul(const Tensor& a, const Tensor& b, Epilogue epilogue = {});
+
+// For solvers: the float32 product of two matrices of any floating types. Parts of larger matrices
+// are not copied, and no gradient passes. The second adds it to the row-major `sum`, in place.
+Tensor multiply(const Tensor& a, const Tensor& b, Precision precision);
+void add_product(const Tensor& sum, const Tensor& a, const Tensor& b, Precision precision);
 
 // `weight` is [output channels, input channels / groups, kernel...]; if frozen, it is packed once.
 Tensor conv(const Tensor& x, const Tensor& weight, const Window& window, int64_t groups,

@@ -43,8 +43,8 @@ class Ladder::Builder {
 
   std::vector<Rung> build() && {
     rungs_.push_back({.noise = total_noise()});
-    if (rules_.overrules_keys) climb(Precision::kEightBits);
-    climb(Precision::kFloat);
+    if (rules_.overrules_keys) climb(Fineness::kEightBits);
+    climb(Fineness::kFloat);
     return std::move(rungs_);
   }
 
@@ -54,9 +54,9 @@ class Ladder::Builder {
     LayerSettings settings;
     double work;
     double weights;
-    Precision highest;
+    Fineness highest;
     bool is_integer = false;
-    Precision precision = Precision::kAsGiven;
+    Fineness precision = Fineness::kAsGiven;
     std::vector<size_t> sites;
     std::vector<size_t> moves;
   };
@@ -64,20 +64,20 @@ class Ladder::Builder {
   // Raises some nodes to one precision.
   struct Move {
     std::vector<size_t> nodes;
-    Precision precision;
+    Fineness precision;
     double worth = 0;  // its gain over its cost; 0 if it may not be made
   };
 
-  Precision highest_for(const std::string& name, const LayerSettings& settings) const {
-    if (rules_.overrules_keys) return Precision::kFloat;
+  Fineness highest_for(const std::string& name, const LayerSettings& settings) const {
+    if (rules_.overrules_keys) return Fineness::kFloat;
     // Float activations go with weights of 8 bits, rounded to the nearest, by channel.
     const bool has_own_weights =
         settings.type != NumberType::kInt8 || settings.weight_bits < kUsualBits ||
         !settings.per_channel || settings.clip_weights ||
         (settings.given.rounding && settings.rounding != RoundingMethod::kNearest);
     const bool must_round = settings.given.activations && settings.ranges != Ranges::kNone;
-    if (must_round || has_own_weights || in_.pinned.contains(name)) return Precision::kAsGiven;
-    return settings.given.weight_bits ? Precision::kFloatActivations : Precision::kFloat;
+    if (must_round || has_own_weights || in_.pinned.contains(name)) return Fineness::kAsGiven;
+    return settings.given.weight_bits ? Fineness::kFloatActivations : Fineness::kFloat;
   }
 
   size_t node_of(const std::string& name) {
@@ -101,11 +101,11 @@ class Ladder::Builder {
       nodes_[node].sites.push_back(place);
       nodes_[node].is_integer |= !site.is_weight();
     }
-    if (rules_.overrules_keys) add_move({readers, Precision::kEightBits});
-    add_move({nodes, Precision::kFloatActivations});
+    if (rules_.overrules_keys) add_move({readers, Fineness::kEightBits});
+    add_move({nodes, Fineness::kFloatActivations});
     if (!site.is_weight()) return;
-    if (target_.folds_scaled_codes) add_move({nodes, Precision::kWideWeights});
-    add_move({nodes, Precision::kFloat});
+    if (target_.folds_scaled_codes) add_move({nodes, Fineness::kWideWeights});
+    add_move({nodes, Fineness::kFloat});
   }
 
   void add_move(Move move) {
@@ -116,22 +116,22 @@ class Ladder::Builder {
   int weight_bits(const State& node) const {
     constexpr int kFloatBits = 32;
     const bool is_stored =
-        node.precision < Precision::kFloatActivations || target_.folds_scaled_codes;
-    return node.precision == Precision::kFloat || !is_stored
+        node.precision < Fineness::kFloatActivations || target_.folds_scaled_codes;
+    return node.precision == Fineness::kFloat || !is_stored
                ? kFloatBits
                : raised_to(node.precision, node.settings, rules_).weight_bits;
   }
 
   double weight_noise(size_t site) const {
     const State& node = nodes_[nodes_at_[site].front()];
-    const bool is_float = node.precision >= Precision::kFloatActivations;
+    const bool is_float = node.precision >= Fineness::kFloatActivations;
     const LayerSettings now = raised_to(node.precision, node.settings, rules_);
     const double solved =
         !is_float && now.rounding != RoundingMethod::kNearest ? kNoiseAfterFeedback : 1;
     if (!is_float && now.weight_bits == node.settings.weight_bits) {
       return effects_[site].noise * solved;
     }
-    if (node.precision == Precision::kFloat) return 0;
+    if (node.precision == Fineness::kFloat) return 0;
     const double limit = std::min(limit_of(weight_bits(node)),
                                   is_float ? HUGE_VAL : static_cast<double>(target_.weight_limit));
     const double ratio = static_cast<double>(in_.sites[site].quantizer().codes.highest) / limit;
@@ -143,11 +143,10 @@ class Ladder::Builder {
     if (in_.sites[site].is_weight()) return weight_noise(site);
     const auto [lowest, highest] = std::ranges::minmax(
         nodes_at_[site], {}, [&](size_t node) { return nodes_[node].precision; });
-    if (nodes_[lowest].precision >= Precision::kFloatActivations) return 0;
+    if (nodes_[lowest].precision >= Fineness::kFloatActivations) return 0;
     const IntegerRange codes = in_.sites[site].quantizer().codes;
     const double ratio = static_cast<double>(codes.highest - codes.lowest + 1) / 256;
-    const bool is_widened =
-        rules_.overrules_keys && nodes_[highest].precision > Precision::kAsGiven;
+    const bool is_widened = rules_.overrules_keys && nodes_[highest].precision > Fineness::kAsGiven;
     return effects_[site].noise * (is_widened ? ratio * ratio : 1);
   }
 
@@ -158,7 +157,7 @@ class Ladder::Builder {
   }
 
   bool has_left_integers(const State& node) const {
-    return node.is_integer && node.precision >= Precision::kFloatActivations;
+    return node.is_integer && node.precision >= Fineness::kFloatActivations;
   }
 
   // What the move's nodes, and the sites that they touch, count for now.
@@ -175,7 +174,7 @@ class Ladder::Builder {
       const State& node = nodes_[place];
       sites.insert(node.sites.begin(), node.sites.end());
       sum.cost += node.weights * weight_bits(node) * kCostOfBit;
-      if (node.precision > Precision::kAsGiven) sum.cost += fixed_cost_;
+      if (node.precision > Fineness::kAsGiven) sum.cost += fixed_cost_;
       if (!has_left_integers(node)) continue;
       sum.float_work += node.work;
       sum.float_products += node.work > 0 ? 1 : 0;
@@ -197,7 +196,7 @@ class Ladder::Builder {
   }
 
   double worth_of(const Move& move) {
-    std::vector<Precision> earlier;
+    std::vector<Fineness> earlier;
     for (const size_t node : move.nodes) {
       if (move.precision > nodes_[node].highest) return 0;
       earlier.push_back(nodes_[node].precision);
@@ -212,7 +211,7 @@ class Ladder::Builder {
     return std::max(-added.noise, 0.0) / std::max(added.cost, fixed_cost_ / 1000);
   }
 
-  void climb(Precision ceiling) {
+  void climb(Fineness ceiling) {
     const auto reconsider = [&](Move& move) {
       move.worth = move.precision <= ceiling ? worth_of(move) : 0;
     };
@@ -275,8 +274,8 @@ size_t Ladder::reaching(double noise) const {
   return std::min(static_cast<size_t>(found - rungs_.begin()), size());
 }
 
-std::map<std::string, Precision> Ladder::precisions(size_t count) const {
-  std::map<std::string, Precision> raised;
+std::map<std::string, Fineness> Ladder::precisions(size_t count) const {
+  std::map<std::string, Fineness> raised;
   for (const Rung& rung : std::span(rungs_).first(count + 1)) {
     for (const std::string& node : rung.nodes)
       raised[node] = std::max(raised[node], rung.precision);
@@ -284,21 +283,21 @@ std::map<std::string, Precision> Ladder::precisions(size_t count) const {
   return raised;
 }
 
-LayerSettings raised_to(Precision precision, LayerSettings settings, const LadderRules& rules) {
-  if (precision == Precision::kAsGiven) return settings;
+LayerSettings raised_to(Fineness precision, LayerSettings settings, const LadderRules& rules) {
+  if (precision == Fineness::kAsGiven) return settings;
   if (rules.overrules_keys && settings.weight_bits < kUsualBits) {
     settings.weight_bits = kUsualBits;
     settings.clip_weights = false;
     settings.rounding = RoundingMethod::kNearest;
   }
   settings.activation_bits = kUsualBits;
-  if (precision >= Precision::kFloatActivations) {
+  if (precision >= Fineness::kFloatActivations) {
     settings.ranges = Ranges::kNone;
     settings.per_channel = true;
     settings.clip_weights = false;
     settings.rounding = RoundingMethod::kNearest;
   }
-  if (precision == Precision::kWideWeights) settings.weight_bits = kWideWeightBits;
+  if (precision == Fineness::kWideWeights) settings.weight_bits = kWideWeightBits;
   return settings;
 }
 

@@ -10,7 +10,7 @@
 namespace wring {
 
 // How finely a node computes. Each step costs time or bytes, and takes some rounding away.
-enum class Precision : uint8_t {
+enum class Fineness : uint8_t {
   kAsGiven,
   kEightBits,
   kFloatActivations,
@@ -51,12 +51,12 @@ class Ladder {
   size_t reaching(double noise) const;
 
   // Of the nodes that are raised.
-  std::map<std::string, Precision> precisions(size_t count) const;
+  std::map<std::string, Fineness> precisions(size_t count) const;
 
  private:
   struct Rung {
     std::vector<std::string> nodes;
-    Precision precision = Precision::kAsGiven;
+    Fineness precision = Fineness::kAsGiven;
     double noise = 0;  // with this and all before it
     double cost = 0;
   };
@@ -66,6 +66,6 @@ class Ladder {
 };
 
 // A node's settings at a precision below kFloat.
-LayerSettings raised_to(Precision precision, LayerSettings settings, const LadderRules& rules);
+LayerSettings raised_to(Fineness precision, LayerSettings settings, const LadderRules& rules);
 
 }  // namespace wring

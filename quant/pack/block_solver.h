@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/graph/packed/block_scheme.h"
+#include "quant/pack/strip_factor.h"
 #include "quant/round/reconstruction.h"
 
 // Chooses the codes and scales of a matrix, whose columns are a whole number of a scheme's blocks.
@@ -8,14 +8,25 @@
 // rows alone; see shared_factors.h.
 namespace wring {
 
-// With the least error in the weights themselves, which are [outputs, columns].
-BlockCodes round_blocks(const Tensor& weights, const BlockScheme& scheme,
-                        const Tensor& shared = {});
+struct RoundedRows {
+  BlockCodes coded;
+  // Sums of squares: of the weights' errors, and of the weights.
+  double error = 0;
+  double energy = 0;
+};
 
-// With the least error in the layer's output, by error feedback. The blocks with the largest inputs
-// go first, and likewise a block's groups and a group's columns. A group's grid is chosen when its
-// turn comes, for the weights as feedback has left them. `problem` has one group of channels.
-BlockCodes solve_blocks(const Reconstruction& problem, const BlockScheme& scheme,
-                        const Tensor& shared = {});
+// With the least error in the weights themselves, which are [outputs, columns].
+RoundedRows round_blocks(const Tensor& weights, const BlockScheme& scheme,
+                         const Tensor& shared = {}, Device& device = host());
+
+// With the least error in the layer's output, by error feedback, on the device that holds `factor`.
+// The blocks with the largest inputs go first, and likewise a block's groups and a group's columns.
+// `owed` is undefined, or what solve_in_place() makes of a Reconstruction's slope, which is then
+// [columns in the factor's order, outputs].
+RoundedRows solve_blocks(const Tensor& weights, const StripFactor& factor, const Tensor& owed,
+                         const BlockScheme& scheme, const Tensor& shared = {});
+
+// The same, for a `problem` with one group of channels.
+RoundedRows solve_blocks(const Reconstruction& problem, const BlockScheme& scheme);
 
 }  // namespace wring

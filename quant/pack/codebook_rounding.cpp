@@ -24,7 +24,7 @@ constexpr hn::RebindToSigned<decltype(kFloats)> kIntegers;
 using Floats = hn::Vec<decltype(kFloats)>;
 using Integers = hn::Vec<decltype(kIntegers)>;
 
-constexpr size_t kLongestGroup = 32;
+constexpr size_t kLongestCodedGroup = 32;
 constexpr size_t kSigns = Codebook::kSignsTogether;
 
 HWY_INLINE Floats all(float value) { return hn::Set(kFloats, value); }
@@ -215,12 +215,12 @@ class EntryRounder {
     }
   }
 
-  Floats targets_[kLongestGroup];
-  Floats ideals_[kLongestGroup];
-  Floats signs_[kLongestGroup];  // 1 or -1
-  Floats levels_[kLongestGroup];
-  Floats errors_[kLongestGroup];  // targets less levels
-  float metric_[kLongestGroup][kLength];
+  Floats targets_[kLongestCodedGroup];
+  Floats ideals_[kLongestCodedGroup];
+  Floats signs_[kLongestCodedGroup];  // 1 or -1
+  Floats levels_[kLongestCodedGroup];
+  Floats errors_[kLongestCodedGroup];  // targets less levels
+  float metric_[kLongestCodedGroup][kLength];
   const GroupProblem& problem_;
   const HalvedCodebook& halved_;
   size_t count_;
@@ -239,7 +239,7 @@ void round_vectors(const GroupProblem& problem, const HalvedCodebook& halved, co
 
 void round_entries(const GroupProblem& problem, const HalvedCodebook& halved, const Lanes& scales,
                    const Lanes& bounds, Lanes* levels, Lanes& errors) {
-  if (problem.targets.size() > kLongestGroup) throw Error("a codebook's group is too long");
+  if (problem.targets.size() > kLongestCodedGroup) throw Error("a codebook's group is too long");
   const auto round = halved.codebook.length() == 4 ? round_vectors<4> : round_vectors<8>;
   round(problem, halved, scales, bounds, levels, errors);
 }

@@ -1,10 +1,23 @@
 #pragma once
 
+#include <array>
+
 #include "core/graph/packed/codebook.h"
-#include "quant/pack/group_rounding.h"
+#include "core/tensor/rounding/strip_job.h"
 
 // The innermost loop of packing with a codebook: one group of columns, for several outputs at once.
 namespace wring {
+
+// A number for each of those outputs.
+using Lanes = std::array<float, kOutputsAtOnce>;
+
+// The error of a group is the sum over its columns k of importance[k] * miss[k]^2, where miss[k] is
+// targets[k] - rounded[k], plus the sum over j > k of coupling[k, j] * (targets[j] - rounded[j]).
+struct GroupProblem {
+  std::vector<Lanes> targets;
+  std::vector<float> importance;
+  std::vector<float> coupling;  // row-major; empty if the columns are independent
+};
 
 // A codebook's entries as pairs of halves. Many entries share each half, and so what it costs.
 struct HalvedCodebook {

@@ -1,46 +1,122 @@
 #include "quant/pack/codebook_search.h"
 
 #include <cmath>
-#include <limits>
+#include <functional>
 
-namespace wring {
+#include "core/tensor/layout.h"
+#include "core/tensor/scalar_math.h"
+#include "quant/pack/codebook_rounding.h"
 
-CodebookSearch::CodebookSearch(const BlockScheme& scheme)
-    : scheme_(scheme),
-      halved_(*scheme.codebook),
-      unconstrained_(scheme),
-      levels_(scheme.group),
-      tried_(scheme.group) {}
+// Leaves AVX-512, AVX2 and the baseline.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "quant/pack/codebook_search.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
 
-GroupGrids CodebookSearch::fit_factors(const std::vector<GroupProblem>& groups) {
-  // A codebook has few entries with many large magnitudes, so it wants larger scales.
-  constexpr float kHeadroom = 1.1F;
-  GroupGrids factors = unconstrained_.fit_factors(groups);
-  for (float& factor : factors.scale) {
-    factor = storable_factor(scheme_.factor_type, kHeadroom * std::abs(factor));
+HWY_BEFORE_NAMESPACE();
+namespace wring::HWY_NAMESPACE {
+namespace {
+
+// clang-format off
+#include "core/tensor/rounding/vector_real.h"
+#include "core/tensor/rounding/grid_search.h"
+#include "core/tensor/rounding/strip_rounder.h"
+// clang-format on
+
+class CodebookSearch {
+ public:
+  CodebookSearch(const StripJob& job, const BlockScheme& scheme)
+      : unconstrained_(job), scheme_(scheme), halved_(*scheme.codebook), tried_(scheme.group) {}
+
+  Grid widen_factors(const Group& group, const Grid& factors) {
+    return unconstrained_.widen_factors(group, factors);
   }
-  return factors;
-}
 
-GroupGrids CodebookSearch::search(const GroupProblem& group, const GroupGrids& factors) {
-  const auto [lowest, highest] = scheme_.multiples;
-  GroupGrids best;
-  Lanes least;
-  least.fill(std::numeric_limits<float>::quiet_NaN());  // which no error reaches
-  // The good ones are mostly large, and once one is known, the small ones are soon given up.
-  for (int64_t multiple = highest; multiple >= lowest; multiple -= scheme_.multiple_step) {
-    Lanes scales = factors.scale;
-    for (float& scale : scales) scale *= static_cast<float>(multiple);
-    const Lanes errors = round_to_codebook(group, halved_, scales, least, tried_.data());
-    for (size_t lane = 0; lane < kOutputsAtOnce; ++lane) {
-      const bool is_better = multiple == highest || errors[lane] < least[lane];
-      if (!is_better) continue;
-      least[lane] = errors[lane];
-      best.scale[lane] = scales[lane];
-      for (size_t k = 0; k < levels_.size(); ++k) levels_[k][lane] = tried_[k][lane];
+  Grid settle_factors(const Grid& factors) const {
+    // A codebook has few entries with many large magnitudes, so it wants larger scales.
+    constexpr float kHeadroom = 1.1F;
+    return unconstrained_.settle_factors({magnitude(factors.scale) * kHeadroom});
+  }
+
+  Grid search(const Group& group, const Grid& factors, Real* levels) {
+    describe(group);
+    Grid best;
+    Real least = NAN;  // which no error reaches
+    // The good ones are mostly large, and once one is known, the small ones are soon given up.
+    const auto [lowest, highest] = scheme_.multiples;
+    for (int64_t multiple = highest; multiple >= lowest; multiple -= scheme_.multiple_step) {
+      const Real scale = factors.scale * static_cast<float>(multiple);
+      const Real error = load_real(
+          round_to_codebook(problem_, halved_, as_lanes(scale), as_lanes(least), tried_.data())
+              .data());
+      const Test is_better = multiple == highest ? Real(0.0F) == 0.0F : error < least;
+      least = choose(is_better, error, least);
+      best.scale = choose(is_better, scale, best.scale);
+      for (size_t k = 0; k < tried_.size(); ++k) {
+        levels[k] = choose(is_better, load_real(tried_[k].data()), levels[k]);
+      }
+    }
+    return best;
+  }
+
+ private:
+  static Lanes as_lanes(Real x) {
+    Lanes lanes;
+    store_real(x, lanes.data());
+    return lanes;
+  }
+
+  void describe(const Group& group) {
+    const int64_t length = scheme_.group;
+    problem_.targets.resize(length);
+    problem_.importance.assign(length, 1);
+    problem_.coupling.clear();
+    for (int64_t k = 0; k < length; ++k) {
+      problem_.targets[k] = as_lanes(group.targets[k]);
+      if (group.pivots == nullptr) continue;
+      problem_.importance[k] = group.pivots[k] * group.pivots[k];
+      const float* row = group.coupling + k * group.stride;
+      problem_.coupling.insert(problem_.coupling.end(), row, row + length);
     }
   }
-  return best;
+
+  GridSearch unconstrained_;  // it takes the levels one weight at a time, which is far quicker
+  const BlockScheme& scheme_;
+  HalvedCodebook halved_;
+  GroupProblem problem_;
+  std::vector<Lanes> tried_;
+};
+
+void search_outputs(const StripJob& job, const BlockScheme& scheme) {
+  CodebookSearch search(job, scheme);
+  for (int64_t first = 0; first < job.outputs; first += kOutputsAtOnce) {
+    StripRounder(job, search, first).run();
+  }
+}
+
+}  // namespace
+}  // namespace wring::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace wring {
+namespace {
+
+HWY_EXPORT(search_outputs);
+
+}  // namespace
+
+void round_strip_to_codebook(const GridRules& rules, const BlockScheme& scheme, Strip& strip) {
+  auto& [levels, weights, shared, pivots, coupling, owed, errors, rungs, grids] = strip;
+  for (Tensor* part :
+       {&levels, &weights, &shared, &pivots, &coupling, &owed, &errors, &rungs, &grids}) {
+    if (part->defined()) *part = to_device(*part, host());
+  }
+  const StripJob job = StripJob::of(rules, strip, std::mem_fn(&Tensor::address));
+  HWY_DYNAMIC_DISPATCH(search_outputs)(job, scheme);
 }
 
 }  // namespace wring
+#endif

@@ -28,7 +28,7 @@ Tensor sample_of_rows(const Tensor& weight, std::vector<double> shares) {
 }
 
 Tensor error_of_nearest(const Tensor& rows, const PackedFormat& format) {
-  return weights_of(format.scheme, round_blocks(rows, format.scheme)) - rows;
+  return weights_of(format.scheme, round_blocks(rows, format.scheme).coded) - rows;
 }
 
 Reconstruction problem_of_rows(const Tensor& rows, const LayerMoments& moments, bool has_bias,
@@ -49,7 +49,7 @@ ErrorProbes probe_errors(const Tensor& weight, const PackedFormat& format,
   Tensor shifts = full({kSampledRows, 1}, 0, DType::kFloat32);
   if (moments.rows > 0) {
     const Reconstruction problem = problem_of_rows(rows, moments, has_bias, options);
-    const Tensor solved = weights_of(format.scheme, solve_blocks(problem, format.scheme));
+    const Tensor solved = weights_of(format.scheme, solve_blocks(problem, format.scheme).coded);
     errors = solved - rows;
     if (has_bias) shifts = squeeze(problem.bias_shift(unsqueeze(solved, 0)), 0);
   }

@@ -27,7 +27,7 @@ class RangeMethod {
   virtual Tensor initial_parameter() const { return {}; }
 
   // Whether follow() is to be called: after each step that saw a finite value other than zero, with
-  // the extremes of all ranks' values. They include zero, and are centred on it if the grid is.
+  // the extremes of the step's values. They include zero, and are centred on it if the grid is.
   virtual bool follows_extremes() const { return false; }
   virtual void follow(Interval /*seen*/) {}
 

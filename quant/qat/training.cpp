@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <mutex>
 #include <set>
 #include <utility>
 
@@ -52,14 +53,6 @@ Tensor reach_of(const Tensor& x, Interval relevant, bool centred) {
                  : concatenate({below, above}, 0);
 }
 
-// The hulls of all ranks' reaches, in one collective and one fetch from the device.
-std::vector<Interval> hulls_over_ranks(const Tensors& own, StepReducer& ranks) {
-  const std::vector<float> reaches = ranks.max(concatenate(own, 0)).to_vector<float>();
-  std::vector<Interval> hulls(own.size());
-  for (size_t i = 0; i < hulls.size(); ++i) hulls[i] = {-reaches[2 * i], reaches[2 * i + 1]};
-  return hulls;
-}
-
 // A grid that moves. The strings name the model's constants.
 struct TrainedGrid {
   std::unique_ptr<RangeMethod> method;
@@ -68,22 +61,15 @@ struct TrainedGrid {
   std::string weight;     // that it rounds; empty for an activation
   std::string parameter;  // empty if nothing is learned
   bool centred = false;
+  std::mutex mutex;
   Tensor reach;  // of this rank's values in this step; undefined if it has seen none
 };
 
 using TrainedGrids = std::vector<std::shared_ptr<TrainedGrid>>;
 
-void follow_extremes(TrainedGrids grids, StepReducer& ranks) {
+TrainedGrids following_extremes(TrainedGrids grids) {
   std::erase_if(grids, [](const auto& grid) { return !grid->method->follows_extremes(); });
-  if (grids.empty()) return;
-  Tensors own;
-  for (const auto& grid : grids) {
-    own.push_back(grid->reach.defined() ? std::exchange(grid->reach, {}) : no_reach());
-  }
-  const std::vector<Interval> seen = hulls_over_ranks(own, ranks);
-  for (size_t i = 0; i < grids.size(); ++i) {
-    if (seen[i].magnitude() > 0) grids[i]->method->follow(seen[i]);
-  }
+  return grids;
 }
 
 void store_grids(const TrainedGrids& grids, Model& model) {
@@ -120,17 +106,35 @@ class MovingQuantizer final : public TrainingNode {
   MovingQuantizer(std::shared_ptr<TrainedGrid> grid, Role role, TrainedGrids all)
       : grid_(std::move(grid)), role_(std::move(role)), all_(std::move(all)) {}
 
-  Tensors forward(Tensors& inputs, StepReducer& ranks) override {
+  Tensors forward(Tensors& inputs, MicroBatch& batch) override {
     Tensor x = std::move(inputs[0]);
     if (role_.is_copy) return single(std::move(x));
-    if (grid_->method->follows_extremes() && ranks.local_samples() > 0) {
-      const Tensor reach = reach_of(without_padding(x, ranks), role_.relevant, grid_->centred);
+    if (grid_->method->follows_extremes()) {
+      const Tensor reach = reach_of(without_padding(x, batch), role_.relevant, grid_->centred);
+      const std::scoped_lock lock(grid_->mutex);
       grid_->reach = grid_->reach.defined() ? map(MapOp::kMax, grid_->reach, reach) : reach;
     }
     return single(grid_->method->round(std::move(x), optional_input(inputs, kParameterInput)));
   }
 
-  void end_step(StepReducer& ranks) override { follow_extremes(all_, ranks); }
+  Tensor take_sightings() override {
+    Tensors reaches;
+    for (const auto& grid : following_extremes(all_)) {
+      reaches.push_back(grid->reach.defined() ? std::exchange(grid->reach, {}) : no_reach());
+    }
+    // Adding zero takes the sign off any zero, which would depend on who saw what first.
+    return reaches.empty() ? Tensor() : cast(concatenate(reaches, 0) + 0.0, DType::kFloat64);
+  }
+
+  void end_step(const Tensor& sightings) override {
+    const std::vector<double> reaches = sightings.to_vector<double>();
+    const double* reach = reaches.data();
+    for (const auto& grid : following_extremes(all_)) {
+      if (const Interval seen{-reach[0], reach[1]}; seen.magnitude() > 0)
+        grid->method->follow(seen);
+      reach += 2;
+    }
+  }
 
   Tensors state() const override {
     Tensors states;
@@ -151,8 +155,8 @@ class MovingQuantizer final : public TrainingNode {
 
  private:
   // Zero takes its place, since every range holds that anyway.
-  Tensor without_padding(const Tensor& x, const StepReducer& ranks) const {
-    const Tensor unpadded = ranks.unpadded(x.shape());
+  Tensor without_padding(const Tensor& x, const MicroBatch& batch) const {
+    const Tensor unpadded = batch.unpadded(x.shape());
     if (!unpadded.defined()) return detach(x);
     return map(MapOp::kSelect, unpadded, detach(x), Tensor::scalar(0.0F));
   }
@@ -160,21 +164,6 @@ class MovingQuantizer final : public TrainingNode {
   std::shared_ptr<TrainedGrid> grid_;
   Role role_;
   TrainedGrids all_;
-};
-
-// Ranges a tensor as the runtime would if it were given all ranks' samples at once.
-class DynamicQuantizer final : public TrainingNode {
- public:
-  Tensors forward(Tensors& inputs, StepReducer& ranks) override {
-    const Tensor reach = ranks.local_samples() > 0
-                             ? reach_of(detach(inputs[0]), Interval::everything(), false)
-                             : no_reach();
-    const Grid grid = fit_grid(hulls_over_ranks({reach}, ranks)[0],
-                               integer_format(DType::kUInt8, 8, Symmetry::kAsymmetric));
-    return single(round_straight_through(inputs[0], as_quantizer(grid, Ranging::kDynamic)));
-  }
-
-  void store(Model& /*model*/) const override {}
 };
 
 // What the Relu or Clip that makes `tensor` confines it to.
@@ -205,17 +194,19 @@ class GridFinder {
     const Node& first = *sharers.front();
     const Quantizer calibrated = *find_quantizer(index_, first.outputs[0]);
     if (calibrated.ranging == Ranging::kFixed) return nullptr;
-    TrainedGrid grid{.scale = first.inputs[1], .zero_point = first.inputs[2]};
+    const auto grid = std::make_shared<TrainedGrid>();
+    grid->scale = first.inputs[1];
+    grid->zero_point = first.inputs[2];
     if (rounds_weights(first)) {
-      grid.weight = first.inputs[0];
-      if (!trained_.contains(grid.weight)) return nullptr;
-      grid.method = make_weight_method({.calibrated = calibrated, .options = options_});
+      grid->weight = first.inputs[0];
+      if (!trained_.contains(grid->weight)) return nullptr;
+      grid->method = make_weight_method({.calibrated = calibrated, .options = options_});
     } else if (std::ranges::any_of(sharers,
                                    [&](const Node* node) { return serves_training(*node); })) {
-      grid.centred = is_centred(calibrated);
-      grid.method = make_activation_method({calibrated, bounds(sharers, calibrated), options_});
+      grid->centred = is_centred(calibrated);
+      grid->method = make_activation_method({calibrated, bounds(sharers, calibrated), options_});
     }
-    return grid.method ? std::make_shared<TrainedGrid>(std::move(grid)) : nullptr;
+    return grid->method ? grid : nullptr;
   }
 
   MovingQuantizer::Role role(const Node& quantizer) const {
@@ -273,21 +264,6 @@ class GridFinder {
   std::set<std::string> trained_;
 };
 
-// In a sub-graph ranks cannot meet, and with a fixed batch size the runtime never sees more than
-// one pass's samples. There the ordinary kernel ranges each pass by itself.
-void add_dynamic_quantizers(TrainingProblem& problem) {
-  const Graph& graph = problem.model.graph;
-  for (const std::string& input : graph.inputs) {
-    const Shape shape = known_shape(problem.model, input).value_or(Shape());
-    if (!shape.empty() && shape[0] > 0) return;
-  }
-  for (const Node& node : graph.nodes) {
-    if (is_quantizer(node) && ranging_of(node) == Ranging::kDynamic) {
-      problem.nodes[node.name] = std::make_shared<DynamicQuantizer>();
-    }
-  }
-}
-
 void add_parameters(const TrainedGrids& grids, TrainingProblem& problem) {
   Graph& graph = problem.model.graph;
   NameMaker names(graph);
@@ -318,7 +294,6 @@ void add_quantizer_training(TrainingProblem& problem, const QatOptions& options,
       by_scale[node.inputs[1]].push_back(&node);
     }
   });
-  add_dynamic_quantizers(problem);
 
   const GridFinder finder(problem, options, frozen);
   TrainedGrids grids;

@@ -8,19 +8,26 @@
 
 namespace wring {
 
-// Rounding in the sums can leave a matrix just short of positive definite.
-Tensor factor_with_damping(const Tensor& curvature, double damping) {
+void damp_until_factored(const std::function<bool(double)>& factor) {
   constexpr double kFirstExtraDamping = 1e-3;
   constexpr double kLastExtraDamping = 1e6;
-  const int64_t size = curvature.dim(0);
-  const Tensor diagonal = slice(reshape(curvature, {-1}), 0, 0, size, size + 1);
-  if (damping > 0) assign(diagonal, diagonal + damping);
-  for (double extra = kFirstExtraDamping; extra < kLastExtraDamping;) {
-    if (Tensor lower = cholesky(curvature); lower.defined()) return lower;
-    assign(diagonal, diagonal + extra);
-    extra *= 4;
+  for (double extra = 0; extra < kLastExtraDamping;) {
+    if (factor(extra)) return;
+    extra = 4 * extra + kFirstExtraDamping;
   }
   throw Error("a layer's Gram matrix could not be factored");
+}
+
+Tensor factor_with_damping(const Tensor& curvature, double damping) {
+  const int64_t size = curvature.dim(0);
+  const Tensor diagonal = slice(reshape(curvature, {-1}), 0, 0, size, size + 1);
+  const Tensor damped = diagonal + damping;
+  Tensor lower;
+  damp_until_factored([&](double extra) {
+    assign(diagonal, damped + extra);
+    return (lower = cholesky(curvature)).defined();
+  });
+  return lower;
 }
 
 void ErrorFeedback::run(int64_t unit, int64_t longest,

@@ -10,6 +10,10 @@
 // it. That is the paper's update, with no inverse to compute.
 namespace wring {
 
+// Rounding in the sums can leave a curvature just short of positive definite. Calls `factor` with
+// what to add to its diagonal, first 0 and then ever more, until that returns true.
+void damp_until_factored(const std::function<bool(double extra)>& factor);
+
 // The L of `curvature`, whose diagonal it raises by `damping`, and further if it must.
 Tensor factor_with_damping(const Tensor& curvature, double damping);
 

@@ -66,6 +66,20 @@ SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool cor
   return result;
 }
 
+Conditioning::Conditioning(int64_t columns, int64_t rows, const SolverOptions& options)
+    : scarcity(static_cast<double>(columns) / static_cast<double>(rows)),
+      slope_share(1 / (1 + kSlopeShrinkage * scarcity)),
+      growth(1 + options.shrinkage + kShrinkage * scarcity),
+      damping(options.damping + kDampingOfFewRows * std::max(scarcity - 1, 0.0)) {}
+
+Tensor Conditioning::unit(Tensor diagonal, const Tensor& squares) {
+  return map(MapOp::kMax, std::move(diagonal), squares * kSmallestVariance + kSmallestMeanSquare);
+}
+
+Tensor Conditioning::raised(Tensor diagonal) const {
+  return map(MapOp::kRelu, std::move(diagonal)) * growth + damping;
+}
+
 Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& moments,
                                int64_t first, int64_t count, const SolverOptions& options) {
   const WeightMatrix matrix = *WeightMatrix::of(layer.node, layer.weight.shape());
@@ -86,10 +100,7 @@ Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& m
 
   input_means_ = moments.inputs;
   const Tensor means = swap_axes(input_means_, 1, 2);
-  if (moments.is_input_shortfall) {
-    mean_drift_ = matmul(weights_, moments.outputs);
-    slope_ = matmul(weights_, moments.cross);
-  } else if (moments.cross.defined() && layer.own_bias.defined()) {
+  if (moments.cross.defined() && layer.own_bias.defined()) {
     const Tensor bias = own_outputs(reshape(layer.own_bias, {groups, -1, 1}));
     mean_drift_ = own_outputs(moments.outputs) - bias - matmul(weights_, means);
     slope_ = own_outputs(moments.cross) - bias * input_means_ - matmul(weights_, moments.gram);
@@ -101,15 +112,14 @@ Reconstruction::Reconstruction(const SolvableLayer& layer, const LayerMoments& m
     slope_ = std::move(slope_) - mean_drift_ * input_means_;
   }
 
-  const Tensor least = mean(diagonal_of(moments.gram), {2}) * kSmallestVariance;
   curvature_ = row_major(curvature_);
-  const Tensor unit = map(MapOp::kMax, mean(diagonal(), {2}), least + kSmallestMeanSquare);
+  const Tensor unit =
+      Conditioning::unit(mean(diagonal(), {2}), mean(diagonal_of(moments.gram), {2}));
   curvature_ = row_major(std::move(curvature_) / unit);
-  scarcity_ = static_cast<double>(columns) / static_cast<double>(moments.rows);
-  slope_ = row_major(std::move(slope_) / (unit * (1 + kSlopeShrinkage * scarcity_)));
-  const double growth = 1 + options.shrinkage + kShrinkage * scarcity_;
-  const double damping = options.damping + kDampingOfFewRows * std::max(scarcity_ - 1, 0.0);
-  assign(diagonal(), map(MapOp::kRelu, diagonal()) * growth + damping);
+  const Conditioning conditioning(columns, moments.rows, options);
+  scarcity_ = conditioning.scarcity;
+  slope_ = row_major(std::move(slope_) / (unit * (1 / conditioning.slope_share)));
+  assign(diagonal(), conditioning.raised(diagonal()));
 }
 
 Tensor Reconstruction::diagonal() const { return diagonal_of(curvature_); }

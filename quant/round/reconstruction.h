@@ -40,6 +40,21 @@ inline constexpr const char* kNoInputToSolveFrom =
 // For a node that there is no objection to.
 SolvableLayer solvable_layer(const Node& node, const GraphIndex& index, bool corrects_bias);
 
+// How far a layer's moments are trusted, given how many rows they are of.
+struct Conditioning {
+  Conditioning(int64_t columns, int64_t rows, const SolverOptions& options);
+
+  // What a curvature is divided by, from the means of its diagonal and of the inputs' squares.
+  static Tensor unit(Tensor diagonal, const Tensor& squares);
+  // The diagonal that is used in the place of a curvature's own, which is in that unit.
+  Tensor raised(Tensor diagonal) const;
+
+  double scarcity;  // columns for each row
+  double slope_share;
+  double growth;
+  double damping;
+};
+
 // The mean squared error of some of a layer's outputs, as a function of their weights. An output
 // whose weights are off by the row e has the error e H e^T - 2 e s^T, up to a constant and a
 // factor, where H is its group's curvature and s its slope. Rows are thus independent, and need no

@@ -15,6 +15,7 @@ more=()
 if [[ $1 == run ]]; then
   more=(--set threads=1 --set data.calibration.limit=8 --set data.eval.limit=64)
   [[ $2 != *training.yaml ]] || more+=(--set data.train.batch_size=4)
+  [[ $2 != *language.yaml ]] || more+=(--set data.eval.limit=2 --set data.calibration.limit=3)
   [[ $2 != *recipe.yaml ]] || more+=(--set evaluate.max_drop=1)
   [[ -z $FAULT || $* != *device=cuda* ]] || more+=(--set "$FAULT")
 fi
@@ -41,7 +42,8 @@ with open(options["--exportOutput"], "w") as file:
 def check_gpu(tmp_path):
     """check_gpu(*checks, **variables) gives each check's verdict."""
     shutil.copytree(ROOT / "configs/quickstart", tmp_path / "share/quickstart")
-    shutil.copy(ROOT / "launch/packed/training.yaml", tmp_path / "share/quickstart")
+    for recipe in ROOT.glob("launch/packed/*.yaml"):
+        shutil.copy(recipe, tmp_path / "share/quickstart")
     shutil.copy(ROOT / "bench/tensorrt_agreement.py", tmp_path / "share")
     (tmp_path / "libexec").symlink_to(BUILD / "tests")
     programs = tmp_path / "bin"
@@ -69,7 +71,8 @@ def check_gpu(tmp_path):
 
 
 def test_a_sound_device_passes(check_gpu):
-    assert check_gpu("calibration", "training", "tensorrt") == ["PASSED"] * 3
+    checks = ("calibration", "training", "bfloat16", "language", "tensorrt")
+    assert check_gpu(*checks) == ["PASSED"] * len(checks)
 
 
 def test_what_did_not_run_does_not_pass(check_gpu):
@@ -81,10 +84,12 @@ def test_what_did_not_run_does_not_pass(check_gpu):
     [
         ("calibration", {"FAULT": "steps.quantize.weight_bits=6"}),
         ("training", {"FAULT": "steps.qat.learning_rate=0.0005"}),
+        ("language", {"FAULT": "steps.quantize_weights.damping=100"}),
         ("tensorrt", {"WRONG_ROWS": "60"}),
     ],
 )
 def test_a_faulty_device_fails(check_gpu, tmp_path, check, variables):
     assert check_gpu(check, **variables) == ["FAILED"]
     summary = (tmp_path / f"check-gpu-logs/{check}.log").read_text().splitlines()[-1]
-    assert {"calibration": "SQNR", "training": "losses", "tensorrt": "agrees"}[check] in summary
+    words = {"calibration": "SQNR", "training": "losses", "language": "KL", "tensorrt": "agrees"}
+    assert words[check] in summary

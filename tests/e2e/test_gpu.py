@@ -82,6 +82,15 @@ def test_packing_a_language_model(gpu, wring, tmp_path, pack, family):
     assert on_gpu == pytest.approx(on_cpu, rel=0.2)
 
 
+def test_gpus_pack_the_same_bytes_together(emulated, tmp_path, pack):
+    folder = widened_folder(tmp_path / "tiny", "llama", 6)
+    keys = {"device": "cuda", "precision": "bfloat16", "threads": 1}
+    alone, together = (
+        pack(folder, {"bits": 4, "own_text": False}, ranks=ranks, **keys) for ranks in (None, 3)
+    )
+    assert together.file.read_bytes() == alone.file.read_bytes()
+
+
 def test_a_language_model_with_adam_and_masks(gpu, train, write_model):
     model = write_model(
         """language (int64[N, T] tokens) => (float[N, T, 9] logits) {
@@ -191,7 +200,7 @@ def test_a_step_waits_for_the_gpu_only_for_the_loss_the_norm_and_the_ranges(
     emulated, train, labelled, activations
 ):
     def downloads(steps):
-        options = SGD | {"iterations": steps, "activation_ranges": activations}
+        options = SGD | {"iterations": steps, "activation_ranges": activations, "micro_batch": 7}
         return counts(train(*labelled, options, before=QUANTIZE).messages, "downloads")[0]
 
     assert 0 < downloads(2) - downloads(1) <= 3

@@ -289,7 +289,6 @@ def compress(wring, write_recipe, tmp_path, folder):
         report = json.loads((tmp_path / output / "report.json").read_text())
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1
-        settings.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         if "quantize" in steps[0]:
             settings.add_session_config_entry("session.x64quantprecision", "1")
         session = onnxruntime.InferenceSession(tmp_path / output / "model.onnx", settings)

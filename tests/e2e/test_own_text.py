@@ -185,7 +185,7 @@ def test_a_checkpoint_keeps_the_text(tmp_path, wring, write_recipe):
     last_while_writing = Caught(caught.kept, caught.log.partition("rounding: ")[0]).names[-1]
     place = caught.names.index(last_while_writing)
     assert f"{WRITING}: 16 tasks, going on after" in go_on(place, ranks=2)
-    of_the_step, _ = go_on(caught.last_before("measuring rounding errors")).split("measuring")
+    of_the_step, _ = go_on(place + 20).split("solving: ", 1)
     assert lacks(of_the_step, WRITING)
 
 

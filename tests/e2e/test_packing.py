@@ -252,11 +252,28 @@ def test_a_block_s_experts_are_solved_side_by_side(wring, tmp_path, write_recipe
     assert " 9 calibration passes" in wring("check", write_recipe(recipe)).stdout
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
-def test_the_bytes_are_the_same_at_any_rank_count(tmp_path, pack, family):
-    folder = widened_folder(tmp_path / "tiny", family, 2)
-    files = {pack(folder, {"bits": 4}, ranks=ranks).file.read_bytes() for ranks in (1, 2, 5)}
+@pytest.mark.parametrize(
+    ("family", "times", "precision"),
+    [("llama", 10, "bfloat16"), ("gpt2", 2, "float32"), ("qwen3_moe", 2, "bfloat16")],
+)
+def test_the_bytes_are_the_same_at_any_rank_count(tmp_path, pack, family, times, precision):
+    """The widest has factors of several strips, which the ranks share."""
+    folder = widened_folder(tmp_path / "tiny", family, times)
+    files = {
+        pack(
+            folder, {"bits": 4}, ranks=ranks, threads=threads, precision=precision
+        ).file.read_bytes()
+        for ranks, threads in ((1, 1), (2, 3), (5, 1))
+    }
     assert len(files) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_bfloat16_loses_no_more_than_float32(tmp_path, pack, loss_of, family):
+    folder = widened_folder(tmp_path / "tiny", family, 4)
+    exact, narrow = (pack(folder, {"bits": 4}, precision=each) for each in ("float32", "bfloat16"))
+    assert narrow.file.read_bytes() != exact.file.read_bytes()
+    assert loss_of(folder, narrow) == pytest.approx(loss_of(folder, exact), rel=0.15)
 
 
 def test_a_gguf_file_packs_as_its_folder_does(wring, tmp_path, pack, narrow):

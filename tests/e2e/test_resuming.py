@@ -14,7 +14,6 @@ from held_job import METRIC, ranks_in, wait_until_held
 from packing import widened_folder, write_text
 from quantized import normal
 from resuming import AT_EVERY_CHANCE, KEEP_A_COPY, Caught, result_in, reused_in
-from training import constants_of
 from wording import lacks
 
 TRAINING = {"iterations": 12, "tune_every": 4, "log_every": 5, "learning_rate": 0.001}
@@ -146,15 +145,17 @@ def test_a_step_that_went_wrong_is_taken_back_after_resuming(tmp_path, wring, re
     assert result_in(tmp_path / "out") == expected
 
 
-def test_training_goes_on_at_another_rank_count_to_rounding(tmp_path, wring, recipe, catch):
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_training_goes_on_at_another_rank_count(tmp_path, wring, recipe, catch, precision):
     del recipe["data"]["tune"]
-    train = {"iterations": 8, "optimizer": "sgd", "learning_rate": 0.001}
-    caught, _ = catch(recipe | {"steps": [{"train": train}]})
-    expected = constants_of(tmp_path / "out/model.onnx")
-    caught.put_back(*caught.spread(1, step=1), tmp_path / "out")
-    assert "going on after step 4" in wring("run", "recipe.yaml", ranks=3).stderr
-    for name, value in constants_of(tmp_path / "out/model.onnx").items():
-        np.testing.assert_allclose(value, expected[name], atol=1e-6)
+    train = {"iterations": 8, "learning_rate": 0.001, "batch_norm": "sync", "micro_batch": 1}
+    caught, expected = catch(
+        recipe | {"steps": [{"train": train}], "precision": precision}, ranks=2
+    )
+    for place, ranks in zip(caught.spread(2, step=1), (5, None), strict=True):
+        caught.put_back(place, tmp_path / "out")
+        assert "going on after step" in wring("run", "recipe.yaml", ranks=ranks).stderr
+        assert result_in(tmp_path / "out") == expected
 
 
 def wait_for_checkpoint(process, output, known=()):
@@ -180,9 +181,9 @@ def chain(recipe):
 def test_a_chain_survives_sigkill(tmp_path, wring, start_wring, write_recipe, chain):
     wring("run", write_recipe(chain), "--output", "whole", ranks=2)
     moments, output = random.Random(0), tmp_path / "out"
-    for _ in range(4):
+    for ranks in (3, None, 2, 3):
         known = list(output.glob("checkpoints/*"))
-        process = start_wring("run", "recipe.yaml", ranks=2)
+        process = start_wring("run", "recipe.yaml", ranks=ranks)
         wait_for_checkpoint(process, output, known)
         time.sleep(moments.uniform(0, 0.03))
         kill_all(process)

@@ -1,21 +1,119 @@
-"""The number of ranks changes the `train` step's result only by rounding."""
+"""Training writes the same bytes at any count of ranks and threads."""
 
 import numpy as np
 import pytest
+from checkout import BUILD
 from quantized import normal
 from training import PLAIN_SGD
 
 SGD = PLAIN_SGD | {"iterations": 20, "momentum": 0.9, "learning_rate": 0.02}
+TEAMS = ({"ranks": 2}, {"ranks": 3, "threads": 2})
 
 
-def assert_ranks_agree(train, model, arrays, options, split, ranks=(2, 3)):
-    alone = train(model, arrays, options, split=split)
-    for count in ranks:
-        together = train(model, arrays, options, split=split, ranks=count)
-        together.assert_matches(alone.weights, 1e-4)
-        losses = ([point["loss"] for point in run.log["curve"]] for run in (together, alone))
-        np.testing.assert_allclose(*losses, atol=1e-4)
+def assert_ranks_agree(train, model, arrays, options, split, teams=TEAMS, **recipe):
+    alone = train(model, arrays, options, split=split, **recipe)
+    for team in teams:
+        together = train(model, arrays, options, split=split, **recipe, **team)
+        assert together.model.read_bytes() == alone.model.read_bytes(), team
+        assert together.log == alone.log
     return alone
+
+
+@pytest.mark.parametrize(
+    ("precision", "ranges"),
+    [
+        ("float32", {"activation_ranges": "lsq", "weight_ranges": "lsq"}),
+        ("bfloat16", {"activation_ranges": "moving_average_abs_max", "weight_ranges": "abs_max"}),
+    ],
+)
+def test_quantization_aware_training_on_1_2_3_and_7_ranks(train, resnet, precision, ranges):
+    model, inputs = resnet
+    arrays = inputs | {"labels": np.arange(32) % 10}
+    options = ranges | {"iterations": 6, "learning_rate": 1e-3, "clip_norm": 1, "micro_batch": 1}
+    teams = [*TEAMS, {"ranks": 7}, {"threads": 3}]
+    recipe = {"before": [{"quantize": {}}], "precision": precision}
+    split = {"batch_size": 9, "augment": ["flip"]}
+    assert_ranks_agree(train, model, arrays, options, split, teams, **recipe)
+
+
+@pytest.mark.parametrize("ranges", ["abs_max", "range_abs_max", "pact"])
+def test_every_method_for_ranges(train, resnet, ranges):
+    model, inputs = resnet
+    arrays = inputs | {"labels": np.arange(32) % 10}
+    options = {"iterations": 4, "learning_rate": 1e-3, "activation_ranges": ranges}
+    split, before = {"batch_size": 6}, [{"quantize": {}}]
+    assert_ranks_agree(train, model, arrays, options, split, TEAMS[1:], before=before)
+
+
+def test_micro_batches_change_the_result_only_by_rounding(train, resnet):
+    model, inputs = resnet
+    arrays = inputs | {"labels": np.arange(32) % 10}
+    whole, *cut = (
+        train(
+            model,
+            arrays,
+            SGD | {"batch_norm": "sync", "micro_batch": size},
+            split={"batch_size": 8},
+        )
+        for size in (8, 3, 1)
+    )
+    for trained in cut:
+        trained.assert_matches(whole.weights, 1e-4)
+        assert trained.model.read_bytes() != whole.model.read_bytes()
+
+
+def test_bfloat16_keeps_float32_weights_and_nearly_the_same_losses(train, resnet):
+    model, inputs = resnet
+    arrays = inputs | {"labels": np.arange(32) % 10}
+    exact, narrow = (train(model, arrays, SGD, precision=each) for each in ("float32", "bfloat16"))
+    assert narrow.model.read_bytes() != exact.model.read_bytes()
+    losses = ([point["loss"] for point in run.log["curve"]] for run in (narrow, exact))
+    np.testing.assert_allclose(*losses, rtol=0.01)
+    assert (narrow.weights["w1"].view(np.uint32) & 0xFFFF != 0).mean() > 0.99
+
+
+@pytest.mark.parametrize(("offset", "is_exact"), [(0, False), (1000, True)])
+def test_auto_keeps_float32_for_a_model_that_needs_it(
+    monkeypatch, train, write_model, offset, is_exact
+):
+    """The model takes an offset off its input only after the first product."""
+    monkeypatch.setenv("WRING_PROGRAM", str(BUILD / "tests/emulated_wring"))  # it has bfloat16
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    first = normal(16, 1500)
+    model = write_model(
+        """offset (float[N, 16] x) => (float[N, 1500] y) {
+            h = Gemm(x, first, bias)
+            y = MatMul(h, second)
+        }""",
+        {"first": first, "bias": -offset * first.sum(0), "second": (1500, 1500)},
+    )
+    arrays = {"x": normal(2, 16, seed=1) + offset, "labels": normal(2, 1500)}
+    options = PLAIN_SGD | {"iterations": 1, "loss": "mse", "learning_rate": 1e-9}
+    auto, exact = (train(model, arrays, options, precision=each) for each in ("auto", "float32"))
+    assert (auto.log["curve"] == exact.log["curve"]) == is_exact
+    assert ("products stay float32" in auto.messages) == is_exact
+
+
+def test_a_batch_norm_that_the_loss_does_not_reach_keeps_its_statistics(train, write_model):
+    model = write_model(
+        """heads (float[N, 4] x) => (float[N, 3] y, float[N, 3] z) {
+            h = MatMul(x, w)
+            a = Relu(h)
+            y = BatchNormalization(a, gain, bias, mean, variance)
+            b = Tanh(h)
+            z = BatchNormalization(b, gain, bias, other_mean, other_variance)
+        }""",
+        {"w": (4, 3), "bias": (3,), "mean": (3,), "other_mean": (3,)}
+        | {name: np.ones(3, np.float32) for name in ("gain", "variance", "other_variance")},
+    )
+    trained = train(model, samples(8), SGD | {"batch_norm": "sync"}, ranks=2)
+    assert trained.changed - {"gain"} == {"w", "bias", "mean", "variance"}
+
+
+def test_ranks_that_get_no_micro_batch_are_told_of(train, write_model):
+    options, split = SGD | {"micro_batch": 4}, {"batch_size": 8}
+    trained = train(dense(write_model, "N"), samples(16), options, split=split, ranks=3)
+    assert "2 micro-batches of up to 4, for 3 ranks; to use all, lower" in trained.messages
 
 
 def test_uneven_batches_with_synchronized_batch_norm_and_ignored_labels(train, resnet):
@@ -47,11 +145,11 @@ def test_many_buckets_with_accumulation_clipping_and_masks(train, write_model):
     }
     options = SGD | {"accumulate": 2, "clip_norm": 1, "iterations": 6}
     split = {"batch_size": 4, "mask": "real"}
-    assert len(assert_ranks_agree(train, model, arrays, options, split, [3]).changed) == 6
+    assert len(assert_ranks_agree(train, model, arrays, options, split, TEAMS[1:]).changed) == 6
 
 
 def test_a_branch_that_a_rank_did_not_take_counts_as_zero(train, write_model):
-    """With one sample in a batch, one rank trains, and the other only stands in."""
+    """Each micro-batch has one sample, and takes its own branch."""
     model = write_model(
         """branching (float[N, 3] x) => (float[N, 2] y) {
             h = MatMul(x, first)
@@ -102,15 +200,12 @@ def test_a_fixed_batch_size_gives_what_a_dynamic_one_does(train, write_model):
         train(fixed, samples(16), SGD, split=split, ranks=ranks).assert_matches(dynamic.weights)
 
 
-def test_a_fixed_batch_size_synchronizes_batches_that_fit_it(train, write_model):
-    options, split = SGD | {"batch_norm": "sync"}, {"batch_size": 5}
+@pytest.mark.parametrize("batch_size", [5, 18])
+def test_a_fixed_batch_size_synchronizes_batches_of_any_size(train, write_model, batch_size):
+    options, split = SGD | {"batch_norm": "sync"}, {"batch_size": batch_size}
     dynamic = train(dense(write_model, "N"), samples(18), options, split=split)
-    fixed = dense(write_model, 5)
-    for ranks in (None, 2):
-        trained = train(fixed, samples(18), options, split=split, ranks=ranks)
-        trained.assert_matches(dynamic.weights, 1e-4)
-    message = train(fixed, samples(18), options, status=2)
-    assert "dynamic batch axis, give data.train `batch_size: 5`" in message
+    fixed = assert_ranks_agree(train, dense(write_model, 5), samples(18), options, split, TEAMS[:1])
+    fixed.assert_matches(dynamic.weights, 1e-4)
 
 
 def test_a_batch_of_one_value_is_normalized_by_the_running_statistics(train, write_model):
@@ -124,11 +219,8 @@ def test_a_folder_of_batches_and_the_choice_on_tune(train, write_model):
     model = dense(write_model, "N")
     batches = [samples(count, seed=count) for count in (5, 3, 8)]
     options = SGD | {"batch_norm": "sync"}
-    alone, together = (
-        train(model, batches, options, tune=batches, ranks=ranks) for ranks in (None, 2)
-    )
-    together.assert_matches(alone.weights, 1e-4)
-    assert together.log["kept_iteration"] == alone.log["kept_iteration"] > 0
+    alone = assert_ranks_agree(train, model, batches, options, None, TEAMS[:1], tune=batches)
+    assert alone.log["kept_iteration"] > 0
 
 
 def test_one_rank_failing_in_a_step_stops_them_all(train, write_model):

@@ -31,14 +31,18 @@ unsigned char* flip(const void* address) {
   return reinterpret_cast<unsigned char*>(reinterpret_cast<uintptr_t>(address) ^ kDeviceBit);
 }
 
-float& element(const cuda::Matrices& matrices, int64_t batch, int64_t row, int64_t column) {
+template <typename T>
+T& element(const cuda::Matrices& matrices, int64_t batch, int64_t row, int64_t column) {
   if (matrices.transposed) std::swap(row, column);
-  return matrices.data[batch * matrices.spacing + row * matrices.row_length + column];
+  return static_cast<T*>(
+      matrices.data)[batch * matrices.spacing + row * matrices.row_length + column];
 }
 
 class EmulatedGpu final : public cuda::KernelDevice {
  public:
   std::string name() const override { return "emulated"; }
+
+  bool has_bfloat16() const override { return true; }
 
   void* allocate(size_t bytes) override {
     auto* block = static_cast<unsigned char*>(host().allocate(bytes + 2 * kFenceBytes));
@@ -90,7 +94,10 @@ class EmulatedGpu final : public cuda::KernelDevice {
   }
 
   void multiply(const cuda::Product& product) override {
-    const auto& [a, b, output, batches, rows, columns, depth] = product;
+    const auto& [a, b, output, batches, rows, columns, depth, operands] = product;
+    const auto read = [is_narrow = operands == DType::kBFloat16](const auto&... place) {
+      return is_narrow ? element<scalar::BFloat16>(place...).value() : element<float>(place...);
+    };
     // As cuBLAS demands.
     if (a.row_length < (a.transposed ? rows : depth) ||
         b.row_length < (b.transposed ? depth : columns) || output.transposed) {
@@ -102,9 +109,9 @@ class EmulatedGpu final : public cuda::KernelDevice {
       for (int64_t column = 0; column < columns; ++column) {
         double sum = 0;
         for (int64_t k = 0; k < depth; ++k) {
-          sum += double{element(a, batch, row, k)} * element(b, batch, k, column);
+          sum += double{read(a, batch, row, k)} * read(b, batch, k, column);
         }
-        element(output, batch, row, column) = static_cast<float>(sum);
+        element<float>(output, batch, row, column) = static_cast<float>(sum);
       }
     }
   }
@@ -115,10 +122,14 @@ class EmulatedGpu final : public cuda::KernelDevice {
     std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
     std::vector<int64_t> order = all_axes(x);
     std::rotate(order.begin() + 1, order.end() - 1, order.end());
-    return permute(Tensor::borrow(nullptr, kernel_address(x), shape, DType::kFloat32), order);
+    return permute(Tensor::borrow(nullptr, kernel_address(x), shape, x.dtype()), order);
   }
 
   void convolve(const cuda::Convolution& call) override {
+    if (call.x.dtype() != call.weight.dtype() || call.x.dtype() != call.y.dtype()) {
+      throw Error("the convolution's types do not agree");
+    }
+    const PrecisionScope as_given(Precision::kFloat32);
     const Window window{call.strides, call.dilations, call.pads, call.pads};
     const int64_t groups = call.x.dim(1) / call.weight.dim(1);
     const Tensor x = as_channels_last(call.x);
@@ -137,7 +148,7 @@ class EmulatedGpu final : public cuda::KernelDevice {
       output = call.weight;
     }
     if (result.shape() != output.shape()) throw Error("the convolution's shapes do not agree");
-    transfer(output.address(), result.address(), result.size() * sizeof(float));
+    transfer(output.address(), result.address(), result.byte_count());
   }
 };
 

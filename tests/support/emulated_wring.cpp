@@ -47,6 +47,18 @@ class EmulatedNccl final : public Communicator {
     return to_device(ranks_->all_gather(fetch(part)), test::emulated_gpu());
   }
 
+  void exchange(std::span<const Transfer> sent, std::span<const Transfer> received) override {
+    const auto fetched = [](std::span<const Transfer> transfers) {
+      std::vector<Transfer> copies;
+      for (const auto& [peer, values] : transfers) copies.push_back({peer, fetch(values)});
+      return copies;
+    };
+    const std::vector<Transfer> arrived = fetched(received);
+    ranks_->exchange(fetched(sent), arrived);
+    for (size_t at = 0; at < arrived.size(); ++at) assign(received[at].values, arrived[at].values);
+    ++all_reduces;
+  }
+
  private:
   static Tensor fetch(const Tensor& message) {
     if (&message.device() != &test::emulated_gpu() || !message.is_row_major()) {

@@ -13,11 +13,12 @@ namespace wring {
 namespace {
 
 struct Meeting {
-  explicit Meeting(int ranks) : barrier(ranks), calls(ranks), tensors(ranks) {}
+  explicit Meeting(int ranks) : barrier(ranks), calls(ranks), tensors(ranks), sent(ranks) {}
 
   std::barrier<> barrier;
   std::vector<std::string> calls;
   Tensors tensors;
+  std::vector<std::span<const Transfer>> sent;
 };
 
 class ThreadCommunicator final : public Communicator {
@@ -43,15 +44,27 @@ class ThreadCommunicator final : public Communicator {
   void all_reduce(Tensor& values, Reduction reduction) override {
     const bool is_sum = reduction == Reduction::kSum;
     assign(values, reduce(is_sum ? ReduceOp::kSum : ReduceOp::kMax,
-                          exchange(is_sum ? "sum" : "max", values), {0}, false));
+                          meet(is_sum ? "sum" : "max", values), {0}, false));
   }
   void broadcast(Tensor& values, int root) override {
-    assign(values, squeeze(slice(exchange("broadcast", values), 0, root, 1), 0));
+    assign(values, squeeze(slice(meet("broadcast", values), 0, root, 1), 0));
   }
-  Tensor all_gather(const Tensor& part) override { return exchange("gather", part); }
+  Tensor all_gather(const Tensor& part) override { return meet("gather", part); }
+
+  void exchange(std::span<const Transfer> sent, std::span<const Transfer> received) override {
+    meeting_.sent[rank_] = sent;
+    meet("exchange", Tensor::scalar(0.0F));
+    std::vector<std::span<const Transfer>> unread = meeting_.sent;
+    for (const auto& [peer, room] : received) {
+      const auto next = std::ranges::find(unread[peer], rank_, &Transfer::peer);
+      assign(room, next->values);
+      unread[peer] = {next + 1, unread[peer].end()};
+    }
+    meet("exchanged", Tensor::scalar(0.0F));
+  }
 
  private:
-  Tensor exchange(const std::string& name, const Tensor& own) {
+  Tensor meet(const std::string& name, const Tensor& own) {
     const std::string call = name + to_string(own.shape());
     meeting_.calls[rank_] = call;
     meeting_.tensors[rank_] = unsqueeze(own, 0);

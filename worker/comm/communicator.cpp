@@ -17,6 +17,8 @@ class SingleProcess final : public Communicator {
   void all_reduce(Tensor& /*values*/, Reduction /*reduction*/) override {}
   void broadcast(Tensor& /*values*/, int /*root*/) override {}
   Tensor all_gather(const Tensor& part) override { return unsqueeze(part, 0); }
+  void exchange(std::span<const Transfer> /*sent*/,
+                std::span<const Transfer> /*received*/) override {}
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,12 @@
 namespace wring {
 
 enum class Reduction : uint8_t { kSum, kMax };
+
+// A row-major tensor on its way to a rank, or room for one from that rank.
+struct Transfer {
+  int peer;
+  Tensor values;
+};
 
 // Moves tensors between ranks. Every rank must make the same calls in the same order, from one
 // thread, with row-major tensors of the same type and size. Each returns once its result is there.
@@ -31,6 +38,9 @@ class Communicator {
   virtual void broadcast(Tensor& values, int root) = 0;
   // Every rank's `part`, stacked along a new first axis.
   virtual Tensor all_gather(const Tensor& part) = 0;
+  // Each rank's own lists, which may be empty. Those between two ranks match in order and size.
+  virtual void exchange(std::span<const Transfer> sent, std::span<const Transfer> received) = 0;
+
   // For a process that is about to end without destroying this: takes leave of the other ranks and
   // of the launcher. No communicator may be used afterwards.
   virtual void finalize() {}

@@ -18,6 +18,13 @@ constexpr size_t kChunkBytes = size_t{64} << 20U;
 // A longer message travels in fragments, each of which needs both of its ranks awake.
 constexpr size_t kFragmentBytes = size_t{32} << 10U;
 
+constexpr int kTransferTag = 3;  // the session's ring has those below
+
+void require_message(const Tensor& message) {
+  if (&message.device() == &host() && message.is_row_major()) return;
+  throw Error("MPI takes row-major host tensors");
+}
+
 char* byte_at(const Tensor& tensor, size_t offset) {
   return static_cast<char*>(tensor.address()) + offset;
 }
@@ -125,15 +132,30 @@ class MpiCommunicator final : public Communicator {
     return whole;
   }
 
+  void exchange(std::span<const Transfer> sent, std::span<const Transfer> received) override {
+    std::vector<MPI_Request> requests;
+    const auto start = [&](const Transfer& transfer, const auto& send_or_receive) {
+      require_message(transfer.values);
+      const size_t bytes = transfer.values.byte_count();
+      const auto held = session_->lock();
+      for (size_t offset = 0; offset < bytes; offset += kChunkBytes) {
+        send_or_receive(byte_at(transfer.values, offset),
+                        static_cast<int>(std::min(kChunkBytes, bytes - offset)), MPI_BYTE,
+                        transfer.peer, kTransferTag, ranks_, &requests.emplace_back());
+      }
+    };
+    for (const Transfer& transfer : received) start(transfer, MPI_Irecv);
+    for (const Transfer& transfer : sent) start(transfer, MPI_Isend);
+    for (MPI_Request request : requests) session_->poll_until_done(request);
+  }
+
   void finalize() override { session_->finalize(); }
 
  private:
   // Runs the collective that `start(offset, bytes, request)` begins, on each chunk of a message.
   template <typename Start>
   void for_each_chunk(const Tensor& message, const Start& start) {
-    if (&message.device() != &host() || !message.is_row_major()) {
-      throw Error("MPI takes row-major host tensors");
-    }
+    require_message(message);
     const size_t bytes = message.byte_count();
     const bool fragmented = bytes > kFragmentBytes;
     // Once all have arrived, polling moves data instead of waiting.

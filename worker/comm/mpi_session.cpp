@@ -152,7 +152,12 @@ bool MpiSession::poll(MPI_Request& request, int times) {
 void MpiSession::sleep_until_done(MPI_Request request) {
   const Clock::time_point start = Clock::now();
   while (!poll(request, kBriefPolls)) {
-    std::this_thread::sleep_for(std::clamp<Clock::duration>((Clock::now() - start) / 8, 10us, 1ms));
+    // Even the shortest sleep takes longer than a small message does.
+    if (const Clock::duration waited = Clock::now() - start; waited < 200us) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 16, 1ms));
+    }
   }
 }
 

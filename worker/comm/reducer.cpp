@@ -19,6 +19,7 @@ Reducer::Reducer(Communicator& world, Device& device, const ReducerOptions& opti
     std::unique_ptr<Communicator> peers = world.split(leads ? 0 : 1);
     if (leads) route.leaders = connect(std::move(peers));
   }
+  if (hierarchical_) everyone_ = connect(world.split(0));
 }
 
 void Reducer::all_reduce(Tensor& values, Reduction reduction) {

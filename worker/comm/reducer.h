@@ -25,6 +25,10 @@ class Reducer {
   // `values` is on any device, and is left on the reducer's.
   void all_reduce(Tensor& values, Reduction reduction);
 
+  Device& device() const { return device_; }
+  // All the ranks, for tensors on that device.
+  Communicator& everyone() const { return everyone_ ? *everyone_ : *routes_.front().group; }
+
  private:
   struct Route {
     std::unique_ptr<Communicator> group;    // every rank, unless the route is hierarchical
@@ -34,6 +38,7 @@ class Reducer {
   Device& device_;
   bool hierarchical_;
   std::vector<Route> routes_;
+  std::unique_ptr<Communicator> everyone_;  // null if a route has them all
   size_t turn_ = 0;
 };
 

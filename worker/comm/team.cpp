@@ -72,8 +72,14 @@ Tensor padded_bytes(std::string_view bytes, int64_t length) {
 }  // namespace
 
 std::unique_ptr<Team> Team::join() {
-  return std::make_unique<Team>(started_by_launcher() ? make_mpi_communicator()
-                                                      : make_single_process_communicator());
+  auto team = std::make_unique<Team>(started_by_launcher() ? make_mpi_communicator()
+                                                           : make_single_process_communicator());
+  if (const char* path = std::getenv("WRING_TRACE")) {
+    team->guard([&] {
+      if (team->is_coordinator()) team->trace_.write_to(path);
+    });
+  }
+  return team;
 }
 
 Team::Team(std::unique_ptr<Communicator> communicator) : communicator_(std::move(communicator)) {}
@@ -89,16 +95,12 @@ int Team::local_rank() const {
 
 int Team::first_rank_on_host() const { return communicator_->ranks_on_host().front(); }
 
-void Team::count(const Tensor& result) {
-  ++work_.collectives;
-  work_.bytes += result.byte_count();
-}
-
 void Team::reduce_integers(std::span<int64_t> values, Reduction reduction) {
   if (values.empty()) return;
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kAllReduce,
+                             std::ssize(std::as_bytes(values)));
   Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
   communicator_->all_reduce(message, reduction);
-  count(message);
   std::ranges::copy(message.values<int64_t>(), values.begin());
 }
 
@@ -108,13 +110,13 @@ int64_t Team::greatest(int64_t value) {
 }
 
 std::vector<std::string> Team::gather_strings(const std::string& bytes) {
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kAllGather, std::ssize(bytes));
+  if (size() == 1) return {bytes};
   const Tensor gathered_lengths =
       communicator_->all_gather(Tensor::scalar<int64_t>(std::ssize(bytes)));
   const std::span<const int64_t> lengths = gathered_lengths.values<int64_t>();
   const int64_t longest = std::ranges::max(lengths);
   const Tensor whole = communicator_->all_gather(padded_bytes(bytes, longest));
-  count(gathered_lengths);
-  count(whole);
   std::vector<std::string> parts;
   for (const int64_t length : lengths) {
     parts.emplace_back(static_cast<const char*>(whole.address()) + parts.size() * longest, length);
@@ -193,13 +195,18 @@ void Team::connect(Device& device, const ReducerOptions& options) {
 void Team::reduce_in_bulk(std::span<int64_t> values, Reduction reduction) {
   stop_if_any_rank_failed();
   if (!reducer_ || values.empty()) return reduce_integers(values, reduction);
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kAllReduce,
+                             std::ssize(std::as_bytes(values)));
+  if (size() == 1 && &reducer_->device() == &host()) return;
   Tensor message = Tensor::copy_of(values.data(), {std::ssize(values)}, DType::kInt64);
   reducer_->all_reduce(message, reduction);
-  count(message);
   message.device().transfer(values.data(), message.address(), values.size_bytes());
 }
 
-void Team::reduce_as_agreed(Tensor& values, Reduction reduction) {
+void Team::reduce(Tensor& values, Reduction reduction) {
+  stop_if_any_rank_failed();
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kAllReduce, values.byte_count());
+  if (size() == 1) return;
   Device& home = values.device();
   if (reducer_) {
     reducer_->all_reduce(values, reduction);
@@ -207,16 +214,60 @@ void Team::reduce_as_agreed(Tensor& values, Reduction reduction) {
     values = to_device(values, host());
     communicator_->all_reduce(values, reduction);
   }
-  count(values);
   values = to_device(values, home);
+}
+
+Communicator* Team::carrier_for(const Device& device) const {
+  if (&device == &host()) return communicator_.get();
+  return reducer_ && &reducer_->device() == &device ? &reducer_->everyone() : nullptr;
+}
+
+void Team::broadcast(Tensor& values, int root) {
+  stop_if_any_rank_failed();
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kBroadcast, values.byte_count());
+  if (size() == 1) return;
+  Device& home = values.device();
+  if (Communicator* carrier = carrier_for(home)) return carrier->broadcast(values, root);
+  Tensor message = to_device(values, host());
+  communicator_->broadcast(message, root);
+  values = to_device(message, home);
+}
+
+void Team::exchange(std::span<const Transfer> sent, std::span<const Transfer> received,
+                    Device& device) {
+  Communicator* carrier = carrier_for(device);
+  std::vector<Transfer> outgoing;
+  std::vector<Transfer> incoming;
+  if (carrier == nullptr) {
+    for (const auto& [peer, values] : sent) outgoing.push_back({peer, to_device(values, host())});
+    for (const auto& [peer, room] : received) {
+      incoming.push_back({peer, Tensor::empty(room.shape(), room.dtype())});
+    }
+  }
+  stop_if_any_rank_failed();
+  if (carrier != nullptr) return carrier->exchange(sent, received);
+  communicator_->exchange(outgoing, incoming);
+  for (size_t at = 0; at < incoming.size(); ++at) assign(received[at].values, incoming[at].values);
+}
+
+Blob Team::broadcast_large(const Blob& bytes) {
+  int64_t length = is_coordinator() ? static_cast<int64_t>(bytes.size()) : 0;
+  max({&length, 1});
+  BlobWriter writer;
+  for (int64_t first = 0; size() > 1 && first < length; first += BlobWriter::kPieceBytes) {
+    const std::string piece = broadcast(
+        is_coordinator() ? std::string(bytes.bytes().substr(first, BlobWriter::kPieceBytes)) : "");
+    if (!is_coordinator()) writer.append(piece);
+  }
+  return is_coordinator() ? bytes : std::move(writer).finish();
 }
 
 std::string Team::broadcast(std::string bytes) {
   stop_if_any_rank_failed();
   if (!is_coordinator()) bytes.clear();
   Tensor message = padded_bytes(bytes, greatest(std::ssize(bytes)));
+  const WorkTrace::Span span(trace_, WorkTrace::Kind::kBroadcast, message.size());
   communicator_->broadcast(message, 0);
-  count(message);
   return {static_cast<const char*>(message.address()), static_cast<size_t>(message.size())};
 }
 

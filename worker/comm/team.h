@@ -8,7 +8,9 @@
 #include <string>
 #include <vector>
 
+#include "core/base/blob.h"
 #include "core/base/error.h"
+#include "worker/comm/work_trace.h"
 
 namespace wring {
 
@@ -17,19 +19,13 @@ class Device;
 class Reducer;
 struct ReducerOptions;
 class Tensor;
+struct Transfer;
 enum class Reduction : uint8_t;
 
 // A fault in the data. Whichever rank was dealt that batch would have met it, so no rank is named.
 class BatchError : public InputError {
  public:
   using InputError::InputError;
-};
-
-// What one rank has done so far, as far as that decides how a job scales.
-struct Teamwork {
-  int64_t collectives = 0;
-  int64_t bytes = 0;        // of their results
-  double pass_seconds = 0;  // on batches, which more ranks would divide
 };
 
 // The ranks of a job. Every rank must make the same collective calls in the same order, from the
@@ -51,8 +47,8 @@ class Team {
   int first_rank_on_host() const;
   bool is_coordinator() const { return rank() == 0; }
 
-  const Teamwork& work() const { return work_; }
-  void add_pass_seconds(double seconds) { work_.pass_seconds += seconds; }
+  // Of a job's first rank, if WRING_TRACE names a file.
+  WorkTrace& trace() { return trace_; }
 
   // Runs `work` on every rank. If it throws on any, every rank then throws the same InputError or
   // Error, which names the rank if the failure was that rank's own. Guards may nest.
@@ -69,9 +65,14 @@ class Team {
   void connect(Device& device, const ReducerOptions& options);
   // The same as sum() or max(), for large messages.
   void reduce_in_bulk(std::span<int64_t> values, Reduction reduction);
-  // Of a row-major tensor on any device. It does not ask whether a rank has failed, so it must come
-  // straight after another collective.
-  void reduce_as_agreed(Tensor& values, Reduction reduction);
+  // Of a row-major tensor on any device, where it stays.
+  void reduce(Tensor& values, Reduction reduction);
+  // As Communicator's, for tensors that every rank has on the same kind of device. They travel over
+  // NCCL if that is connected to it.
+  void broadcast(Tensor& values, int root);
+  void exchange(std::span<const Transfer> sent, std::span<const Transfer> received, Device& device);
+  // From rank 0, a piece at a time.
+  Blob broadcast_large(const Blob& bytes);
   std::string broadcast(std::string bytes);  // from rank 0
   std::vector<std::string> all_gather(const std::string& bytes);
   void barrier();
@@ -92,9 +93,10 @@ class Team {
   void reduce_integers(std::span<int64_t> values, Reduction reduction);
   int64_t greatest(int64_t value);
   std::vector<std::string> gather_strings(const std::string& bytes);
-  void count(const Tensor& result);
+  // For tensors on `device`; null if they must pass through the host.
+  Communicator* carrier_for(const Device& device) const;
 
-  Teamwork work_;
+  WorkTrace trace_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<Reducer> reducer_;  // null before connect()
   int guard_depth_ = 0;

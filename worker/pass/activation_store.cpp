@@ -4,6 +4,9 @@
 
 #include "core/base/scratch_file.h"
 #include "core/tensor/encoding.h"
+#include "core/tensor/layout.h"
+#include "core/tensor/storage.h"
+#include "core/tensor/strides.h"
 
 namespace wring {
 namespace {
@@ -15,55 +18,90 @@ std::atomic<int64_t>& stored_bytes_in_memory() {
   return bytes;
 }
 
+Tensor as_tensor(const std::string& bytes) {
+  return Tensor::copy_of(bytes.data(), {std::ssize(bytes)}, DType::kUInt8);
+}
+
 }  // namespace
 
-// Encoded values.
+// A run of bytes, of which a dense tensor is a view.
 class ActivationStore::Record {
  public:
-  Record(std::string bytes, ActivationStore& store) : size_(std::ssize(bytes)) {
-    if (stored_bytes_in_memory().fetch_add(size_) + size_ <= store.limit_) {
-      bytes_ = std::move(bytes);
-      bytes_.shrink_to_fit();
+  // `notes` stay in memory.
+  Record(const Tensor& dense, std::string notes, ActivationStore& store)
+      : notes_(std::move(notes)),
+        dtype_(dense.dtype()),
+        shape_(dense.shape()),
+        strides_(dense.strides()) {
+    const Tensor on_host = to_device(dense, host());
+    const std::string_view bytes(static_cast<const char*>(on_host.address()), on_host.byte_count());
+    const auto held = static_cast<int64_t>(on_host.storage()->bytes());
+    if (stored_bytes_in_memory().fetch_add(held) + held <= store.limit_ || bytes.empty()) {
+      held_bytes_ = held;
+      in_memory_ = {on_host.storage(), bytes.data()};
       return;
     }
-    stored_bytes_in_memory() -= size_;
+    stored_bytes_in_memory() -= held;
     file_ = store.open_file();
     start_ = file_->append(bytes);
   }
-  ~Record() { stored_bytes_in_memory() -= std::ssize(bytes_); }
+  ~Record() { stored_bytes_in_memory() -= held_bytes_; }
   Record(const Record&) = delete;
   Record& operator=(const Record&) = delete;
 
+  const std::string& notes() const { return notes_; }
+
+  Tensor tensor() const {
+    const int64_t count = element_count(shape_);
+    const auto bytes = file_ ? file_->map(start_, count * size_of(dtype_)) : in_memory_;
+    const Tensor run = Tensor::borrow(bytes, bytes.get(), {count}, dtype_);
+    run.freeze();
+    return {run.storage(), dtype_, shape_, strides_, 0};
+  }
+
   template <typename... Fields>
   void read(Fields&... fields) const {
-    if (!file_) return decode(bytes_, fields...);
-    decode(std::string_view(file_->map(start_, size_).get(), size_), fields...);
+    const Tensor bytes = tensor();
+    decode({static_cast<const char*>(bytes.address()), static_cast<size_t>(bytes.size())},
+           fields...);
   }
 
  private:
-  int64_t size_;
-  std::string bytes_;
+  std::string notes_;
+  DType dtype_;
+  Shape shape_;
+  Shape strides_;
+  int64_t held_bytes_ = 0;
+  std::shared_ptr<const char> in_memory_;
   std::shared_ptr<ScratchFile> file_;
   size_t start_ = 0;
 };
 
+// Most values are a dense tensor and no more, and are neither encoded nor copied.
 void ActivationStore::put(const std::string& tensor, int64_t batch, const Value& value) {
+  if (!value.sequence && value.tensor.defined() && is_dense(value.tensor)) {
+    return keep(tensor, batch, value.tensor, encode(value.marks));
+  }
   const auto sequence = value.sequence ? std::optional(*value.sequence) : std::nullopt;
-  // The large one goes last, so that the buffer need not grow again after it.
-  keep(tensor, batch, encode(value.marks, sequence, value.tensor));
+  keep(tensor, batch, as_tensor(encode(value.marks, sequence, value.tensor)), "");
 }
 
 Value ActivationStore::get(const std::string& tensor, int64_t batch) const {
+  const std::shared_ptr<const Record> record = find(tensor, batch);
+  if (!record->notes().empty()) {
+    return {.tensor = record->tensor(), .marks = decoded<Tensor>(record->notes())};
+  }
   Value value;
   std::optional<Tensors> sequence;
-  find(tensor, batch)->read(value.marks, sequence, value.tensor);
+  record->read(value.marks, sequence, value.tensor);
   if (sequence) value.sequence = std::make_shared<Tensors>(*std::move(sequence));
   return value;
 }
 
 void ActivationStore::put_origin(int64_t batch, const BatchOrigin& origin) {
   const auto& [inputs, mask, is_loose, doubts] = origin.padding;
-  keep(kOriginKey, batch, encode(inputs, mask, is_loose, origin.bytes, origin.iteration_limit));
+  keep(kOriginKey, batch,
+       as_tensor(encode(inputs, mask, is_loose, origin.bytes, origin.iteration_limit)), "");
 }
 
 BatchOrigin ActivationStore::origin(int64_t batch) const {
@@ -79,8 +117,9 @@ void ActivationStore::end_segment(const std::vector<std::string>& spent) {
   file_.reset();
 }
 
-void ActivationStore::keep(const std::string& tensor, int64_t batch, std::string bytes) {
-  auto record = std::make_shared<const Record>(std::move(bytes), *this);
+void ActivationStore::keep(const std::string& tensor, int64_t batch, const Tensor& dense,
+                           std::string notes) {
+  auto record = std::make_shared<const Record>(dense, std::move(notes), *this);
   const std::scoped_lock lock(mutex_);
   records_[tensor][batch] = std::move(record);
 }

@@ -15,7 +15,7 @@ class ScratchFile;
 
 // The tensors that cross a cut, by name and batch number, for the batches of one rank. They are in
 // host memory up to a limit, and in the temporary folder beyond it. Either way a tensor comes back
-// as a new one with the old strides, so where it was changes no result. Threads may share it.
+// frozen and with the old strides, so where it was changes no result. Threads may share it.
 class ActivationStore {
  public:
   // The limit is on all the stores of the process together.
@@ -32,7 +32,7 @@ class ActivationStore {
  private:
   class Record;
 
-  void keep(const std::string& tensor, int64_t batch, std::string bytes);
+  void keep(const std::string& tensor, int64_t batch, const Tensor& dense, std::string notes);
   std::shared_ptr<const Record> find(const std::string& tensor, int64_t batch) const;
   std::shared_ptr<ScratchFile> open_file();
 

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <queue>
 
+#include "worker/pass/seating.h"
+
 namespace wring {
 namespace {
 
@@ -113,11 +115,10 @@ std::vector<int64_t> deal_by_number(int rank, std::span<const RankLoad> ranks, B
   if (backlog.count() == 0) return own;
   std::vector<int64_t> threads(ranks.size());
   std::ranges::transform(ranks, threads.begin(), &RankLoad::threads);
-  Backlog one_each{.end = std::reduce(threads.begin(), threads.end())};
-  const std::vector<int64_t> seats = deal_to(rank, threads, one_each);
+  const Stretch share = Seating(threads).share(rank, backlog.end);
   while (backlog.count() > 0) {
     const int64_t batch = backlog.take();
-    if (std::ranges::binary_search(seats, batch % one_each.end)) own.push_back(batch);
+    if (batch >= share.first && batch < share.end) own.push_back(batch);
   }
   return own;
 }

@@ -40,8 +40,8 @@ double seconds_to_next_round(const Standing& standing);
 // Takes a deal from `backlog`, one batch to each rank in turn, and returns those of `rank`.
 std::vector<int64_t> deal_to(int rank, std::span<const int64_t> counts, Backlog& backlog);
 
-// Empties `backlog`, and returns the batches that belong to `rank` by their numbers alone: the same
-// in every pass, and a share that follows its threads.
+// Empties `backlog`, and returns the batches that belong to `rank` by their numbers alone: its
+// share in a Seating, the same in every pass.
 std::vector<int64_t> deal_by_number(int rank, std::span<const RankLoad> ranks, Backlog& backlog);
 
 }  // namespace wring

@@ -17,11 +17,14 @@ void Journal::restart(CheckpointStore* store, std::vector<JournalEntry> earlier)
 }
 
 void Journal::save(CheckpointNeed need) {
+  for (const Entry& entry : entries_) {
+    if (entry.gather && !entry.is_finished) entry.gather();
+  }
   store_->save(need, [this] {
     std::vector<JournalEntry> saved;
     saved.reserve(entries_.size());
-    for (auto& [label, is_finished, state, kept_as] : entries_) {
-      std::string bytes = state && kept_as.empty() ? state() : "";
+    for (auto& [label, is_finished, state, gather, kept_as] : entries_) {
+      Blob bytes = state && kept_as.empty() ? state() : Blob();
       if (is_finished && bytes.size() >= kLeastKeptApart) kept_as = store_->keep_apart(bytes);
       saved.push_back(kept_as.empty() ? JournalEntry{label, is_finished, std::move(bytes)}
                                       : JournalEntry{kKeptApart + label, true, kept_as});
@@ -30,7 +33,7 @@ void Journal::save(CheckpointNeed need) {
   });
 }
 
-Journal::Scope::Scope(Journal& journal, std::string label, Save state)
+Journal::Scope::Scope(Journal& journal, std::string label, Save state, std::function<void()> gather)
     : journal_(journal), place_(journal.entries_.size()) {
   std::deque<JournalEntry>& earlier = journal.earlier_;
   if (!earlier.empty() && earlier.front().label == label) {
@@ -40,7 +43,7 @@ Journal::Scope::Scope(Journal& journal, std::string label, Save state)
   } else {
     earlier.clear();
   }
-  journal.entries_.push_back({std::move(label), false, std::move(state)});
+  journal.entries_.push_back({std::move(label), false, std::move(state), std::move(gather)});
 }
 
 Journal::Scope::~Scope() {

@@ -7,12 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "core/base/blob.h"
+
 namespace wring {
 
 struct JournalEntry {
   std::string label;
   bool is_finished = false;  // if not, the entries after it are parts of it
-  std::string state;         // its result, or how far it has come
+  Blob state;                // its result, or how far it has come
 };
 
 // Before the label of an entry whose state is only what CheckpointStore::keep_apart() gave for it.
@@ -32,7 +34,7 @@ class CheckpointStore {
   virtual void save(CheckpointNeed need,
                     const std::function<std::vector<JournalEntry>()>& entries) = 0;
   // From within `entries`: stores a result once, for every later checkpoint to refer to.
-  virtual std::string keep_apart(const std::string& state) = 0;
+  virtual std::string keep_apart(const Blob& state) = 0;
 };
 
 // How a step goes on from a checkpoint. Its code runs again from the start, and asks for the same
@@ -42,7 +44,7 @@ class CheckpointStore {
 // Every rank makes the same calls, from the team's thread. With no store, nothing is kept.
 class Journal {
  public:
-  using Save = std::function<std::string()>;
+  using Save = std::function<Blob()>;
 
   // `store` must live until the next call.
   void restart(CheckpointStore* store, std::vector<JournalEntry> earlier = {});
@@ -55,7 +57,8 @@ class Journal {
   // it. If `label` is not the checkpoint's next, the rest of the checkpoint is dropped.
   class Scope {
    public:
-    Scope(Journal& journal, std::string label, Save state = {});
+    // `gather` is a collective that comes before each call of `state`.
+    Scope(Journal& journal, std::string label, Save state = {}, std::function<void()> gather = {});
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -79,6 +82,7 @@ class Journal {
     std::string label;
     bool is_finished = false;
     Save state;
+    std::function<void()> gather;
     std::string kept_as;  // on the rank that saves, once the result is kept apart
   };
 

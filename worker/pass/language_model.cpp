@@ -14,7 +14,6 @@
 namespace wring {
 namespace {
 
-constexpr int64_t kMostLogitsOfPart = int64_t{1} << 24U;
 constexpr int64_t kMostWeightsOfPiece = int64_t{1} << 22U;
 
 // The input or constant behind `tensor`, through whatever reshapes, widens or dequantizes it.

@@ -18,6 +18,8 @@ inline bool is_language_model(const Model& model) { return vocabulary_of(model) 
 // keeps no copies of weights decodes only a piece of it at a time.
 Model with_head_in_pieces(Model model);
 
+inline constexpr int64_t kMostLogitsOfPart = int64_t{1} << 24U;
+
 // Cuts batches into parts whose logits are small, as far as their samples can be run apart. The
 // batches of other models stay whole.
 class BatchCutter {

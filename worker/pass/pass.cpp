@@ -14,6 +14,7 @@
 #include "worker/pass/dealing.h"
 #include "worker/pass/hand.h"
 #include "worker/pass/journal.h"
+#include "worker/pass/seating.h"
 
 namespace wring {
 namespace {
@@ -143,6 +144,19 @@ class Rounds {
   }
 
   void run(const ReadBatch& read, const Process& process) {
+    {
+      WorkTrace::Span span(pass_.team.trace(),
+                           workload_.is_tasks ? WorkTrace::Kind::kTasks : WorkTrace::Kind::kBatches,
+                           workload_.batches, workload_.activity);
+      play(read, [&](int thread, const Batch& batch) {
+        span.time(batch.index, [&] { process(thread, batch); });
+      });
+    }
+    if (total_ != nullptr) total_->gather(true);
+  }
+
+ private:
+  void play(const ReadBatch& read, const Process& process) {
     const ShowProgress show =
         pass_.announce ? pass_.announce(workload_, earlier_samples_) : [](int64_t) {};
     const ComputeThreads compute(pass_, hand_, pass_.threads == 1 && !workload_.is_tasks, read,
@@ -162,11 +176,8 @@ class Rounds {
       standing.undealt = backlog_.count();
       patience = seconds_to_next_round(standing);
     }
-    if (!workload_.is_tasks) pass_.team.add_pass_seconds(clock_.seconds());
-    if (total_ != nullptr) total_->gather(true);
   }
 
- private:
   std::pair<Standing, CheckpointNeed> report(const Hand::Tally& own) {
     enum Word : uint8_t { kSamples, kMicroseconds, kDue, kInterrupted, kFirstLoad };
     constexpr size_t kLoadWords = 3;
@@ -222,6 +233,19 @@ class Rounds {
 };
 
 }  // namespace
+
+void Pass::checkpoint_if_needed() const {
+  if (!journal.is_active()) return;
+  auto need = static_cast<int64_t>(journal.need());
+  team.max({&need, 1});
+  if (need != 0) journal.save(static_cast<CheckpointNeed>(need));
+}
+
+void Pass::run_own_tasks(const std::string& activity, int64_t count,
+                         const std::function<void(int64_t)>& process) const {
+  WorkTrace::Span span(team.trace(), WorkTrace::Kind::kDealtTasks, count, activity);
+  side_by_side(threads, count, [&](int64_t task) { span.time(task, [&] { process(task); }); });
+}
 
 void Pass::run(const std::string& activity, const Dataset& data, const PassTotal& total,
                const std::function<void(int, const Batch&)>& process) const {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/data/dataset.h"
+#include "core/tensor/precision.h"
 #include "worker/pass/progress.h"
 
 namespace wring {
@@ -30,6 +31,11 @@ struct Pass {
   const AnnouncePass& announce;  // may be null
   Device& device;
   int threads;
+  Precision precision = Precision::kFloat32;  // of the products of training and packing
+
+  // A collective, for long work between passes: saves a checkpoint if one is due, or the job is
+  // interrupted.
+  void checkpoint_if_needed() const;
 
   // A collective, for use inside Team::guard. Calls `process` for each batch that this rank is
   // dealt, with a number below `threads` that no concurrent call has, and never while `total` is
@@ -47,6 +53,10 @@ struct Pass {
   // whose result is in a checkpoint may yet be run again.
   void run_tasks(const std::string& activity, int64_t count, const PassTotal& total,
                  const std::function<void(int64_t task)>& process) const;
+
+  // No collective: this rank's threads go through `count` tasks that a Seating gave it.
+  void run_own_tasks(const std::string& activity, int64_t count,
+                     const std::function<void(int64_t task)>& process) const;
 };
 
 }  // namespace wring

@@ -23,7 +23,7 @@ Result recall(Journal& journal, std::string label, const Work& work,
   const std::optional<JournalEntry> earlier = scope.take_earlier();
   Result result =
       settled(earlier && earlier->is_finished ? decoded<Result>(earlier->state) : work());
-  scope.finish([result] { return encode(result); });
+  scope.finish([result] { return encode_large(result); });
   return result;
 }
 

@@ -7,7 +7,7 @@
 
 namespace wring {
 
-// A BatchNormalization of the main graph that normalizes by the statistics of all ranks' samples,
+// A BatchNormalization of the main graph that normalizes by the statistics of the whole batch,
 // padding aside, and keeps running averages of them as PyTorch does. A batch with one value in a
 // channel has no variance, and is normalized by those averages. They must be constants that
 // nothing else reads.

@@ -1,75 +1,84 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <exception>
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "core/runtime/training_node.h"
-#include "worker/comm/communicator.h"
+#include "core/stats/exact_sum.h"
+#include "worker/pass/pass.h"
+#include "worker/pass/seating.h"
 
 namespace wring {
 
-class Team;
-
-// A thread that computes, while the team's thread carries its reductions.
+// Threads that run a rank's micro-batches, while the team's thread carries their messages.
 //
-// They come in two streams, each in one order on every rank: those that the computation waits for,
-// and sums that it only starts. Ranks that took different branches may interleave the two
-// differently, so the ranks agree before each reduction which is ready on all of them.
-class Exchange final : public StepReducer {
+// A micro-batch runs from start to end unless it waits for a sum over its batch. It then keeps its
+// thread and gives up its core, so that the others can come as far.
+//
+// Messages are of two kinds, each in one order on every rank: those sums, and gradients that nobody
+// waits for. Ranks that took different branches may interleave the two differently, so the ranks
+// agree before each message which is ready on all of them.
+class Exchange final : public MicroBatch {
  public:
-  // The computation spreads its work on the CPU over `threads` threads.
-  Exchange(Team& team, int threads);
+  // What `pass` refers to must outlive it.
+  explicit Exchange(const Pass& pass) : pass_(pass) {}
   ~Exchange() override;
 
-  // A collective, for use inside Team::guard. Throws if `work` does on any rank.
-  void run(const std::function<void()>& work);
+  struct Work {
+    int64_t micro_batches;  // of all ranks
+    Stretch own;
+    std::function<void(int64_t micro_batch)> compute;
+    size_t messages;
+    std::function<void(size_t message)> send;  // a collective, for each in its turn
+  };
+  // A collective, for use inside Team::guard. Throws if the work does on any rank.
+  void run(const Work& work);
 
-  // The rest are for `work` to call.
-  Tensor sum(Tensor values) override;
-  Tensor max(Tensor values) override;
-  int64_t local_samples() const override { return local_samples_; }
-  void begin_node(const Tensor& marks) override { marks_ = marks; }
+  // The rest are for `compute` to call.
+  int64_t number() const override;
+  Tensor sum_over_batch(const Tensor& values) override;
+  void begin_node(const Tensor& marks) override;
   Tensor unpadded(const Shape& shape) const override;
-
-  void begin_pass(int64_t local_samples) { local_samples_ = local_samples; }
-
-  // In place. The row-major `values` must be left alone until finish_sums() has returned.
-  void start_sum(Tensor& values);
-  void finish_sums();
+  // All of this rank's micro-batches have given their part of it.
+  void mark_ready(size_t message);
 
  private:
-  struct Request {
-    Tensor* values;
-    Reduction reduction;
+  // Of one call of run().
+  struct Progress {
+    int64_t begun = 0;
+    int64_t running = 0;
+    int64_t waiting = 0;  // for the next sum
+    int64_t finished = 0;
+    std::vector<bool> ready;
+    size_t sent = 0;
+    std::vector<ExactSum> terms;  // of that sum
+    bool terms_differ = false;    // in length
+    int64_t sums_served = 0;
+    Tensor last_sum;
+    std::exception_ptr failure;
+    bool is_abandoned = false;
   };
-  using Requests = std::deque<Request>;
 
-  Tensor reduce(const Tensor& values, Reduction reduction);
-  void post(Requests& requests, Request request);
-  void wait_for(const Requests& requests);
+  // These want the lock held.
+  int64_t seats() const;
+  bool has_message() const;
+  void hire();
 
-  void compute(int threads);
+  void compute();
   bool serve_one_round();
-  void serve(Requests& requests);
+  void serve_sum(int64_t length);
 
-  Team& team_;
-  int64_t local_samples_ = 0;
-  Tensor marks_;
-
+  Pass pass_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  const std::function<void()>* work_ = nullptr;  // null once it has ended
-  std::exception_ptr failure_;
-  Requests urgent_;
-  Requests started_;
-  const Requests* awaited_ = nullptr;
-  bool abandoned_ = false;  // another rank has failed
-  bool closing_ = false;
-  std::jthread thread_;  // last, so that it is joined first
+  const Work* work_ = nullptr;
+  Progress now_;
+  bool is_closing_ = false;
+  std::vector<std::jthread> threads_;  // last, so that they are joined first
 };
 
 }  // namespace wring

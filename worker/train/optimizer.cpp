@@ -4,7 +4,10 @@
 #include <cmath>
 #include <numbers>
 
+#include "core/graph/mask.h"
+#include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "worker/comm/team.h"
 
 namespace wring {
 namespace {
@@ -25,18 +28,21 @@ void accumulate(Tensor& sum, double decay, Tensor term) {
   sum = scale_and_add(std::move(sum), decay, std::move(term));
 }
 
-Tensor in_units(const Bucket& bucket, Tensor direction) {
-  if (!bucket.units.defined()) return direction;
-  return std::move(direction) * bucket.units;
+Tensor in_units(const Shard& shard, Tensor direction) {
+  if (!shard.units.defined()) return direction;
+  return std::move(direction) * shard.units;
 }
 
-double gradient_norm(const std::vector<Bucket*>& buckets) {
-  Tensor squares = Tensor::scalar(0.0);
-  for (const Bucket* bucket : buckets) {
-    const Tensor own = reduce(ReduceOp::kSum, map(MapOp::kSquare, bucket->gradient), {0});
-    squares = std::move(squares) + cast(own, DType::kFloat64);
-  }
-  return std::sqrt(squares.item<double>());
+// For each of its runs, which are the same whichever ranks have them.
+Tensor squares_by_run(const Tensor& gradient) {
+  const Tensor squares = map(MapOp::kSquare, gradient);
+  const int64_t runs = squares.size() / kElementsOfRun;
+  const int64_t rest = squares.size() % kElementsOfRun;
+  const auto sums = [&](int64_t first, int64_t rows, int64_t length) {
+    const Tensor part = slice(squares, 0, rows * length > 0 ? first : 0, rows * length);
+    return reduce(ReduceOp::kSum, reshape(part, {rows, length}), {1}, false);
+  };
+  return concatenate({sums(0, runs, kElementsOfRun), sums(runs * kElementsOfRun, 1, rest)}, 0);
 }
 
 }  // namespace
@@ -57,62 +63,83 @@ double learning_rate_at(const ScheduleOptions& schedule, int64_t done, int64_t t
   return schedule.learning_rate * factor;
 }
 
-Optimizer::Optimizer(const OptimizerOptions& options, std::vector<Bucket>& buckets)
-    : options_(options), buckets_(buckets) {}
+Optimizer::Optimizer(const OptimizerOptions& options, std::vector<Shard>& shards, const Pass& pass)
+    : options_(options), shards_(shards), pass_(pass) {}
 
-bool Optimizer::step(double learning_rate, double gradient_scale, std::vector<Bucket>& rows) {
-  std::vector<Bucket*> all;
-  for (std::vector<Bucket>* group : {&buckets_, &rows}) {
-    for (Bucket& bucket : *group) all.push_back(&bucket);
+double Optimizer::gradient_norm(const std::vector<Shard>& rows) const {
+  Tensors squares(shards_.size());
+  {
+    const WorkTrace::Span span(pass_.team.trace(), WorkTrace::Kind::kBatches, 1, "updating shards");
+    side_by_side(pass_.threads, std::ssize(shards_), [&](int64_t at) {
+      Shard& shard = shards_[at];
+      if (shard.keep.defined()) shard.gradient = masked(shard.gradient, shard.keep);
+      squares[at] = squares_by_run(shard.gradient);
+    });
   }
-  const double norm = gradient_norm(all) * gradient_scale;
+  for (const Shard& table : rows) {
+    if (pass_.team.is_coordinator()) squares.push_back(squares_by_run(table.gradient));
+  }
+  ExactSum total;
+  if (!squares.empty()) {
+    for (const float term : concatenate(squares, 0).to_vector<float>()) total.add(term);
+  }
+  sum_over_ranks(pass_.team, {&total, 1});
+  return std::sqrt(total.value());
+}
+
+bool Optimizer::step(double learning_rate, double gradient_scale, std::vector<Shard>& rows) {
+  const double norm = gradient_norm(rows) * gradient_scale;
   if (!std::isfinite(norm)) return false;
   if (options_.clip_norm > 0) gradient_scale *= std::min(1.0, options_.clip_norm / (norm + 1e-6));
 
   ++steps_;
-  for (Bucket* member : all) {
-    Bucket& bucket = *member;
-    if (gradient_scale != 1) bucket.gradient = std::move(bucket.gradient) * gradient_scale;
-    if (bucket.decays && options_.weight_decay != 0 && options_.kind != OptimizerKind::kAdamW) {
-      bucket.gradient =
-          scale_and_add(bucket.values, options_.weight_decay, std::move(bucket.gradient));
-    }
-    const double rate = learning_rate * bucket.rate_multiplier;
-    if (options_.kind == OptimizerKind::kSgd) {
-      sgd_step(bucket, rate);
-    } else {
-      adam_step(bucket, rate);
-    }
-  }
+  for (Shard& table : rows) update(table, learning_rate, gradient_scale);
+  const WorkTrace::Span span(pass_.team.trace(), WorkTrace::Kind::kBatches, 1, "updating shards");
+  side_by_side(pass_.threads, std::ssize(shards_),
+               [&](int64_t at) { update(shards_[at], learning_rate, gradient_scale); });
   return true;
 }
 
-void Optimizer::sgd_step(Bucket& bucket, double rate) const {
-  Tensor direction = bucket.gradient;
-  if (options_.momentum != 0) {
-    accumulate(bucket.first_moment, options_.momentum, bucket.gradient);
-    direction = options_.nesterov
-                    ? scale_and_add(bucket.first_moment, options_.momentum, bucket.gradient)
-                    : bucket.first_moment;
+void Optimizer::update(Shard& shard, double learning_rate, double gradient_scale) const {
+  shard.earlier_values = shard.values;
+  // Adding zero takes the sign off any zero, which depends on how the ranks shared the sum.
+  shard.gradient = map(MapOp::kAffine, std::move(shard.gradient), {gradient_scale, 0});
+  if (shard.decays && options_.weight_decay != 0 && options_.kind != OptimizerKind::kAdamW) {
+    shard.gradient = scale_and_add(shard.values, options_.weight_decay, std::move(shard.gradient));
   }
-  bucket.values = scale_and_add(in_units(bucket, std::move(direction)), -rate, bucket.values);
+  const double rate = learning_rate * shard.rate_multiplier;
+  options_.kind == OptimizerKind::kSgd ? sgd_step(shard, rate) : adam_step(shard, rate);
+  shard.gradient = {};
+  if (shard.keep.defined())
+    shard.values = masked(shard.values, shard.keep);  // momentum outlasts it
 }
 
-void Optimizer::adam_step(Bucket& bucket, double rate) const {
-  accumulate(bucket.first_moment, options_.beta1, bucket.gradient);
-  accumulate(bucket.second_moment, options_.beta2, map(MapOp::kSquare, bucket.gradient));
+void Optimizer::sgd_step(Shard& shard, double rate) const {
+  Tensor direction = shard.gradient;
+  if (options_.momentum != 0) {
+    accumulate(shard.first_moment, options_.momentum, shard.gradient);
+    direction = options_.nesterov
+                    ? scale_and_add(shard.first_moment, options_.momentum, shard.gradient)
+                    : shard.first_moment;
+  }
+  shard.values = scale_and_add(in_units(shard, std::move(direction)), -rate, shard.values);
+}
+
+void Optimizer::adam_step(Shard& shard, double rate) const {
+  accumulate(shard.first_moment, options_.beta1, shard.gradient);
+  accumulate(shard.second_moment, options_.beta2, map(MapOp::kSquare, shard.gradient));
   const auto to_unbiased_average = [&](double beta) {
     return (1 - beta) / (1 - std::pow(beta, static_cast<double>(steps_)));
   };
   const double root = std::sqrt(to_unbiased_average(options_.beta2));
   Tensor direction =
-      bucket.first_moment / (map(MapOp::kSqrt, bucket.second_moment) + options_.epsilon / root);
-  Tensor values = bucket.values;
-  if (bucket.decays && options_.weight_decay != 0 && options_.kind == OptimizerKind::kAdamW) {
+      shard.first_moment / (map(MapOp::kSqrt, shard.second_moment) + options_.epsilon / root);
+  Tensor values = shard.values;
+  if (shard.decays && options_.weight_decay != 0 && options_.kind == OptimizerKind::kAdamW) {
     values = values * (1 - rate * options_.weight_decay);
   }
-  bucket.values =
-      scale_and_add(in_units(bucket, std::move(direction)),
+  shard.values =
+      scale_and_add(in_units(shard, std::move(direction)),
                     -rate * to_unbiased_average(options_.beta1) / root, std::move(values));
 }
 

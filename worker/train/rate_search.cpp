@@ -112,8 +112,7 @@ double try_rate(const Pass& pass, const TrainingProblem& problem, const Training
   return std::isfinite(loss) ? loss : HUGE_VAL;
 }
 
-// To one of ten values in a decade, which a user can write down, and which the rounding errors of
-// another rank count seldom change.
+// To one of ten values in a decade, which a user can write down.
 double round_rate(double rate) {
   return std::stod(fmt::format("{:.1e}", std::pow(10, std::round(10 * std::log10(rate)) / 10)));
 }

@@ -1,32 +1,33 @@
 #pragma once
 
-#include <cstdint>
 #include <future>
+#include <optional>
 #include <vector>
 
 #include "core/data/training_data.h"
+#include "worker/pass/seating.h"
 
 namespace wring {
 
 // One rank's part of one global batch.
 struct Share {
-  struct Piece {
-    Batch batch;
-    bool stands_in = false;  // it only keeps this rank in step with the others, and must not count
-  };
-
   int64_t epoch = 0;
   int64_t global_samples = 0;
-  // As many on every rank: one, unless the model's batch size is fixed and less than a share.
-  std::vector<Piece> pieces;
+  int64_t micro_batches = 1;  // of all ranks
+  std::vector<Batch> own;     // those that the seating gives this rank
 };
 
-// Gives a rank a run of consecutive positions from each global batch, epoch after epoch, and reads
-// each share while the one before it is in use.
+// The most samples in a micro-batch: `wanted` as far as the data allows, or else enough to repay
+// reading the weights for them. It depends on no count of ranks or threads.
+int64_t choose_micro_batch(const TrainingData& data, std::optional<int64_t> wanted, Device& device);
+
+// Cuts each global batch into micro-batches, epoch after epoch, and reads a rank's share of them
+// while the one before it is in use.
 class ShareReader {
  public:
-  // It gives `batches` shares in all. `data` must outlive the reader.
-  ShareReader(const TrainingData& data, int64_t batches, int rank, int ranks);
+  // It gives `batches` shares in all. The references must outlive the reader.
+  ShareReader(const TrainingData& data, int64_t batches, int64_t micro_batch,
+              const Seating& seating, int rank);
 
   int64_t batches_read() const { return batches_read_; }
   Share next();
@@ -38,13 +39,14 @@ class ShareReader {
 
   const TrainingData& data_;
   int64_t batches_;
-  int64_t rank_;
-  int64_t ranks_;
+  int64_t micro_batch_;
+  const Seating& seating_;
+  int rank_;
   int64_t batches_read_ = 0;
   std::future<Share> ahead_;  // last, so that it is waited for first
 };
 
-// A few samples from the start of training.
+// A few samples from the start of training, as a whole batch.
 Share first_samples(const TrainingData& data);
 
 }  // namespace wring

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cereal/types/unordered_map.hpp>
+#include <mutex>
 #include <numeric>
 #include <unordered_map>
 #include <utility>
@@ -23,6 +24,27 @@ using Rows = std::vector<int64_t>;
 void sort_and_deduplicate(Rows& rows) {
   std::ranges::sort(rows);
   rows.erase(std::unique(rows.begin(), rows.end()), rows.end());
+}
+
+// Rows, and for each its part of a gradient: row-major, on the host.
+using RowGradients = std::vector<std::pair<Rows, Tensor>>;
+
+// Each row once, ascending, with the sum of its gradients in their order.
+std::pair<Rows, Tensor> merge_rows(const RowGradients& gradients, int64_t width) {
+  Rows all;
+  for (const auto& [rows, gradient] : gradients) all.insert(all.end(), rows.begin(), rows.end());
+  sort_and_deduplicate(all);
+  Tensor total = full({std::ssize(all) * width}, 0, DType::kFloat32);
+  float* sums = total.mutable_values<float>().data();
+  for (const auto& [rows, gradient] : gradients) {
+    const float* term = gradient.values<float>().data();
+    for (const int64_t row : rows) {
+      float* sum = sums + (std::ranges::lower_bound(all, row) - all.begin()) * width;
+      std::transform(term, term + width, sum, sum, std::plus());
+      term += width;
+    }
+  }
+  return {std::move(all), std::move(total)};
 }
 
 bool is_lookup(const GraphIndex::Use& use, const Tensor& table) {
@@ -56,35 +78,29 @@ class SparseTables::Table {
   // The rows end to end.
   Tensor values_of(const Rows& rows) const { return read(rows, 0); }
 
-  void add_gradient(Rows rows, const Tensor& gradient) {
-    gradients_.emplace_back(std::move(rows), row_major(to_device(gradient, host())));
+  // Threads call it at once.
+  void add_gradient(int64_t micro_batch, const Rows& rows, const Tensor& gradient) {
+    auto merged = merge_rows({{rows, row_major(to_device(gradient, host()))}}, width_);
+    const std::scoped_lock lock(mutex_);
+    own_gradients_[micro_batch].push_back(std::move(merged));
   }
 
-  Rows rows_with_gradients() const {
-    Rows all;
-    for (const auto& [rows, gradient] : gradients_) all.insert(all.end(), rows.begin(), rows.end());
-    sort_and_deduplicate(all);
-    return all;
-  }
-
-  // `rows` must include this rank's own.
-  void choose(Rows rows) {
-    sort_and_deduplicate(rows);
-    chosen_ = std::move(rows);
-  }
-
-  // The chosen rows, with this rank's gradients, which it then forgets.
-  Bucket take_chosen() {
-    Tensor total = full({std::ssize(chosen_) * width_}, 0, DType::kFloat32);
-    for (const auto& [rows, gradient] : std::exchange(gradients_, {})) {
-      const float* term = gradient.values<float>().data();
-      float* sums = total.mutable_values<float>().data();
-      for (const int64_t row : rows) {
-        float* sum = sums + (std::ranges::lower_bound(chosen_, row) - chosen_.begin()) * width_;
-        std::transform(term, term + width_, sum, sum, std::plus());
-        term += width_;
-      }
+  RowGradients take_own_gradients() {
+    RowGradients in_order;
+    for (auto& [micro_batch, gradients] : std::exchange(own_gradients_, {})) {
+      std::ranges::move(gradients, std::back_inserter(in_order));
     }
+    return in_order;
+  }
+
+  void adopt(RowGradients gradients) {
+    std::ranges::move(gradients, std::back_inserter(gradients_));
+  }
+
+  // The rows of the adopted gradients, which it then forgets.
+  Shard take_chosen() {
+    Tensor total;
+    std::tie(chosen_, total) = merge_rows(std::exchange(gradients_, {}), width_);
     return {.decays = parameter_.decays,
             .rate_multiplier = parameter_.rate_multiplier,
             .values = chosen_values_ = read(chosen_, 0),
@@ -93,7 +109,7 @@ class SparseTables::Table {
             .second_moment = parts_ > 2 ? read(chosen_, 2) : Tensor()};
   }
 
-  void update(const Bucket& rows) {
+  void update(const Shard& rows) {
     Tensors parts{rows.values, rows.first_moment, rows.second_moment};
     std::erase_if(parts, [](const Tensor& part) { return !part.defined(); });
     parts_ = std::ssize(parts);
@@ -155,8 +171,10 @@ class SparseTables::Table {
   int64_t parts_ = 1;
   std::unordered_map<int64_t, std::vector<float>> trained_;  // states, by row
 
-  std::vector<std::pair<Rows, Tensor>> gradients_;  // of this rank's lookups
-  Rows chosen_;                                     // ascending
+  std::mutex mutex_;
+  std::map<int64_t, RowGradients> own_gradients_;  // of a batch, by micro-batch
+  RowGradients gradients_;                         // of a step, from all ranks
+  Rows chosen_;                                    // ascending
   Tensor chosen_values_;
   Rows last_updated_;
   Tensor values_before_update_;
@@ -166,19 +184,18 @@ class SparseTables::Lookup final : public TrainingNode {
  public:
   Lookup(Table& table, Device& device) : table_(table), device_(device) {}
 
-  Tensors forward(Tensors& inputs, StepReducer& ranks) override {
+  Tensors forward(Tensors& inputs, MicroBatch& batch) override {
     const Shape& table = table_.shape();
     Rows rows = normalize_indices(detach(inputs[1]), table.front()).to_vector<int64_t>();
     Shape shape = inputs[1].shape();
     shape.insert(shape.end(), table.begin() + 1, table.end());
     Tensor values = to_device(reshape(table_.values_of(rows), shape), device_);
-    // A stand-in sample uses no row, but must go back through the model like any other.
-    const bool is_real = ranks.local_samples() > 0;
-    return single(with_gradient(std::move(values), {track(Tensor::scalar(0.0F))},
-                                [this, is_real, rows = std::move(rows)](const Tensor& gradient) {
-                                  if (is_real) table_.add_gradient(rows, gradient);
-                                  return Tensors();
-                                }));
+    const auto rule = [this, number = batch.number(),
+                       rows = std::move(rows)](const Tensor& gradient) {
+      table_.add_gradient(number, rows, gradient);
+      return Tensors();
+    };
+    return single(with_gradient(std::move(values), {track(Tensor::scalar(0.0F))}, rule));
   }
 
   void store(Model& /*model*/) const override {}
@@ -188,9 +205,8 @@ class SparseTables::Lookup final : public TrainingNode {
   Device& device_;
 };
 
-SparseTables::SparseTables(TrainingProblem problem, bool is_enabled, const Team& team,
-                           Device& device)
-    : rest_(std::move(problem)), rank_(team.rank()), rank_count_(team.size()) {
+SparseTables::SparseTables(TrainingProblem problem, bool is_enabled, Device& device)
+    : rest_(std::move(problem)) {
   if (!is_enabled) return;
   const Model needed = computing(rest_.model, rest_.tensors);
   const GraphIndex index(needed.graph);
@@ -216,47 +232,24 @@ SparseTables::SparseTables(TrainingProblem problem, bool is_enabled, const Team&
 
 SparseTables::~SparseTables() = default;
 
-// Each rank fills its own part of a message, so that the sum holds every rank's rows.
-void SparseTables::agree_on_rows(StepReducer& ranks) {
-  std::vector<Rows> own;
-  std::vector<int64_t> starts(tables_.size() * rank_count_ + 1);  // by table, then by rank
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    own.push_back(tables_[i]->rows_with_gradients());
-    starts[i * rank_count_ + rank_ + 1] = std::ssize(own.back());
-  }
-  starts = ranks.sum(Tensor::of(starts)).to_vector<int64_t>();
-  std::partial_sum(starts.begin(), starts.end(), starts.begin());
-
-  Rows all(starts.back());
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    std::ranges::copy(own[i], all.begin() + starts[i * rank_count_ + rank_]);
-  }
-  if (!all.empty()) all = ranks.sum(Tensor::of(all)).to_vector<int64_t>();
-  for (size_t i = 0; i < tables_.size(); ++i) {
-    tables_[i]->choose(
-        {all.begin() + starts[i * rank_count_], all.begin() + starts[(i + 1) * rank_count_]});
+// The ranks' micro-batches follow each other, so their gradients arrive in order.
+void SparseTables::share_gradients(Team& team) {
+  if (tables_.empty()) return;
+  std::vector<RowGradients> own(tables_.size());
+  std::ranges::transform(tables_, own.begin(), &Table::take_own_gradients);
+  for (const std::string& message : team.all_gather(encode(own))) {
+    auto theirs = decoded<std::vector<RowGradients>>(message);
+    for (size_t i = 0; i < tables_.size(); ++i) tables_[i]->adopt(std::move(theirs[i]));
   }
 }
 
-std::vector<Bucket> SparseTables::take_used_rows(StepReducer& ranks) {
-  if (tables_.empty()) return {};
-  agree_on_rows(ranks);
-  std::vector<Bucket> buckets;
-  Tensors gradients;
-  for (const std::unique_ptr<Table>& table : tables_) {
-    gradients.push_back(buckets.emplace_back(table->take_chosen()).gradient);
-  }
-  Tensor sums = concatenate(gradients, 0);
-  if (sums.size() > 0) sums = ranks.sum(std::move(sums));
-  int64_t start = 0;
-  for (Bucket& bucket : buckets) {
-    bucket.gradient = slice(sums, 0, start, bucket.gradient.size());
-    start += bucket.gradient.size();
-  }
-  return buckets;
+std::vector<Shard> SparseTables::take_used_rows() {
+  std::vector<Shard> rows(tables_.size());
+  std::ranges::transform(tables_, rows.begin(), &Table::take_chosen);
+  return rows;
 }
 
-void SparseTables::update(const std::vector<Bucket>& rows) {
+void SparseTables::update(const std::vector<Shard>& rows) {
   for (size_t i = 0; i < tables_.size(); ++i) tables_[i]->update(rows[i]);
 }
 

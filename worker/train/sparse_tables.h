@@ -18,18 +18,20 @@ class SparseTables {
  public:
   // Takes the tables out of `problem`'s parameters, and gives their lookups training nodes, which
   // collect the rows' gradients as a backward pass goes by. Without `is_enabled` it takes none.
-  SparseTables(TrainingProblem problem, bool is_enabled, const Team& team, Device& device);
+  SparseTables(TrainingProblem problem, bool is_enabled, Device& device);
   ~SparseTables();
 
   // What is left to train densely. Its model serves only to be run.
   const TrainingProblem& rest() const { return rest_; }
   bool empty() const { return tables_.empty(); }
 
-  // A collective. For each table, the rows that any rank has used since the last call, with their
-  // moments and the sum of all ranks' gradients.
-  std::vector<Bucket> take_used_rows(StepReducer& ranks);
+  // A collective, after each batch: every rank learns the gradients of all its micro-batches.
+  void share_gradients(Team& team);
+  // For each table, the rows that have been used since the last call, with their moments and the
+  // sum of their gradients.
+  std::vector<Shard> take_used_rows();
   // Keeps those rows, once the optimizer has moved them.
-  void update(const std::vector<Bucket>& rows);
+  void update(const std::vector<Shard>& rows);
   void undo_last_update();
 
   // Gives `model` a copy of each table as it is now.
@@ -43,11 +45,7 @@ class SparseTables {
   class Table;
   class Lookup;
 
-  void agree_on_rows(StepReducer& ranks);
-
   TrainingProblem rest_;
-  int rank_;
-  int rank_count_;
   std::vector<std::unique_ptr<Table>> tables_;
 };
 

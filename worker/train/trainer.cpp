@@ -8,19 +8,11 @@
 #include "core/tensor/autodiff.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "worker/comm/communicator.h"
+#include "worker/comm/team.h"
 
 namespace wring {
 namespace {
-
-// This rank's part of `importance` times the loss of a global batch.
-Tensor own_part(const std::vector<LossTerm>& own, const LossSums& whole, double importance) {
-  Tensor loss = Tensor::scalar(0.0F);
-  for (size_t i = 0; i < own.size(); ++i) {
-    const double count = whole.terms[i].count;
-    loss = loss + own[i].total * (count > 0 ? own[i].weight * importance / count : 0);
-  }
-  return loss;
-}
 
 Tensor read_extra_input(const std::string& name, const ExtraInput& input, const Batch& batch) {
   const auto found = batch.labels.find(input.array);
@@ -106,16 +98,17 @@ std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInput
 }
 
 Trainer::Trainer(const TrainingProblem& problem, const TrainingData& data,
-                 const OptimizerOptions& options, Team& team, Device& device, int threads)
+                 const OptimizerOptions& options, const Pass& pass, const Seating& seating)
     : problem_(problem),
       data_(data),
+      team_(pass.team),
+      seating_(seating),
       padding_(problem.model),
-      exchange_(team, threads),
-      tables_(problem, options.sparse_tables, team, device),
-      executor_(tables_.rest(), device, exchange_),
-      parameters_(problem.model, executor_.parameters(), device),
-      optimizer_(options, parameters_.buckets()),
-      values_before_update_(parameters_.values()) {
+      exchange_(pass),
+      tables_(problem, options.sparse_tables, pass.device),
+      executor_(tables_.rest(), pass.device, exchange_),
+      parameters_(problem.model, executor_.parameters(), pass.team, pass.device),
+      optimizer_(options, parameters_.shards(), pass) {
   if (executor_.parameters().empty() && tables_.empty()) {
     throw InputError("the loss depends on no weight that may change; check `output` and `freeze`");
   }
@@ -124,163 +117,169 @@ Trainer::Trainer(const TrainingProblem& problem, const TrainingData& data,
 Trainer::Outcome Trainer::step(int64_t batches, const std::function<Share()>& next_share,
                                double learning_rate) {
   Outcome outcome;
-  exchange_.run([&] { outcome = compute_step(batches, next_share, learning_rate); });
-  return outcome;
-}
-
-Trainer::Outcome Trainer::compute_step(int64_t batches, const std::function<Share()>& next_share,
-                                       double learning_rate) {
-  Outcome outcome;
-  double total_importance = 0;
+  double importance = 0;
   for (int64_t batch = 0; batch < batches; ++batch) {
     const Share share = next_share();
-    const Tensors leaves = parameters_.leaves();
-    std::vector<LossTerm> own = forward(share, leaves);
-    const LossSums whole = sum_over_ranks(own);
-    outcome.losses.add(whole);
-    if (!std::isfinite(whole.loss())) return {outcome.losses, "loss"};
-
-    // The counts of later batches are not known yet, so the division comes at the end. That has
-    // room for one count: several terms have only the samples in common.
-    double importance = 1;
-    if (batches > 1) {
-      importance =
-          own.size() == 1 ? whole.terms[0].count : static_cast<double>(share.global_samples);
-    }
-    total_importance += importance;
-    const Tensor loss = own_part(own, whole, importance);
-    own.clear();
-    gather_gradients(loss, leaves, batch == 0, batch + 1 == batches);
+    const LossSums losses = run_batch(share);
+    outcome.losses.add(losses);
+    if (!std::isfinite(losses.loss())) return {outcome.losses, "loss"};
+    importance += losses.terms.size() == 1 ? losses.terms[0].count
+                                           : static_cast<double>(share.global_samples);
   }
-  std::vector<Bucket> rows = tables_.take_used_rows(exchange_);
-  exchange_.finish_sums();
-  parameters_.apply_masks(&Bucket::gradient);
-
-  Tensors values = parameters_.values();
-  if (!optimizer_.step(learning_rate, total_importance > 0 ? 1 / total_importance : 1, rows)) {
+  std::vector<Shard> rows = tables_.take_used_rows();
+  if (!optimizer_.step(learning_rate, importance > 0 ? 1 / importance : 1, rows)) {
     return {outcome.losses, "gradient"};
   }
-  parameters_.apply_masks(&Bucket::values);  // momentum outlasts a new mask
-  values_before_update_ = std::move(values);
+  parameters_.share_values();
   tables_.update(rows);
-  for (const auto& [name, node] : problem_.nodes) node->end_step(exchange_);
+  end_step();
   return outcome;
 }
 
-std::vector<LossTerm> Trainer::forward(const Share& share, const Tensors& leaves) {
-  std::vector<LossTerm> sums;
-  for (const auto& [batch, stands_in] : share.pieces) {
-    exchange_.begin_pass(stands_in ? 0 : batch.samples);
-    std::vector<LossTerm> terms;
-    try {
-      const Batch fed = with_extra_inputs(problem_, batch);
-      const MarkedTensors tensors = executor_.run(fed.inputs, padding_.trace(fed), leaves);
-      terms = loss_terms(problem_, loss_inputs(tensors, batch));
-    } catch (const LabelError& error) {
-      throw InputError("{}: {}", data_.locate_label(share.epoch, batch.first_sample + error.row()),
-                       error.what());
+// Each bucket sets out as soon as it and those before it are whole.
+LossSums Trainer::run_batch(const Share& share) {
+  const Stretch own = seating_.share(team_.rank(), share.micro_batches);
+  ParameterStore::Gradients gradients(parameters_, seating_, share.micro_batches);
+  std::vector<std::vector<LossSums::Term>> losses(own.size());
+  const auto compute = [&](int64_t number) {
+    const Tensors leaves = parameters_.leaves();
+    std::vector<LossTerm> terms = forward(share, share.own[number - own.first], leaves);
+    for (const auto& [name, total, count, weight] : terms) {
+      losses[number - own.first].push_back({name, weight, total.item<double>(), count});
     }
-    for (size_t i = 0; i < terms.size(); ++i) {
-      // A stand-in still goes back through the model, to join the reductions on the way.
-      if (stands_in) terms[i] = {terms[i].name, terms[i].total * 0.0, 0, terms[i].weight};
-      if (i >= sums.size()) continue;
-      terms[i].total = terms[i].total + sums[i].total;
-      terms[i].count += sums[i].count;
-    }
-    sums = std::move(terms);
+    const Tensor loss = weigh(std::exchange(terms, {}), share.global_samples);
+    backward(loss, leaves, [&](size_t parameter, Tensor gradient) {
+      const auto completed = gradients.add(number, parameter, std::move(gradient));
+      if (completed) exchange_.mark_ready(*completed);
+    });
+  };
+  {
+    const WorkTrace::Span span(team_.trace(), WorkTrace::Kind::kBatches, share.micro_batches,
+                               "training");
+    exchange_.run({share.micro_batches, own, compute, parameters_.shards().size(),
+                   [&](size_t bucket) { gradients.send(bucket); }});
   }
-  return sums;
-}
+  tables_.share_gradients(team_);
 
-LossSums Trainer::sum_over_ranks(const std::vector<LossTerm>& own) {
-  std::vector<double> numbers;
-  for (const LossTerm& term : own) {
-    numbers.insert(numbers.end(), {term.total.item<double>(), term.count});
-  }
-  numbers = exchange_.sum(Tensor::of(numbers)).to_vector<double>();
   LossSums whole;
-  for (size_t i = 0; i < own.size(); ++i) {
-    whole.terms.push_back({own[i].name, own[i].weight, numbers[2 * i], numbers[2 * i + 1]});
+  for (const std::string& message : team_.all_gather(encode(losses))) {
+    for (auto& terms : decoded<decltype(losses)>(message)) whole.add({std::move(terms)});
   }
   return whole;
 }
 
-// In a step's last batch, each bucket sets out as soon as it and those before it are whole.
-void Trainer::gather_gradients(const Tensor& loss, const Tensors& leaves, bool is_first,
-                               bool is_last) {
-  std::vector<Bucket>& buckets = parameters_.buckets();
-  std::vector<size_t> delivered(buckets.size());
-  size_t sent = 0;
-  backward(loss, leaves, [&](size_t parameter, const Tensor& gradient) {
-    if (is_first) {
-      parameters_.set_gradient(parameter, gradient);
-    } else {
-      parameters_.add_gradient(parameter, gradient);
+std::vector<LossTerm> Trainer::forward(const Share& share, const Batch& batch,
+                                       const Tensors& leaves) const {
+  try {
+    const Batch fed = with_extra_inputs(problem_, batch);
+    const MarkedTensors tensors = executor_.run(fed.inputs, padding_.trace(fed), leaves);
+    return loss_terms(problem_, loss_inputs(tensors, batch));
+  } catch (const LabelError& error) {
+    throw InputError("{}: {}", data_.locate_label(share.epoch, batch.first_sample + error.row()),
+                     error.what());
+  }
+}
+
+// A step divides its gradients only at its end, so one term need not wait for the batch's count.
+// Several must, since they have only the samples in common.
+Tensor Trainer::weigh(const std::vector<LossTerm>& terms, int64_t global_samples) {
+  if (terms.size() == 1) return terms[0].total * terms[0].weight;
+  std::vector<double> counts(terms.size());
+  std::ranges::transform(terms, counts.begin(), &LossTerm::count);
+  counts = exchange_.sum_over_batch(Tensor::of(counts)).to_vector<double>();
+  Tensor loss = Tensor::scalar(0.0F);
+  for (size_t i = 0; i < terms.size(); ++i) {
+    const double weight = terms[i].weight * static_cast<double>(global_samples);
+    loss = loss + terms[i].total * (counts[i] > 0 ? weight / counts[i] : 0);
+  }
+  return loss;
+}
+
+void Trainer::end_step() {
+  std::vector<TrainingNode*> watchers;
+  Tensors sightings;
+  for (const auto& [name, node] : problem_.nodes) {
+    if (Tensor own = node->take_sightings(); own.defined()) {
+      watchers.push_back(node.get());
+      sightings.push_back(std::move(own));
     }
-    ++delivered[parameters_.bucket_of(parameter)];
-    while (is_last && sent < buckets.size() && delivered[sent] == buckets[sent].members) {
-      exchange_.start_sum(buckets[sent++].gradient);
-    }
-  });
+  }
+  if (watchers.empty()) return;
+  Tensor greatest = concatenate(sightings, 0) + 0.0;
+  team_.reduce(greatest, Reduction::kMax);
+  for (int64_t at = 0, first = 0; at < std::ssize(watchers); first += sightings[at++].size()) {
+    watchers[at]->end_step(slice(greatest, 0, first, sightings[at].size()));
+  }
 }
 
 void Trainer::undo_last_update() {
   tables_.undo_last_update();
-  std::vector<Bucket>& buckets = parameters_.buckets();
-  for (size_t i = 0; i < buckets.size(); ++i) buckets[i].values = values_before_update_[i];
+  for (Shard& shard : parameters_.shards()) shard.values = shard.earlier_values;
+  parameters_.share_values();
 }
 
 void Trainer::grow_masks(double progress) {
   // Not model(), in which the nodes have stored their state and given up their parameters.
   Model grown = with_grown_masks_.value_or(problem_.model);
-  parameters_.write(parameters_.values(), grown);
+  parameters_.write(grown);
   problem_.masking.grow(grown, progress);
   parameters_.adopt_masks(grown);
-  values_before_update_ = parameters_.values();
+  for (Shard& shard : parameters_.shards()) shard.earlier_values = shard.values;
   with_grown_masks_ = std::move(grown);
 }
 
 Model Trainer::model() const {
   Model model = with_grown_masks_.value_or(problem_.model);
-  parameters_.write(parameters_.values(), model);
+  parameters_.write(model);
   tables_.write(model);
   for (const auto& [name, node] : problem_.nodes) node->store(model);
   if (problem_.settle) problem_.settle(model);
   return model;
 }
 
-std::string Trainer::state() const {
+// A bucket at a time, so that no rank holds another's whole state.
+Journal::Save Trainer::gather_state() {
+  const auto state = std::make_shared<BlobEncoder>();
+  // A full temporary folder fails the checkpoint, and not the job.
+  std::exception_ptr failure;
+  const auto keep = [&](const auto&... values) {
+    try {
+      if (team_.is_coordinator() && !failure) (*state)(values...);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+  };
   std::optional<Model> grown;
   if (with_grown_masks_) grown = BaseConstants(problem_.model).left_out_of(*with_grown_masks_);
-  std::vector<Tensors> buckets;
-  for (const Bucket& bucket : parameters_.buckets()) {
-    buckets.push_back({bucket.values, bucket.first_moment, bucket.second_moment,
-                       values_before_update_[buckets.size()]});
-  }
+  const uint64_t buckets = parameters_.shards().size();
+  keep(grown, buckets);
+  for (size_t bucket = 0; bucket < buckets; ++bucket) keep(parameters_.gather_state(bucket));
   std::map<std::string, Tensors> nodes;
   for (const auto& [name, node] : problem_.nodes) nodes[name] = node->state();
-  return encode(grown, buckets, nodes, tables_.state(), optimizer_.steps());
+  keep(nodes, tables_.state(), optimizer_.steps());
+  return [state, failure] {
+    if (failure) std::rethrow_exception(failure);
+    return std::move(*state).finish();
+  };
 }
 
 void Trainer::restore(std::string_view state) {
-  std::vector<Tensors> buckets;
-  std::map<std::string, Tensors> nodes;
-  std::vector<std::string> tables;
-  int64_t steps = 0;
-  decode(state, with_grown_masks_, buckets, nodes, tables, steps);
+  ByteReader read(state);
+  uint64_t buckets = 0;
+  read(with_grown_masks_, buckets);
   if (with_grown_masks_) {
     BaseConstants(problem_.model).put_back(*with_grown_masks_);
     parameters_.adopt_masks(*with_grown_masks_);
   }
-  for (size_t i = 0; i < parameters_.buckets().size(); ++i) {
-    Bucket& bucket = parameters_.buckets()[i];
-    auto saved = buckets.at(i).begin();
-    for (Tensor* part :
-         {&bucket.values, &bucket.first_moment, &bucket.second_moment, &values_before_update_[i]}) {
-      *part = saved->defined() ? to_device(*saved, bucket.gradient.device()) : Tensor();
-      ++saved;
-    }
+  for (size_t bucket = 0; bucket < buckets; ++bucket) {
+    Tensors saved;
+    read(saved);
+    parameters_.restore(bucket, saved);
   }
+  std::map<std::string, Tensors> nodes;
+  std::vector<std::string> tables;
+  int64_t steps = 0;
+  read(nodes, tables, steps);
   for (const auto& [name, node] : problem_.nodes) node->restore(nodes.at(name));
   tables_.restore(tables);
   optimizer_.set_steps(steps);

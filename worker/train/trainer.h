@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/runtime/training_executor.h"
+#include "worker/pass/journal.h"
 #include "worker/pass/padding.h"
 #include "worker/train/exchange.h"
 #include "worker/train/optimizer.h"
@@ -22,6 +23,11 @@ struct LossSums {
     double count = 0;
 
     double mean() const { return count > 0 ? total / count : 0; }
+
+    template <typename Archive>
+    void serialize(Archive& archive) {
+      archive(name, weight, total, count);
+    }
   };
   std::vector<Term> terms;
 
@@ -56,9 +62,9 @@ std::vector<LossTerm> loss_terms(const TrainingProblem& problem, const LossInput
 // Takes optimizer steps, together with the other ranks' trainers.
 class Trainer {
  public:
-  // The references must outlive the trainer.
+  // The references must outlive the trainer, and so must those in `pass`.
   Trainer(const TrainingProblem& problem, const TrainingData& data, const OptimizerOptions& options,
-          Team& team, Device& device, int threads);
+          const Pass& pass, const Seating& seating);
 
   struct Outcome {
     LossSums losses;     // over all ranks
@@ -67,7 +73,8 @@ class Trainer {
   // A collective, for use inside Team::guard: one step, over `batches` shares from `next_share`.
   Outcome step(int64_t batches, const std::function<Share()>& next_share, double learning_rate);
 
-  // Takes back the last update, so that the parameters are the last that gave finite results.
+  // A collective. Takes back the last update, so that the parameters are the last that gave finite
+  // results.
   void undo_last_update();
 
   // Lets the problem's masks grow to `progress`. It cannot be undone.
@@ -76,27 +83,28 @@ class Trainer {
   // The problem's model, with the parameters and the state of its nodes as they are now, settled.
   Model model() const;
 
-  // Between steps: all that later ones depend on. A trainer of the same problem can go on from it,
-  // at any number of ranks.
-  std::string state() const;
+  // A collective, between steps. On rank 0, its result gives once all that later steps depend on. A
+  // trainer of the same problem can go on from it, at any number of ranks.
+  Journal::Save gather_state();
   void restore(std::string_view state);
 
  private:
-  Outcome compute_step(int64_t batches, const std::function<Share()>& next_share,
-                       double learning_rate);
-  std::vector<LossTerm> forward(const Share& share, const Tensors& leaves);
-  LossSums sum_over_ranks(const std::vector<LossTerm>& own);
-  void gather_gradients(const Tensor& loss, const Tensors& leaves, bool is_first, bool is_last);
+  LossSums run_batch(const Share& share);
+  std::vector<LossTerm> forward(const Share& share, const Batch& batch,
+                                const Tensors& leaves) const;
+  Tensor weigh(const std::vector<LossTerm>& terms, int64_t global_samples);
+  void end_step();
 
   const TrainingProblem& problem_;
   const TrainingData& data_;
+  Team& team_;
+  const Seating& seating_;
   PaddingFinder padding_;
   Exchange exchange_;
   SparseTables tables_;
   TrainingExecutor executor_;
   ParameterStore parameters_;
   Optimizer optimizer_;
-  Tensors values_before_update_;
   std::optional<Model> with_grown_masks_;  // also of weights that are not trained
 };
 

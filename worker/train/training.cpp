@@ -11,18 +11,13 @@
 #include "core/graph/encoding.h"
 #include "core/stats/metric.h"
 #include "core/tensor/layout.h"
+#include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
 #include "worker/pass/resumable.h"
 #include "worker/train/encoding.h"
 #include "worker/train/trainer.h"
 
 namespace wring {
-
-template <typename Archive>
-void serialize(Archive& archive, LossSums::Term& term) {
-  auto& [name, weight, total, count] = term;
-  archive(name, weight, total, count);
-}
 
 namespace {
 
@@ -55,21 +50,25 @@ class TrainingRun {
         judge_every_(
             options.tune_every.value_or(std::min(divide_up(data.batch_count(), options.accumulate),
                                                  divide_up(iterations_, kFewestJudgements)))),
-        reader_(data, batches_, pass.team.rank(), pass.team.size()),
-        trainer_(problem, data, options.optimizer, pass.team, pass.device, pass.threads) {}
+        micro_batch_(choose_micro_batch(data, options.micro_batch, pass.device)),
+        seating_(Seating::of(pass.team, pass.threads)),
+        reader_(data, batches_, micro_batch_, seating_, pass.team.rank()),
+        trainer_(problem, data, options.optimizer, pass, seating_) {}
 
   TrainedModel run() && {
     (options_.is_trial ? log_debug : log_info)(
         fmt::format("{}: {}, over {} samples in batches of up to {}", name_,
                     count_of(iterations_, "step"), data_.sample_count(), data_.batch_size()));
-    Journal::Scope scope(pass_.journal, fmt::format("{}, {} steps", name_, iterations_),
-                         [this] { return state(); });
+    if (!options_.is_trial) explain_idle_ranks();
+    Journal::Scope scope(
+        pass_.journal, fmt::format("{}, {} steps", name_, iterations_), [this] { return state(); },
+        [this] { trainer_state_ = trainer_.gather_state(); });
     if (const std::optional<JournalEntry> earlier = scope.take_earlier()) restore(earlier->state);
     if (judge_) log_.metric = judge_->metric;
     grow_masks();
     review();
     while (log_.iterations < iterations_ && log_.failure.empty()) {
-      checkpoint_if_needed();
+      pass_.checkpoint_if_needed();
       take_step();
       review();
     }
@@ -85,13 +84,24 @@ class TrainingRun {
   }
 
  private:
+  void explain_idle_ranks() const {
+    const int64_t count = divide_up(data_.batch_size(), micro_batch_);
+    if (count >= pass_.team.size()) return;
+    const std::string why = data_.why_indivisible();
+    const char* remedy = micro_batch_ > 1 && !data_.fixed_rows()
+                             ? "lower `micro_batch`, or raise `batch_size`"
+                             : "raise `batch_size`";
+    log_info(fmt::format("training: a batch makes {} of up to {}, for {} ranks; {}",
+                         count_of(count, "micro-batch", "micro-batches"), micro_batch_,
+                         pass_.team.size(),
+                         why.empty() ? fmt::format("to use all, {}", remedy) : why));
+  }
+
   void take_step() {
     const double rate = learning_rate_at(options_.schedule, log_.iterations, iterations_);
-    const Stopwatch step;
     const Trainer::Outcome outcome = trainer_.step(
         std::min(options_.accumulate, batches_ - reader_.batches_read()),
         [this] { return reader_.next(); }, rate);
-    pass_.team.add_pass_seconds(step.seconds());
     is_reviewed_ = false;
     spoilt_ = outcome.spoilt;
     // The update that led here is to blame as likely as the batch, so it is taken back.
@@ -184,22 +194,15 @@ class TrainingRun {
     log_.curve.push_back(std::move(point));
   }
 
-  void checkpoint_if_needed() {
-    if (!pass_.journal.is_active()) return;
-    auto need = static_cast<int64_t>(pass_.journal.need());
-    pass_.team.max({&need, 1});
-    if (need != 0) pass_.journal.save(static_cast<CheckpointNeed>(need));
-  }
-
-  std::string state() const {
+  Blob state() {
     std::optional<Model> kept;
     if (kept_) kept = base_.left_out_of(*kept_);
-    return encode(log_, masking_round_, since_point_.terms, counted_anything_, spoilt_,
-                  is_reviewed_, kept, best_score_, trainer_.state());
+    return encode_large(log_, masking_round_, since_point_.terms, counted_anything_, spoilt_,
+                        is_reviewed_, kept, best_score_, std::exchange(trainer_state_, {})());
   }
 
   void restore(std::string_view state) {
-    std::string of_trainer;
+    Blob of_trainer;
     decode(state, log_, masking_round_, since_point_.terms, counted_anything_, spoilt_,
            is_reviewed_, kept_, best_score_, of_trainer);
     if (kept_) base_.put_back(*kept_);
@@ -220,8 +223,11 @@ class TrainingRun {
   int64_t iterations_;
   int64_t log_every_;
   int64_t judge_every_;
+  int64_t micro_batch_;
+  Seating seating_;
   ShareReader reader_;
   Trainer trainer_;
+  Journal::Save trainer_state_;  // from its gathering until the checkpoint is written
 
   TrainingLog log_;
   int64_t masking_round_ = -1;
@@ -291,8 +297,10 @@ bool check_labels(Team& team, const LabelCheck& check, const Dataset& data) {
 void take_trial_step(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
                      const Share& share) {
   Team alone(make_single_process_communicator());
-  Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0}, alone, pass.device,
-                  pass.threads);
+  const Seating seating({pass.threads});
+  Trainer trainer(problem, data, {.kind = OptimizerKind::kSgd, .momentum = 0},
+                  {alone, pass.journal, pass.announce, pass.device, pass.threads, pass.precision},
+                  seating);
   trainer.step(1, [&] { return share; }, 0);
 }
 
@@ -314,14 +322,10 @@ int64_t count_iterations(const TrainingOptions& options, const TrainingData& dat
 
 void rehearse(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
               const Dataset* judged_on) {
-  if (const std::string why = data.why_indivisible(); !why.empty() && pass.team.size() > 1) {
-    throw InputError("its batches cannot be divided among {} ranks, so train on one: {}",
-                     pass.team.size(), why);
-  }
   const Share share = first_samples(data);
   // It comes first because it checks the inputs against the model, which a step does not.
   const LossInputs example =
-      LossMeter(problem, problem.model, pass.device).inputs(share.pieces.front().batch);
+      LossMeter(problem, problem.model, pass.device).inputs(share.own.front());
   take_trial_step(pass, problem, data, share);
 
   const LabelCheck check = problem.make_label_check ? problem.make_label_check(example) : nullptr;

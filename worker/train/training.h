@@ -28,9 +28,10 @@ struct TrainedModel {
   TrainingLog log;
 };
 
-// A collective, whose result is the same on every rank, and agrees to rounding at any number of
-// ranks. It is the last state, or the latest of those that `judge` finds best, the first included.
-// A loss or gradient that is not finite ends training at the last state that gave finite ones.
+// A collective, whose result is the same on every rank, and at any number of ranks and
+// threads. It is the last state, or the latest of those that `judge` finds best, the first
+// included. A loss or gradient that is not finite ends training at the last state that gave finite
+// ones.
 TrainedModel train(const Pass& pass, const TrainingProblem& problem, const TrainingData& data,
                    const TrainingOptions& options, const std::optional<Judge>& judge);
 

@@ -36,9 +36,10 @@ struct TrainingOptions {
   OptimizerOptions optimizer;
   ScheduleOptions schedule;
   double epochs = 1;
-  std::optional<int64_t> iterations;  // optimizer steps, in place of `epochs`
-  int64_t accumulate = 1;             // batches in one optimizer step
-  std::optional<int64_t> log_every;   // in optimizer steps
+  std::optional<int64_t> iterations;   // optimizer steps, in place of `epochs`
+  int64_t accumulate = 1;              // batches in one optimizer step
+  std::optional<int64_t> micro_batch;  // see choose_micro_batch()
+  std::optional<int64_t> log_every;    // in optimizer steps
   std::optional<int64_t> tune_every;
   bool is_trial = false;  // of a learning rate: it says less, and may meet no label that counts
 };

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/files/file_piece.h"
 #include "core/graph/packed/packed_format.h"
 
 // GGUF's container, version 3: keys with values, then tensors. It knows nothing of models.
@@ -74,14 +75,18 @@ struct TensorRecord {
 };
 
 struct OutgoingTensor : TensorRecord {
-  using Sink = std::function<void(std::string_view bytes)>;
+  using Sink = FilePiece::Sink;
   // Gives all its bytes, in any number of pieces. It is called once, in its turn.
   std::function<void(const Sink&)> produce;
 };
 
 // Holds no more than one piece at a time. It stops early if `out` fails, which the caller checks.
 void write_container(std::ostream& out, const Metadata& metadata,
-                     const std::vector<OutgoingTensor>& tensors);
+                     const std::vector<OutgoingTensor>& tensors,
+                     TensorBytes content = TensorBytes::kWritten);
+// Its tensors, were it written to `file`.
+std::vector<FilePiece> container_pieces(const std::filesystem::path& file, const Metadata& metadata,
+                                        const std::vector<OutgoingTensor>& tensors);
 // Of what that would write.
 int64_t container_bytes(const Metadata& metadata, const std::vector<OutgoingTensor>& tensors);
 

@@ -68,11 +68,26 @@ int64_t container_bytes(const Metadata& metadata, const std::vector<OutgoingTens
   return bytes;
 }
 
+std::vector<FilePiece> container_pieces(const std::filesystem::path& file, const Metadata& metadata,
+                                        const std::vector<OutgoingTensor>& tensors) {
+  std::vector<FilePiece> pieces;
+  int64_t offset = std::ssize(header_of(metadata, tensors));
+  for (const OutgoingTensor& tensor : tensors) {
+    pieces.push_back({file, offset, tensor.format->bytes_of(tensor.shape), tensor.produce});
+    offset += padded_bytes(tensor);
+  }
+  return pieces;
+}
+
 void write_container(std::ostream& out, const Metadata& metadata,
-                     const std::vector<OutgoingTensor>& tensors) {
+                     const std::vector<OutgoingTensor>& tensors, TensorBytes content) {
   out << header_of(metadata, tensors);
   for (const OutgoingTensor& tensor : tensors) {
     if (!out) return;
+    if (content == TensorBytes::kLeftOut) {
+      leave_room(out, padded_bytes(tensor));
+      continue;
+    }
     int64_t written = 0;
     tensor.produce([&](std::string_view bytes) {
       out << bytes;

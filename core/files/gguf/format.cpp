@@ -102,8 +102,13 @@ void require_gguf_form(const Model& model, const WriteOptions& options) {
 
 std::vector<FileFormat::Path> save_gguf(const Model& model, const ModelFile& file,
                                         const WriteOptions& options) {
-  gguf::write_model(language::read_graph(model), options.source, file.path);
+  gguf::write_model(language::read_graph(model), options.source, file.path, options.tensors);
   return {file.path};
+}
+
+std::vector<FilePiece> gguf_pieces(const Model& model, const ModelFile& file,
+                                   const WriteOptions& options) {
+  return gguf::model_pieces(language::read_graph(model), options.source, file.path);
 }
 
 }  // namespace
@@ -123,6 +128,7 @@ const FileFormat& gguf_format() {
       .usual_target = "llama.cpp",
       .require_form = require_gguf_form,
       .save = save_gguf,
+      .pieces = gguf_pieces,
       .count_bytes = count_gguf_bytes};
   return kFormat;
 }

@@ -4,6 +4,7 @@
 #include <memory>
 #include <string_view>
 
+#include "core/files/file_piece.h"
 #include "core/files/language/architecture.h"
 #include "core/files/model_file.h"
 
@@ -19,7 +20,9 @@ language::LanguageModel parse_model(std::string_view file,
 // model that llama.cpp would compute differently. Equal models from sources of equal names give
 // equal bytes.
 void write_model(const language::LanguageModel& model, const ModelFile& source,
-                 const std::filesystem::path& output);
+                 const std::filesystem::path& output, TensorBytes content = TensorBytes::kWritten);
+std::vector<FilePiece> model_pieces(language::LanguageModel model, const ModelFile& source,
+                                    const std::filesystem::path& output);
 // The size of that file. Throws if that would.
 int64_t count_bytes(const language::LanguageModel& model, const ModelFile& source);
 

@@ -206,8 +206,21 @@ int64_t count_bytes(const language::LanguageModel& model, const ModelFile& sourc
   return container_bytes(keys, tensors);
 }
 
+std::vector<FilePiece> model_pieces(language::LanguageModel model, const ModelFile& source,
+                                    const fs::path& output) {
+  const auto written = std::make_shared<language::LanguageModel>(std::move(model));
+  const auto [keys, tensors] = plan_file(*written, source);
+  std::vector<FilePiece> pieces = container_pieces(output, keys, tensors);
+  for (FilePiece& piece : pieces) {
+    piece.produce = [written, produce = std::move(piece.produce)](const FilePiece::Sink& sink) {
+      produce(sink);
+    };
+  }
+  return pieces;
+}
+
 void write_model(const language::LanguageModel& model, const ModelFile& source,
-                 const fs::path& output) {
+                 const fs::path& output, TensorBytes content) {
   language::LanguageModel written = model;
   const auto [keys, tensors] = plan_file(written, source);
   if (written.architecture.context < model.architecture.context) {
@@ -217,7 +230,7 @@ void write_model(const language::LanguageModel& model, const ModelFile& source,
         written.architecture.context, model.architecture.context));
   }
   OutputFile file(output);
-  write_container(file.stream(), keys, tensors);
+  write_container(file.stream(), keys, tensors, content);
   file.commit();
 }
 

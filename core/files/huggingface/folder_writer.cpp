@@ -85,16 +85,16 @@ std::vector<std::string> FolderWriter::claimed_names() const {
   return names;
 }
 
-std::vector<fs::path> FolderWriter::write(const fs::path& folder) const {
+std::vector<fs::path> FolderWriter::write(const fs::path& folder, TensorBytes content) const {
   std::vector<fs::path> written;
-  const auto put = [&](const std::string& name, std::string_view content) {
+  const auto put = [&](const std::string& name, std::string_view text) {
     OutputFile file(written.emplace_back(folder / name));
-    file.stream() << content;
+    file.stream() << text;
     file.commit();
   };
   for (size_t shard = 0; shard < shards_.size(); ++shard) {
     OutputFile file(written.emplace_back(folder / shard_name(shard)));
-    write_safetensors(file.stream(), shards_[shard]);
+    write_safetensors(file.stream(), shards_[shard], content);
     file.commit();
   }
   if (shards_.size() > 1) put(kIndexFile, text_of(index()));
@@ -106,6 +106,15 @@ std::vector<fs::path> FolderWriter::write(const fs::path& folder) const {
                             (source_ / kTemplatesFolder).string()));
   }
   return written;
+}
+
+std::vector<FilePiece> FolderWriter::pieces(const fs::path& folder) const {
+  std::vector<FilePiece> all;
+  for (size_t shard = 0; shard < shards_.size(); ++shard) {
+    std::ranges::move(safetensors_pieces(folder / shard_name(shard), shards_[shard]),
+                      std::back_inserter(all));
+  }
+  return all;
 }
 
 int64_t FolderWriter::count_bytes() const {

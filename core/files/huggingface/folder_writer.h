@@ -29,7 +29,9 @@ class FolderWriter {
   int64_t count_bytes() const;
 
   // `folder` must exist. Returns the files that it wrote.
-  std::vector<std::filesystem::path> write(const std::filesystem::path& folder) const;
+  std::vector<std::filesystem::path> write(const std::filesystem::path& folder,
+                                           TensorBytes content = TensorBytes::kWritten) const;
+  std::vector<FilePiece> pieces(const std::filesystem::path& folder) const;
 
  private:
   std::string shard_name(size_t shard) const;

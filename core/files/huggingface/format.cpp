@@ -83,7 +83,11 @@ const FileFormat& hugging_face_format() {
                          const WriteOptions& options) { folder_writer(model, options); },
       .save =
           [](const Model& model, const ModelFile& file, const WriteOptions& options) {
-            return folder_writer(model, options).write(file.path);
+            return folder_writer(model, options).write(file.path, options.tensors);
+          },
+      .pieces =
+          [](const Model& model, const ModelFile& file, const WriteOptions& options) {
+            return folder_writer(model, options).pieces(file.path);
           },
       .count_bytes =
           [](const Model& model, const WriteOptions& options) {

@@ -202,11 +202,29 @@ Tensor view_of(const StoredTensor& stored) {
   return Tensor::borrow(stored.owner, stored.bytes.data(), stored.shape, *dtype);
 }
 
-void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors) {
-  file << lay_out(tensors);
+std::vector<FilePiece> safetensors_pieces(const std::filesystem::path& file,
+                                          std::vector<TensorToStore> tensors) {
+  std::vector<FilePiece> pieces;
+  int64_t offset = std::ssize(lay_out(tensors));
   for (const TensorToStore& each : tensors) {
-    const Tensor values = row_major(cast(to_device(each.values(), host()), each.dtype));
-    file.write(static_cast<const char*>(values.address()), values.byte_count());
+    const auto produce = [each](const FilePiece::Sink& sink) {
+      const Tensor values = row_major(cast(to_device(each.values(), host()), each.dtype));
+      sink({static_cast<const char*>(values.address()), static_cast<size_t>(values.byte_count())});
+    };
+    pieces.push_back({file, offset, each.byte_count(), produce});
+    offset += each.byte_count();
+  }
+  return pieces;
+}
+
+void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors,
+                       TensorBytes content) {
+  const std::vector<FilePiece> pieces = safetensors_pieces({}, tensors);
+  file << lay_out(tensors);
+  for (const FilePiece& piece : pieces) {
+    content == TensorBytes::kLeftOut
+        ? leave_room(file, piece.bytes)
+        : piece.produce([&](std::string_view bytes) { file << bytes; });
   }
 }
 

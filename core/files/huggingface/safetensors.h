@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/files/file_piece.h"
 #include "core/tensor/tensor.h"
 
 namespace wring::huggingface {
@@ -42,7 +43,11 @@ struct TensorToStore {
 };
 
 // Each tensor is aligned for its type.
-void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors);
+void write_safetensors(std::ostream& file, std::vector<TensorToStore> tensors,
+                       TensorBytes content = TensorBytes::kWritten);
+// Its tensors, were it written to `file`.
+std::vector<FilePiece> safetensors_pieces(const std::filesystem::path& file,
+                                          std::vector<TensorToStore> tensors);
 // Of what that would write. It asks for no values.
 int64_t count_safetensors_bytes(std::vector<TensorToStore> tensors);
 

@@ -138,7 +138,7 @@ class WeightPlacer {
     }
     const std::string& stored = scales->second.first;
     const auto& [weights, inputs] =
-        quantization_->scheme_of(stored.substr(0, stored.rfind('.')), weight.part == Part::kTable);
+        quantization_->scheme_of(language::parent_of(stored), weight.part == Part::kTable);
     auto [format, values] = read_quantized_weights(weights, weight.shape, parts_of(module));
     spill_.move_out({&values});
     result_.weights[weight.name] = values;

@@ -105,7 +105,7 @@ std::string numbered(const std::string& name, int64_t block, int64_t expert) {
 
 std::array<std::string, 2> cache_names(const Architecture& model, int64_t block) {
   const std::string output = numbered(model.names.at(Part::kOutput), block);
-  const std::string attention = output.substr(0, output.rfind('.'));
+  const std::string attention = parent_of(output);
   return {attention + ".k", attention + ".v"};
 }
 

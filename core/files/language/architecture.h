@@ -109,6 +109,9 @@ struct Architecture {
   }
 };
 
+// The module that holds a module or a tensor of that name.
+inline std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
+
 // One tensor of a model.
 struct Weight {
   Part part;
@@ -118,7 +121,7 @@ struct Weight {
   std::string name;  // Hugging Face's
   Shape shape;
 
-  std::string module() const { return name.substr(0, name.rfind('.')); }
+  std::string module() const { return parent_of(name); }
 };
 
 // `name` with numbers for its `#` and `%`.
@@ -135,6 +138,8 @@ void for_each_weight(const Architecture& model, const std::function<void(const W
 int64_t count_weights(const Architecture& model);
 // Of one token, by the matrices alone.
 int64_t count_token_multiply_adds(const Architecture& model);
+// Of a sequence, by the products of queries, keys and values that its graph computes.
+int64_t count_attention_multiply_adds(const Architecture& model, int64_t length);
 
 struct LanguageModel {
   Architecture architecture;

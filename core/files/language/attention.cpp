@@ -1,6 +1,9 @@
 #include "core/files/language/attention.h"
 
+#include <algorithm>
 #include <limits>
+
+#include "core/base/arithmetic.h"
 
 namespace wring::language {
 namespace {
@@ -141,6 +144,19 @@ std::string write_attention(const GraphWriter& out, const Architecture& model, c
   const std::string padded =
       out.reshape(out.transpose(stacked, {1, 0, 4, 2, 3, 5}), {0, -1, width});
   return out.reshape(out.slice(padded, 1, out.integer(0), length), {-1, width});
+}
+
+int64_t count_attention_multiply_adds(const Architecture& model, int64_t length) {
+  const int64_t run = divide_up(length, divide_up(length, kLongestRun));
+  int64_t pairs = 0;
+  for (const Block& block : model.blocks) {
+    for (int64_t start = 0; start < length; start += run) {
+      const int64_t first_key =
+          block.window > 0 ? std::max<int64_t>(start - block.window + 1, 0) : 0;
+      pairs += run * (std::min(start + run, length) - first_key);
+    }
+  }
+  return 2 * pairs * model.heads * model.head_width;
 }
 
 CachedAttention write_cached_attention(const GraphWriter& out, const Architecture& model,

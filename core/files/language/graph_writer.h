@@ -8,10 +8,6 @@
 
 namespace wring::language {
 
-inline std::string parent_of(const std::string& module) {
-  return module.substr(0, module.rfind('.'));
-}
-
 // Appends nodes to a graph. They are named after a scope, as in `model.layers.3.mlp/Mul`, and a
 // node's first output has the node's name. Copies write to the same graph.
 class GraphWriter {

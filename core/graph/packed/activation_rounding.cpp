@@ -102,15 +102,14 @@ ActivationRounding activation_rounding_of(const Node& node) {
   throw InputError("node '{}' rounds to no type that wring knows", node.name);
 }
 
-bool remove_activation_rounding(Model& model) {
+void remove_activation_rounding(Model& model) {
   std::unordered_map<std::string, std::string> bypassed;
   for (const Node& node : model.graph.nodes) {
     if (rounds_activations(node)) bypassed[node.outputs[0]] = node.inputs[0];
   }
-  if (bypassed.empty()) return false;
+  if (bypassed.empty()) return;
   redirect_inputs(model.graph, bypassed);
   remove_unused(model);
-  return true;
 }
 
 }  // namespace wring

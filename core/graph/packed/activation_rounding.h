@@ -47,7 +47,6 @@ Node activation_rounding_node(const std::string& input, const std::string& outpu
 // Throws InputError if the node's attributes describe none.
 ActivationRounding activation_rounding_of(const Node& node);
 
-// Returns whether there was any.
-bool remove_activation_rounding(Model& model);
+void remove_activation_rounding(Model& model);
 
 }  // namespace wring

@@ -9,6 +9,11 @@
 
 namespace wring {
 
+// Between an even `count` of four-bit codes and bytes that hold two each, the first in the low
+// half.
+void join_pairs(const uint8_t* codes, int64_t count, uint8_t* bytes);
+void split_pairs(const uint8_t* bytes, int64_t count, uint8_t* codes);
+
 // Each row is filled up to a whole number of `word` bytes.
 Tensor pack_bit_rows(const Tensor& codes, int bits, int64_t word = 1);
 

@@ -9,6 +9,19 @@
 #include "core/tensor/math.h"
 
 namespace wring {
+namespace {
+
+constexpr int64_t kShortestGroup = 16;
+
+// Codes that count the levels need no table, and a fixed length lets the loop be vectorized.
+void fill_evenly(const uint8_t* __restrict codes, float lowest, float scale, float offset,
+                 float* __restrict weights) {
+  for (int at = 0; at < kShortestGroup; ++at) {
+    weights[at] = scale * (static_cast<float>(codes[at]) + lowest) + offset;
+  }
+}
+
+}  // namespace
 
 float storable_factor(FactorType type, float factor) {
   if (type == FactorType::kPowerOfTwo) {
@@ -38,8 +51,7 @@ BlockCodes BlockCodes::of_size(const BlockScheme& scheme, int64_t rows, int64_t 
   const auto filled = [&](int64_t share, double value) {
     return full({rows, columns / share}, value, DType::kFloat32);
   };
-  return {.codes = full({rows, columns}, 0, DType::kUInt8),
-          .multiples = filled(scheme.group, 1),
+  return {.multiples = filled(scheme.group, 1),
           .factors = filled(scheme.block, 0),
           .offset_multiples = filled(scheme.group, scheme.has_offsets() ? 1 : 0),
           .offset_factors = filled(scheme.block, 0)};
@@ -58,11 +70,20 @@ Tensor weights_of(const BlockScheme& scheme, const BlockCodes& coded) {
   const auto sign = static_cast<float>(scheme.offset_sign);
   const int64_t length = scheme.group;
   const size_t groups = scheme.block / length;
+  const auto leaves_gap = [](float level, float next) { return next != level + 1; };
+  const bool is_even = length % kShortestGroup == 0 &&
+                       std::ranges::adjacent_find(scheme.levels, leaves_gap) == scheme.levels.end();
   for (size_t block = 0; block < factors.size(); ++block) {
     for (size_t group = block * groups; group < (block + 1) * groups; ++group) {
       const float scale = factors[block] * multiples[group];
       const float offset = sign * offset_factors[block] * offset_multiples[group];
-      for (int64_t at = 0; at < length; ++at) *out++ = scale * levels[*code++] + offset;
+      for (int64_t at = 0; is_even && at < length; at += kShortestGroup) {
+        fill_evenly(code + at, levels[0], scale, offset, out + at);
+      }
+      for (int64_t at = 0; !is_even && at < length; ++at)
+        out[at] = scale * levels[code[at]] + offset;
+      code += length;
+      out += length;
     }
   }
   return weights;

@@ -3,19 +3,12 @@
 #include <optional>
 #include <vector>
 
-#include "core/tensor/tensor.h"
+#include "core/tensor/rounding/strip_job.h"
 
 // The arithmetic of weights that are stored in blocks along their rows, whatever the bytes.
 namespace wring {
 
 class Codebook;
-
-enum class FactorType : uint8_t {
-  kFloat16,
-  kPowerOfTwo,
-  // A graph holds any float32, but only values that both float16 and bfloat16 hold are storable.
-  kEitherHalf,
-};
 
 // The nearest finite factor that can be stored.
 float storable_factor(FactorType type, float factor);
@@ -69,7 +62,7 @@ struct BlockCodes {
   Tensor offset_multiples;
   Tensor offset_factors;
 
-  // Of zeros, but for multiples of 1.
+  // With no codes; the rest are zeros, but for multiples of 1.
   static BlockCodes of_size(const BlockScheme& scheme, int64_t rows, int64_t columns);
 };
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/base/error.h"
+#include "core/graph/packed/bit_rows.h"
 #include "core/graph/packed/codebook.h"
 #include "core/graph/pieces.h"
 #include "core/tensor/convert.h"
@@ -17,6 +18,32 @@ namespace wring {
 namespace {
 
 constexpr int kExponentBias = 127;
+
+// Eight bytes are moved at once, as the bytes of a word.
+using Word = uint64_t;
+constexpr int kWordBytes = sizeof(Word);
+constexpr Word kEachByte = 0x0101'0101'0101'0101;
+
+Word word_at(const uint8_t* bytes) {
+  Word word = 0;
+  std::memcpy(&word, bytes, sizeof(word));
+  return word;
+}
+
+// Sets in `to` the `bits` bits of each byte of `from`, moved from one place in it to another.
+void move_bits(const uint8_t* from, int from_bit, uint8_t flipped, int bits, int count, uint8_t* to,
+               int to_bit) {
+  const Word mask = ((1U << bits) - 1) * kEachByte;
+  const auto moved = [&](Word word) {
+    return (((word ^ (flipped * kEachByte)) >> from_bit) & mask) << to_bit;
+  };
+  int at = 0;
+  for (; at + kWordBytes <= count; at += kWordBytes) {
+    const Word merged = word_at(to + at) | moved(word_at(from + at));
+    std::memcpy(to + at, &merged, kWordBytes);
+  }
+  for (; at < count; ++at) to[at] |= moved(from[at]);
+}
 
 float read_factor(FactorType type, const uint8_t* bytes) {
   if (type == FactorType::kPowerOfTwo) return std::ldexp(1.0F, *bytes - kExponentBias);
@@ -152,25 +179,23 @@ BitLayout& BitLayout::as_signed_bytes() {
   return *this;
 }
 
-void BitLayout::read(const uint8_t* __restrict bytes, uint8_t* __restrict values) const {
-  const uint8_t flipped = flipped_;
-  for (const auto [first, count, place, bits, lowest_bit] : runs_) {
-    const auto mask = static_cast<uint8_t>((1 << bits) - 1);
-    for (int at = 0; at < count; ++at) {
-      values[first + at] |= (((bytes[place.byte + at] ^ flipped) >> place.shift) & mask)
-                            << lowest_bit;
-    }
+BitLayout& BitLayout::as_pairs(int byte, int count) {
+  pairs_at_ = byte;
+  paired_ = count;
+  return *this;
+}
+
+void BitLayout::read(const uint8_t* bytes, uint8_t* values) const {
+  if (paired_ > 0) split_pairs(bytes + pairs_at_, paired_, values);
+  for (const auto& [first, count, place, bits, lowest_bit] : runs_) {
+    move_bits(bytes + place.byte, place.shift, flipped_, bits, count, values + first, lowest_bit);
   }
 }
 
-void BitLayout::write(const uint8_t* __restrict values, uint8_t* __restrict bytes) const {
-  const uint8_t flipped = flipped_;
-  for (const auto [first, count, place, bits, lowest_bit] : runs_) {
-    const auto mask = static_cast<uint8_t>((1 << bits) - 1);
-    for (int at = 0; at < count; ++at) {
-      bytes[place.byte + at] |= (((values[first + at] ^ flipped) >> lowest_bit) & mask)
-                                << place.shift;
-    }
+void BitLayout::write(const uint8_t* values, uint8_t* bytes) const {
+  if (paired_ > 0) join_pairs(values, paired_, bytes + pairs_at_);
+  for (const auto& [first, count, place, bits, lowest_bit] : runs_) {
+    move_bits(values + first, lowest_bit, flipped_, bits, count, bytes + place.byte, place.shift);
   }
 }
 
@@ -199,15 +224,10 @@ Tensor PackedFormat::pack(const BlockCodes& coded) const {
   return packed;
 }
 
-BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
+BlockCodes PackedFormat::unpack_scales(const Tensor& bytes) const {
   const Tensor dense = row_major(to_device(bytes, host()));
   const uint8_t* packed = dense.values<uint8_t>().data();
   BlockCodes coded = BlockCodes::of_size(scheme, bytes.dim(0), columns_in(bytes.dim(1)));
-  uint8_t* own = coded.codes.mutable_values<uint8_t>().data();
-  CodeFields fields(*this);
-  for (int64_t block = 0, blocks = coded.factors.size(); block < blocks; ++block) {
-    fields.read(packed + block * block_bytes, own + block * scheme.block);
-  }
   fields_of_scales(*this).read(packed, coded.factors, coded.multiples);
   if (scheme.has_offsets()) {
     fields_of_offsets(*this).read(packed, coded.offset_factors, coded.offset_multiples);
@@ -215,14 +235,28 @@ BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
   return coded;
 }
 
-Tensor PackedFormat::decode(const Tensor& bytes) const {
+BlockCodes PackedFormat::unpack(const Tensor& bytes) const {
+  const Tensor dense = row_major(to_device(bytes, host()));
+  const uint8_t* packed = dense.values<uint8_t>().data();
+  BlockCodes coded = unpack_scales(dense);
+  coded.codes = Tensor::empty({bytes.dim(0), columns_in(bytes.dim(1))}, DType::kUInt8);
+  std::ranges::fill(coded.codes.mutable_values<uint8_t>(), 0);
+  uint8_t* own = coded.codes.mutable_values<uint8_t>().data();
+  CodeFields fields(*this);
+  for (int64_t block = 0, blocks = coded.factors.size(); block < blocks; ++block) {
+    fields.read(packed + block * block_bytes, own + block * scheme.block);
+  }
+  return coded;
+}
+
+Tensor PackedFormat::decode(const Tensor& bytes, DType dtype) const {
   if (bytes.dtype() != DType::kUInt8 || bytes.rank() == 0 || bytes.dim(-1) == 0 ||
       bytes.dim(-1) % block_bytes != 0) {
     throw InputError("{} of shape {} is no whole number of {} blocks", name_of(bytes.dtype()),
                      to_string(bytes.shape()), name);
   }
   const Tensor rows = reshape(bytes, {bytes.size() / bytes.dim(-1), bytes.dim(-1)});
-  const Tensor weights = Tensor::empty({rows.dim(0), columns_in(rows.dim(1))}, DType::kFloat32);
+  const Tensor weights = Tensor::empty({rows.dim(0), columns_in(rows.dim(1))}, dtype);
   for_each_piece(weights, 0, [&](int64_t first, int64_t count) {
     assign(slice(weights, 0, first, count),
            weights_of(scheme, unpack(slice(rows, 0, first, count))));

@@ -23,6 +23,9 @@ class BitLayout {
   BitLayout& add(int first, int end, int bits, const std::function<Place(int value)>& place);
   // For values that are stored in two's complement, as whole bytes.
   BitLayout& as_signed_bytes();
+  // In the place of add(): `count` values of four bits, a multiple of 16, lie in pairs from `byte`
+  // on, the first of each in the low half.
+  BitLayout& as_pairs(int byte, int count);
 
   // `values` and `bytes` are those of one block, and those that are written start as zeros.
   void read(const uint8_t* bytes, uint8_t* values) const;
@@ -41,6 +44,8 @@ class BitLayout {
   std::vector<Run> runs_;
   std::vector<int> bits_placed_;  // by value
   uint8_t flipped_ = 0;
+  int pairs_at_ = 0;
+  int paired_ = 0;
 };
 
 struct PackedFormat {
@@ -71,8 +76,10 @@ struct PackedFormat {
   // To uint8 [rows, row bytes], and back. Any bytes can be unpacked.
   Tensor pack(const BlockCodes& coded) const;
   BlockCodes unpack(const Tensor& bytes) const;
-  // The float32 weights of uint8 [..., row bytes], on the host.
-  Tensor decode(const Tensor& bytes) const;
+  // The same but for the codes, which are left undefined.
+  BlockCodes unpack_scales(const Tensor& bytes) const;
+  // The weights of uint8 [..., row bytes], on the host.
+  Tensor decode(const Tensor& bytes, DType dtype = DType::kFloat32) const;
 };
 
 const std::vector<PackedFormat>& packed_formats();

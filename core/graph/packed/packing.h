@@ -24,6 +24,6 @@ Tensor as_read_by(const Node& product, const Tensor& rows);
 void set_packed_weights(Model& model, const std::map<std::string, PackedMatrix>& layers);
 
 // Makes packed weights float32, in the temporary folder; but not those of the formats `kept`.
-void unpack_to_floats(Model& model, const std::vector<std::string>& kept = {});
+void unpack_to_floats(Model& model, const std::vector<std::string>& kept);
 
 }  // namespace wring

@@ -41,8 +41,11 @@ PackedFormat laid_out(const std::string& name, const BlockScheme& scheme) {
   const auto count = static_cast<int>(scheme.block);
   const int start = kFactorBytes + (scheme.has_multiples() || scheme.has_zero_points ? 1 : 0);
   PackedFormat format{name, scheme, start + count * bits / 8};
-  format.codes.add(0, count, bits,
-                   [=](int i) { return BitLayout::Place{start + i * bits / 8, i * bits % 8}; });
+  if (bits == 4) {
+    format.codes.as_pairs(start, count);
+  } else {
+    format.codes.add(0, count, bits, [=](int i) { return BitLayout::Place{start + i, 0}; });
+  }
   if (start > kFactorBytes) {
     (scheme.has_zero_points ? format.offset_multiples : format.multiples).add(0, 1, 8, [](int) {
       return BitLayout::Place{kFactorBytes, 0};

@@ -105,6 +105,10 @@ class TailDivergence final : public Divergence {
     };
   }
 
+  double resolution(const MetricState& state) const override {
+    return average(1, state.count(kPositions));
+  }
+
   double margin_from(double margin, const MetricState& whole) const override {
     const double middle = result(whole);
     return std::max(quantile(whole, std::min(kShareBelow + margin, 1.0)) - middle,

@@ -37,6 +37,8 @@ class CpuDevice final : public Device {
     cpu::scatter(op, updates, indices, axis, output);
   }
 
+  bool has_bfloat16() const override { return cpu::has_bfloat16(); }
+
   void matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
               const Tensor& output) override {
     cpu::matmul(a, b, epilogue, output);
@@ -62,6 +64,10 @@ class CpuDevice final : public Device {
     cpu::pool_grad(gradient, indices, pooling, output);
   }
   std::unique_ptr<HistogramCounter> make_histogram() override { return cpu::make_histogram(); }
+  void round_strip(const GridRules& rules, const Strip& strip) override {
+    cpu::round_strip(rules, strip);
+  }
+
   bool softmax(const Tensor& input, const Tensor& output) override {
     return cpu::softmax(input, output);
   }

@@ -95,6 +95,7 @@ Tensor reorder(const Tensor& weight, const dnnl::memory::desc& layout) {
 
 const char* instruction_set() {
   if (has(dnnl::cpu_isa::avx512_core_amx)) return "AVX-512 with AMX";
+  if (has(dnnl::cpu_isa::avx512_core_bf16)) return "AVX-512 with VNNI and BF16";
   if (has(dnnl::cpu_isa::avx512_core_vnni)) return "AVX-512 with VNNI";
   if (has(dnnl::cpu_isa::avx512_core)) return "AVX-512";
   if (has(dnnl::cpu_isa::avx2_vnni)) return "AVX2 with VNNI";
@@ -121,7 +122,7 @@ dnnl::memory::desc dense_layout(const Shape& shape) {
 
 std::shared_ptr<const Plan> Plan::find(PlanKey key, const Describe& describe) {
   // oneDNN chooses a kernel's blocking by the thread count, which this call also gives to OpenMP.
-  key.add(threads());
+  key.add(library_threads());
   PlanCache& cache = plan_cache();
   std::shared_ptr<const Plan> plan = cache.find(key.bytes());
   if (plan == nullptr) {

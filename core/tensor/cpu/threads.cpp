@@ -20,13 +20,28 @@ namespace wring {
 namespace {
 
 thread_local int thread_count = 0;  // zero until OpenMP has been told
+thread_local int steady_scopes = 0;
 
 }  // namespace
 
 void set_cpu_threads(int count) {
   thread_count = std::max(count, 1);
-  omp_set_num_threads(thread_count);
+  omp_set_num_threads(cpu::library_threads());
 }
+
+SteadyKernels::SteadyKernels() {
+  ++steady_scopes;
+  set_cpu_threads(cpu::threads());
+}
+
+SteadyKernels::~SteadyKernels() {
+  --steady_scopes;
+  set_cpu_threads(cpu::threads());
+}
+
+bool cpu::is_steady() { return steady_scopes > 0; }
+
+int cpu::library_threads() { return is_steady() ? 1 : threads(); }
 
 int cpu::threads() {
   if (thread_count == 0) set_cpu_threads(1);
@@ -46,7 +61,7 @@ int cpu::threads() {
   [[maybe_unused]] char joined = 0;
   WRING_HAPPENS_BEFORE(forked);
   // The whole team starts, because OpenMP would end the threads that a smaller team left out.
-#pragma omp parallel for schedule(static)
+#pragma omp parallel for schedule(static) num_threads(threads())
   for (int64_t part = 0; part < parts; ++part) {
     WRING_HAPPENS_AFTER(forked);
     body(count * part / parts, count * (part + 1) / parts);

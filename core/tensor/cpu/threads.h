@@ -5,9 +5,12 @@
 
 namespace wring::cpu {
 
-// The calling thread's setting; see set_cpu_threads. OpenMP, and so oneDNN, agrees with it from the
-// first call on.
+// The calling thread's setting; see set_cpu_threads.
 int threads();
+// Whether the calling thread has SteadyKernels.
+bool is_steady();
+// Those that oneDNN plans for. OpenMP agrees with it from the first call on.
+int library_threads();
 
 // Calls body(begin, end) on ranges that cover [0, count), in parallel if that pays. `item_size` is
 // about how many elements one item touches. `body` must not throw.

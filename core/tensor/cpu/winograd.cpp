@@ -116,7 +116,7 @@ void convolve(const Tensor& input, const Tensor& weight, const Shape& pads_befor
 
   const Tiling tiling(output);
   const int64_t block =
-      divide_up(tiling.count(), divide_up(tiling.count(), kMostTilesPerThread * threads()));
+      divide_up(tiling.count(), divide_up(tiling.count(), kMostTilesPerThread * library_threads()));
   const auto plan = plan_products(block, inputs, outputs);
   const Tensor packed = plan->pack(weight, transform_weight);
   Tensor operands = Tensor::empty({block, kPlaces, inputs}, DType::kFloat32);

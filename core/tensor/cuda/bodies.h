@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "core/tensor/cuda/pool_bodies.h"
+#include "core/tensor/cuda/rounding_body.h"
 #include "core/tensor/cuda/walk.h"
 
 // What one GPU thread does, given its index. No two indices of a launch write the same memory, so
@@ -216,6 +217,6 @@ struct ScatterBody {
 using Body = std::variant<MapBody<float>, MapBody<double>, MapBody<int64_t>, MapBody<uint64_t>,
                           MapBody<uint8_t>, MoveBody, CastBody, ReduceBody<float>,
                           ReduceBody<double>, ReduceBody<int64_t>, ReduceBody<uint64_t>, GatherBody,
-                          ScatterBody, PoolBody, PoolGradBody>;
+                          ScatterBody, PoolBody, PoolGradBody, RoundingBody>;
 
 }  // namespace wring::cuda

@@ -159,6 +159,11 @@ void KernelDevice::reduce(ReduceOp op, const Tensor& input, const Tensor& output
   } while (count > 1);
 }
 
+void KernelDevice::round_strip(const GridRules& rules, const Strip& strip) {
+  const auto locate = [this](const Tensor& x) { return kernel_address(x); };
+  launch(RoundingBody{StripJob::of(rules, strip, locate)}, strip.weights.dim(1));
+}
+
 void KernelDevice::gather(const Tensor& input, const Tensor& indices, int64_t axis,
                           const Tensor& output) {
   launch_over(

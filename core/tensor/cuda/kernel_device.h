@@ -10,7 +10,7 @@ namespace wring::cuda {
 
 // Evenly spaced row-major matrices, or the transposes of such.
 struct Matrices {
-  float* data;
+  void* data;
   bool transposed;
   int64_t row_length;  // as stored
   int64_t spacing;
@@ -20,10 +20,12 @@ struct Matrices {
 struct Product {
   Matrices a, b, output;
   int64_t batches, rows, columns, depth;
+  DType operands;  // float32 or bfloat16; the output is float32
 };
 
-// All three tensors are channels-last, with two or three spatial axes, and the number of groups
-// follows from their shapes. The padding is the same on both sides, and less than the kernel spans.
+// All three tensors are channels-last and of one type, float32 or bfloat16, with two or three
+// spatial axes, and the number of groups follows from their shapes. The padding is the same on both
+// sides, and less than the kernel spans.
 struct Convolution {
   // Which tensor is computed from the other two. For `x` and `weight`, it and `y` are gradients.
   enum class Result : uint8_t { kY, kX, kWeight };
@@ -56,6 +58,7 @@ class KernelDevice : public Device {
   void pool_grad(const Tensor& gradient, const Tensor& indices, const Pooling& pooling,
                  const Tensor& output) final;
   std::unique_ptr<HistogramCounter> make_histogram() final;
+  void round_strip(const GridRules& rules, const Strip& strip) final;
 
  protected:
   // Work runs in the order of these calls, but perhaps after they return.
@@ -82,6 +85,8 @@ class KernelDevice : public Device {
   Walk make_walk(const Tensors& views, int width) const;
 
   void multiply_matrices(const Tensor& a, const Tensor& b, const Tensor& output);
+  // As convolve(), with a float32 result.
+  void convolve_wide(Convolution call);
   // Has `compute` write a tensor like `output`, and puts that through the epilogue.
   void with_epilogue(const Epilogue& epilogue, int64_t channel_axis, const Tensor& output,
                      const std::function<void(const Tensor&)>& compute);

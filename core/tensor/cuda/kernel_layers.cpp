@@ -7,6 +7,8 @@
 #include "core/tensor/counters.h"
 #include "core/tensor/cuda/kernel_device.h"
 #include "core/tensor/layout.h"
+#include "core/tensor/math.h"
+#include "core/tensor/operands.h"
 #include "core/tensor/storage.h"
 
 namespace wring::cuda {
@@ -39,6 +41,12 @@ Tensor channels_last_weight(const Tensor& weight) {
   }));
 }
 
+// In the type of the images that it meets.
+Tensor kernel_for(const Tensor& image, const Tensor& weight) {
+  const bool is_narrow = image.dtype() == DType::kBFloat16;
+  return channels_last_weight(is_narrow ? rounded_once(weight, Precision::kBFloat16) : weight);
+}
+
 // Padding that cuDNN does not take, for each axis of the input, and what is left for it.
 struct SplitPadding {
   SplitPadding(const Window& window, const Tensor& weight) {
@@ -52,7 +60,7 @@ struct SplitPadding {
   }
 
   Tensor apply(const Tensor& x) const {
-    return is_needed ? channels_last(pad(x, before, after, Tensor::scalar(0.0F))) : x;
+    return is_needed ? channels_last(pad(x, before, after, full({}, 0, x.dtype()))) : x;
   }
 
   Shape even;
@@ -63,8 +71,7 @@ struct SplitPadding {
 
 Convolution describe(Convolution::Result computed, const Tensor& x, const Tensor& weight,
                      const Tensor& y, const Window& window, const Shape& pads) {
-  Convolution result{computed,         x,   channels_last_weight(weight), y, window.strides,
-                     window.dilations, pads};
+  Convolution result{computed, x, weight, y, window.strides, window.dilations, pads};
   if (x.rank() == 3) {
     for (Tensor* tensor : {&result.x, &result.weight, &result.y}) *tensor = unsqueeze(*tensor, 2);
     result.strides.insert(result.strides.begin(), 1);
@@ -118,9 +125,11 @@ void KernelDevice::with_epilogue(const Epilogue& epilogue, int64_t channel_axis,
 
 void KernelDevice::multiply_matrices(const Tensor& a, const Tensor& b, const Tensor& output) {
   const auto matrices = [&](const Tensor& x, const Tensor& starts) {
-    const bool transposed = !x.is_row_major();
-    return Matrices{static_cast<float*>(kernel_address(starts)), transposed,
-                    x.dim(transposed ? -2 : -1), starts.size() > 1 ? starts.strides()[0] : 0};
+    const bool is_spaced = x.rank() == 2 && x.dim(0) > 1 && x.dim(1) > 1;
+    const bool transposed = is_spaced ? x.strides()[1] != 1 : !x.is_row_major();
+    return Matrices{kernel_address(starts), transposed,
+                    is_spaced ? x.strides()[transposed ? 1 : 0] : x.dim(transposed ? -2 : -1),
+                    starts.size() > 1 ? starts.strides()[0] : 0};
   };
   for_each_slab({matrix_starts(output, output), matrix_starts(a, output), matrix_starts(b, output)},
                 1, [&](const Tensors& starts) {
@@ -130,8 +139,19 @@ void KernelDevice::multiply_matrices(const Tensor& a, const Tensor& b, const Ten
                             .batches = starts[0].size(),
                             .rows = output.dim(-2),
                             .columns = output.dim(-1),
-                            .depth = a.dim(-1)});
+                            .depth = a.dim(-1),
+                            .operands = a.dtype()});
                 });
+}
+
+// cuDNN gives its result in the operands' type, though it sums in float32.
+void KernelDevice::convolve_wide(Convolution call) {
+  const DType operands = (call.result == kY ? call.x : call.y).dtype();
+  Tensor& result = call.result == kY ? call.y : call.result == kX ? call.x : call.weight;
+  const Tensor wide = result;
+  if (operands != wide.dtype()) result = empty_like(wide, wide.shape(), operands);
+  convolve(call);
+  if (operands != wide.dtype()) assign(wide, result);
 }
 
 void KernelDevice::matmul(const Tensor& a, const Tensor& b, const Epilogue& epilogue,
@@ -146,10 +166,10 @@ void KernelDevice::conv(const Tensor& input, const Tensor& weight, const Window&
   const Tensor x = padding.apply(input);
   with_epilogue(epilogue, 1, output, [&](const Tensor& product) {
     if (is_pointwise(weight, window, groups)) {
-      multiply_matrices(by_channel(x), swap_axes(by_channel(channels_last_weight(weight)), 0, 1),
+      multiply_matrices(by_channel(x), swap_axes(by_channel(kernel_for(x, weight)), 0, 1),
                         by_channel(product));
     } else {
-      convolve(describe(kY, x, weight, product, window, padding.even));
+      convolve_wide(describe(kY, x, kernel_for(x, weight), product, window, padding.even));
     }
   });
 }
@@ -164,10 +184,10 @@ void KernelDevice::conv_grad_input(const Tensor& gradient, const Tensor& weight,
   Tensor x = padding.is_needed ? empty_like(output, shape, output.dtype()) : output;
   if (padding.is_needed) x = channels_last(x);
   if (is_pointwise(weight, window, groups)) {
-    multiply_matrices(by_channel(gradient), by_channel(channels_last_weight(weight)),
+    multiply_matrices(by_channel(gradient), by_channel(kernel_for(gradient, weight)),
                       by_channel(x));
   } else {
-    convolve(describe(kX, x, weight, gradient, window, padding.even));
+    convolve_wide(describe(kX, x, kernel_for(gradient, weight), gradient, window, padding.even));
   }
   if (!padding.is_needed) return;
   for (int64_t axis = 2; axis < x.rank(); ++axis) {
@@ -185,7 +205,7 @@ void KernelDevice::conv_grad_weight(const Tensor& input, const Tensor& gradient,
                              by_channel(output));
   }
   const Tensor weight = channels_last(output);
-  convolve(describe(kWeight, x, weight, gradient, window, padding.even));
+  convolve_wide(describe(kWeight, x, weight, gradient, window, padding.even));
   if (weight.storage() != output.storage()) assign(output, weight);
 }
 

@@ -41,14 +41,14 @@ TEST(Ladder, EachRungTakesNoiseAwayAndObeysTheUser) {
       EXPECT_LE(ladder.noise(count), ladder.noise(count - 1) * (1 + 1e-6));
       EXPECT_GT(ladder.cost(count), ladder.cost(count - 1));
     }
-    const std::map<std::string, Precision> top = ladder.precisions(ladder.size());
+    const std::map<std::string, Fineness> top = ladder.precisions(ladder.size());
     for (const auto& [name, settings] : chain.layers) {
       if (chain.pinned.contains(name)) {
         EXPECT_FALSE(top.contains(name));
       } else if (!settings.given.weight_bits) {
-        EXPECT_EQ(top.at(name), Precision::kFloat);
+        EXPECT_EQ(top.at(name), Fineness::kFloat);
       } else if (top.contains(name)) {
-        EXPECT_EQ(top.at(name), Precision::kFloatActivations);
+        EXPECT_EQ(top.at(name), Fineness::kFloatActivations);
       }
     }
   }
@@ -62,7 +62,7 @@ TEST(Ladder, ABudgetKeepsItsShareOfFloatsAndOneProduct) {
     const Ladder ladder(chain, find_target("onnxruntime"), {true, most, true});
     double share = 0;
     for (const auto& [name, precision] : ladder.precisions(ladder.size())) {
-      share += precision >= Precision::kFloatActivations ? chain.work.at(name) : 0;
+      share += precision >= Fineness::kFloatActivations ? chain.work.at(name) : 0;
     }
     EXPECT_LE(share, most + 1e-6);
     EXPECT_LT(share, 1 - 1e-6);
@@ -74,8 +74,8 @@ TEST(Ladder, TheMostHarmfulTensorComesFirstWithBothOfItsLayers) {
   Diagnosed chain = random_chain(1);
   chain.pinned.clear();
   chain.effects[2].noise = 1000;
-  const std::map<std::string, Precision> both{{"0", Precision::kFloatActivations},
-                                              {"1", Precision::kFloatActivations}};
+  const std::map<std::string, Fineness> both{{"0", Fineness::kFloatActivations},
+                                             {"1", Fineness::kFloatActivations}};
   EXPECT_EQ(Ladder(chain, find_target("onnxruntime"), {}).precisions(1), both);
 }
 

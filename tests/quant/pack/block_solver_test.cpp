@@ -11,6 +11,7 @@
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/pack/codebook_rounding.h"
+#include "tests/support/devices.h"
 
 namespace wring {
 namespace {
@@ -57,12 +58,38 @@ TEST(BlockSolver, BeatsTheNearestWithWhatCanBeStored) {
   const Reconstruction problem = problem_with(weights);
   for (const PackedFormat& format : packed_formats()) {
     SCOPED_TRACE(format.name);
-    const BlockCodes nearest = round_blocks(weights, format.scheme);
-    const BlockCodes solved = solve_blocks(problem, format.scheme);
+    const BlockCodes nearest = round_blocks(weights, format.scheme).coded;
+    const BlockCodes solved = solve_blocks(problem, format.scheme).coded;
     expect_storable(format, nearest);
     expect_storable(format, solved);
     EXPECT_LT(output_error(problem, weights_of(format.scheme, solved)),
               output_error(problem, weights_of(format.scheme, nearest)) / 2);
+  }
+}
+
+class DeviceSolver : public test::DeviceTest {};
+WRING_TEST_ON_DEVICES(DeviceSolver);
+
+// Other sums round some weights the other way, so only the error is alike.
+TEST_P(DeviceSolver, FactorsAndRoundsAsTheHostDoes) {
+  const Tensor weights = normal_matrix(20, kPackedColumns, 4) * 0.05;
+  const Reconstruction problem = problem_with(weights);
+  const Tensor curvature = to_device(squeeze(problem.curvature(), 0), device());
+  for (const PackedFormat& format : packed_formats()) {
+    if (format.scheme.codebook != nullptr && format.name != "iq3_xxs") continue;  // they are slow
+    SCOPED_TRACE(format.name);
+    const BlockScheme& scheme = format.scheme;
+    const auto [coded, error, energy] =
+        solve_blocks(weights, factor_in_strips(curvature, scheme), {}, scheme);
+    expect_storable(format, coded);
+    const Tensor miss = weights_of(scheme, coded) - weights;
+    EXPECT_NEAR(error / reduce(ReduceOp::kSum, miss * miss, {0, 1}).item<double>(), 1, 1e-3);
+    const Tensor on_host = weights_of(scheme, solve_blocks(problem, scheme).coded);
+    EXPECT_NEAR(output_error(problem, weights_of(scheme, coded)) / output_error(problem, on_host),
+                1, 0.1);
+    EXPECT_NEAR(
+        round_blocks(weights, scheme, {}, device()).error / round_blocks(weights, scheme).error, 1,
+        1e-3);
   }
 }
 
@@ -74,17 +101,19 @@ TEST(BlockSolver, ExtremeRowsStayFiniteAndLeaveOthersAlone) {
     const auto row = [&](const BlockCodes& coded, int64_t at) {
       return slice(weights_of(format.scheme, coded), 0, at, 1).to_vector<float>();
     };
-    const BlockCodes nearest = round_blocks(weights, format.scheme);
-    for (const BlockCodes& coded : {nearest, solve_blocks(problem_with(weights), format.scheme)}) {
+    const BlockCodes nearest = round_blocks(weights, format.scheme).coded;
+    for (const BlockCodes& coded :
+         {nearest, solve_blocks(problem_with(weights), format.scheme).coded}) {
       expect_storable(format, coded);
       EXPECT_TRUE(row(coded, 1) == std::vector<float>(kPackedColumns, 0));
     }
     if (format.scheme.shared && format.scheme.shared->rows > 1) continue;
-    EXPECT_TRUE(row(nearest, 0) == row(round_blocks(slice(weights, 0, 0, 1), format.scheme), 0));
+    EXPECT_TRUE(row(nearest, 0) ==
+                row(round_blocks(slice(weights, 0, 0, 1), format.scheme).coded, 0));
   }
 }
 
-// As group_rounding.h defines it.
+// As codebook_rounding.h defines it.
 double error_of_levels(const GroupProblem& problem, size_t lane, const std::vector<float>& levels) {
   double total = 0;
   for (size_t k = 0; k < levels.size(); ++k) {

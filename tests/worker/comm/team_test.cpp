@@ -2,6 +2,7 @@
 
 #include <array>
 #include <fstream>
+#include <numeric>
 
 #include "tests/worker/thread_ranks.h"
 #include "worker/comm/communicator.h"
@@ -31,15 +32,12 @@ TEST(Team, CollectivesCombineEveryRank) {
   EXPECT_THAT(endings, Each(""));
 }
 
-TEST(Team, CountsItsCollectivesAndTheirBytes) {
-  const auto endings = run_ranks(3, [](Team& team) {
-    const Teamwork before = team.work();
-    std::array<int64_t, 5> values{};
-    team.sum(values);
-    team.all_gather(std::string(team.rank(), 'x'));
-    // Each begins with an exchange of status, and a gather with one of lengths.
-    EXPECT_EQ(team.work().collectives - before.collectives, 2 + 3);
-    EXPECT_EQ(team.work().bytes - before.bytes, (8 + 5 * 8) + (8 + 3 * 8 + 3 * 2));
+TEST(Team, BroadcastsMoreThanAPiece) {
+  std::string bytes(2 * BlobWriter::kPieceBytes + 5, '\0');
+  std::iota(bytes.begin(), bytes.end(), '\1');
+  const auto endings = run_ranks(3, [&](Team& team) {
+    EXPECT_TRUE(team.broadcast_large(team.is_coordinator() ? bytes : "").bytes() == bytes);
+    EXPECT_TRUE(team.broadcast_large({}).empty());
   });
   EXPECT_THAT(endings, Each(""));
 }

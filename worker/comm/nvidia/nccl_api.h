@@ -23,6 +23,10 @@ struct Api {
   WRING_IMPORT(ncclGetLastError);
   WRING_IMPORT(ncclGetUniqueId);
   WRING_IMPORT(ncclGetVersion);
+  WRING_IMPORT(ncclGroupEnd);
+  WRING_IMPORT(ncclGroupStart);
+  WRING_IMPORT(ncclRecv);
+  WRING_IMPORT(ncclSend);
 };
 
 // Throws InputError if NCCL is not installed.

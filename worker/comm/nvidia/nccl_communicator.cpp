@@ -81,7 +81,31 @@ class NcclCommunicator final : public Communicator {
     return whole;
   }
 
+  void exchange(std::span<const Transfer> sent, std::span<const Transfer> received) override {
+    for (const auto& transfers : {sent, received}) {
+      for (const Transfer& each : transfers) require_on_gpu(each.values);
+    }
+    if (sent.empty() && received.empty()) return;
+    run((sent.empty() ? received : sent).front().values, [&] {
+      check(api().ncclGroupStart());
+      for (const auto& [peer, values] : sent) {
+        check(api().ncclSend(values.address(), values.byte_count(), ncclUint8, peer, handle_,
+                             stream_));
+      }
+      for (const auto& [peer, values] : received) {
+        check(api().ncclRecv(values.address(), values.byte_count(), ncclUint8, peer, handle_,
+                             stream_));
+      }
+      return api().ncclGroupEnd();
+    });
+  }
+
  private:
+  void require_on_gpu(const Tensor& message) const {
+    if (&message.device() == &gpu_ && message.is_row_major()) return;
+    throw Error("NCCL takes row-major tensors on its GPU");
+  }
+
   Deadline start(const char* activity) const {
     return {timeout_seconds_,
             describe_failure(fmt::format("was still {} after {} s (communication.timeout)",
@@ -106,9 +130,7 @@ class NcclCommunicator final : public Communicator {
   // It polls, since a network fault leaves the stream waiting for ever and shows only to those who
   // ask.
   void run(const Tensor& message, const std::function<ncclResult_t()>& enqueue) const {
-    if (&message.device() != &gpu_ || !message.is_row_major()) {
-      throw Error("NCCL takes row-major tensors on its GPU");
-    }
+    require_on_gpu(message);
     const Deadline deadline = start("waiting for the other ranks");
     check(cudaEventRecord(message_ready_, cuda::stream_of(gpu_)));
     check(cudaStreamWaitEvent(stream_, message_ready_));

@@ -99,18 +99,21 @@ class ModuleWriter {
   TensorToStore codes() const {
     const int bits = scheme_.weights.bits;
     if (scheme_.has_whole_bytes() && !scheme_.weights.is_float) {
-      return part("weight", shape_, DType::kInt8, [](const BlockCodes& coded) {
+      const auto centred = [](const BlockCodes& coded) {
         return cast(coded.codes, DType::kFloat32) + -128;
-      });
+      };
+      return part("weight", shape_, DType::kInt8, centred, &PackedFormat::unpack);
     }
     const DType of_floats = bits == 8 ? DType::kFloat8 : DType::kUInt8;
     const DType word = scheme_.weights.is_float ? of_floats : DType::kInt32;
     const auto size = static_cast<int64_t>(size_of(word));
-    return part(word == DType::kFloat8 ? "weight" : "weight_packed",
-                {shape_[0], divide_up(shape_[1] * bits, 8 * size)}, word,
-                [=](const BlockCodes& coded) {
-                  return reinterpret_rows(pack_bit_rows(coded.codes, bits, size), word);
-                });
+    return part(
+        word == DType::kFloat8 ? "weight" : "weight_packed",
+        {shape_[0], divide_up(shape_[1] * bits, 8 * size)}, word,
+        [=](const BlockCodes& coded) {
+          return reinterpret_rows(pack_bit_rows(coded.codes, bits, size), word);
+        },
+        &PackedFormat::unpack);
   }
 
   TensorToStore scales(DType half) const {
@@ -158,11 +161,14 @@ class ModuleWriter {
   }
 
  private:
+  using Unpack = BlockCodes (PackedFormat::*)(const Tensor&) const;
+
   TensorToStore part(const char* name, Shape shape, DType dtype,
-                     std::function<Tensor(const BlockCodes&)> make) const {
+                     std::function<Tensor(const BlockCodes&)> make,
+                     Unpack unpack = &PackedFormat::unpack_scales) const {
     return {module_ + "." + name, std::move(shape), dtype,
-            [matrix = matrix_, make = std::move(make)] {
-              return make(matrix.format->unpack(matrix.bytes));
+            [matrix = matrix_, make = std::move(make), unpack] {
+              return make((matrix.format->*unpack)(matrix.bytes));
             }};
   }
 

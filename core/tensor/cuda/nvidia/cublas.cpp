@@ -12,11 +12,11 @@ namespace {
 struct Cublas {
   SharedLibrary library{"cublas", CUBLAS_VER_MAJOR};
   WRING_IMPORT(cublasCreate_v2);
+  WRING_IMPORT(cublasGemmStridedBatchedEx_64);
   WRING_IMPORT(cublasGetStatusString);
   WRING_IMPORT(cublasGetVersion_v2);
   WRING_IMPORT(cublasSetMathMode);
   WRING_IMPORT(cublasSetStream_v2);
-  WRING_IMPORT(cublasSgemmStridedBatched_64);
 
   cublasHandle_t handle = nullptr;
   std::mutex mutex;
@@ -29,14 +29,16 @@ struct Cublas {
 
   // cuBLAS is column-major, so it sees every matrix transposed, and is asked for b' a'.
   void multiply(const Product& product) {
-    const auto& [a, b, output, batches, rows, columns, depth] = product;
+    const auto& [a, b, output, batches, rows, columns, depth, operands] = product;
+    const cudaDataType type = operands == DType::kBFloat16 ? CUDA_R_16BF : CUDA_R_32F;
     const float one = 1;
     const float zero = 0;
     const std::scoped_lock lock(mutex);
-    check(cublasSgemmStridedBatched_64(
+    check(cublasGemmStridedBatchedEx_64(
         handle, b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N, a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-        columns, rows, depth, &one, b.data, b.row_length, b.spacing, a.data, a.row_length,
-        a.spacing, &zero, output.data, output.row_length, output.spacing, batches));
+        columns, rows, depth, &one, b.data, type, b.row_length, b.spacing, a.data, type,
+        a.row_length, a.spacing, &zero, output.data, CUDA_R_32F, output.row_length, output.spacing,
+        batches, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
   }
 };
 

@@ -106,7 +106,10 @@ class Descriptor {
   std::vector<Descriptor> parts_;
 };
 
-int64_t alignment_of(const Tensor& x) { return x.offset() % 4 == 0 ? 16 : 4; }
+int64_t alignment_of(const Tensor& x) {
+  const auto size = static_cast<int64_t>(size_of(x.dtype()));
+  return x.offset() * size % 16 == 0 ? 16 : size;
+}
 
 Descriptor describe_tensor(const Tensor& x, int64_t id) {
   // The tensor's own strides are arbitrary along axes of size 1, and cuDNN reads the layout in
@@ -116,7 +119,8 @@ Descriptor describe_tensor(const Tensor& x, int64_t id) {
   for (int64_t axis = x.rank() - 1; axis >= 2; stride *= x.dim(axis--)) strides[axis] = stride;
   strides[0] = stride;
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE,
+           x.dtype() == DType::kBFloat16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
       .set(CUDNN_ATTR_TENSOR_DIMENSIONS, x.shape())
       .set(CUDNN_ATTR_TENSOR_STRIDES, strides)
       .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, id)
@@ -187,7 +191,7 @@ std::vector<Descriptor> candidates(const Descriptor& graph, cudnnBackendHeurMode
 }
 
 // Transforms are refused because they turn exact zeros into noise, which histograms would count.
-bool is_exact_enough(const Descriptor& configuration, bool tf32) {
+bool is_exact_enough(const Descriptor& configuration, bool may_use_tensor_cores) {
   const Descriptor engine =
       configuration.read_parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
           .at(0);
@@ -199,7 +203,7 @@ bool is_exact_enough(const Descriptor& configuration, bool tf32) {
            note == CUDNN_NUMERICAL_NOTE_WINOGRAD ||
            note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
            note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
-           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !tf32);
+           (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !may_use_tensor_cores);
   });
 }
 
@@ -232,8 +236,8 @@ class Convolver {
   };
 
   const Plan& find_plan(const Convolution& call) {
-    Shape key = {static_cast<int64_t>(call.result), alignment_of(call.x), alignment_of(call.weight),
-                 alignment_of(call.y)};
+    Shape key = {static_cast<int64_t>(call.result), static_cast<int64_t>(call.x.dtype()),
+                 alignment_of(call.x), alignment_of(call.weight), alignment_of(call.y)};
     for (const Shape* part :
          {&call.x.shape(), &call.weight.shape(), &call.strides, &call.dilations, &call.pads}) {
       key.insert(key.end(), part->begin(), part->end());
@@ -251,7 +255,8 @@ class Convolver {
                                  .finalized();
     for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
       for (const Descriptor& configuration : candidates(graph, mode)) {
-        if (std::optional<Plan> plan = try_plan(configuration)) return *std::move(plan);
+        if (std::optional<Plan> plan = try_plan(configuration, call.x.dtype()))
+          return *std::move(plan);
       }
     }
     throw Error(
@@ -260,8 +265,8 @@ class Convolver {
         call.x.shape(), call.weight.shape(), call.strides, call.dilations);
   }
 
-  std::optional<Plan> try_plan(const Descriptor& configuration) const {
-    if (!is_exact_enough(configuration, tf32_)) return std::nullopt;
+  std::optional<Plan> try_plan(const Descriptor& configuration, DType operands) const {
+    if (!is_exact_enough(configuration, tf32_ || operands == DType::kBFloat16)) return std::nullopt;
     Plan plan{Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), 0};
     plan.descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, handle_)
         .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration);

@@ -43,9 +43,10 @@ void keep_released_memory(int index) {
 class CudaDevice final : public KernelDevice {
  public:
   // GPU `index` must be the calling thread's.
-  CudaDevice(int index, int multiprocessors, bool tf32)
+  CudaDevice(int index, const cudaDeviceProp& properties, bool tf32)
       : index_(index),
-        multiprocessors_(multiprocessors),
+        multiprocessors_(properties.multiProcessorCount),
+        has_bfloat16_(properties.major >= 8),
         stream_(make_stream()),
         cublas_(open_cublas(stream_, tf32)),
         cudnn_(open_cudnn(stream_, tf32)),
@@ -55,6 +56,7 @@ class CudaDevice final : public KernelDevice {
   }
 
   std::string name() const override { return "cuda"; }
+  bool has_bfloat16() const override { return has_bfloat16_; }
   std::string library_versions() const { return cublas_.version + ", " + cudnn_.version; }
 
   cudaStream_t stream() const {
@@ -105,6 +107,7 @@ class CudaDevice final : public KernelDevice {
 
   int index_;
   int multiprocessors_;
+  bool has_bfloat16_;
   cudaStream_t stream_;
   Library<Product> cublas_;
   Library<Convolution> cudnn_;
@@ -149,7 +152,7 @@ Gpu make_gpu(int index, bool tf32) {
         properties.name, cudaGetErrorString(status), properties.major, properties.minor);
   }
   // Never destroyed, as the host is not.
-  auto* device = new CudaDevice(index, properties.multiProcessorCount, tf32);
+  auto* device = new CudaDevice(index, properties, tf32);
   return {device,
           fmt::format("{}, {} multiprocessors, {}", properties.name, properties.multiProcessorCount,
                       device->library_versions()),

@@ -10,7 +10,7 @@ constexpr int kBodyThreads = 256;
 template <typename Function>
 __global__ void __launch_bounds__(kBodyThreads)
     run_body(const __grid_constant__ Function body, int64_t count) {
-  const int64_t index = int64_t{blockIdx.x} * kBodyThreads + threadIdx.x;
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index < count) body(index);
 }
 
@@ -97,10 +97,11 @@ __global__ void __launch_bounds__(kHistogramThreads)
 }  // namespace
 
 cudaError_t launch_body(const Body& body, int64_t count, cudaStream_t stream) {
-  const auto blocks = static_cast<unsigned>((count + kBodyThreads - 1) / kBodyThreads);
-  std::visit(
-      [&](const auto& chosen) { run_body<<<blocks, kBodyThreads, 0, stream>>>(chosen, count); },
-      body);
+  // Rounding has few threads with much to do, which small blocks spread over the multiprocessors.
+  const int threads = std::holds_alternative<RoundingBody>(body) ? 32 : kBodyThreads;
+  const auto blocks = static_cast<unsigned>((count + threads - 1) / threads);
+  std::visit([&](const auto& chosen) { run_body<<<blocks, threads, 0, stream>>>(chosen, count); },
+             body);
   return cudaGetLastError();
 }
 
