@@ -1,98 +1,132 @@
-"""Each step's collectives, bytes and serial share, and from them a projection to many ranks.
+"""Two ranks against one; and projections to many ranks, from a trace of one.
 
-Times are measured on one rank of one thread, and traffic on two. The projection is no measurement.
+Each rank has one thread. harness/projection.py has the model, which is checked on two ranks of this
+machine, and on two hosts with a slow link between them. That needs root and iproute2. A projection
+is no measurement.
 """
 
-import math
-import re
-from dataclasses import dataclass
+import json
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from harness.data import BATCH_SIZE, read_batches
-from harness.results import Results, Row, run_benchmark
+from harness.language import download, run_language_benchmark
+from harness.projection import Network, Trace
+from harness.results import Results, Row
+from harness.seeded_llama import seeded_llama
+from harness.slow_link import two_hosts
 from harness.usage import measure_command
 from harness.wring import Recipe, Wring, split_recipe
 
-RANKS = (8, 64, 1024)
-SAMPLES = 50_000
-TRAINING_STEPS = 1000
-MEASURED_STEPS = 3
-HOP_SECONDS = 50e-6  # a network's latency, and a waiting rank's sleep
-BYTES_A_SECOND = 3e9  # 25 Gbit/s
+CLUSTER = Network(hop_seconds=50e-6, bytes_a_second=25e9 / 8)
+SHARED_MEMORY = Network(hop_seconds=20e-6, bytes_a_second=10e9)
+SLOW_LINK = Network(hop_seconds=2e-3, bytes_a_second=2e9 / 8)
+TURNS = 3
+LEAST_SPEED_UP = 1.85
+MOST_ERROR = 0.15
 
-TRAINING = {"iterations": MEASURED_STEPS, "learning_rate": 1e-5}
-STEPS: dict[str, list[Recipe]] = {
-    "quantize": [{"quantize": {}}],
-    "prune": [{"prune": {"keep_macs": 0.5}}],
-    "train": [{"train": TRAINING}],
-    "train, after quantize": [{"quantize": {}}, {"train": TRAINING}],
-    "distill, after quantize": [{"quantize": {}}, {"distill": TRAINING}],
+IMAGES = 1024
+SAMPLES = {"50,000 samples": 50_000, "1,281,167, as ImageNet has": 1_281_167}
+LENGTH = 512
+TRACED_SEQUENCES = 3
+SEQUENCES = {"65,536 tokens, the default": 128, "1,048,576, as llm-compressor's examples": 2048}
+PASSES_OF_PACKING = ("running a segment", "observing layers", "summing products")
+
+
+def record(wring: Wring, recipe: Recipe) -> Trace:
+    return Trace.record(replace(wring, ranks=1).command("traced", recipe), wring.scratch)
+
+
+def validate(wring: Wring, recipe: Recipe, results: Results) -> Trace:
+    """Gives the trace of the median run on one rank."""
+
+    def time_two(launcher: list[str] | None = None) -> float:
+        command = replace(wring, ranks=2).command("two", recipe)
+        command = launcher + command[command.index("run") :] if launcher else command
+        return measure_command(command, wring.scratch / "two.log").seconds
+
+    def judging(name: str) -> float:
+        report = json.loads((wring.scratch / name / "report.json").read_text())
+        return float(report["timings"]["evaluation"])
+
+    turns, written = [], []
+    for _ in range(TURNS):
+        turns.append((one := record(wring, recipe), two := time_two()))
+        written.append((one.seconds - judging("traced")) / (two - judging("two")))
+    trace = sorted((trace for trace, _ in turns), key=lambda each: each.seconds)[TURNS // 2]
+    near = statistics.median(seconds for _, seconds in turns)
+    with two_hosts(SLOW_LINK, wring.scratch) as launcher:
+        far = time_two(launcher)
+    results.rows.append({"run": "one rank", "seconds": trace.seconds})
+    results.rows.append({"run": "until the model is written", "speed-up": statistics.median(written)})
+    for name, network, seconds in (
+        ("two ranks", SHARED_MEMORY, near),
+        ("two hosts", SLOW_LINK, far),
+    ):
+        foretold = trace.seconds_on(2, network, {})
+        results.rows.append({"run": name, "seconds": seconds, "by the model": foretold})
+        results.at_most(f"the model's error on {name}", abs(foretold / seconds - 1), MOST_ERROR)
+    results.at_least("speed-up on two ranks", trace.seconds / near, LEAST_SPEED_UP)
+    return trace
+
+
+def project(
+    trace: Trace, growths: dict[str, dict[str, float]], aim: tuple[int, float], results: Results
+) -> None:
+    for name, growth in growths.items():
+        row: Row = {"run": name, "seconds": trace.seconds_on(1, CLUSTER, growth)}
+        each = {ranks: trace.efficiency(ranks, CLUSTER, growth) for ranks in (8, 64, 1024)}
+        results.rows.append(row | {f"projected on {ranks}": each[ranks] for ranks in each})
+        results.at_least(f"projected on {aim[0]} ranks, for {name}", each[aim[0]], aim[1])
+
+
+def quantize(_: Path, folder: Path, wring: Wring, results: Results) -> None:
+    batches = read_batches(folder, "calibration")
+    samples = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+    repeated = {name: np.resize(each, (IMAGES, *each.shape[1:])) for name, each in samples.items()}
+    np.savez(wring.scratch / "samples.npz", allow_pickle=False, **repeated)
+    data = {"calibration": split_recipe(wring.scratch, "samples")}
+    recipe = {"model": str(folder / "model.onnx"), "threads": 1, "data": data}
+    trace = validate(wring, recipe | {"steps": ["quantize"], "default_gate": None}, results)
+    passes = [span.name for span in trace.spans if span.amount == IMAGES // BATCH_SIZE]
+    growths = {name: dict.fromkeys(passes, count / IMAGES) for name, count in SAMPLES.items()}
+    project(trace, growths, (1024, 0.8), results)
+
+
+def packing_recipe(model: Path, data: Path, sequences: int, type_name: str) -> Recipe:
+    text = {"sequence_length": LENGTH, "batch_size": 1}
+    splits = {
+        "calibration": text | {"path": str(data / "wikitext2/valid.txt"), "limit": sequences},
+        "eval": text | {"path": str(data / "wikitext2/test.txt"), "limit": max(sequences // 4, 2)},
+    }
+    steps = [{"quantize_weights": {"type": type_name, "own_text": False}}]
+    return {"model": str(model), "format": "gguf", "threads": 1, "data": splits, "steps": steps}
+
+
+def pack_small(data: Path, case: Path, wring: Wring, results: Results) -> None:
+    validate(wring, packing_recipe(download(case.name), data, 32, "iq4_nl"), results)
+
+
+def pack_one_block(data: Path, case: Path, wring: Wring, results: Results) -> None:
+    """All that this job does once, from starting to reporting, counts as done for every block."""
+    model = seeded_llama(case.parent, case.name)
+    trace = record(wring, packing_recipe(model, data, TRACED_SEQUENCES, "q4_k"))
+    results.rows.append({"run": "the trace", "seconds": trace.seconds})
+    growths = {
+        name: dict.fromkeys(PASSES_OF_PACKING, count / TRACED_SEQUENCES) | {"evaluating": 64 / 2}
+        for name, count in SEQUENCES.items()
+    }
+    project(trace, growths, (64, 0.9), results)
+
+
+CASES = {
+    "resnet18": quantize,
+    "distilbert": quantize,
+    "smollm2-135m": pack_small,
+    "llama-70b-1": pack_one_block,
 }
 
-
-@dataclass(frozen=True)
-class Work:
-    """Of a recipe's last step."""
-
-    collectives: int
-    message_bytes: int
-    batch_seconds: float
-    serial_seconds: float  # with all that the process does outside steps
-
-
-def run(wring: Wring, recipe: Recipe) -> Work:
-    usage = measure_command(wring.command("job", recipe), wring.scratch / "messages.log")
-    log = (wring.scratch / "job/wring.log").read_text()
-    *earlier, last = re.findall(r"(\d+) collectives of (\d+) bytes; (\S+) of (\S+) s on b", log)
-    others = sum(float(step[3]) for step in earlier)
-    return Work(int(last[0]), int(last[1]), float(last[2]), usage.seconds - others - float(last[2]))
-
-
-def network_seconds(traffic: Work, ranks: int) -> float:
-    """A tree for the latency and a ring for the bytes. Nothing overlaps the computing."""
-    waiting = traffic.collectives * 2 * math.log2(ranks) * HOP_SECONDS
-    return waiting + 2 * traffic.message_bytes / BYTES_A_SECOND
-
-
-def pass_efficiency(one: Work, two: Work, batches: int, ranks: int) -> float:
-    """`SAMPLES` are divided among the ranks. The rounds of a pass grow only with its time."""
-    whole, a_batch = SAMPLES // BATCH_SIZE, one.batch_seconds / batches
-    seconds = one.serial_seconds + a_batch * math.ceil(whole / ranks) + network_seconds(two, ranks)
-    return (one.serial_seconds + a_batch * whole) / (ranks * seconds)
-
-
-def training_efficiency(one: Work, two: Work, ranks: int) -> float:
-    """Each rank has a batch of its own, so a step does `ranks` times the work."""
-    repeats = TRAINING_STEPS / MEASURED_STEPS
-    useful = one.batch_seconds * repeats
-    return useful / (one.serial_seconds + useful + network_seconds(two, ranks) * repeats)
-
-
-def measure(folder: Path, wring: Wring, results: Results) -> None:
-    batches = read_batches(folder, "calibration")
-    labelled = wring.scratch / "labelled.npz"
-    np.savez(labelled, allow_pickle=False, **batches[0], labels=np.arange(BATCH_SIZE) % 2)
-    calibration = split_recipe(folder, "calibration")
-    for name, steps in STEPS.items():
-        trains = name.startswith(("train", "distill"))
-        data = {"calibration": calibration}
-        if trains:
-            data = {"calibration": calibration | {"limit": BATCH_SIZE}}
-            data["train"] = split_recipe(wring.scratch, "labelled")
-        recipe = {"model": str(folder / "model.onnx"), "threads": 1, "data": data, "steps": steps}
-        one, two = (run(Wring(wring.scratch, ranks), recipe) for ranks in (1, 2))
-        row: Row = {"step": name, "collectives": two.collectives, "MB": two.message_bytes / 1e6}
-        row |= {"seconds on batches": one.batch_seconds, "serial seconds": one.serial_seconds}
-        row["serial share"] = one.serial_seconds / (one.serial_seconds + one.batch_seconds)
-        for ranks in RANKS:
-            row[f"projected at {ranks}"] = (
-                training_efficiency(one, two, ranks)
-                if trains
-                else pass_efficiency(one, two, len(batches), ranks)
-            )
-        results.rows.append(row)
-
-
 if __name__ == "__main__":
-    run_benchmark(__doc__, ["resnet18", "resnet50", "distilbert"], measure)
+    run_language_benchmark(__doc__, CASES, lambda *given: CASES[given[1].name](*given))

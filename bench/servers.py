@@ -28,6 +28,7 @@ class Scheme:
     bounds: tuple[float, float]  # on the ratio of KL, for each text
 
 
+# AWQ before this takes four times as long, and changes its KL by under 1%.
 IMATRIX_32 = {"group_size": 32, "observer": "imatrix_mse"}
 SCHEMES = {
     "w4a16": Scheme(
@@ -36,7 +37,6 @@ SCHEMES = {
         "W4A16",
         {
             "GPTQ, imatrix": (IMATRIX_32, []),
-            "AWQ, GPTQ, imatrix": (IMATRIX_32, ["awq"]),
             "GPTQ": ({"group_size": 32}, []),
         },
         (0.7, 0.8),
@@ -93,6 +93,9 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
     check_ratios(results, "llm-compressor's", own, best, scheme.bounds)
     for what, amount in usage.items():
         results.at_most(f"{what} over llm-compressor's", amount / its_usage[what], 1)
+    if name == "w4a16":
+        quickest = min(used["CPU seconds"] for _, used in peers.values())
+        results.at_most("CPU seconds over its quickest", usage["CPU seconds"] / quickest, 0.5)
 
 
 if __name__ == "__main__":

@@ -122,14 +122,19 @@ def write_batch(folder: Path, wring: Wring) -> Recipe:
     return split_recipe(wring.scratch, "batch") | {"batch_size": QAT_BATCH}
 
 
+def qat_recipe(folder: Path, split: Recipe, steps: int) -> Recipe:
+    recipe: Recipe = {"model": str(folder / "model.onnx"), "checkpoint": False}
+    recipe["data"] = {"calibration": split | {"limit": 2, "batch_size": 1}, "train": split}
+    training = PYTORCHS_TRAINING | {"iterations": steps}
+    return recipe | {"steps": [{"quantize": {"repair": False}}, {"train": training}]}
+
+
 def time_qat_step(folder: Path, wring: Wring, split: Recipe, **keys: object) -> Usage:
     """The difference between a longer run and a run of one step, so it includes reading data."""
 
     def train(steps: int) -> float:
-        recipe: Recipe = {"model": str(folder / "model.onnx"), "checkpoint": False, **keys}
-        recipe["data"] = {"calibration": split | {"limit": 2, "batch_size": 1}, "train": split}
-        recipe["steps"] = [{"quantize": {}}, {"train": PYTORCHS_TRAINING | {"iterations": steps}}]
-        return float(wring.run("qat", recipe).report["steps"][-1]["seconds"])
+        report = wring.run("qat", qat_recipe(folder, split, steps) | keys).report
+        return float(report["steps"][-1]["seconds"])
 
     return Usage((train(1 + QAT_STEPS) - train(1)) / QAT_STEPS, 0)
 
@@ -145,19 +150,21 @@ def qat(least: float, folder: Path, wring: Wring, results: Results) -> None:
     best = min(usages[name].seconds for name in steps)
     results.at_least("speed over PyTorch's best", best / usages["wring"].seconds, least)
 
+    files = set()
+    for count in (1, 2, 3, 7):
+        recipe = qat_recipe(folder, split, 2)
+        files.add(replace(wring, ranks=count).run("qat", recipe).model.read_bytes())
+    results.at_most("different files from 1, 2, 3 and 7 ranks", len(files), 1)
+
 
 def ranks(folder: Path, wring: Wring, results: Results) -> None:
-    recipe, split = quantize_recipe(folder) | {"threads": 1}, write_batch(folder, wring)
-    works: dict[str, tuple[Callable[[Wring], Usage], float]] = {
-        "calibrating": (lambda team: time_wring(team, recipe), 1.85),
-        "training": (lambda team: time_qat_step(folder, team, split, threads=1), 1.7),
+    split = write_batch(folder, wring)
+    runs: dict[str, Run] = {
+        f"on {count}": partial(time_qat_step, folder, Wring(wring.scratch, count), split, threads=1)
+        for count in (1, 2)
     }
-    for name, (work, least) in works.items():
-        runs: dict[str, Run] = {
-            f"{name} on {count}": partial(work, Wring(wring.scratch, count)) for count in (1, 2)
-        }
-        one, two = medians(runs, results).values()
-        results.at_least(f"speed-up of {name}", one.seconds / two.seconds, least)
+    one, two = medians(runs, results).values()
+    results.at_least("speed-up of training", one.seconds / two.seconds, 1.7)
 
 
 def tenfold(recipes: list[Recipe], wring: Wring, results: Results) -> float:
@@ -213,8 +220,8 @@ CASES: dict[str, Callable[[Path, Wring, Results], None]] = {
     "jpeg-resnet50": jpeg,
     "percentile-resnet18": partial(percentile, 4),
     "percentile-mobilenet_v1": partial(percentile, 12),
-    "qat-resnet18": partial(qat, 1),
-    "qat-distilbert": partial(qat, 1),
+    "qat-resnet18": partial(qat, 2),
+    "qat-distilbert": partial(qat, 1.5),
     "qat-mobilenet_v1": partial(qat, 2),
     "ranks-resnet18": ranks,
     "samples-mobilenet_v1": samples,

@@ -31,11 +31,11 @@ def auto_round(job: Job) -> None:
 def modifiers(job: Job) -> list[Any]:
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor.modifiers.gptq import GPTQModifier
-    from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+    from llmcompressor.modifiers.transform import SmoothQuantModifier
 
     scheme = preset_name_to_scheme(job["scheme"], ["Linear"])
     scheme.weights = scheme.weights.model_copy(update=job["weights"])
-    transforms = {"awq": AWQModifier, "smoothquant": SmoothQuantModifier}
+    transforms = {"smoothquant": SmoothQuantModifier}
     rounding = GPTQModifier(config_groups={"all": scheme}, ignore=["lm_head"])
     return [*(transforms[name]() for name in job["transforms"]), rounding]
 
@@ -44,8 +44,6 @@ def llm_compressor(job: Job) -> None:
     from datasets import Dataset
     from llmcompressor import oneshot
 
-    # Its AWQ pins memory even where there is no GPU, which PyTorch refuses.
-    torch.Tensor.pin_memory = lambda tensor: tensor
     tokenizer = AutoTokenizer.from_pretrained(job["model"])
     tokens = calibration_tokens(job, tokenizer)
     data = Dataset.from_dict({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
