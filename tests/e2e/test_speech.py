@@ -5,7 +5,9 @@ import json
 import jiwer
 import numpy as np
 import pytest
+from page import Page
 from sounds import REFERENCES, TOKENS, noisy_chirp, speak, write_recognizer
+from wording import lacks
 
 # What the recognizer will hear, and the transcript as a person typed it.
 UTTERANCES = [
@@ -67,6 +69,22 @@ def test_sounds_serve_steps_that_train_and_score(step, run, recognizer, speech):
     assert run(model=recognizer, data=data, steps=steps)["metric"]["compressed"] == pytest.approx(
         EXPECTED
     )
+
+
+@pytest.mark.parametrize(
+    ("typed", "wer", "has_marks"),
+    [
+        ("0 46797 The old toad.", 0, False),
+        ("<sil> the [door slams] old toad </s>", 0, True),
+        ("0 1 the old toad", 2 / 5, False),
+        ("the old toad [1]", 1 / 4, False),
+    ],
+)
+def test_sample_ranges_and_marks_are_no_words(run, recognizer, tmp_path, typed, wer, has_marks):
+    speak(tmp_path / "speech/SA1.wav", "THE OLD TOAD").with_suffix(".TXT").write_text(typed)
+    report = run(model=recognizer, data={"eval": "speech"})
+    assert report["metric"]["baseline"] == pytest.approx(wer)
+    assert any("not counted as words" in line for line in report["warnings"]) == has_marks
 
 
 def test_padding_is_not_heard(run, write_model, speech, tmp_path):
@@ -164,6 +182,12 @@ def test_a_voice_is_judged_by_its_spectrum(change, status, run, write_voice):
     assert (report["metric"]["name"], report["metric"]["passed"]) == ("mel_distance", status == 0)
     if "pace" in change:
         assert by_name(report)["sqnr"]["compressed"] is None
+
+
+def test_a_voice_out_of_phase_is_not_called_unlike(run, write_voice, tmp_path):
+    models = {"model": write_voice("model.onnx"), "compressed": write_voice("b.onnx", gain=-1)}
+    assert run(**models, data={"eval": "text.npz"})["sqnr_db"] < 0
+    assert lacks("".join(Page(tmp_path / "out").body[0].itertext()), "Its outputs are")
 
 
 def test_mel_distance_is_that_of_librosas_spectra_and_warping(run, write_model, tmp_path):

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/base/error.h"
+#include "core/base/log.h"
 #include "core/base/text.h"
 #include "core/data/image_files.h"
 #include "core/data/sound/sound_file.h"
@@ -169,6 +170,17 @@ void require_all_transcripts(const std::vector<SoundEntry>& entries, const fs::p
       lacking->where, labels.empty() ? "" : " in " + labels.string(), count, entries.size());
 }
 
+// A CTC model's own marks spell nothing either.
+void remove_all_marks(std::vector<SoundEntry>& entries, const fs::path& source) {
+  int64_t marked = 0;
+  for (SoundEntry& entry : entries) {
+    if (entry.transcript && remove_marks(*entry.transcript)) ++marked;
+  }
+  if (marked == 0) return;
+  log_warning(fmt::format("{}: marks such as [noise] or <sil>, in {}, are not counted as words",
+                          source.string(), count_of(marked, "transcript")));
+}
+
 }  // namespace
 
 std::vector<SoundEntry> list_sounds(const DatasetOptions& options) {
@@ -209,6 +221,7 @@ std::vector<SoundEntry> list_sounds(const DatasetOptions& options) {
     matcher.read_table(options.labels);
   }
   require_all_transcripts(entries, options.labels);
+  remove_all_marks(entries, options.path);
   return entries;
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "core/base/error.h"
@@ -50,6 +51,17 @@ TextLines open_utf8_lines(const std::filesystem::path& path, const FileBytes& by
                      1 + std::ranges::count(bytes.view.substr(0, valid), '\n'));
   }
   return lines;
+}
+
+// TIMIT starts with the sound's first and last sample, as in "0 46797 She had".
+std::string_view without_sample_range(std::string_view text) {
+  constexpr size_t kFewestDigits = 4;
+  constexpr std::string_view kFirst = "0 ";
+  if (!text.starts_with(kFirst)) return text;
+  const size_t end = text.find_first_not_of("0123456789", kFirst.size());
+  const bool is_range =
+      end != std::string_view::npos && end >= kFirst.size() + kFewestDigits && text[end] == ' ';
+  return is_range ? text.substr(end + 1) : text;
 }
 
 class TranscriptReader {
@@ -274,7 +286,25 @@ std::vector<TranscriptRow> read_transcript_table(const std::filesystem::path& pa
 
 std::string read_lone_transcript(const std::filesystem::path& path) {
   const TextLines lines = open_utf8_lines(path, load_file(path));
-  return lines.count() == 0 ? "" : std::string(lines.from(0));
+  return lines.count() == 0 ? "" : std::string(without_sample_range(lines.from(0)));
+}
+
+bool remove_marks(std::string& transcript) {
+  constexpr size_t kLongestMark = 40;
+  bool has_some = false;
+  for (size_t start = transcript.find_first_of("[<"); start != std::string::npos;
+       start = transcript.find_first_of("[<", start + 1)) {
+    const size_t end = transcript.find_first_of("[]<>", start + 1);
+    if (end == std::string::npos) break;
+    const auto first = static_cast<unsigned char>(transcript[start + 1]);
+    const bool is_closed = transcript[end] == (transcript[start] == '[' ? ']' : '>');
+    if (!is_closed || end - start > kLongestMark || (std::isalpha(first) == 0 && first != '/')) {
+      continue;
+    }
+    transcript.replace(start, end + 1 - start, " ");
+    has_some = true;
+  }
+  return has_some;
 }
 
 }  // namespace wring

@@ -26,4 +26,8 @@ std::vector<TranscriptRow> read_transcript_table(const std::filesystem::path& pa
 // All the text of a file that holds one transcript. Throws InputError.
 std::string read_lone_transcript(const std::filesystem::path& path);
 
+// Takes out what is noted and not spoken, such as "[noise]" or "<sil>". Gives whether there was
+// any.
+bool remove_marks(std::string& transcript);
+
 }  // namespace wring
