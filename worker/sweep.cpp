@@ -1,6 +1,7 @@
 #include "worker/sweep.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/runtime/limits.h"
 #include "worker/pass/padding.h"
@@ -30,7 +31,16 @@ Sweep::Sweep(std::string activity, Model model, const Model* reference,
       constants_(tracks_.emplace_back(std::move(model), stops, bytes_in_memory).segmenter.model()),
       layers_before_{0} {
   if (reference != nullptr) tracks_.emplace_back(*reference, stops, bytes_in_memory);
-  for (const Stop& stop : stops) layers_before_.push_back(layers_before_.back() + std::ssize(stop));
+  // A stop may also name the sum that a layer's output goes into, which is no layer.
+  std::set<std::string> sums;
+  for (const Node& node : tracks_.front().segmenter.model().graph.nodes) {
+    if (node.op == "Add") sums.insert(node.name);
+  }
+  for (const Stop& stop : stops) {
+    const int64_t layers =
+        std::ranges::count_if(stop, [&](const std::string& node) { return !sums.contains(node); });
+    layers_before_.push_back(layers_before_.back() + std::max<int64_t>(layers, 1));
+  }
 }
 
 Sweep::~Sweep() {

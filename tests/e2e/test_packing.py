@@ -1,5 +1,6 @@
 """`quantize_weights` on a language model, written as GGUF."""
 
+import json
 import shutil
 import subprocess
 
@@ -283,6 +284,16 @@ def test_a_gguf_file_packs_as_its_folder_does(wring, tmp_path, pack, narrow):
     too_long = {"calibration": {"path": "corpus.txt", "sequence_length": 600}}
     assert "takes up to 512" in pack("float.gguf", status=2, data=too_long)
     assert "it is already iq4_nl" in pack(direct.file, status=2, data={})
+
+
+def test_progress_counts_the_layers_of_the_plan(wring, tmp_path, write_recipe, narrow):
+    data = {"calibration": {"path": write_text(tmp_path / "text.txt", 0), "sequence_length": 16}}
+    step = {"quantize_weights": {"own_text": False}}
+    recipe = {"model": narrow, "format": "gguf", "output": "out", "data": data, "steps": [step]}
+    messages = wring("run", write_recipe(recipe)).stderr
+    layers = json.loads((tmp_path / "out/report.json").read_text())["steps"][0]["layers"]
+    solved = sum(layer["compressed"] and layer["op"] != "Gather" for layer in layers)
+    assert f"solving: {solved} layers" in messages
 
 
 def test_the_file_keeps_the_tokenizer_and_names_its_type(tmp_path, pack, narrow):
