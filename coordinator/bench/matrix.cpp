@@ -143,7 +143,8 @@ void remove_skipped(std::vector<Case>& cases, const Settings& skip) {
 // What decides the outputs of the original model on a split.
 std::string key_of_split(const Settings& recipe, const char* split) {
   const Settings data = recipe["data"];
-  std::string key = data[split]["limit"].present() ? recipe["seed"].text("0") : "";
+  const bool is_drawn = data[split]["limit"].present() || data[split]["skip"].present();
+  std::string key = is_drawn ? recipe["seed"].text("0") : "";
   for (const Settings& part :
        {recipe["model"], recipe["device"], recipe["tf32"], data["preprocess"], data["inputs"],
         data["mask"], data["classes"], data[split]}) {

@@ -7,6 +7,7 @@
 #include "core/base/log.h"
 #include "core/base/printable.h"
 #include "core/data/image_files.h"
+#include "core/data/sample_set.h"
 #include "core/data/sound/front_end.h"
 #include "core/data/sound/sound_source.h"
 #include "core/data/text/text_source.h"
@@ -57,7 +58,8 @@ SplitPaths find_splits(const fs::path& data) {
 DataKind kind_of_data(const DatasetOptions& options, const std::vector<InputSpec>& inputs) {
   if (is_text(options, inputs)) return DataKind::kText;
   if (is_sound(options, inputs)) return DataKind::kSound;
-  return holds_arrays(options.path) ? DataKind::kArrays : DataKind::kImages;
+  const bool are_arrays = holds_arrays(options.path) && !holds_idx_images(options.path);
+  return are_arrays ? DataKind::kArrays : DataKind::kImages;
 }
 
 // Inputs that files do not feed, and whose value is the same for every sample.
@@ -82,13 +84,35 @@ void draft_sound_keys(const DatasetOptions& options, Draft& draft) {
                                          front.sample_rate, config.filename().string());
 }
 
+std::string split_line(const char* name, const fs::path& path, int64_t limit, int64_t skip = 0) {
+  return fmt::format("{}: {{path: {}, {}limit: {}}}", name, yaml_text(path),
+                     skip > 0 ? fmt::format("skip: {}, ", skip) : "", limit);
+}
+
+// Gives `eval` the samples of `data` that calibration does not read, if there are enough for both.
+void hold_samples_out(Team& alone, const fs::path& data, const SampleLimits& limits, Draft& draft) {
+  constexpr int64_t kFewestForEach = 20;
+  const auto count_of_eval = [&](int64_t limit, int64_t skip) {
+    Draft trying = draft;
+    trying.calibration = trying.step = {};
+    trying.eval = {split_line("eval", data, limit, skip)};
+    return rehearse_draft(alone, trying)->assessment.data->sample_count();
+  };
+  const int64_t taken = std::min(count_of_eval(2 * limits.calibration, 0) / 2, limits.calibration);
+  try {
+    if (taken < kFewestForEach || count_of_eval(kFewestForEach, taken) < kFewestForEach) return;
+  } catch (const InputError&) {  // a folder's batch files are not divided
+    return;
+  }
+  draft.calibration = {split_line("calibration", data, taken)};
+  draft.eval = {split_line("eval", data, limits.eval, taken),
+                "`skip` leaves out the samples that calibration reads."};
+}
+
 void draft_splits(const SplitPaths& paths, DataKind kind, Draft& draft) {
   const SampleLimits limits = limits_for(kind);
-  const auto line = [](const char* name, const fs::path& path, int64_t limit) {
-    return fmt::format("{}: {{path: {}, limit: {}}}", name, yaml_text(path), limit);
-  };
-  draft.calibration = {line("calibration", paths.calibration, limits.calibration)};
-  draft.eval = {line("eval", paths.eval, limits.eval)};
+  draft.calibration = {split_line("calibration", paths.calibration, limits.calibration)};
+  draft.eval = {split_line("eval", paths.eval, limits.eval)};
   if (paths.calibration != paths.eval) return;
   draft.eval.comment = "Samples that calibration has seen flatter the result, so give others here.";
   // A language model is measured on its calibration text anyway, with a note that says so.
@@ -139,10 +163,14 @@ void draft_data(Team& alone, const ModelFile& file, const Model& model, const fs
   draft_splits(paths, kind, draft);
   if (kind != DataKind::kArrays) draft_constants(inputs, draft);
   if (kind == DataKind::kSound) draft_sound_keys(options, draft);
-  if (kind != DataKind::kImages) return;
-  const auto image = std::ranges::max_element(
-      inputs, {}, [](const InputSpec& input) { return input.shape ? input.shape->size() : 4; });
-  draft_image_keys(alone, file, *image, paths.eval, draft);
+  if (kind == DataKind::kImages) {
+    const auto image = std::ranges::max_element(
+        inputs, {}, [](const InputSpec& input) { return input.shape ? input.shape->size() : 4; });
+    draft_image_keys(alone, file, *image, paths.eval, draft);
+  }
+  if (paths.calibration == paths.eval && kind != DataKind::kText) {
+    hold_samples_out(alone, data, limits_for(kind), draft);
+  }
 }
 
 }  // namespace

@@ -128,6 +128,7 @@ DatasetOptions read_split(const Settings& split, DatasetOptions options) {
     options.batch_size = split["batch_size"].integer();
   }
   if (split["limit"].present()) options.limit = split["limit"].integer();
+  if (split["skip"].present()) options.skip = split["skip"].integer();
   if (split["sequence_length"].present()) {
     options.text.sequence_length = split["sequence_length"].integer();
   }

@@ -85,6 +85,8 @@ KeyType data_type() {
         "Samples in a batch, at any number of ranks."},
        {"limit", takes::whole(1), Fallback::varies("All; `128` of calibration text"),
         "Use a seeded sample of this many. Of text, it counts sequences."},
+       {"skip", takes::whole(0), Fallback::varies("None"),
+        "Leave out the samples that a `limit` of this many would choose. Not for text."},
        {"sequence_length", takes::whole(2, 1 << 20),
         Fallback::varies(
             fmt::format("The model's, if fixed; otherwise `{}`, or its context if that is shorter",

@@ -95,7 +95,7 @@ class BatchFiles final : public BatchFolder {
       total += files_.back().samples;
     }
     if (!options_.labels.empty()) label_file_ = open_label_file(options_, total);
-    if (options_.limit) keep_sample(*options_.limit);
+    if (options_.limit || options_.skip > 0) keep_sample(options_.limit.value_or(total));
     for (File& file : files_) {
       file.first_sample = count_;
       count_ += file.samples;
@@ -200,14 +200,20 @@ class BatchFiles final : public BatchFolder {
     return "";
   }
 
-  // Draws files until they hold at least `limit` samples.
+  // Draws files until they hold at least `limit` samples, after those that hold the skipped ones.
   void keep_sample(int64_t limit) {
     std::vector<File> kept;
+    int64_t to_skip = options_.skip;
     for (const int64_t index : draw(batch_count(), batch_count(), options_.seed)) {
       if (limit <= 0) break;
+      if (to_skip > 0) {
+        to_skip -= files_[index].samples;
+        continue;
+      }
       limit -= files_[index].samples;
       kept.push_back(std::move(files_[index]));
     }
+    if (options_.skip > 0) require_rest(options_, std::ssize(kept));
     std::ranges::sort(kept, {}, &File::first_in_folder);
     files_ = std::move(kept);
   }

@@ -119,6 +119,16 @@ bool holds_arrays(const fs::path& path) {
   return !is_named_as_text(path) && is_array_file(path, load_file(path).view);
 }
 
+bool holds_idx_images(const fs::path& path) {
+  if (std::error_code ignored; fs::is_directory(path, ignored) || is_named_as_text(path)) {
+    return false;
+  }
+  const FileBytes bytes = load_file(path);
+  if (!is_idx(bytes.view)) return false;
+  const ArrayFile file(path, bytes);
+  return holds_pixels(file.open(file.names()[0]));
+}
+
 std::vector<std::string> array_names(const DatasetOptions& options) {
   std::error_code ignored;
   const std::vector<fs::path> files = fs::is_directory(options.path, ignored)
@@ -134,6 +144,10 @@ OpenedData open_data(const DatasetOptions& options, const std::vector<InputSpec>
   check_positive(options, "batch_size", options.batch_size);
   check_positive(options, "limit", options.limit);
   if (is_sound(options, inputs)) return {.samples = open_sounds(options, inputs)};
+  if (options.skip > 0 && is_text(options, inputs)) {
+    throw InputError("{}: text takes no `skip`; give each split a file of its own",
+                     options.path.string());
+  }
   if (auto text = open_text(options, inputs)) return {.samples = std::move(text)};
   std::error_code ignored;
   return fs::is_directory(options.path, ignored) ? open_folder(options, inputs)

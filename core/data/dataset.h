@@ -67,6 +67,7 @@ struct DatasetOptions {
   // Absent: the model's fixed batch size, or a size that depends only on the size of a sample.
   std::optional<int64_t> batch_size;
   std::optional<int64_t> limit;  // a sample of this many, chosen by `seed`, kept in file order
+  int64_t skip = 0;              // leaves out the samples that a `limit` of this many would choose
   uint64_t seed = 0;
   Preprocess preprocess;
   // A model input's array, if it has another name, or a constant: a scalar is broadcast to the

@@ -93,11 +93,13 @@ SampleSet::SampleSet(std::unique_ptr<const SampleSource> source, InputBinding bi
       origin_(options.path.string()),
       layout_(options.preprocess.layout),
       fixed_rows_(fixed_batch_size(*source_, binding_, options)),
-      count_(std::min(source_->count(), options.limit.value_or(source_->count()))) {
-  if (count_ == 0)
+      count_(std::min(source_->count() - options.skip, options.limit.value_or(source_->count()))) {
+  if (source_->count() == 0)
     throw InputError("{}: there are no samples; give data with at least one", origin_);
+  require_rest(options, count_);
   if (count_ < source_->count()) {
-    chosen_ = draw(source_->count(), count_, options.seed);
+    chosen_ = draw(source_->count(), options.skip + count_, options.seed);
+    chosen_.erase(chosen_.begin(), chosen_.begin() + options.skip);
     std::ranges::sort(chosen_);
   }
 }
@@ -171,6 +173,12 @@ std::vector<int64_t> draw(int64_t count, int64_t wanted, uint64_t seed) {
   std::vector<int64_t> numbers(least.size());
   for (; !least.empty(); least.pop()) numbers[least.size() - 1] = least.top().second;
   return numbers;
+}
+
+void require_rest(const DatasetOptions& options, int64_t left) {
+  if (left > 0) return;
+  throw InputError("{}: `skip: {}` leaves no samples; give a smaller one", options.path.string(),
+                   options.skip);
 }
 
 }  // namespace wring

@@ -57,6 +57,8 @@ struct OpenedData {
 
 // Whether a file is of arrays, or a folder has such files. Throws InputError.
 bool holds_arrays(const std::filesystem::path& path);
+// Whether it is an IDX file of images, which `preprocess` applies to. Throws InputError.
+bool holds_idx_images(const std::filesystem::path& path);
 
 // Those of the file, or of a folder's first; none if the path holds no arrays. Throws InputError.
 std::vector<std::string> array_names(const DatasetOptions& options);

@@ -50,4 +50,7 @@ class SampleSource {
 // begins with a shorter one.
 std::vector<int64_t> draw(int64_t count, int64_t wanted, uint64_t seed);
 
+// Throws InputError unless some samples are `left` after the options' `skip`.
+void require_rest(const DatasetOptions& options, int64_t left);
+
 }  // namespace wring

@@ -127,6 +127,29 @@ def test_arrays_or_no_data(data, init_and_run, classifier):
     assert list(recipe["steps"][0]) == ["quantize" if data else "quantize_weights"]
 
 
+@pytest.mark.parametrize(
+    ("files", "taken", "held_out"), [([], 30, 30), ([10] * 6, 30, 30), ([60], 256, 60)]
+)
+def test_one_path_is_divided_if_it_can_be(files, taken, held_out, init_and_run, classifier):
+    """`files` are the sizes of a folder's batches."""
+    images = np.random.default_rng(0).standard_normal((60, 3, 8, 8)).astype(np.float32)
+    np.savez(classifier.folder / "all.npz", image=images)
+    (classifier.folder / "batches").mkdir()
+    for number, size in enumerate(files):
+        np.savez(classifier.folder / f"batches/{number}.npz", image=images[number * size :][:size])
+    recipe, report = init_and_run("model.onnx", "batches" if files else "all.npz")
+    assert (recipe["data"]["calibration"]["limit"], report["eval_samples"]) == (taken, held_out)
+    assert report["eval_shared_with"] == ("calibration" if held_out == 60 else None)
+
+
+def test_idx_images_get_the_published_preprocessing(init, tmp_path):
+    shutil.copy(ROOT / "configs/quickstart/model.onnx", tmp_path)
+    config = {"size": 28, "image_mean": [0.286], "image_std": [0.353]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(config))
+    data = init("model.onnx", ROOT / "configs/quickstart/eval-images.idx.gz")["data"]
+    assert data["preprocess"] == {"resize": [28, 28], "mean": [0.286], "std": [0.353]}
+
+
 # As microsoft/resnet-50, facebook/dinov2-small, timm/resnet18.a1_in1k and MobileViT have them.
 MEAN_AND_STD = {"image_mean": IMAGENET["mean"], "image_std": IMAGENET["std"]}
 BICUBIC = {"crop": 224, "interpolation": "bicubic"} | IMAGENET

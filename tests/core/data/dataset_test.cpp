@@ -168,6 +168,21 @@ TEST_F(DatasetTest, LimitDependsOnTheSeedAndNotOnTheBatchSize) {
   EXPECT_TRUE(std::ranges::includes(chosen(3, 20, 0), chosen(3, 10, 0)));
 }
 
+TEST_F(DatasetTest, SkipLeavesOutWhatALimitChooses) {
+  const fs::path path = write_counting(100);
+  const auto chosen = [&](std::optional<int64_t> limit, int64_t skip) {
+    return all_labels(*open_dataset({.path = path, .limit = limit, .skip = skip}, pairs_));
+  };
+  const auto with_first = [&](const std::vector<int64_t>& rest) {
+    std::vector<int64_t> both;
+    std::ranges::merge(chosen(10, 0), rest, std::back_inserter(both));
+    return both;
+  };
+  EXPECT_EQ(with_first(chosen(20, 10)), chosen(30, 0));
+  EXPECT_EQ(with_first(chosen(std::nullopt, 10)), chosen(std::nullopt, 0));
+  EXPECT_THROW(chosen(5, 100), InputError);
+}
+
 TEST(Draw, FavoursNoPosition) {
   std::vector<int> times(10);
   for (uint64_t seed = 0; seed < 2000; ++seed) {
