@@ -20,22 +20,10 @@ constexpr int kMostTurns = 12;
 constexpr double kLatencyThatMatters = 1e-3;
 constexpr int kMostRunsOfSample = 40;
 constexpr int kMostRunsOfBatch = 8;
-constexpr double kRunThatNeedsNoCache = 0.2;  // seconds; a shorter one is repeated at least once
-
-// Whatever else the machine does can only add to a run's time.
-double least_seconds(const RuntimeSession& session, NamedTensors inputs, int most_runs,
-                     double seconds) {
-  for (auto& [name, input] : inputs) input = row_major(input);
-  double least = HUGE_VAL;
-  const Stopwatch all;
-  for (int run = 0; run < most_runs; ++run) {
-    const Stopwatch one;
-    session.run(inputs, session.outputs());
-    least = std::min(least, one.seconds());
-    if (all.seconds() >= (run > 0 ? seconds : kRunThatNeedsNoCache)) break;
-  }
-  return least;
-}
+// A session's first run finds out what memory it needs, and its second touches that anew.
+constexpr int kRunsToSettle = 3;
+// Settling may take this many times the whole timing's seconds.
+constexpr double kPatience = 5;
 
 class Race {
  public:
@@ -44,13 +32,17 @@ class Race {
         batch_(batch),
         threads_(options.threads),
         seconds_of_figure_(options.seconds / (4 * kTurns)),
+        seconds_to_settle_(options.seconds * kPatience),
         one_(first_samples(1)) {}
 
   // Keeps in `speed` the best of its figures and this turn's.
   void take_turn(DeployedModel& model, ModelSpeed& speed) {
     const std::shared_ptr<const RuntimeSession> session = model.session_with(threads_);
     const auto time = [&](const Batch& samples, int most_runs) {
-      return least_seconds(*session, model.inputs_for(samples), most_runs, seconds_of_figure_);
+      NamedTensors inputs = model.inputs_for(samples);
+      for (auto& [name, input] : inputs) input = row_major(input);
+      return least_seconds([&] { session->run(inputs, session->outputs()); },
+                           {most_runs, seconds_of_figure_, seconds_to_settle_});
     };
     double latency = 0;
     try {
@@ -81,11 +73,24 @@ class Race {
   const Batch& batch_;
   int threads_;
   double seconds_of_figure_;  // of one model, in one turn
+  double seconds_to_settle_;
   Batch one_;
   std::optional<Batch> many_;  // as many samples as the first turn shows that there is time for
 };
 
 }  // namespace
+
+double least_seconds(const std::function<void()>& run, const RunBudget& budget) {
+  double least = HUGE_VAL;
+  const Stopwatch all;
+  for (int runs = 1; runs <= budget.most_runs; ++runs) {
+    const Stopwatch one;
+    run();
+    least = std::min(least, one.seconds());
+    if (all.seconds() >= (runs < kRunsToSettle ? budget.seconds_to_settle : budget.seconds)) break;
+  }
+  return least;
+}
 
 Speeds time_models(DeployedModel* baseline, DeployedModel& compressed, const Model& original,
                    const Batch& batch, const TimingOptions& options) {
