@@ -62,6 +62,29 @@ std::vector<MetricOptions> metrics_of_training(const Job& job) {
   return metrics;
 }
 
+// With one seed, each takes a run of the same draw.
+bool share_samples(const DatasetOptions& one, const DatasetOptions& other) {
+  const auto ends_before = [](const DatasetOptions& first, const DatasetOptions& second) {
+    return first.limit && *first.limit <= second.skip - first.skip;
+  };
+  std::error_code ignored;
+  return std::filesystem::equivalent(one.path, other.path, ignored) &&
+         one.text.field == other.text.field && !ends_before(one, other) && !ends_before(other, one);
+}
+
+std::string find_split_within_eval(const Job& job) {
+  const auto& splits = job.recipe.splits;
+  const JobData& data = job.data;
+  const char* scored = splits.contains("tune") ? "tune" : "calibration";
+  for (const auto& [name, split] : splits) {
+    const bool is_read = (name == "calibration" && data.calibration) ||
+                         (name == "tune" && data.tune) || (name == scored && data.scoring) ||
+                         &split == training_split(job);
+    if (is_read && share_samples(split.options, splits.at("eval").options)) return name;
+  }
+  return "";
+}
+
 // Sets the source and the data, and leaves the job's trial on them.
 void choose_samples(Job& job, Assessment& plan) {
   const auto& splits = job.recipe.splits;
@@ -291,6 +314,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
   });
   if (job.team.is_coordinator())
     report.runtime = deployment.conclude(report.multiply_adds.baseline);
+  report.runtime.fault = deployment.fault();
   if (written && job.team.is_coordinator() && misses_a_gate(report)) {
     report.diagnosis = diagnose(report.steps, job.model, *written, *job.recipe.target);
   }
@@ -341,13 +365,16 @@ Assessment plan_assessment(Job& job) {
                   [](const MetricEntry& each) { return each.options.name == "agreement"; });
   }
   add_metric_of_training(job, plan);
-  if (const Trial& trial = *job.data.trial; output_kind(job.model, trial) == OutputKind::kLogits) {
+  const OutputKind kind = output_kind(job.model, *job.data.trial);
+  plan.outputs_line_up = kind != OutputKind::kVoice && kind != OutputKind::kChosenBoxes;
+  if (const Trial& trial = *job.data.trial; kind == OutputKind::kLogits) {
     const NamedTensors& sample = trial.whole_sample.empty() ? trial.inputs : trial.whole_sample;
     plan.sample_tokens = sample.at(token_input(job.model)).dim(-1);
     add_perplexity(job, plan);
   }
   require_settled_classes(job, plan.source, options_of(plan.metrics));
   if (has_eval) {
+    plan.shared_with = find_split_within_eval(job);
     if (labels_apply) explain_lack_of_labels(plan.metrics, *plan.data);
     in_context(job.recipe.splits.at("eval").where,
                [&] { job.worker.check_metrics(job.model, *plan.data, options_of(plan.metrics)); });
@@ -367,6 +394,8 @@ void assess(Job& job, const ModelFile& written, SharedBaseline* shared, Report& 
   if (plan.metrics.empty()) return;
   if (plan.source == kOwnTextSource) write_text_to_measure(job);
   report.measured_on = plan.source;
+  report.eval_shared_with = plan.shared_with;
+  report.outputs_line_up = plan.outputs_line_up;
   const ModelFile file = job.recipe.compressed.value_or(written);
   int64_t is_hidden = !job.recipe.steps.empty() && !std::filesystem::exists(file.path) ? 1 : 0;
   job.team.max({&is_hidden, 1});

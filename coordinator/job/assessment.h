@@ -24,6 +24,8 @@ struct Assessment {
   // none. Until the model has written that text, `data` stands in for it.
   std::string source;
   std::shared_ptr<const Dataset> data;  // all of which counts, if it is `eval`
+  std::string shared_with;      // the key of a split that a step reads, if `eval` has samples of it
+  bool outputs_line_up = true;  // with the original's, as a voice's and chosen boxes need not
   Evidence evidence = Evidence::kOriginal;
   std::vector<MetricEntry> metrics;  // with the defaults and their gates
   std::optional<ScoreProbe> probe;

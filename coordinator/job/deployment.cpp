@@ -1,6 +1,9 @@
 #include "coordinator/job/deployment.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <set>
 
 #include "coordinator/format.h"
 #include "coordinator/job/job.h"
@@ -8,6 +11,7 @@
 #include "coordinator/runtime/simulation_check.h"
 #include "coordinator/runtime/timing.h"
 #include "core/base/log.h"
+#include "core/base/text.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
 #include "worker/pass/language_model.h"
@@ -21,6 +25,24 @@ constexpr int64_t kMostDeployedBytes = 1'500'000'000;
 constexpr double kSecondsToTime = 3;
 constexpr double kSecondsToTimeBriefly = 0.3;
 
+bool matches_any(std::initializer_list<const char*> patterns, const std::string& message) {
+  return std::ranges::any_of(patterns,
+                             [&](const char* pattern) { return matches_glob(pattern, message); });
+}
+
+// wring has run the model itself, so what the runtime has never heard of is newer than it. Kernels
+// may follow their opset by some releases.
+bool is_of_newer_release(const std::string& message) {
+  return matches_any({"*Unsupported model IR version*", "*official released onnx opset*",
+                      "*is not a registered function/op*", "*Unrecognized attribute*",
+                      "*Could not find an implementation for *(2?) node*"},
+                     message);
+}
+
+bool is_lack_of_memory(const std::string& message) {
+  return matches_any({"*bad_alloc*", "*Failed to allocate*"}, message);
+}
+
 }  // namespace
 
 Deployment::Deployment(const Job& job, Worker& worker, const Model& compressed,
@@ -28,7 +50,9 @@ Deployment::Deployment(const Job& job, Worker& worker, const Model& compressed,
     : job_(job), worker_(worker), compressed_(compressed), file_(file) {
   if (!job.assessment.data) return;
   why_simulated_ = agree_on(find_obstacle());
+  if (why_simulated_.empty()) why_simulated_ = compare_releases();
   if (why_simulated_.empty()) why_simulated_ = agree_on(open());
+  fault_ = agree_on(fault_);
   if (!why_simulated_.empty()) {
     original_.reset();
     result_.reset();
@@ -61,6 +85,43 @@ std::string Deployment::find_obstacle() const {
   return runtime_library().obstacle;
 }
 
+// Releases round differently, so the figures would depend on which rank got which batch.
+std::string Deployment::compare_releases() {
+  const std::vector<std::string> all = worker_.pass().team.all_gather(runtime_library().version);
+  const std::set releases(all.begin(), all.end());
+  if (releases.size() == 1) return "";
+  const std::string problem = fmt::format("the ranks have different releases of ONNX Runtime ({})",
+                                          fmt::join(releases, ", "));
+  log_warning(problem + "; give every host the same one");
+  return problem;
+}
+
+std::string Deployment::explain_refusal(const std::string& message) {
+  const RuntimeLibrary& library = runtime_library();
+  if (!library.is_users && is_of_newer_release(message)) {
+    const std::string problem = "the result is too new for ONNX Runtime " + library.version;
+    log_warning(fmt::format("{}; name a later release's library in WRING_ONNXRUNTIME: {}", problem,
+                            message));
+    return problem;
+  }
+  const std::string problem = fmt::format("ONNX Runtime {} cannot run the result", library.version);
+  log_warning(fmt::format("{}: {}", problem, message));
+  if (!is_lack_of_memory(message)) fault_ = problem + ".";
+  return problem;
+}
+
+// Empty if the original fails on the same batch.
+std::string Deployment::blame_result(const DeployedModel::Failure& failure) const {
+  if (&compressed_ == &job_.model || is_lack_of_memory(failure.message)) return "";
+  try {
+    if (original_) original_->engine().run(failure.batch);
+  } catch (const Error&) {
+    return "";
+  }
+  return fmt::format("The result fails in {} on samples that the original takes.",
+                     result_->engine().name);
+}
+
 std::string Deployment::open() {
   first_batch_ = BatchCutter(job_.model).parts_of(job_.assessment.data->read(0)).front();
   // One sample of a large model shows as much as a batch, unless the model refuses it.
@@ -71,19 +132,24 @@ std::string Deployment::open() {
       trial = {.samples = kRows, .rows = kRows, .inputs = *rows};
     }
   }
-  const char* subject = "the original";
+  bool is_of_result = false;
   try {
     if (&compressed_ != &job_.model) {
       if (is_onnx_file(job_.recipe.model)) {
         original_.emplace(job_.recipe.model, job_.model).try_on(trial, /*lists_kernels=*/false);
       }
-      subject = "the result";
+      is_of_result = true;
     }
     result_.emplace(file_, compressed_).try_on(trial, worker_.pass().team.is_coordinator());
     return "";
+  } catch (const CopyError& error) {
+    const std::string problem = "wring could not write a copy of the model for ONNX Runtime";
+    log_warning(fmt::format("{}: {}", problem, error.what()));
+    return problem;
   } catch (const Error& error) {
+    if (is_of_result) return explain_refusal(error.what());
     const std::string problem =
-        fmt::format("ONNX Runtime {} cannot run {}", runtime_library().version, subject);
+        fmt::format("ONNX Runtime {} cannot run the original", runtime_library().version);
     log_warning(fmt::format("{}: {}", problem, error.what()));
     return problem;
   }
@@ -110,9 +176,11 @@ void Deployment::evaluate(const Measure& measure) {
       worker_.pass().team.guard([&] { std::apply(measure, candidates(true)); });
       return;
     } catch (const Error&) {
-      const std::string own = result_->failure();
-      const std::string failure = agree_on(own.empty() && original_ ? original_->failure() : own);
+      const auto own = result_->failure();
+      const auto first = !own && original_ ? original_->failure() : own;
+      const std::string failure = agree_on(first ? first->message : "");
       if (failure.empty()) throw;
+      fault_ = agree_on(own ? blame_result(*own) : "");
       why_simulated_ = fmt::format("{} failed on some samples", result_->engine().name);
       log_warning(fmt::format("{}: {}", why_simulated_, failure));
     }

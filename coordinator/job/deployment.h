@@ -23,12 +23,18 @@ class Deployment {
   using Measure = std::function<void(const Candidate& baseline, const Candidate& compressed)>;
   void evaluate(const Measure& measure);
 
+  // After that, and the same on every rank: as RuntimeAccount::fault.
+  const std::string& fault() const { return fault_; }
+
   // For rank 0, at the end. Compares the runtime with wring's simulation, and times the models.
   RuntimeAccount conclude(int64_t multiply_adds);
 
  private:
   std::string find_obstacle() const;
+  std::string compare_releases();
   std::string open();
+  std::string explain_refusal(const std::string& message);
+  std::string blame_result(const DeployedModel::Failure& failure) const;
   std::string agree_on(const std::string& problem);
   DeployedModel* deployed_original();
   std::pair<Candidate, Candidate> candidates(bool are_deployed);
@@ -42,6 +48,7 @@ class Deployment {
   std::optional<DeployedModel> original_;  // absent if it is the result, or is not ONNX
   std::optional<DeployedModel> result_;    // absent unless the runtime runs it
   std::string why_simulated_;
+  std::string fault_;
 };
 
 }  // namespace wring

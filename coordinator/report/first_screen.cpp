@@ -15,6 +15,7 @@ namespace {
 std::pair<const char*, std::string> style_and_headline(const Report& report) {
   const ExitStatus status = exit_status(report);
   if (status == ExitStatus::kFailed) return {"bad", "Failed"};
+  if (!report.runtime.fault.empty()) return {"bad", "Does not run in ONNX Runtime"};
   const auto is_ruined = [](const MetricResult& result) {
     return result.passed == false && result.entry.has_default_gate;
   };
@@ -47,7 +48,12 @@ std::string describe_likeness(const Report& report) {
   if (!report.has_result() || !sqnr || !describe_divergences(report).empty()) return "";
   const double score = *sqnr;
   if (score == HUGE_VAL) return "Its outputs are the original's.";
-  if (!std::isfinite(score)) return "";
+  if (!std::isfinite(score) || !report.outputs_line_up) return "";
+  if (score <= 0) {
+    return fmt::format(
+        "Its outputs are far from the original's: the error is at least their size ({:.1f} dB).",
+        score);
+  }
   return fmt::format(
       "Its outputs are {} the original's: the error is {:.2g}% of their size ({:.1f} dB).",
       describe_sqnr(score), std::min(100 * std::pow(10, -score / 20), 99.0), score);
@@ -127,9 +133,13 @@ Markup speed_card(const Report& report) {
   const std::string after = format_seconds(speeds->compressed.latency_seconds);
   const std::optional<double> ratio = speed_up(report.runtime);
   if (!ratio || !report.has_result()) return figure_card(title, "", after, "");
-  return figure_card(title, format_seconds(speeds->baseline->latency_seconds), after,
-                     is_slower(report.runtime) ? styled("b", "bad", describe_ratio(*ratio))
-                                               : describe_ratio(*ratio));
+  Markup remark = describe_ratio(*ratio);
+  if (has_longer_latency(report.runtime)) {
+    remark = styled("b", "bad", remark);
+  } else if (is_slower(report.runtime)) {
+    remark = styled("b", "bad", describe_ratio(speed_up_in_batches(*speeds)) + " in batches");
+  }
+  return figure_card(title, format_seconds(speeds->baseline->latency_seconds), after, remark);
 }
 
 Markup next_steps(const Report& report) {

@@ -25,6 +25,8 @@ Json or_null(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
 }
 
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 Json metric_json(const MetricResult& result) {
   const MetricOptions& options = result.entry.options;
   return {{"name", options.name},
@@ -150,6 +152,7 @@ Json runtime_json(const RuntimeAccount& runtime) {
   return {{"name", runtime.version.empty() ? "simulated" : "onnxruntime"},
           {"version", runtime.version.empty() ? Json() : Json(runtime.version)},
           {"simulated", runtime.why_simulated.empty() ? Json() : Json(runtime.why_simulated)},
+          {"fault", text_or_null(runtime.fault)},
           {"latency_ms", of_both(&ModelSpeed::latency_seconds, 1000)},
           {"samples_per_second", of_both(&ModelSpeed::samples_per_second, 1)},
           {"batch_size", speeds ? Json(speeds->batch_size) : Json()},
@@ -212,7 +215,8 @@ bool misses_a_gate(const Report& report) {
 ExitStatus exit_status(const Report& report) {
   if (std::ranges::any_of(report.steps, has_failed)) return ExitStatus::kFailed;
   const auto missed_budget = [](const StepRecord& step) { return !step.outcome.missed.empty(); };
-  return std::ranges::any_of(report.steps, missed_budget) || misses_a_gate(report)
+  return std::ranges::any_of(report.steps, missed_budget) || misses_a_gate(report) ||
+                 !report.runtime.fault.empty()
              ? ExitStatus::kGateMissed
              : ExitStatus::kDone;
 }
@@ -251,6 +255,7 @@ std::string describe_verdict(const MetricResult& result) {
 
 std::vector<std::string> describe_faults(const Report& report) {
   std::vector<std::string> faults;
+  if (!report.runtime.fault.empty()) faults.push_back(report.runtime.fault);
   for (const StepRecord& step : report.steps) {
     const StepOutcome& outcome = step.outcome;
     if (has_failed(step)) faults.push_back(step.name + ": " + outcome.training->failure + ".");
@@ -277,6 +282,11 @@ std::string describe_divergences(const Report& report) {
 }
 
 std::string describe_samples(const Report& report) {
+  if (!report.eval_shared_with.empty()) {
+    return fmt::format(
+        "data.eval has samples that a step read as data.{}, which flatter the result",
+        report.eval_shared_with);
+  }
   if (report.measured_on == "eval" || (report.measured_on.empty() && !report.metrics.empty()))
     return "";
   if (report.measured_on.empty()) return "not evaluated: the recipe has no data.eval";
@@ -321,6 +331,7 @@ std::string report_json(const Report& report) {
                   {"metrics", metrics},
                   {"sqnr_db", or_null(whole_sqnr(report))},
                   {"measured_on", report.measured_on.empty() ? Json() : Json(report.measured_on)},
+                  {"eval_shared_with", text_or_null(report.eval_shared_with)},
                   {"eval_samples", report.eval_samples},
                   {"size_bytes", pair_json(report.size_bytes)},
                   {"bits_per_weight",
@@ -383,6 +394,7 @@ std::string report_summary(const Report& report) {
   if (const std::string samples = describe_samples(report); !samples.empty())
     text += samples + "\n";
   const RuntimeAccount& runtime = report.runtime;
+  if (!runtime.fault.empty()) text += fmt::format("DOES NOT RUN: {}\n", runtime.fault);
   std::vector<std::string> sentences{describe_source(runtime)};
   if (report.has_result()) {
     sentences.insert(sentences.end(), {describe_speed(runtime), describe_kernels(runtime)});
@@ -390,6 +402,7 @@ std::string report_summary(const Report& report) {
   std::erase(sentences, "");
   if (!sentences.empty()) text += fmt::format("{}\n", fmt::join(sentences, " "));
   for (const std::string& line : advise_on_result(report)) text += line + "\n";
+  if (const std::string line = describe_idle_vnni(report); !line.empty()) text += line + "\n";
   if (!report.given.empty()) {
     text += fmt::format("scored: {}\n", report.given.string());
   } else if (report.steps.empty()) {

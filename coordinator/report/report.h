@@ -38,6 +38,8 @@ struct Report {
   std::vector<MetricResult> metrics;
   std::optional<Diagnosis> diagnosis;  // if a gate was missed
   std::string measured_on;             // as Assessment::source
+  std::string eval_shared_with;        // as Assessment::shared_with
+  bool outputs_line_up = true;         // as in Assessment
   int64_t eval_samples = 0;
   RuntimeAccount runtime;  // on rank 0
   BeforeAndAfter size_bytes;
@@ -85,7 +87,7 @@ std::string describe_doubt(const Report& report, const MetricResult& result);
 
 // What a language model's figures mean; empty if there are none.
 std::string describe_divergences(const Report& report);
-// Which samples the figures are of, if those are not `eval`; otherwise empty.
+// Which samples the figures are of, if those are not held-out `eval`; otherwise empty.
 std::string describe_samples(const Report& report);
 // The names for a report's `files`, which has its own last.
 std::vector<std::string> listed_names(const FileDigests& files);

@@ -13,6 +13,12 @@ namespace {
 // seconds.
 constexpr double kTimingNoise = 1.05;
 constexpr double kCallNoise = 1e-4;
+// A batch is run fewer times.
+constexpr double kBatchNoise = 1.2;
+
+bool takes_longer(double before, double after, double noise) {
+  return after > std::max(before * noise, before + kCallNoise);
+}
 
 }  // namespace
 
@@ -29,11 +35,23 @@ std::optional<double> speed_up(const RuntimeAccount& runtime) {
   return runtime.speeds->baseline->latency_seconds / runtime.speeds->compressed.latency_seconds;
 }
 
+double speed_up_in_batches(const Speeds& speeds) {
+  return speeds.compressed.samples_per_second / speeds.baseline->samples_per_second;
+}
+
+bool has_longer_latency(const RuntimeAccount& runtime) {
+  return speed_up(runtime) &&
+         takes_longer(runtime.speeds->baseline->latency_seconds,
+                      runtime.speeds->compressed.latency_seconds, kTimingNoise);
+}
+
 bool is_slower(const RuntimeAccount& runtime) {
   if (!speed_up(runtime)) return false;
-  const double before = runtime.speeds->baseline->latency_seconds;
-  return runtime.speeds->compressed.latency_seconds >
-         std::max(before * kTimingNoise, before + kCallNoise);
+  const Speeds& speeds = *runtime.speeds;
+  const auto rows = static_cast<double>(speeds.batch_size);
+  return has_longer_latency(runtime) ||
+         takes_longer(rows / speeds.baseline->samples_per_second,
+                      rows / speeds.compressed.samples_per_second, kBatchNoise);
 }
 
 std::string format_seconds(double seconds) {
@@ -70,10 +88,8 @@ std::string describe_speed(const RuntimeAccount& runtime) {
     text += fmt::format(" (by under {})", format_seconds(kCallNoise));
   }
   if (speeds.batch_size == 1) return text + ".";
-  const double in_batches =
-      speeds.compressed.samples_per_second / speeds.baseline->samples_per_second;
-  return text +
-         fmt::format(", and {} in batches of {}.", describe_ratio(in_batches), speeds.batch_size);
+  return text + fmt::format(", and {} in batches of {}.",
+                            describe_ratio(speed_up_in_batches(speeds)), speeds.batch_size);
 }
 
 std::string describe_kernels(const RuntimeAccount& runtime) {

@@ -14,7 +14,11 @@ int64_t count_integer_layers(const RuntimeAccount& runtime);
 
 // The original's latency over the result's, if both were timed.
 std::optional<double> speed_up(const RuntimeAccount& runtime);
+// The same of their times for a batch. Both must have been timed.
+double speed_up_in_batches(const Speeds& speeds);
 // Whether the result takes longer over a sample, by more than a timing's noise.
+bool has_longer_latency(const RuntimeAccount& runtime);
+// The same, over a sample or over a batch.
 bool is_slower(const RuntimeAccount& runtime);
 
 // "12.3 ms".

@@ -32,12 +32,13 @@ struct SimulationCheck {
   int64_t samples = 0;
   double simulated_db = 0;
   double measured_db = 0;
-  bool has_gap = false;  // beyond chance
+  bool has_gap = false;  // beyond chance, and at an SQNR where it matters
 };
 
 struct RuntimeAccount {
   std::string version;             // empty if it ran nothing
   std::string why_simulated;       // empty if the metrics are the runtime's, or there are none
+  std::string fault;               // a sentence, if it fails on the result but not on the original
   int64_t layers_fused_ahead = 0;  // see fuse_as_newer_releases()
   std::optional<Speeds> speeds;
   std::vector<LayerKernel> layers;  // of the result

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "coordinator/runtime/layer_kernels.h"
 #include "coordinator/runtime/newer_fusions.h"
@@ -51,16 +52,22 @@ const std::filesystem::path& DeployedModel::scratch_folder() {
   if (!scratch_.empty()) return scratch_;
   std::error_code cause;
   std::string name = std::filesystem::temp_directory_path(cause) / "wring-XXXXXX";
-  if (cause || mkdtemp(name.data()) == nullptr) throw Error("the temporary folder is not writable");
+  if (cause || mkdtemp(name.data()) == nullptr)
+    throw Error("the temporary folder is not writable; set TMPDIR");
   return scratch_ = name;
 }
 
 void DeployedModel::load_copy_of(const Model& model) {
-  file_ = {&onnx_format(), scratch_folder() / "model.onnx"};
-  save_onnx(model, file_.path);
+  try {
+    file_ = {&onnx_format(), scratch_folder() / "model.onnx"};
+    save_onnx(model, file_.path);
+  } catch (const Error& error) {
+    throw CopyError(error.what());
+  }
 }
 
 void DeployedModel::try_on(const Batch& batch, bool lists_kernels) {
+  const ModelFile written = file_;
   if (!is_onnx_file(file_)) {
     load_copy_of(model_);
   } else if (Model fused = model_;
@@ -69,6 +76,16 @@ void DeployedModel::try_on(const Batch& batch, bool lists_kernels) {
     layers_fused_ahead_ = fuse_as_newer_releases(fused);
     load_copy_of(fused);
   }
+  try {
+    load_and_run(batch, lists_kernels);
+  } catch (const Error&) {  // the fusion must not be held against the file
+    if (std::exchange(layers_fused_ahead_, 0) == 0) throw;
+    file_ = written;
+    load_and_run(batch, lists_kernels);
+  }
+}
+
+void DeployedModel::load_and_run(const Batch& batch, bool lists_kernels) {
   RuntimeSession::Options options;
   try {
     if (lists_kernels) options.profile_folder = scratch_folder();
@@ -94,12 +111,12 @@ NamedTensors DeployedModel::run(const Batch& batch) const {
     return session_->run(inputs_for(batch), model_.graph.outputs);
   } catch (const Error& error) {
     const std::scoped_lock lock(mutex_);
-    if (failure_.empty()) failure_ = error.what();
+    if (!failure_) failure_ = Failure{error.what(), batch};
     throw;
   }
 }
 
-std::string DeployedModel::failure() const {
+std::optional<DeployedModel::Failure> DeployedModel::failure() const {
   const std::scoped_lock lock(mutex_);
   return failure_;
 }

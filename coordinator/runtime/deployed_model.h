@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "coordinator/runtime/account.h"
+#include "core/base/error.h"
 #include "core/files/model_file.h"
 #include "core/onnxruntime/session.h"
 #include "worker/decoder_inputs.h"
@@ -16,6 +17,12 @@
 namespace wring {
 
 bool is_onnx_file(const ModelFile& file);
+
+// wring could not give the runtime its own copy of a model, which says nothing of the model's file.
+class CopyError : public Error {
+ public:
+  using Error::Error;
+};
 
 // A model in ONNX Runtime, whose library must be loaded. All but engine() is for one thread, and
 // throws Error if the runtime fails.
@@ -33,7 +40,11 @@ class DeployedModel {
 
   // It runs each batch on the caller's thread, and keeps the runtime's first failure.
   const Engine& engine() const { return engine_; }
-  std::string failure() const;
+  struct Failure {
+    std::string message;
+    Batch batch;
+  };
+  std::optional<Failure> failure() const;
 
   // Whether the same batch gives other outputs each time.
   bool draws_random_numbers(const Batch& batch) const;
@@ -49,6 +60,7 @@ class DeployedModel {
  private:
   const std::filesystem::path& scratch_folder();
   void load_copy_of(const Model& model);
+  void load_and_run(const Batch& batch, bool lists_kernels);
   NamedTensors run(const Batch& batch) const;
 
   ModelFile file_;
@@ -60,7 +72,7 @@ class DeployedModel {
   std::vector<LayerKernel> kernels_;
   Engine engine_;
   mutable std::mutex mutex_;
-  mutable std::string failure_;
+  mutable std::optional<Failure> failure_;
 };
 
 }  // namespace wring

@@ -15,8 +15,8 @@ namespace {
 // In dB. A value that lies between two codes may go either way, and that spreads. So on a few
 // samples the two differ by chance, and a gap is confirmed on more.
 constexpr double kLeastGap = 1.5;
-// Beyond this SQNR, only the order of float operations is left to differ.
-constexpr double kFloatPrecision = 55;
+// While this much is left, quantize_weights lets the runtime's rounding cost what it will.
+constexpr double kHarmlessSqnr = 35;
 
 // The samples that cost about so many multiply-adds.
 struct CheckSize {
@@ -27,8 +27,8 @@ constexpr CheckSize kFirstCheck{2e9, 32};
 constexpr CheckSize kSecondCheck{1e11, 256};
 
 bool shows_gap(const SimulationCheck& check) {
-  return std::abs(std::min(check.simulated_db, kFloatPrecision) -
-                  std::min(check.measured_db, kFloatPrecision)) >= kLeastGap;
+  return std::min(check.simulated_db, check.measured_db) < kHarmlessSqnr &&
+         std::abs(check.simulated_db - check.measured_db) >= kLeastGap;
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <sstream>
 
 #include "core/base/error.h"
 #include "core/files/onnx.h"
@@ -116,6 +117,23 @@ std::vector<const char*> as_pointers(const std::vector<std::string>& names) {
   return pointers;
 }
 
+// Older releases write the names of nodes into their profile as they are.
+std::string with_escaped_names(std::string_view profile) {
+  constexpr std::string_view kBefore = R"(,"name" :")";
+  constexpr std::string_view kAfter = R"(","args" : {)";
+  std::string text;
+  while (true) {
+    const size_t before = profile.find(kBefore);
+    const size_t end = profile.find(kAfter, before);
+    if (end == std::string_view::npos) return text.append(profile);
+    const size_t start = before + kBefore.size();
+    const nlohmann::json name = profile.substr(start, end - start);
+    text.append(profile.substr(0, start - 1));
+    text += name.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    profile.remove_prefix(end + 1);
+  }
+}
+
 }  // namespace
 
 const RuntimeLibrary& runtime_library() { return ort(); }
@@ -184,9 +202,12 @@ std::vector<KernelCall> RuntimeSession::end_profile() {
   constexpr std::string_view kSuffix = "_kernel_time";
   char* file = nullptr;
   ort().check(ort().api->SessionEndProfiling(handle_->session.get(), ort().allocator, &file));
-  // The runtime does not escape the names of nodes.
-  const auto events =
-      nlohmann::json::parse(std::ifstream(ort().take(file)), nullptr, /*allow_exceptions=*/false);
+  std::ostringstream record;
+  record << std::ifstream(ort().take(file)).rdbuf();
+  auto events = nlohmann::json::parse(record.view(), nullptr, /*allow_exceptions=*/false);
+  if (events.is_discarded()) {
+    events = nlohmann::json::parse(with_escaped_names(record.view()), nullptr, false);
+  }
   std::vector<KernelCall> calls;
   if (!events.is_array()) return calls;
   std::set<std::string> seen;

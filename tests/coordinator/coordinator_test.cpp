@@ -3,10 +3,14 @@
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <thread>
 
 #include "coordinator/job/dependencies.h"
 #include "coordinator/output/output_folder.h"
+#include "coordinator/report/advice.h"
 #include "coordinator/report/report.h"
+#include "coordinator/report/runtime_text.h"
+#include "coordinator/runtime/timing.h"
 #include "core/base/mapped_file.h"
 
 namespace wring {
@@ -88,6 +92,40 @@ TEST(Gate, PassesUpToItsLimitAndMissesOnNan) {
   EXPECT_EQ(judge(rmse, {2, 2.2}).passed, true);
   EXPECT_EQ(judge(rmse, {2, 2.3}).passed, false);
   EXPECT_EQ(judge(rmse, {0, 0}).passed, true);
+}
+
+TEST(Speed, IsSlowerByASampleOrByABatch) {
+  const auto is_slow = [](ModelSpeed before, ModelSpeed after) {
+    return is_slower({.speeds = Speeds{before, after, 1, 32}});
+  };
+  EXPECT_TRUE(is_slow({1e-3, 1000}, {1.2e-3, 1000}));
+  EXPECT_TRUE(is_slow({2e-5, 90'000}, {8e-5, 10'000}));
+  EXPECT_FALSE(is_slow({2e-5, 90'000}, {8e-5, 85'000}));
+  EXPECT_FALSE(is_slow({5e-6, 2e6}, {1e-5, 1e6}));
+}
+
+TEST(Speed, ASlowModelIsRunUntilItSettles) {
+  const auto runs_within = [](const RunBudget& budget) {
+    int runs = 0;
+    const auto run = [&] {
+      ++runs;
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    };
+    least_seconds(run, budget);
+    return runs;
+  };
+  EXPECT_EQ(runs_within({.most_runs = 9, .seconds = 1e-3, .seconds_to_settle = 1e6}), 3);
+  EXPECT_EQ(runs_within({.most_runs = 9, .seconds = 1e-3, .seconds_to_settle = 1e-3}), 1);
+  EXPECT_EQ(runs_within({.most_runs = 9, .seconds = 1e6, .seconds_to_settle = 1e6}), 9);
+}
+
+TEST(Advice, BlamesRoundingOnlyIfTheRuntimeDoesWorse) {
+  Report report{.target = "onnxruntime"};
+  report.steps.emplace_back().kind = "quantize_weights";
+  report.runtime.check = {.simulated_db = 30, .measured_db = 20, .has_gap = true};
+  EXPECT_THAT(advise_on_result(report), ElementsAre(HasSubstr("rounds the inputs")));
+  report.runtime.check->measured_db = 33;
+  EXPECT_THAT(advise_on_result(report), ElementsAre());
 }
 
 TEST(Report, IsValidJsonWhateverItHolds) {

@@ -147,3 +147,35 @@ def test_names_stay_text(wring, write_recipe, classifier, tmp_path):
     assert "tensor" + HOSTILE in text(page.sections["Activations"])
     assert "step" + HOSTILE in text(page.sections["Steps"])
     assert str(path) in text(page.body[0])
+
+
+def test_an_error_beyond_the_outputs_size_gets_no_percentage(
+    wring, write_recipe, write_model, tmp_path
+):
+    head = "m (float[N, 8] x) => (float[N, 8] y)"
+    write_model(f"{head} {{ y = Identity(x) }}")
+    write_model(f"{head} {{ y = Neg(x) }}", name="given.onnx")
+    recipe = {"model": "model.onnx", "compressed": "given.onnx", "output": "out"}
+    wring("run", write_recipe(recipe), status=3)
+    assert "the error is at least their size (-6.0 dB)" in text(Page(tmp_path / "out").body[0])
+
+
+@pytest.mark.parametrize(
+    ("calibration", "evaluation", "step", "shared"),
+    [
+        ({}, {}, "quantize", "calibration"),
+        ({"limit": 4}, {"skip": 3}, "quantize", "calibration"),
+        ({"limit": 4}, {"skip": 4}, "quantize", None),
+        ({"skip": 5}, {"limit": 5}, "quantize", None),
+        ({}, {}, {"sparsify": {"ratio": 0.01}}, None),
+    ],
+)
+def test_eval_that_a_step_has_read_is_called_so(
+    wring, write_recipe, classifier, calibration, evaluation, step, shared
+):
+    data = {"calibration": {"path": "data.npz"} | calibration}
+    data["eval"] = {"path": "./data.npz"} | evaluation
+    done = wring("run", write_recipe(classifier.recipe | {"data": data, "steps": [step]}))
+    assert classifier.report()["eval_shared_with"] == shared
+    for account in (done.stdout, text(Page(classifier.folder / "out").body[0])):
+        assert ("that a step read as data.calibration" in account) == bool(shared)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from checkout import PROGRAM, ROOT
@@ -13,6 +14,7 @@ from wording import lacks
 
 HAS_VNNI = bool(re.search(r"\bavx(512)?_vnni\b", Path("/proc/cpuinfo").read_text()))
 needs_vnni = pytest.mark.skipif(not HAS_VNNI, reason="this CPU has no VNNI")
+(PYTHONS_LIBRARY,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
 
 
 def test_the_figures_and_kernels_are_the_runtimes(quantize, resnet):
@@ -68,8 +70,7 @@ def test_a_paddle_original_is_timed_as_onnx(wring, write_recipe, classifier, tmp
 
 
 def test_the_library_may_be_the_users_own(quantize, resnet, monkeypatch):
-    (library,) = Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*")
-    monkeypatch.setenv("WRING_ONNXRUNTIME", str(library))
+    monkeypatch.setenv("WRING_ONNXRUNTIME", str(PYTHONS_LIBRARY))
     result = quantize(*resnet)
     assert result.report["runtime"]["version"] == onnxruntime.__version__
     assert result.report["sqnr_db"] == pytest.approx(result.sqnr(), abs=1e-4)
@@ -97,18 +98,21 @@ def test_simulated_figures_are_called_so(
         assert "The metrics are simulated and speed is not measured" in account
 
 
-def test_one_rank_without_the_library_makes_all_simulate(
-    wring, write_recipe, classifier, monkeypatch
+@pytest.mark.parametrize(
+    ("library", "reason"), [("none", "is none"), (PYTHONS_LIBRARY, "different releases")]
+)
+def test_one_rank_with_another_library_or_none_makes_all_simulate(
+    wring, write_recipe, classifier, monkeypatch, library, reason
 ):
     wrapper = classifier.folder / "wrapper"
     wrapper.write_text(
-        f'#!/bin/sh\n[ "$OMPI_COMM_WORLD_RANK" = 1 ] && export WRING_ONNXRUNTIME=none\n'
+        f'#!/bin/sh\n[ "$OMPI_COMM_WORLD_RANK" = 1 ] && export WRING_ONNXRUNTIME={library}\n'
         f'exec "{PROGRAM}" "$@"\n'
     )
     wrapper.chmod(0o755)
     monkeypatch.setenv("WRING_PROGRAM", str(wrapper))
     wring("run", write_recipe(classifier.recipe), ranks=2)
-    assert "is none" in classifier.report()["runtime"]["simulated"]
+    assert reason in classifier.report()["runtime"]["simulated"]
 
 
 def test_a_model_that_the_runtime_refuses_is_simulated(quantize, write_model):
@@ -141,6 +145,78 @@ def test_a_failure_on_a_later_batch_leaves_simulated_figures(quantize, write_mod
     report = quantize(model, batches, ranks=ranks).report
     assert "failed on some samples" in report["runtime"]["simulated"]
     assert report["eval_samples"] == 16 and report["sqnr_db"] > 25
+
+
+@pytest.fixture
+def score(wring, write_recipe, write_model, classifier):
+    """score(given, status) scores a file against Tanh, on sequences of 3 and of 1."""
+    (classifier.folder / "data").mkdir()
+    for number, length in enumerate((3, 3, 3, 1)):
+        np.savez(classifier.folder / f"data/{number}.npz", x=normal(4, length))
+    write_model(f"m {SEQUENCES} {{ y = Tanh(x) }}")
+
+    def run(given, status, ranks=None):
+        recipe = {"model": "model.onnx", "compressed": given, "output": "out"}
+        path = write_recipe(recipe | {"data": {"eval": "data"}})
+        done = wring("run", path, status=status, ranks=ranks)
+        return done.stdout, classifier.report(), Page(classifier.folder / "out")
+
+    return run
+
+
+SEQUENCES = "(float[N, T] x) => (float[N, T] y)"
+NO_KERNEL = """a = Tanh(x) wide = Cast<to = 11>(a) bent = Softsign(wide) narrow = Cast<to = 1>(bent)
+    nought = Sub(narrow, narrow) y = Add(a, nought)"""
+REFLECTS = (
+    """a = Tanh(x) padded = Pad<mode = "reflect">(a, pads) y = Slice(padded, two, end, one)"""
+)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize(
+    ("body", "fault"), [(NO_KERNEL, "cannot run the result"), (REFLECTS, "fails in ONNX Runtime")]
+)
+def test_a_result_that_fails_where_the_original_runs_does_not_pass(
+    score, write_model, body, fault, ranks
+):
+    numbers = {"pads": [0, 2, 0, 0], "two": [2], "end": [99], "one": [1]}
+    constants = {name: np.array(values) for name, values in numbers.items()}
+    given = write_model(f"m {SEQUENCES} {{ {body} }}", constants, name="given.onnx")
+    summary, report, page = score(given, 3, ranks)
+    assert all(metric["passed"] is not False for metric in report["metrics"])
+    assert report["exit_status"] == 3 and fault in report["runtime"]["fault"]
+    assert page.verdict == "Does not run in ONNX Runtime" and "DOES NOT RUN" in summary
+
+
+def test_a_result_for_a_later_release_is_not_condemned(score, write_model):
+    given = write_model(f"m {SEQUENCES} {{ y = Tanh(x) }}", name="given.onnx", opset=26)
+    assert onnx.load(given).ir_version >= 13 and run_model(given, {"x": normal(4, 3)})
+    _, report, _ = score(given, 0)
+    assert report["runtime"]["fault"] is None and "too new" in report["runtime"]["simulated"]
+
+
+def test_nor_is_one_whose_copy_cannot_be_written(wring, write_recipe, write_model, classifier):
+    """Weight-only products are fused in a copy."""
+    write_model("m (float[N, 64] x) => (float[N, 32] y) { y = Gemm(x, w) }", {"w": (64, 32)})
+    recipe = {"model": "model.onnx", "output": "out", "steps": ["quantize_weights"]}
+    wring("run", write_recipe(recipe))
+    assert classifier.report()["runtime"]["layers_fused_ahead"] == 1
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", str(classifier.folder / "model.onnx"))
+        wring("run", "recipe.yaml")
+    runtime = classifier.report()["runtime"]
+    assert runtime["fault"] is None and "could not write a copy" in runtime["simulated"]
+
+
+@pytest.mark.parametrize("library", ["", PYTHONS_LIBRARY])
+def test_a_layer_of_any_name_has_its_kernel(quantize, write_model, monkeypatch, library):
+    monkeypatch.setenv("WRING_ONNXRUNTIME", str(library))
+    path = write_model("m (float[N, 16] x) => (float[N, 4] y) { y = MatMul(x, w) }", {"w": (16, 4)})
+    model = onnx.load(path)
+    model.graph.node[0].name = name = 'a "quoted" \\ name'
+    onnx.save(model, path)
+    layers = quantize(path, {"x": normal(8, 16)}).report["runtime"]["layers"]
+    assert [(layer["name"], layer["integer"]) for layer in layers] == [(name, True)]
 
 
 def test_a_model_that_draws_random_numbers_is_simulated_but_timed(quantize, write_model):
@@ -181,6 +257,23 @@ def test_a_gap_from_the_simulation_is_a_finding(wring, write_recipe, write_model
     assert any("40.0 dB in wring's simulation" in warning for warning in report["warnings"])
 
 
+def test_a_gap_between_two_high_figures_is_none(wring, write_recipe, write_model, classifier):
+    codes = np.random.default_rng(0).integers(-127, 128, (32, 8)).astype(np.int8)
+    np.savez(classifier.folder / "data.npz", x=normal(16, 32))
+    head = "m (float[N, 32] x) => (float[N, 8] y)"
+    write_model(f"{head} {{ y = MatMul(x, w) }}", {"w": codes / np.float32(99.9)})
+    given = write_model(
+        f"{head} {{ w = DequantizeLinear(codes, s) y = MatMul(x, w) }}",
+        {"codes": codes, "s": np.full(8, 0.01, np.float32)},
+        name="given.onnx",
+    )
+    recipe = {"model": "model.onnx", "compressed": given, "output": "out"}
+    wring("run", write_recipe(recipe | {"data": {"eval": "data.npz"}}))
+    report = classifier.report()
+    check = report["runtime"]["check"]
+    assert 35 < check["sqnr_db"] < check["simulated_sqnr_db"] - 5 and report["warnings"] == []
+
+
 def test_a_slower_result_gets_a_verdict_that_says_so(wring, write_recipe, write_model, classifier):
     """The given model does 300,000 times the work, so no clock can hide it."""
     np.savez(classifier.folder / "data.npz", x=normal(4, 8))
@@ -211,6 +304,18 @@ def test_the_summary_foretells_the_gain_of_vnni(wring, write_recipe, classifier,
     report = classifier.report()
     assert lacks(done.stdout, "This CPU has VNNI") and report["runtime"]["simulated"] is None
     assert report["sqnr_db"] - before == pytest.approx(float(foretold), abs=0.5)
+
+
+@needs_vnni
+def test_no_gain_from_vnni_is_no_advice(wring, write_recipe, write_model, classifier):
+    """Depthwise layers have the full range for either target."""
+    write_model(
+        "m (float[N, 3, 8, 8] image) => (float[N, 3, 6, 6] y) { y = Conv<group = 3>(image, w) }",
+        {"w": (3, 1, 3, 3)},
+    )
+    np.savez(classifier.folder / "data.npz", image=classifier.images)
+    assert "would gain nothing" in wring("run", write_recipe(classifier.recipe)).stdout
+    assert lacks(text(Page(classifier.folder / "out").body), "This CPU has VNNI")
 
 
 @pytest.mark.skipif(HAS_VNNI, reason="this CPU has VNNI")
