@@ -1,4 +1,4 @@
-# Runs while installing; install.cmake sets `source`, `build`, `toolchain` and `strip`.
+# Runs while installing; install.cmake sets `source`, `build`, `toolchain`, `compiler` and `strip`.
 
 # Installs a stripped copy of a binary, under the name that it is asked for by.
 function(add_binary file folder)
@@ -39,10 +39,24 @@ function(add_files folder)
     MESSAGE_NEVER)
 endfunction()
 
+# Open MPI's hwloc links libxml2, and that ICU, whose 32 MB of data it needs only for XML in
+# encodings that iconv lacks. With no data, ICU gives an error for those.
+function(empty_icu_data)
+  file(GLOB library "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/lib/libicudata.so.*")
+  if(NOT library MATCHES "(libicudata\\.so\\.([0-9]+))$")
+    return()
+  endif()
+  file(WRITE "${build}/no_icu_data.cpp" "alignas(16) char icudt${CMAKE_MATCH_2}_dat[64];\n")
+  execute_process(COMMAND "${compiler}" -shared -nostdlib -Wl,-soname,${CMAKE_MATCH_1}
+    "${build}/no_icu_data.cpp" -o "${library}" COMMAND_ERROR_IS_FATAL ANY)
+  file(RPATH_REMOVE FILE "${library}")
+endfunction()
+
 function(bundle_runtime)
   add_programs(bin "${build}/wring" "${toolchain}/bin/prterun" "${toolchain}/bin/prted")
   add_programs(libexec "${toolchain}/bin/mpirun")
   add_programs(lib/pmix "${toolchain}/lib/pmix/pmix_mca_pcompress_zlib.so")
+  empty_icu_data()
   add_files(bin "${source}/launch/packed/mpirun")
   foreach(part openmpi pmix prte)
     add_files(etc "${toolchain}/etc/${part}-mca-params.conf")
@@ -61,6 +75,7 @@ endfunction()
 function(bundle_checks)
   add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_runtime_test"
     "${build}/tests/seeded_llama")
+  empty_icu_data()
   add_files(bin "${source}/launch/packed/check-gpu")
   add_files(share/wring/quickstart "${source}/launch/packed/training.yaml"
     "${source}/launch/packed/language.yaml")
