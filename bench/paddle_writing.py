@@ -19,7 +19,7 @@ SAVED = ["lenet", "mobilenet_v1", "resnet50", "transformer", "vocoder", "conditi
 PUBLISHED = {"ppocr_cls": ("ppocr_direction", 54), "ppocr_v3_det": ("ppocr_detector", 4)}
 # ONNX models, likewise.
 EXPORTED = {"mobilenet_v2_fashion": 32, "minilm": 2}
-ON_ONEDNN = {"ppocr_cls", "mobilenet_v2_fashion"}
+ON_ONEDNN = {*PUBLISHED, "mobilenet_v2_fashion"}
 PROGRAM = "inference.pdmodel"
 # A value near the middle of two codes may go either way, and the difference spreads.
 SQNR_TOLERANCE_DB = 0.5
