@@ -124,6 +124,10 @@ bool can_compute(Job& job, const Dataset& data, const MetricOptions& metric) {
   }
 }
 
+bool lines_up(OutputKind kind) {
+  return kind != OutputKind::kVoice && kind != OutputKind::kChosenBoxes;
+}
+
 bool reads_labels(const MetricEntry& entry) { return metric_traits(entry.options).needs_labels; }
 
 // A step that learns from labels is judged by them, in whatever form it read them.
@@ -366,7 +370,7 @@ Assessment plan_assessment(Job& job) {
   }
   add_metric_of_training(job, plan);
   const OutputKind kind = output_kind(job.model, *job.data.trial);
-  plan.outputs_line_up = kind != OutputKind::kVoice && kind != OutputKind::kChosenBoxes;
+  plan.outputs_line_up = lines_up(kind);
   if (const Trial& trial = *job.data.trial; kind == OutputKind::kLogits) {
     const NamedTensors& sample = trial.whole_sample.empty() ? trial.inputs : trial.whole_sample;
     plan.sample_tokens = sample.at(token_input(job.model)).dim(-1);

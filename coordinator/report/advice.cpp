@@ -16,6 +16,7 @@ namespace {
 
 std::vector<std::string> describe_diagnosis(const Diagnosis& diagnosis) {
   std::vector<std::string> layers;
+  layers.reserve(diagnosis.worst_layers.size());
   for (const auto& [name, harm] : diagnosis.worst_layers) {
     layers.push_back(fmt::format("{} ({})", name, harm));
   }
