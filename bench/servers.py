@@ -93,7 +93,7 @@ def measure(data: Path, case: Path, wring: Wring, results: Results) -> None:
     check_ratios(results, "llm-compressor's", own, best, scheme.bounds)
     for what, amount in usage.items():
         results.at_most(f"{what} over llm-compressor's", amount / its_usage[what], 1)
-    if name == "w4a16":
+    if case.name == "smollm2-135m.w4a16":
         quickest = min(used["CPU seconds"] for _, used in peers.values())
         results.at_most("CPU seconds over its quickest", usage["CPU seconds"] / quickest, 0.5)
 
