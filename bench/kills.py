@@ -80,7 +80,7 @@ class Job:
 
     def kill_in(self, phases: list[str], delay: float) -> str | None:
         """So long after any of those has begun. Gives the phase that it died in, if it did."""
-        family = []
+        family: list[psutil.Process] = []
         while self.process.poll() is None and (phase := self.phase()) not in phases:
             if phase != "starting" and not family:
                 family = self.process.children(recursive=True)
@@ -117,7 +117,7 @@ def measure(case: Path, wring: Wring, results: Results) -> None:
         replace(wring, ranks=ranks).run("killed", recipe, resumes=True)
         jobs += 1
         same += result_of(wring.scratch / "killed") == expected
-    results.rows.append({"jobs": jobs, "kills": killed.total()} | killed)
+    results.rows.append({"jobs": jobs, "kills": killed.total(), **killed})
     results.at_least("jobs that end with the unbroken one's bytes", same, jobs)
     for phase in phases:
         results.at_least(f"kills in {phase}", killed[phase], 5)

@@ -60,7 +60,9 @@ def validate(wring: Wring, recipe: Recipe, results: Results) -> Trace:
     with two_hosts(SLOW_LINK, wring.scratch) as launcher:
         far = time_two(launcher)
     results.rows.append({"run": "one rank", "seconds": trace.seconds})
-    results.rows.append({"run": "until the model is written", "speed-up": statistics.median(written)})
+    results.rows.append(
+        {"run": "until the model is written", "speed-up": statistics.median(written)}
+    )
     for name, network, seconds in (
         ("two ranks", SHARED_MEMORY, near),
         ("two hosts", SLOW_LINK, far),

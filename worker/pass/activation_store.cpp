@@ -38,7 +38,7 @@ class ActivationStore::Record {
     const auto held = static_cast<int64_t>(on_host.storage()->bytes());
     if (stored_bytes_in_memory().fetch_add(held) + held <= store.limit_ || bytes.empty()) {
       held_bytes_ = held;
-      in_memory_ = {on_host.storage(), bytes.data()};
+      in_memory_ = {on_host.storage(), static_cast<const char*>(on_host.address())};
       return;
     }
     stored_bytes_in_memory() -= held;

@@ -32,6 +32,17 @@ void find_branches(Stretch terms, Stretch within, std::vector<Stretch>& found) {
   find_branches(terms, late, found);
 }
 
+std::vector<std::pair<int, Stretch>> branches_by_rank(int ranks, const Seating& seating,
+                                                      int64_t count) {
+  std::vector<std::pair<int, Stretch>> all;
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (const Stretch branch : branches_of(seating.share(rank, count), count)) {
+      all.emplace_back(rank, branch);
+    }
+  }
+  return all;
+}
+
 }  // namespace
 
 std::vector<Stretch> branches_of(Stretch terms, int64_t count) {
@@ -66,12 +77,7 @@ Tensors OrderedSum::take_branches() {
 
 Tensors sum_to_owners(Team& team, const Seating& seating, int64_t count,
                       std::vector<SumForOwner> sums, Device& device) {
-  std::vector<std::pair<int, Stretch>> all_branches;
-  for (int rank = 0; rank < team.size(); ++rank) {
-    for (const Stretch branch : branches_of(seating.share(rank, count), count)) {
-      all_branches.emplace_back(rank, branch);
-    }
-  }
+  const auto all_branches = branches_by_rank(team.size(), seating, count);
   std::vector<Transfer> sent;
   std::vector<Transfer> received;
   int64_t bytes = 0;

@@ -83,7 +83,8 @@ class Holder {
       held = row_major(pad(held, {0, 0}, {shape[0] - rows.dim(0), 0}, full({}, 0, type_)));
     }
     const std::scoped_lock lock(mutex_);
-    if ((room_ -= held.byte_count()) < 0) spill_.move_out({&held});
+    room_ -= held.byte_count();
+    if (room_ < 0) spill_.move_out({&held});
     return held;
   }
 
@@ -188,6 +189,25 @@ void describe_input(size_t place, const Reader& reader, std::span<const Tensor> 
   }
 }
 
+// `turned_weights` are defined if the layer aims at a sum.
+void hold_batch(Reader::Rows rows, int64_t batch, const Tensor& turned_weights, Precision precision,
+                Holder& holder, HeldInput& input, HeldLayer& layer) {
+  auto& [values, shortfall, of_addend] = rows;
+  if (!values.defined()) return;
+  if (input.means.defined()) values = std::move(values) - input.means;
+  input.values[batch] = holder.hold(
+      take(cast(std::move(values), operand_type(precision)), Tensor::of(input.order), 1));
+  if (!shortfall.defined()) return;
+  if (!turned_weights.defined()) {
+    input.shortfall[batch] = holder.hold(shortfall);
+    return;
+  }
+  // Both models have the same float weights here, so one product gives the difference.
+  Tensor missing = multiply(shortfall, turned_weights, precision);
+  if (of_addend.defined()) missing = std::move(missing) + of_addend;
+  layer.shortfall[batch] = holder.hold(missing);
+}
+
 }  // namespace
 
 HeldRound hold_rows(Sweep& sweep, Sweep::Slices slices, const std::vector<RoundLayer>& layers,
@@ -213,22 +233,9 @@ HeldRound hold_rows(Sweep& sweep, Sweep::Slices slices, const std::vector<RoundL
   Holder holder(pass);
   sweep.visit(slices, [&](const Batch& batch, const Values& x, const Values& y) {
     for (size_t at = 0; at < readers.size(); ++at) {
-      HeldInput& input = round.inputs[at];
-      auto [values, shortfall, of_addend] =
-          input.rows > 0 ? readers[at].read(x, y, true) : Reader::Rows();
-      if (!values.defined()) continue;
-      if (input.means.defined()) values = std::move(values) - input.means;
-      input.values[batch.index] = holder.hold(
-          take(cast(std::move(values), operand_type(pass.precision)), Tensor::of(input.order), 1));
-      if (!shortfall.defined()) continue;
-      if (!readers[at].addend) {
-        input.shortfall[batch.index] = holder.hold(shortfall);
-        continue;
-      }
-      // Both models have the same float weights here, so one product gives the difference.
-      Tensor missing = multiply(shortfall, turned_weights[at], pass.precision);
-      if (of_addend.defined()) missing = std::move(missing) + of_addend;
-      round.layers[readers[at].first_layer].shortfall[batch.index] = holder.hold(missing);
+      if (round.inputs[at].rows == 0) continue;
+      hold_batch(readers[at].read(x, y, true), batch.index, turned_weights[at], pass.precision,
+                 holder, round.inputs[at], round.layers[readers[at].first_layer]);
     }
   });
   return round;

@@ -12,7 +12,9 @@ void in_runs_of_pairs(int64_t pairs, const auto& visit) {
   constexpr int64_t kRun = 8;
   int64_t first = 0;
   for (; first + kRun <= pairs; first += kRun) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int64_t at = 0; at < kRun; ++at) visit(first + at);
   }
   for (; first < pairs; ++first) visit(first);
