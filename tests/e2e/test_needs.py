@@ -13,7 +13,7 @@ UNITS = {"B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 @pytest.fixture
 def recipe(tmp_path):
-    """Its logits take 400 MB for each thread."""
+    """Four copies of its logits take 537 MB for each thread."""
     sizes = ["1", "256", "512", "4", "2", "32768"]
     subprocess.run([BUILD / "tests/seeded_llama", tmp_path / "llama", *sizes], check=True)
     text = {"path": "llama/text.txt", "sequence_length": 1024, "limit": 8, "batch_size": 1}
@@ -38,7 +38,7 @@ def limit_of(megabytes):
 
 def test_memory_follows_the_threads_and_disk_the_result(tmp_path, wring, write_recipe, recipe):
     one, four = (wring("check", write_recipe(recipe | {"threads": n})).stdout for n in (1, 4))
-    assert amounts(four, "memory")[0] - amounts(one, "memory")[0] == pytest.approx(1.2e9, rel=0.3)
+    assert amounts(four, "memory")[0] - amounts(one, "memory")[0] == pytest.approx(1.6e9, rel=0.1)
     assert re.search(r"^time +about \d+ s$", one, re.MULTILINE)
 
     del recipe["data"]["eval"]
