@@ -82,6 +82,7 @@ struct StepPlan {
   // Not empty if the step can do without `calibration`, and then makes no pass.
   std::string summary_without_data;
   std::vector<std::string> files;  // the names in StepOutcome::files that it may give
+  bool packs = false;              // it rounds weights to a block format
   bool settles = false;            // it gives StepOutcome::settled
   bool rehearses = false;          // though it does not train
   // Raise it, for the cases concerned, only if what earlier releases gave was wrong: their

@@ -24,7 +24,7 @@ Tensor main_diagonal(const Tensor& square) {
 
 std::vector<double> energies_of(const Tensor& rows, int64_t unit_width) {
   const Tensor by_unit = reshape(rows, {rows.dim(0) / unit_width, -1});
-  return reduce(ReduceOp::kSum, map(MapOp::kSquare, by_unit), {1}).to_vector<double>();
+  return sum_of_squares(by_unit, {1}).to_vector<double>();
 }
 
 // The places of the `count` lowest, from the lowest.

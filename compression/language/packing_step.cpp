@@ -60,8 +60,10 @@ class PackingStep : public Step {
     const std::string with_data = plan_own_text(model, true, request_.own_text);
     const std::string without_data = plan_own_text(model, false, request_.own_text);
     if (request_.budget) {
-      return plan_sized_packing(model, std::move(plan), *request_.budget, target, with_data,
+      StepPlan sized = plan_sized_packing(model, std::move(plan), *request_.budget, target, with_data,
                                 without_data);
+      sized.packs = true;
+      return sized;
     }
 
     const int passes = count_packing_rounds(model, plan.layers) + serving.count_passes();
@@ -73,7 +75,7 @@ class PackingStep : public Step {
     const auto summary = [&](const std::string& text) {
       return summarize_packing(plan, solves_any(plan) ? text : "", serving);
     };
-    StepPlan result{.summary = summary(with_data), .calibration_passes = passes};
+    StepPlan result{.summary = summary(with_data), .calibration_passes = passes, .packs = true};
     if (passes > 0 && !(serving.needs_text() && without_data.empty())) {
       result.summary_without_data = summary(without_data);
     }

@@ -316,9 +316,7 @@ void compare(Job& job, Worker& worker, const ModelFile& file, SharedBaseline* sh
     report.eval_samples = plan.data->sample_count();
     report.metrics = measure(models, plan, plan.data.get(), plan.metrics);
   });
-  if (job.team.is_coordinator())
-    report.runtime = deployment.conclude(report.multiply_adds.baseline);
-  report.runtime.fault = deployment.fault();
+  report.runtime = deployment.conclude(report.multiply_adds.baseline);
   if (written && job.team.is_coordinator() && misses_a_gate(report)) {
     report.diagnosis = diagnose(report.steps, job.model, *written, *job.recipe.target);
   }

@@ -15,6 +15,7 @@
 #include "quant/target.h"
 #include "worker/comm/team.h"
 #include "worker/pass/language_model.h"
+#include "core/base/encoding.h"
 
 namespace wring {
 namespace {
@@ -23,7 +24,7 @@ namespace {
 constexpr int64_t kMostDeployedBytes = 1'500'000'000;
 // Without `eval`, the figures are only a check that the model still works.
 constexpr double kSecondsToTime = 3;
-constexpr double kSecondsToTimeBriefly = 0.3;
+constexpr double kSecondsToTimeBriefly = 0.15;
 
 bool matches_any(std::initializer_list<const char*> patterns, const std::string& message) {
   return std::ranges::any_of(patterns,
@@ -203,19 +204,30 @@ void Deployment::time(RuntimeAccount& account) {
   }
 }
 
+std::optional<SimulationCheck> Deployment::check(int64_t multiply_adds) {
+  if (!why_simulated_.empty() || &compressed_ == &job_.model) return std::nullopt;
+  const auto [baseline, compressed] = candidates(true);
+  const bool takes_any_rows = job_.data.trial && job_.data.trial->shows_separate_rows();
+  return check_simulation(baseline, compressed, worker_.device(), job_.threads,
+                          {*job_.assessment.data, takes_any_rows, multiply_adds});
+}
+
 RuntimeAccount Deployment::conclude(int64_t multiply_adds) {
-  RuntimeAccount account{.why_simulated = why_simulated_};
+  RuntimeAccount account{.why_simulated = why_simulated_, .fault = fault_};
   if (!result_) return account;
   account.version = runtime_library().version;
   account.layers = result_->kernels();
   account.layers_fused_ahead = result_->layers_fused_ahead();
-  if (why_simulated_.empty() && &compressed_ != &job_.model) {
-    const auto [baseline, compressed] = candidates(true);
-    const bool takes_any_rows = job_.data.trial && job_.data.trial->shows_separate_rows();
-    account.check = check_simulation(baseline, compressed, worker_.device(), job_.threads,
-                                     {*job_.assessment.data, takes_any_rows, multiply_adds});
+  Team& team = worker_.pass().team;
+  team.guard([&] {
+    WorkTrace::Span span(team.trace(), WorkTrace::Kind::kDealtTasks, 2, "checking and timing");
+    if (team.rank() == team.size() - 1) span.time(0, [&] { account.check = check(multiply_adds); });
+    if (team.is_coordinator() && job_.assessment.is_timed) span.time(1, [&] { time(account); });
+  });
+  account.check = decoded<std::optional<SimulationCheck>>(team.all_gather(encode(account.check)).back());
+  if (team.is_coordinator() && account.check && account.check->has_gap) {
+    log_warning(describe_gap(*account.check, result_->engine().name));
   }
-  if (job_.assessment.is_timed) time(account);
   return account;
 }
 

@@ -23,10 +23,8 @@ class Deployment {
   using Measure = std::function<void(const Candidate& baseline, const Candidate& compressed)>;
   void evaluate(const Measure& measure);
 
-  // After that, and the same on every rank: as RuntimeAccount::fault.
-  const std::string& fault() const { return fault_; }
-
-  // For rank 0, at the end. Compares the runtime with wring's simulation, and times the models.
+  // A collective, at the end, whose account is whole on rank 0. That rank times the models, while
+  // the last compares the runtime with wring's simulation.
   RuntimeAccount conclude(int64_t multiply_adds);
 
  private:
@@ -38,6 +36,7 @@ class Deployment {
   std::string agree_on(const std::string& problem);
   DeployedModel* deployed_original();
   std::pair<Candidate, Candidate> candidates(bool are_deployed);
+  std::optional<SimulationCheck> check(int64_t multiply_adds);
   void time(RuntimeAccount& account);
 
   const Job& job_;

@@ -100,14 +100,20 @@ Paths paths_in(const Settings& part) {
 }
 
 std::string share_digest(Team& team, const Paths& files) {
-  uint64_t own = 0;
-  int64_t turn = 0;
+  std::vector<std::pair<size_t, uint64_t>> pieces;
   for (size_t at = 0; at < files.size(); ++at) {
     std::error_code no_file;
     const uintmax_t size = fs::file_size(files[at], no_file);
     for (uint64_t piece = 0; !no_file && piece * kPieceBytes < size; ++piece) {
-      if (turn++ % team.size() != team.rank()) continue;
-      own += placed(digest_of_piece(files[at], piece), at, piece, "");
+      pieces.emplace_back(at, piece);
+    }
+  }
+  uint64_t own = 0;
+  {
+    WorkTrace::Span span(team.trace(), WorkTrace::Kind::kDealtTasks, std::ssize(pieces), "hashing");
+    for (int64_t turn = team.rank(); turn < std::ssize(pieces); turn += team.size()) {
+      const auto [at, piece] = pieces[turn];
+      span.time(turn, [&] { own += placed(digest_of_piece(files[at], piece), at, piece, ""); });
     }
   }
   return total_of(team, own);

@@ -21,15 +21,11 @@ namespace {
 constexpr int64_t kFewestParametersThatGain = 2'000'000;
 constexpr double kLeastDecibels = 30;
 
-double sum_of_squares(const Tensor& x) {
-  return reduce(ReduceOp::kSum, map(MapOp::kSquare, x), all_axes(x)).item<double>();
-}
-
 bool is_close(const Tensor& rounded, const Tensor& exact) {
   if (rounded.shape() != exact.shape()) return false;
   const Tensor signal = cast(exact, DType::kFloat32);
-  const double noise = sum_of_squares(cast(rounded, DType::kFloat32) - signal);
-  return noise <= sum_of_squares(signal) * std::pow(10, -kLeastDecibels / 10);
+  const double noise = sum_of_squares(cast(rounded, DType::kFloat32) - signal).item<double>();
+  return noise <= sum_of_squares(signal).item<double>() * std::pow(10, -kLeastDecibels / 10);
 }
 
 // Some models need more than eight bits of an operand, as for a small change in a large input.
@@ -52,8 +48,9 @@ Precision choose_precision(const Job& job) {
   if (const std::string& named = job.recipe.hardware.precision; named != "auto") {
     return named == "bfloat16" ? Precision::kBFloat16 : Precision::kFloat32;
   }
-  const bool is_of_use =
-      std::ranges::any_of(job.plans, &StepPlan::trains) || is_language_model(job.model);
+  const bool is_of_use = std::ranges::any_of(job.plans, &StepPlan::trains) ||
+                         language::architecture_of(job.model) ||
+                         (is_language_model(job.model) && std::ranges::any_of(job.plans, &StepPlan::packs));
   const bool gains = is_of_use && !job.plans.empty() && job.worker.device().has_bfloat16() &&
                      count_parameters(job.model) >= kFewestParametersThatGain;
   int64_t stays_exact = gains && bears_bfloat16(job) ? 0 : 1;

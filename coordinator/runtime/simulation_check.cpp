@@ -66,16 +66,14 @@ std::optional<SimulationCheck> check_simulation(const Candidate& baseline,
   }
   if (std::isnan(check.simulated_db) || std::isnan(check.measured_db)) return std::nullopt;
   check.has_gap = shows_gap(check);
-  if (check.has_gap) {
-    log_warning(
-        fmt::format("on {}, the result has an SQNR of {:.1f} dB in {}, and {:.1f} dB in wring's "
-                    "simulation. The "
-                    "report's figures are the runtime's, but the steps and `wring predict` go by "
-                    "the simulation",
-                    count_of(check.samples, "sample"), check.measured_db, compressed.engine->name,
-                    check.simulated_db));
-  }
   return check;
+}
+
+std::string describe_gap(const SimulationCheck& check, const std::string& runtime) {
+  return fmt::format(
+      "on {}, the result has an SQNR of {:.1f} dB in {}, and {:.1f} dB in wring's simulation. The "
+      "report's figures are the runtime's, but the steps and `wring predict` go by the simulation",
+      count_of(check.samples, "sample"), check.measured_db, runtime, check.simulated_db);
 }
 
 }  // namespace wring

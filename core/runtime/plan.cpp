@@ -6,6 +6,7 @@
 #include "core/base/text.h"
 #include "core/runtime/padding/rules.h"
 #include "core/tensor/allowance.h"
+#include "core/tensor/layout.h"
 
 namespace wring {
 namespace {

@@ -64,10 +64,6 @@ Plan make_plan(const Model& model, Device& device, const std::vector<std::string
 Value argument(const std::string& name, const Tensor& value, Device& device,
                const PaddingTrace& trace);
 
-// The same constant, on the same host memory; but what a device derives from it, such as packed
-// weights, lasts only as long as this view.
-Tensor borrowed(const Tensor& constant);
-
 // `x` on `device`, unless it is a few integers: shapes and indices are read by the host.
 Tensor place(const Tensor& x, Device& device);
 

@@ -177,13 +177,6 @@ Value argument(const std::string& name, const Tensor& value, Device& device,
   return {.tensor = place(value, device), .marks = is_marked ? marks->second : Tensor()};
 }
 
-Tensor borrowed(const Tensor& constant) {
-  const std::shared_ptr<Storage>& own = constant.storage();
-  if (&own->device() != &host()) return constant;
-  return {std::make_shared<Storage>(own, own->data(), own->bytes()), constant.dtype(),
-          constant.shape(), constant.strides(), constant.offset()};
-}
-
 Tensor place(const Tensor& x, Device& device) {
   const bool is_shape_like = !is_floating(x.dtype()) && x.size() <= kLargestShapeTensor;
   return to_device(x, is_shape_like ? host() : device);

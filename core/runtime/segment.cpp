@@ -2,6 +2,7 @@
 
 #include "core/runtime/limits.h"
 #include "core/runtime/narrow_matrices.h"
+#include "core/tensor/layout.h"
 
 namespace wring {
 namespace {

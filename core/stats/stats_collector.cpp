@@ -165,7 +165,7 @@ void StatsCollector::add_channel_spread(const Tensor& lowest, const Tensor& high
   const std::vector<int64_t> axes = axes_but(x, normalize_axis(*request_.channel_axis, x.rank()));
   pending_spreads_.push_back(reshape(reduce(ReduceOp::kMin, lowest, axes), {-1}));
   pending_spreads_.push_back(reshape(reduce(ReduceOp::kMax, highest, axes), {-1}));
-  pending_spreads_.push_back(reshape(reduce(ReduceOp::kSum, map(MapOp::kSquare, x), axes), {-1}));
+  pending_spreads_.push_back(reshape(sum_of_squares(x, axes), {-1}));
 }
 
 TensorStats stats_of(const Tensor& values) {

@@ -197,14 +197,6 @@ Tensor as_spaced_matrix(const Tensor& x) {
   return std::ranges::min(x.shape()) > 1 && (runs_along(0) || runs_along(1)) ? x : as_matrices(x);
 }
 
-// Whether it lies in a mapped file then chooses no kernel, and leaves no copy behind.
-Tensor read_once(const Tensor& x) {
-  const std::shared_ptr<Storage>& own = x.storage();
-  if (&own->device() != &host()) return x;
-  return {std::make_shared<Storage>(own, own->data(), own->bytes()), x.dtype(), x.shape(),
-          x.strides(), x.offset()};
-}
-
 void multiply_into(const Tensor& output, const Tensor& a, const Tensor& b, Precision precision,
                    const Epilogue& epilogue) {
   if (a.rank() != 2 || b.rank() != 2 || a.dim(1) != b.dim(0) ||
@@ -213,8 +205,9 @@ void multiply_into(const Tensor& output, const Tensor& a, const Tensor& b, Preci
                 to_string(output.shape()));
   }
   Device& device = output.device();
+  // Whether it lies in a mapped file then chooses no kernel, and leaves no copy behind.
   const auto operand = [&](const Tensor& x) {
-    return read_once(as_spaced_matrix(as_passing_operand(read_once(x), precision, device)));
+    return borrowed(as_spaced_matrix(as_passing_operand(borrowed(x), precision, device)));
   };
   device.matmul(operand(a), operand(b), epilogue, output);
 }

@@ -202,6 +202,13 @@ Tensor row_major(const Tensor& x) {
   return filled_from(Tensor::empty(x.shape(), x.dtype(), x.device()), x);
 }
 
+Tensor borrowed(const Tensor& x) {
+  const std::shared_ptr<Storage>& own = x.storage();
+  if (&own->device() != &host()) return x;
+  return {std::make_shared<Storage>(own, own->data(), own->bytes()), x.dtype(), x.shape(),
+          x.strides(), x.offset()};
+}
+
 Tensor channels_last(const Tensor& x) {
   if (is_channels_last(x)) return x;
   return filled_from(

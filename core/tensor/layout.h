@@ -29,6 +29,10 @@ Tensor row_major(const Tensor& x);
 Tensor channels_last(const Tensor& x);
 Tensor to_device(const Tensor& x, Device& device);
 
+// The same tensor, on the same host memory; but what a device derives from it, such as packed
+// weights, lasts only as long as this view.
+Tensor borrowed(const Tensor& x);
+
 // Uninitialized, on `like`'s device, with `like`'s order of dimensions in memory.
 Tensor empty_like(const Tensor& like, Shape shape, DType dtype);
 

@@ -45,6 +45,8 @@ Tensor operator*(Tensor x, double y);
 Tensor reduce(ReduceOp op, const Tensor& x, const std::vector<int64_t>& axes,
               bool keep_axes = true);
 Tensor mean(const Tensor& x, const std::vector<int64_t>& axes, bool keep_axes = true);
+Tensor sum_of_squares(Tensor x, const std::vector<int64_t>& axes, bool keep_axes = true);
+Tensor sum_of_squares(Tensor x);  // of all its elements
 std::vector<int64_t> all_axes(const Tensor& x);
 std::vector<int64_t> axes_but(const Tensor& x, int64_t kept);  // `kept` counts from the front
 

@@ -87,6 +87,15 @@ Tensor mean(const Tensor& x, const std::vector<int64_t>& axes, bool keep_axes) {
   return cast(std::move(sum) / full({}, count, working, x.device()), x.dtype());
 }
 
+Tensor sum_of_squares(Tensor x, const std::vector<int64_t>& axes, bool keep_axes) {
+  return reduce(ReduceOp::kSum, map(MapOp::kSquare, std::move(x)), axes, keep_axes);
+}
+
+Tensor sum_of_squares(Tensor x) {
+  const std::vector<int64_t> axes = all_axes(x);
+  return sum_of_squares(std::move(x), axes);
+}
+
 std::vector<int64_t> all_axes(const Tensor& x) {
   std::vector<int64_t> axes(x.shape().size());
   std::iota(axes.begin(), axes.end(), 0);

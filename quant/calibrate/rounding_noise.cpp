@@ -15,11 +15,6 @@ constexpr int kProfileBins = 64;
 // So that a large weight is never held twice.
 constexpr int64_t kElementsPerPiece = int64_t{1} << 18;
 
-double sum_of_squares(Tensor x) {
-  const std::vector<int64_t> axes = all_axes(x);
-  return reduce(ReduceOp::kSum, map(MapOp::kSquare, std::move(x)), axes).item<double>();
-}
-
 std::optional<double> relative(double error, double energy) {
   return energy > 0 ? std::optional(error / energy) : std::nullopt;
 }
@@ -48,8 +43,8 @@ std::optional<double> weight_noise(const Tensor& weight, const Quantizer& quanti
   double energy = 0;
   const auto add = [&](const Tensor& piece, const Quantizer& grid) {
     const Tensor values = cast(piece, DType::kFloat32);
-    error += sum_of_squares(quantized_values(values, grid) - values);
-    energy += sum_of_squares(values);
+    error += sum_of_squares(quantized_values(values, grid) - values).item<double>();
+    energy += sum_of_squares(values).item<double>();
   };
   if (weight.rank() < 2) {
     add(weight, quantizer);

@@ -76,10 +76,6 @@ Tensor in_whole_lanes(const Tensor& x, Device& device) {
   return padded;
 }
 
-Tensor sum_of_squares(const Tensor& x) {
-  return cast(reduce(ReduceOp::kSum, map(MapOp::kSquare, x), {0, 1}), DType::kFloat64);
-}
-
 // Rounds a matrix strip by strip. Its columns are the rows of what it is given, in `order`.
 class RowRounder {
  public:
@@ -123,8 +119,8 @@ class RowRounder {
     } else {
       round_strip(rules_, strip);
     }
-    error_ = error_ + sum_of_squares(strip.errors);
-    energy_ = energy_ + sum_of_squares(strip.weights);
+    error_ = error_ + cast(sum_of_squares(strip.errors), DType::kFloat64);
+    energy_ = energy_ + cast(sum_of_squares(strip.weights), DType::kFloat64);
     finished_.push_back({first, strip.rungs, strip.grids});
     return strip.errors;
   }

@@ -42,7 +42,7 @@ Tensor clipped_factors(const Tensor& rows, const Tensor& whole, const BlockSchem
       factor = storable_factor(scheme.factor_type, std::max(factor, 0x1p-24F));
     }
     const Tensor misses = nearest_of(*scheme.element, rows / factors) * factors - rows;
-    const Tensor error = reduce(ReduceOp::kSum, map(MapOp::kSquare, misses), {1});
+    const Tensor error = sum_of_squares(misses, {1});
     best = map(MapOp::kSelect, map(MapOp::kLess, error, least), factors, best);
     least = map(MapOp::kMin, error, least);
   }

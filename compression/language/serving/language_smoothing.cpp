@@ -82,7 +82,7 @@ std::vector<ChannelSite> find_channel_sites(
 Tensor fourth_powers(const Tensor& x, bool is_by_token) {
   Tensor squares = map(MapOp::kSquare, x);
   if (is_by_token) squares = squares / (mean(squares, {1}) + 1e-30);
-  return reduce(ReduceOp::kSum, map(MapOp::kSquare, std::move(squares)), {0}, false);
+  return sum_of_squares(std::move(squares), {0}, false);
 }
 
 // Over their median.
@@ -135,7 +135,7 @@ class ChannelMover {
       const Tensor& matrix = model_.weights.at(reader + ".weight");
       for_each_piece(matrix, 0, [&](int64_t first, int64_t count) {
         const Tensor rows = cast(slice(matrix, 0, first, count), DType::kFloat32);
-        energies = energies + reduce(ReduceOp::kSum, map(MapOp::kSquare, rows), {0}, false);
+        energies = energies + sum_of_squares(rows, {0}, false);
       });
     }
     const auto root = [](const Tensor& x) { return map(MapOp::kSqrt, x); };

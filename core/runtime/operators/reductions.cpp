@@ -18,9 +18,7 @@ using Reducer = std::function<Tensor(Tensor x, const Axes& axes)>;
 
 Tensor sum(const Tensor& x, const Axes& axes) { return reduce(ReduceOp::kSum, x, axes); }
 
-Tensor sum_of_squares(Tensor x, const Axes& axes) {
-  return sum(map(MapOp::kSquare, std::move(x)), axes);
-}
+Tensor energy(Tensor x, const Axes& axes) { return sum_of_squares(std::move(x), axes); }
 
 Tensor l1_norm(Tensor x, const Axes& axes) { return sum(map(MapOp::kAbs, std::move(x)), axes); }
 
@@ -198,7 +196,7 @@ OperatorTable reduction_operators() {
       {"ReduceMin", primitive(ReduceOp::kMin)},
       {"ReduceProd", primitive(ReduceOp::kProduct)},
       {"ReduceSum", primitive(ReduceOp::kSum)},
-      {"ReduceSumSquare", composed(sum_of_squares)},
+      {"ReduceSumSquare", composed(energy)},
   };
 }
 

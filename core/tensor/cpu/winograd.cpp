@@ -30,23 +30,33 @@ std::array<std::array<double, 3>, kInputSide> kernel_transform() {
 // [kPlaces, output channels, input channels]. All threads share the result, so it is not made by
 // a matrix product, whose rounding may depend on the thread count of whoever asked first.
 Tensor transform_weight(const Tensor& weight) {
+  constexpr int64_t kAtOnce = 16;  // kernels, so that each place gets a whole cache line
   const auto points = kernel_transform();
+  const int64_t count = weight.dim(0) * weight.dim(1);
   const Tensor kernels = row_major(weight);
-  const std::span<const float> taps = kernels.values<float>();
-  Tensor places = Tensor::empty({weight.dim(0), weight.dim(1), kPlaces}, DType::kFloat32);
-  float* next = places.mutable_values<float>().data();
-  for (size_t first = 0; first < taps.size(); first += 9) {
+  const float* all_taps = kernels.values<float>().data();
+  Tensor places = Tensor::empty({kPlaces, weight.dim(0), weight.dim(1)}, DType::kFloat32);
+  for (int64_t first = 0; first < count; first += kAtOnce) {
+    const int64_t lanes = std::min(kAtOnce, count - first);
+    std::array<std::array<double, kAtOnce>, 9> taps{};
+    for (int64_t at = 0; at < 9 * lanes; ++at) taps[at % 9][at / 9] = all_taps[9 * first + at];
+    float* place = places.mutable_values<float>().data() + first;
     for (const auto& y : points) {
-      const auto column = [&](size_t at) {
-        return y[0] * taps[at] + y[1] * taps[at + 3] + y[2] * taps[at + 6];
-      };
-      const std::array<double, 3> row = {column(first), column(first + 1), column(first + 2)};
+      std::array<std::array<double, kAtOnce>, 3> row{};
+      for (size_t at = 0; at < 3; ++at) {
+        for (int64_t k = 0; k < kAtOnce; ++k) {
+          row[at][k] = y[0] * taps[at][k] + y[1] * taps[at + 3][k] + y[2] * taps[at + 6][k];
+        }
+      }
       for (const auto& x : points) {
-        *next++ = static_cast<float>(x[0] * row[0] + x[1] * row[1] + x[2] * row[2]);
+        for (int64_t k = 0; k < lanes; ++k) {
+          place[k] = static_cast<float>(x[0] * row[0][k] + x[1] * row[1][k] + x[2] * row[2][k]);
+        }
+        place += count;
       }
     }
   }
-  return permute(places, {2, 0, 1});
+  return places;
 }
 
 // Tiles are numbered in row-major order, through the whole batch.
