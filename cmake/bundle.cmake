@@ -73,8 +73,8 @@ function(bundle_onnxruntime)
 endfunction()
 
 function(bundle_checks)
-  add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_runtime_test"
-    "${build}/tests/seeded_llama")
+  add_programs(libexec "${build}/tests/core_tensor_test" "${build}/tests/core_graph_test"
+    "${build}/tests/core_runtime_test" "${build}/tests/seeded_llama")
   empty_icu_data()
   add_files(bin "${source}/launch/packed/check-gpu")
   add_files(share/wring/quickstart "${source}/launch/packed/training.yaml"

@@ -113,26 +113,6 @@ bool is_fusable_product(const Node& node) {
                                  node.real("alpha", 1) == 1 && node.real("beta", 1) == 1);
 }
 
-bool is_finite(const Tensor& x) {
-  const bool is_narrow = x.dtype() == DType::kBFloat16 || x.dtype() == DType::kFloat16;
-  if (!is_narrow || x.rank() != 2 || x.size() == 0 || &x.device() != &host()) {
-    return std::isfinite(reduce(ReduceOp::kMin, x, all_axes(x)).item<double>()) &&
-           std::isfinite(reduce(ReduceOp::kMax, x, all_axes(x)).item<double>());
-  }
-  // Every plan asks this of a language model's gigabytes, which are read once and never widened.
-  const auto scan = [&] {
-    const Tensor dense = row_major(x.is_row_major() ? x : swap_axes(x, 0, 1));
-    const auto* first = static_cast<const int16_t*>(dense.address());
-    int16_t greatest = 0;  // the magnitudes' bits are in their order, with NaN above infinity
-    for (const int16_t bits : std::span(first, dense.size())) {
-      greatest = std::max(greatest, static_cast<int16_t>(bits & INT16_MAX));
-    }
-    return std::make_shared<bool>(greatest < (x.dtype() == DType::kBFloat16 ? 0x7F80 : 0x7C00));
-  };
-  const std::string key = fmt::format("is finite {} {} {}", x.offset(), x.shape(), x.strides());
-  return *std::static_pointer_cast<bool>(x.storage()->derived(key, scan));
-}
-
 bool is_dilated(const Node& node) {
   return std::ranges::any_of(node.integers("dilations"), [](int64_t step) { return step != 1; });
 }

@@ -54,9 +54,6 @@ inline constexpr const char* kWideWeightFormat = "balanced16";
 bool is_fusable_product(const Node& node);
 inline constexpr int64_t kUsualFusedBlock = 32;
 
-// Whether it has elements, and all are finite.
-bool is_finite(const Tensor& x);
-
 // Whether a convolution or pool skips values between its taps.
 bool is_dilated(const Node& node);
 

@@ -11,6 +11,7 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

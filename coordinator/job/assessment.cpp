@@ -23,6 +23,8 @@
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
 #include "worker/pass/padding.h"
+#include "core/tensor/finite.h"
+#include "core/files/language/architecture.h"
 
 namespace wring {
 namespace {
@@ -146,7 +148,7 @@ void add_perplexity(Job& job, Assessment& plan) {
   const bool is_there = std::ranges::any_of(
       plan.metrics, [](const MetricEntry& each) { return each.options.name == "perplexity"; });
   if (is_there || plan.source == kMadeUpSource) return;
-  if (job.recipe.model.format->read_language_model == nullptr &&
+  if (!language::architecture_of(job.model) &&
       !is_causal(job.model, job.worker.device(), *job.data.trial)) {
     return;
   }

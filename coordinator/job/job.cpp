@@ -18,6 +18,8 @@
 #include "core/tensor/device.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
+#include "coordinator/job/finite_weights.h"
+#include "worker/pass/language_model.h"
 
 namespace wring {
 namespace {
@@ -134,6 +136,7 @@ Job::Job(Team& job_team, Recipe job_recipe, std::string job_build)
     expose_fused_layers(model);
     carried = CarriedNodes::find(model);
   }
+  if (is_language_model(model)) share_finite_checks(team, model);
   if (!carried) in_context(recipe.model.path.string(), [&] { require_supported(model); });
   const int64_t result_bytes = weight_bytes(plan_writable_steps(*this));
   if (carried) carry_through(*this, *carried);

@@ -5,6 +5,7 @@
 #include "core/stats/metrics/classes.h"
 #include "core/tensor/layout.h"
 #include "quant/layer.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -24,8 +24,8 @@ struct Trial {
 // Absent if the batch is that small already, or if some input's first axis does not count samples.
 std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, int64_t count);
 
-// Reads the first batch and runs the model on as little of it as proves the point. Throws
-// InputError.
+// Reads the first batch and runs the model on as little of it as proves the point. Of a language
+// model that has an architecture, only the outputs' shapes mean anything. Throws InputError.
 Trial run_trial(const Model& model, Device& device, const Dataset& data);
 
 // Throws InputError unless `other` takes the inputs of the `original`'s trial, and gives its

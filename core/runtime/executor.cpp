@@ -122,7 +122,7 @@ Plan prepare_plan(const Model& model, Device& device, const std::vector<std::str
   std::optional<NameSet> late_weights;
   {
     const MemoryAllowance allowance = allowance_for_constants(weight_bytes);
-    if (copies == WeightCopies::kPerUse && &device == &host()) {
+    if (copies == WeightCopies::kPerUse) {
       late_weights = evaluate_all_but_weights(prepared, rules);
     } else {
       evaluate_constants(prepared, rules);

@@ -22,8 +22,7 @@ std::vector<std::string> unsupported_nodes(const Model& model);
 using Observer = std::function<void(size_t observed, const Tensor& value)>;
 using MarkedObserver = std::function<void(size_t observed, const MarkedTensor& tensor)>;
 
-// How long the CPU's dequantized, widened and packed copies of a matrix last. No result depends on
-// it.
+// How long the dequantized, widened and packed copies of a matrix last. No result depends on it.
 enum class WeightCopies : uint8_t {
   kKept,    // the quickest over many batches
   kPerUse,  // only while the layer runs, so that memory follows the widest layer

@@ -48,7 +48,8 @@ class Frame {
     values.reserve(operands.size());
     for (const Plan::Operand& operand : operands) {
       if (operand.slot == Plan::kNoSlot) {
-        values.push_back({operand.is_lent ? borrowed(operand.constant) : operand.constant});
+        const auto& [slot, is_last_use, constant, borrower] = operand;
+        values.push_back({borrower != nullptr ? place(borrowed(constant), *borrower) : constant});
       } else if (operand.is_last_use) {
         values.push_back(std::move(slots_[operand.slot]));
       } else {

@@ -17,7 +17,7 @@ struct Plan {
     int slot = kNoSlot;
     bool is_last_use = false;  // the value is moved out, so that a kernel may work in place
     Tensor constant;
-    bool is_lent = false;  // the kernel gets borrowed(constant)
+    Device* borrower = nullptr;  // if set, the kernel gets borrowed(constant), placed on it
   };
 
   struct Result {

@@ -8,6 +8,7 @@
 #include "core/runtime/registry.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
+#include "core/tensor/device.h"
 
 namespace wring {
 namespace {
@@ -131,13 +132,19 @@ class Planner {
     if (source.constant.defined()) return {.constant = place_frozen(source.constant)};
     if (source.name.empty()) return {};
     if (const Tensor* constant = context_.index.constant(source.name)) {
-      Tensor& placed = context_.placed_constants[source.name];
-      if (!placed.defined()) placed = place_frozen(*constant);
       // A loop's body would make its copies again in every iteration, and a convolution's are small
       // beside the time that they take.
-      const bool keeps_none =
-          context_.late_weights && &graph_ == &context_.model.graph && placed.rank() <= 2;
-      return {.constant = placed, .is_lent = keeps_none && is_large_weight(placed)};
+      const bool keeps_none = context_.late_weights && &graph_ == &context_.model.graph &&
+                              constant->rank() <= 2 && is_large_weight(*constant);
+      Device* borrower = keeps_none ? &context_.device : nullptr;
+      Tensor& placed = context_.placed_constants[source.name];
+      if (!placed.defined()) {
+        if (keeps_none && !borrower->has_room_for(constant->byte_count())) {
+          return {.constant = *constant, .borrower = borrower};
+        }
+        placed = place_frozen(*constant);
+      }
+      return {.constant = placed, .borrower = borrower};
     }
     const auto [entry, is_new] = slots_.emplace(source.name, static_cast<int>(slots_.size()));
     return {.slot = entry->second, .is_last_use = is_new};

@@ -25,6 +25,8 @@ class Device {
   // Aligned to 64 bytes. Released blocks are kept for reuse.
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* block, size_t bytes) = 0;
+  // Whether so much more may stay in its memory for long, and leave room for the work.
+  virtual bool has_room_for(int64_t bytes) = 0;
   // Each address is in this device's memory or the host's. Host memory is ready on return.
   virtual void transfer(void* destination, const void* source, size_t bytes) = 0;
 
@@ -72,6 +74,9 @@ class Device {
   virtual std::unique_ptr<HistogramCounter> make_histogram() = 0;
 
   virtual void round_strip(const GridRules& rules, const Strip& strip) = 0;
+  // All are row-major, and each row of the uint8 `codes` is a ScatteredCode.
+  virtual void look_up_codes(const Tensor& blocks, const Tensor& codes, const Tensor& values,
+                             const Tensor& output) = 0;
 
   // Optional, over the rows of a row-major matrix. A device that returns false gets them composed
   // from map and reduce.

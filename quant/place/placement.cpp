@@ -10,6 +10,7 @@
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
 #include "quant/place/fragile.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -16,6 +16,7 @@
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
 #include "quant/transform/smoothing.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -14,6 +14,7 @@
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/place/shared_weights.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -61,6 +61,9 @@ class EmulatedGpu final : public cuda::KernelDevice {
     host().release(start - kFenceBytes, bytes + 2 * kFenceBytes);
   }
 
+  // So that tests take both ways, and mix them.
+  bool has_room_for(int64_t /*bytes*/) override { return ++questions_ % 3 != 0; }
+
   void transfer(void* destination, const void* source, size_t bytes) override {
     if (!is_on_device(destination)) ++download_count;
     std::memcpy(is_on_device(destination) ? flip(destination) : destination,
@@ -68,6 +71,8 @@ class EmulatedGpu final : public cuda::KernelDevice {
   }
 
  private:
+  std::atomic<int> questions_ = 0;
+
   void* kernel_address(const Tensor& x) const override {
     if (&x.device() != this) throw Error("a kernel was given a tensor on {}", x.device().name());
     return flip(x.address());

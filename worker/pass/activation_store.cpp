@@ -7,6 +7,7 @@
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/strides.h"
+#include "core/tensor/device.h"
 
 namespace wring {
 namespace {
@@ -33,6 +34,14 @@ class ActivationStore::Record {
         dtype_(dense.dtype()),
         shape_(dense.shape()),
         strides_(dense.strides()) {
+    if (Device& device = dense.device(); &device != &host() && device.has_room_for(dense.byte_count())) {
+      on_device_ = dense;
+      if (dense.storage()->bytes() == static_cast<size_t>(dense.byte_count())) return;
+      // As an upload would leave it: kernels are chosen by alignment too.
+      on_device_ = {std::make_shared<Storage>(device, dense.byte_count()), dtype_, shape_, strides_, 0};
+      assign(on_device_, dense);
+      return;
+    }
     const Tensor on_host = to_device(dense, host());
     const std::string_view bytes(static_cast<const char*>(on_host.address()), on_host.byte_count());
     const auto held = static_cast<int64_t>(on_host.storage()->bytes());
@@ -52,6 +61,7 @@ class ActivationStore::Record {
   const std::string& notes() const { return notes_; }
 
   Tensor tensor() const {
+    if (on_device_.defined()) return on_device_;
     const int64_t count = element_count(shape_);
     const auto bytes = file_ ? file_->map(start_, count * size_of(dtype_)) : in_memory_;
     const Tensor run = Tensor::borrow(bytes, bytes.get(), {count}, dtype_);
@@ -71,6 +81,7 @@ class ActivationStore::Record {
   DType dtype_;
   Shape shape_;
   Shape strides_;
+  Tensor on_device_;
   int64_t held_bytes_ = 0;
   std::shared_ptr<const char> in_memory_;
   std::shared_ptr<ScratchFile> file_;

@@ -13,9 +13,10 @@ namespace wring {
 
 class ScratchFile;
 
-// The tensors that cross a cut, by name and batch number, for the batches of one rank. They are in
-// host memory up to a limit, and in the temporary folder beyond it. Either way a tensor comes back
-// frozen and with the old strides, so where it was changes no result. Threads may share it.
+// The tensors that cross a cut, by name and batch number, for the batches of one rank. They stay on
+// a GPU while it has room. Otherwise they are in host memory up to a limit, and in the temporary
+// folder beyond it. A tensor comes back with the old strides, and no kernel may overwrite it, so
+// where it was changes no result. Threads may share it.
 class ActivationStore {
  public:
   // The limit is on all the stores of the process together.

@@ -7,6 +7,7 @@
 #include "core/graph/packed/activation_rounding.h"
 #include "core/runtime/executor.h"
 #include "quant/layer.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 

@@ -5,6 +5,18 @@
 #include "worker/comm/team.h"
 
 namespace wring {
+namespace {
+
+// Laid out as if all of `rows` were there, since strides choose the kernel, and so the rounding.
+Tensor columns_on(Device& device, const Tensor& rows, Stretch columns) {
+  const auto part_of = [&](const Tensor& x) { return slice(x, 1, columns.first, columns.size()); };
+  if (&rows.device() == &device) return part_of(rows);
+  Tensor part = part_of(Tensor::empty(rows.shape(), rows.dtype(), device));
+  assign(part, to_device(part_of(rows), device));
+  return part;
+}
+
+}  // namespace
 
 size_t BandSums::count_wave(std::span<const Band> bands) const {
   size_t count = 0;
@@ -24,7 +36,7 @@ std::vector<SumForOwner> BandSums::sum_own(std::span<const Band> bands) const {
     OrderedSum sum(batches_);
     for (int64_t batch = own.first; batch < own.end; ++batch) {
       const auto part = [&](const HeldRows* all, Stretch columns) {
-        return to_device(slice((*all)[batch], 1, columns.first, columns.size()), pass_.device);
+        return columns_on(pass_.device, (*all)[batch], columns);
       };
       const bool has_rows = (*band.left)[batch].defined() && (*band.right)[batch].defined();
       sum.add({batch, batch + 1}, has_rows

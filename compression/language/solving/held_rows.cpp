@@ -13,11 +13,12 @@
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/pack/strip_factor.h"
+#include "core/tensor/finite.h"
+#include "core/tensor/device.h"
 
 namespace wring {
 namespace {
 
-constexpr int64_t kHeldBytesOnGpu = int64_t{4} << 30U;
 // Each count of rows has kernels of its own, and an expert gets another count in every batch.
 constexpr int64_t kRowsAtOnce = 32;
 
@@ -73,8 +74,7 @@ struct Reader {
 class Holder {
  public:
   explicit Holder(const Pass& pass)
-      : type_(operand_type(pass.precision)),
-        room_(&pass.device == &host() ? kHeldBytesInMemory : kHeldBytesOnGpu) {}
+      : type_(operand_type(pass.precision)) {}
 
   Tensor hold(const Tensor& rows) {
     const Shape shape{round_up(rows.dim(0), kRowsAtOnce), rows.dim(1)};
@@ -82,6 +82,8 @@ class Holder {
     if (shape != rows.shape()) {
       held = row_major(pad(held, {0, 0}, {shape[0] - rows.dim(0), 0}, full({}, 0, type_)));
     }
+    if (&held.device() != &host() && held.device().has_room_for(0)) return held;
+    held = to_device(held, host());
     const std::scoped_lock lock(mutex_);
     room_ -= held.byte_count();
     if (room_ < 0) spill_.move_out({&held});
@@ -91,7 +93,7 @@ class Holder {
  private:
   DType type_;
   std::mutex mutex_;
-  int64_t room_;
+  int64_t room_ = kHeldBytesInMemory;
   Spill spill_;
 };
 

@@ -12,6 +12,7 @@
 #include "quant/pack/block_solver.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

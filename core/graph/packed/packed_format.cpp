@@ -13,6 +13,8 @@
 #include "core/tensor/convert.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
+#include "core/graph/packed/device_decoding.h"
+#include "core/tensor/bit_fields.h"
 
 namespace wring {
 namespace {
@@ -46,7 +48,7 @@ void move_bits(const uint8_t* from, int from_bit, uint8_t flipped, int bits, int
 }
 
 float read_factor(FactorType type, const uint8_t* bytes) {
-  if (type == FactorType::kPowerOfTwo) return std::ldexp(1.0F, *bytes - kExponentBias);
+  if (type == FactorType::kPowerOfTwo) return read_power_of_two(*bytes);
   if (float whole = 0; type == FactorType::kEitherHalf) {
     std::memcpy(&whole, bytes, sizeof(whole));
     return whole;
@@ -81,11 +83,6 @@ struct ScaleFields {
     return (static_cast<int>(multiple) - least) / format.scheme.multiple_step;
   }
 
-  float decode(uint8_t code) const {
-    if (format.scheme.has_float_multiples) return scalar::Float8{code}.value();
-    return static_cast<float>(code * format.scheme.multiple_step + least);
-  }
-
   void write(const Tensor& factors, const Tensor& multiples, uint8_t* bytes) const {
     const BlockScheme& scheme = format.scheme;
     std::vector<uint8_t> stored(scheme.block / scheme.group);
@@ -105,7 +102,7 @@ struct ScaleFields {
     for (float& factor : factors.mutable_values<float>()) {
       factor = read_factor(scheme.factor_type, bytes + factor_at);
       layout.read(bytes, stored.data());
-      for (uint8_t& value : stored) *multiple++ = decode(std::exchange(value, 0));
+      for (uint8_t& value : stored) *multiple++ = read_multiple(scheme, least, std::exchange(value, 0));
       bytes += format.block_bytes;
     }
   }
@@ -117,7 +114,7 @@ ScaleFields fields_of_scales(const PackedFormat& format) {
 
 ScaleFields fields_of_offsets(const PackedFormat& format) {
   return {format, format.offset_factor_at, format.offset_multiples,
-          format.scheme.has_zero_points ? 0 : format.scheme.multiples.lowest};
+          least_offset_multiple(format.scheme)};
 }
 
 // The codes of one block at a time.
@@ -159,6 +156,17 @@ class CodeFields {
 
 }  // namespace
 
+float read_power_of_two(uint8_t code) { return std::ldexp(1.0F, code - kExponentBias); }
+
+float read_multiple(const BlockScheme& scheme, int64_t least, uint8_t code) {
+  if (scheme.has_float_multiples) return scalar::Float8{code}.value();
+  return static_cast<float>(code * scheme.multiple_step + least);
+}
+
+int64_t least_offset_multiple(const BlockScheme& scheme) {
+  return scheme.has_zero_points ? 0 : scheme.multiples.lowest;
+}
+
 BitLayout& BitLayout::add(int first, int end, int bits, const std::function<Place(int)>& place) {
   bits_placed_.resize(std::max<size_t>(bits_placed_.size(), end));
   for (int value = first; value < end; ++value) {
@@ -197,6 +205,27 @@ void BitLayout::write(const uint8_t* values, uint8_t* bytes) const {
   for (const auto& [first, count, place, bits, lowest_bit] : runs_) {
     move_bits(values + first, lowest_bit, flipped_, bits, count, bytes + place.byte, place.shift);
   }
+}
+
+Tensor BitLayout::look_up(const Tensor& blocks, const std::function<float(uint8_t)>& meaning) const {
+  std::vector<ScatteredCode> codes(std::max<size_t>(bits_placed_.size(), paired_));
+  const auto add = [&](int value, Place place, int bits, int lowest_bit) {
+    auto& fields = codes[value].fields;
+    BitField* unused = std::ranges::find(fields, 0, &BitField::mask);
+    if (unused == std::end(fields)) throw Error("a code's bits lie in too many bytes");
+    *unused = {static_cast<uint16_t>(place.byte),
+               static_cast<uint8_t>(((1U << bits) - 1) << place.shift),
+               static_cast<int8_t>(lowest_bit - place.shift)};
+  };
+  for (int value = 0; value < paired_; ++value) {
+    add(value, {pairs_at_ + value / 2, 4 * (value % 2)}, 4, 0);
+  }
+  for (const auto& [first, count, place, bits, lowest_bit] : runs_) {
+    for (int at = 0; at < count; ++at) add(first + at, {place.byte + at, place.shift}, bits, lowest_bit);
+  }
+  CodeValues values{};
+  for (size_t code = 0; code < values.size(); ++code) values[code] = meaning(code ^ flipped_);
+  return look_up_codes(blocks, codes, values);
 }
 
 double PackedFormat::bits_per_weight() const {
@@ -256,14 +285,17 @@ Tensor PackedFormat::decode(const Tensor& bytes, DType dtype) const {
                      to_string(bytes.shape()), name);
   }
   const Tensor rows = reshape(bytes, {bytes.size() / bytes.dim(-1), bytes.dim(-1)});
-  const Tensor weights = Tensor::empty({rows.dim(0), columns_in(rows.dim(1))}, dtype);
+  Shape shape = bytes.shape();
+  shape.back() = columns_in(rows.dim(1));
+  if (&bytes.device() != &host() && scheme.codebook == nullptr && rows.size() > 0) {
+    return reshape(cast(decode_on_device(*this, rows), dtype), shape);
+  }
+  const Tensor weights = Tensor::empty({rows.dim(0), shape.back()}, dtype);
   for_each_piece(weights, 0, [&](int64_t first, int64_t count) {
     assign(slice(weights, 0, first, count),
            weights_of(scheme, unpack(slice(rows, 0, first, count))));
   });
-  Shape shape = bytes.shape();
-  shape.back() = weights.dim(1);
-  return reshape(weights, shape);
+  return to_device(reshape(weights, shape), bytes.device());
 }
 
 }  // namespace wring

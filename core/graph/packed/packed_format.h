@@ -31,6 +31,10 @@ class BitLayout {
   void read(const uint8_t* bytes, uint8_t* values) const;
   void write(const uint8_t* values, uint8_t* bytes) const;
 
+  bool is_empty() const { return runs_.empty() && paired_ == 0; }
+  // Float32 [blocks, values], on the device of the uint8 `blocks`.
+  Tensor look_up(const Tensor& blocks, const std::function<float(uint8_t)>& meaning) const;
+
  private:
   // Neighbouring values, in neighbouring bytes.
   struct Run {
@@ -78,9 +82,14 @@ struct PackedFormat {
   BlockCodes unpack(const Tensor& bytes) const;
   // The same but for the codes, which are left undefined.
   BlockCodes unpack_scales(const Tensor& bytes) const;
-  // The weights of uint8 [..., row bytes], on the host.
+  // The weights of uint8 [..., row bytes], on the device of those.
   Tensor decode(const Tensor& bytes, DType dtype = DType::kFloat32) const;
 };
+
+float read_power_of_two(uint8_t code);
+// `least` is the multiple that is stored as zero.
+float read_multiple(const BlockScheme& scheme, int64_t least, uint8_t code);
+int64_t least_offset_multiple(const BlockScheme& scheme);
 
 const std::vector<PackedFormat>& packed_formats();
 

@@ -143,7 +143,7 @@ Kernel build_row_rounding(NodeReader& node) {
 
 Kernel build_unpack(NodeReader& node) {
   return [&format = find_packed_format(node.require<std::string>("format"))](Tensors& inputs) {
-    return single(to_device(format.decode(inputs[0]), inputs[0].device()));
+    return single(format.decode(inputs[0]));
   };
 }
 

@@ -7,6 +7,7 @@
 #include "core/tensor/cpu/primitives.h"
 #include "core/tensor/device.h"
 #include "core/tensor/idle_memory.h"
+#include "core/tensor/bit_fields.h"
 
 namespace wring {
 namespace {
@@ -17,6 +18,7 @@ class CpuDevice final : public Device {
 
   void* allocate(size_t bytes) override { return pool_.allocate(bytes); }
   void release(void* block, size_t bytes) override { pool_.release(block, bytes); }
+  bool has_room_for(int64_t /*bytes*/) override { return true; }
   void transfer(void* destination, const void* source, size_t bytes) override {
     std::memcpy(destination, source, bytes);
   }
@@ -66,6 +68,11 @@ class CpuDevice final : public Device {
   std::unique_ptr<HistogramCounter> make_histogram() override { return cpu::make_histogram(); }
   void round_strip(const GridRules& rules, const Strip& strip) override {
     cpu::round_strip(rules, strip);
+  }
+  void look_up_codes(const Tensor& blocks, const Tensor& codes, const Tensor& values,
+                     const Tensor& output) override {
+    const auto job = LookUpJob::of(blocks, codes, values, output, &Tensor::address);
+    for (int64_t index = 0; index < output.size(); ++index) job(index);
   }
 
   bool softmax(const Tensor& input, const Tensor& output) override {

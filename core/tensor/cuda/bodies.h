@@ -5,6 +5,7 @@
 #include "core/tensor/cuda/pool_bodies.h"
 #include "core/tensor/cuda/rounding_body.h"
 #include "core/tensor/cuda/walk.h"
+#include "core/tensor/bit_fields.h"
 
 // What one GPU thread does, given its index. No two indices of a launch write the same memory, so
 // they may run in any order, there are no atomics, and results depend on the shapes alone.
@@ -217,6 +218,6 @@ struct ScatterBody {
 using Body = std::variant<MapBody<float>, MapBody<double>, MapBody<int64_t>, MapBody<uint64_t>,
                           MapBody<uint8_t>, MoveBody, CastBody, ReduceBody<float>,
                           ReduceBody<double>, ReduceBody<int64_t>, ReduceBody<uint64_t>, GatherBody,
-                          ScatterBody, PoolBody, PoolGradBody, RoundingBody>;
+                          ScatterBody, PoolBody, PoolGradBody, RoundingBody, LookUpJob>;
 
 }  // namespace wring::cuda

@@ -164,6 +164,12 @@ void KernelDevice::round_strip(const GridRules& rules, const Strip& strip) {
   launch(RoundingBody{StripJob::of(rules, strip, locate)}, strip.weights.dim(1));
 }
 
+void KernelDevice::look_up_codes(const Tensor& blocks, const Tensor& codes, const Tensor& values,
+                                 const Tensor& output) {
+  const auto locate = [this](const Tensor& x) { return kernel_address(x); };
+  launch(LookUpJob::of(blocks, codes, values, output, locate), output.size());
+}
+
 void KernelDevice::gather(const Tensor& input, const Tensor& indices, int64_t axis,
                           const Tensor& output) {
   launch_over(

@@ -59,6 +59,8 @@ class KernelDevice : public Device {
                  const Tensor& output) final;
   std::unique_ptr<HistogramCounter> make_histogram() final;
   void round_strip(const GridRules& rules, const Strip& strip) final;
+  void look_up_codes(const Tensor& blocks, const Tensor& codes, const Tensor& values,
+                     const Tensor& output) final;
 
  protected:
   // Work runs in the order of these calls, but perhaps after they return.

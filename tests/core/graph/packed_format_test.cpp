@@ -8,6 +8,7 @@
 #include "core/base/error.h"
 #include "core/graph/packed/codebook.h"
 #include "core/tensor/layout.h"
+#include "tests/support/devices.h"
 
 namespace wring {
 namespace {
@@ -19,13 +20,30 @@ Tensor random_blocks(const PackedFormat& format, int64_t rows, int64_t blocks) {
   return reshape(Tensor::of(bytes), {rows, -1});
 }
 
+bool are_same(float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
 TEST(PackedFormats, AnyBytesUnpackAndPackToTheSameWeights) {
   for (const PackedFormat& format : packed_formats()) {
     const Tensor bytes = random_blocks(format, 16, 1024 / format.scheme.block);
     const auto before = format.decode(bytes).to_vector<float>();
     const auto after = format.decode(format.pack(format.unpack(bytes))).to_vector<float>();
-    const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
-    EXPECT_TRUE(std::ranges::equal(before, after, same)) << format.name;
+    EXPECT_TRUE(std::ranges::equal(before, after, are_same)) << format.name;
+  }
+}
+
+class Decoding : public test::DeviceTest {};
+WRING_TEST_ON_DEVICES(Decoding);
+
+TEST_P(Decoding, GivesTheHostsWeightsForAnyBytes) {
+  for (const PackedFormat& format : packed_formats()) {
+    const Tensor bytes = random_blocks(format, 5, 512 / format.scheme.block);
+    for (const DType type : {DType::kFloat32, DType::kBFloat16}) {
+      const Tensor decoded = format.decode(to_device(bytes, device()), type);
+      EXPECT_EQ(&decoded.device(), &device());
+      EXPECT_TRUE(std::ranges::equal(decoded.to_vector<float>(),
+                                     format.decode(bytes, type).to_vector<float>(), are_same))
+          << format.name;
+    }
   }
 }
 

@@ -12,6 +12,7 @@
 #include "quant/layer.h"
 #include "quant/pack/codebook_rounding.h"
 #include "tests/support/devices.h"
+#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -31,12 +31,13 @@ cudaStream_t make_stream() {
   return stream;
 }
 
-// Without this, the pool returns its memory to the driver whenever the host waits for the GPU.
-void keep_released_memory(int index) {
+// As it comes, the pool returns its memory to the driver whenever the host waits for the GPU.
+cudaMemPool_t open_pool(int index) {
   cudaMemPool_t pool = nullptr;
   uint64_t threshold = UINT64_MAX;
   check(cudaDeviceGetDefaultMemPool(&pool, index), kOpening);
   check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &threshold), kOpening);
+  return pool;
 }
 
 // All threads share one stream, so memory may be released as soon as its last use is queued.
@@ -47,13 +48,12 @@ class CudaDevice final : public KernelDevice {
       : index_(index),
         multiprocessors_(properties.multiProcessorCount),
         has_bfloat16_(properties.major >= 8),
+        pool_(open_pool(index)),
         stream_(make_stream()),
         cublas_(open_cublas(stream_, tf32)),
         cudnn_(open_cudnn(stream_, tf32)),
         small_(stream_, kSmallBytes, kSmallBuffers, false),
-        large_(stream_, kLargeBytes, kLargeBuffers, true) {
-    keep_released_memory(index);
-  }
+        large_(stream_, kLargeBytes, kLargeBuffers, true) {}
 
   std::string name() const override { return "cuda"; }
   bool has_bfloat16() const override { return has_bfloat16_; }
@@ -73,6 +73,20 @@ class CudaDevice final : public KernelDevice {
   // Destructors call this, so a failure is left for the next call to report.
   void release(void* block, size_t /*bytes*/) override {
     if (block != nullptr && cudaSetDevice(index_) == cudaSuccess) cudaFreeAsync(block, stream_);
+  }
+
+  // Other processes may share the GPU, so this goes by what is free.
+  bool has_room_for(int64_t bytes) override {
+    constexpr const char* kMeasuring = "measuring its memory";
+    size_t free = 0;
+    size_t total = 0;
+    uint64_t pooled = 0;
+    uint64_t used = 0;
+    stream();
+    check(cudaMemGetInfo(&free, &total), kMeasuring);
+    check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrReservedMemCurrent, &pooled), kMeasuring);
+    check(cudaMemPoolGetAttribute(pool_, cudaMemPoolAttrUsedMemCurrent, &used), kMeasuring);
+    return free + pooled >= used + bytes + total / 2;
   }
 
   void transfer(void* destination, const void* source, size_t bytes) override {
@@ -108,6 +122,7 @@ class CudaDevice final : public KernelDevice {
   int index_;
   int multiprocessors_;
   bool has_bfloat16_;
+  cudaMemPool_t pool_;
   cudaStream_t stream_;
   Library<Product> cublas_;
   Library<Convolution> cudnn_;
