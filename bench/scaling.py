@@ -7,6 +7,9 @@ is no measurement.
 
 import json
 import statistics
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -51,6 +54,19 @@ def validate(wring: Wring, recipe: Recipe, results: Results) -> Trace:
         report = json.loads((wring.scratch / name / "report.json").read_text())
         return float(report["timings"]["evaluation"])
 
+    def time_side_by_side() -> float:
+        """Two whole jobs at once show how much this machine's cores slow each other."""
+        commands = {name: replace(wring, ranks=1).command(name, recipe) for name in ("a", "b")}
+        with ThreadPoolExecutor() as pool:
+            runs = [pool.submit(run_alone, each, name) for name, each in commands.items()]
+            return statistics.mean(run.result() for run in runs)
+
+    def run_alone(command: list[str], name: str) -> float:
+        start = time.perf_counter()
+        with (wring.scratch / f"{name}.log").open("w") as log:
+            subprocess.run(command, stdout=log, stderr=log, check=True)
+        return time.perf_counter() - start
+
     turns, written = [], []
     for _ in range(TURNS):
         turns.append((one := record(wring, recipe), two := time_two()))
@@ -60,6 +76,8 @@ def validate(wring: Wring, recipe: Recipe, results: Results) -> Trace:
     with two_hosts(SLOW_LINK, wring.scratch) as launcher:
         far = time_two(launcher)
     results.rows.append({"run": "one rank", "seconds": trace.seconds})
+    both = time_side_by_side()
+    results.rows.append({"run": "two jobs", "seconds": both, "speed-up": 2 * trace.seconds / both})
     results.rows.append(
         {"run": "until the model is written", "speed-up": statistics.median(written)}
     )

@@ -1,8 +1,9 @@
 """From the trace of a job on one thread, to its time on many ranks of one thread each.
 
 Batches and tasks are shared out whole. All other time is serial, and so is whatever a pass takes
-beyond its count of batches at the pace of its quickest. A collective costs log2(ranks) hops, and
-twice its bytes; it overlaps nothing. The time to start a job does not grow with its ranks.
+beyond its count of batches at the pace of its quickest. A collective costs 2 log2(ranks) hops, up a
+tree and down, and twice its bytes; it overlaps nothing. The time to start a job does not grow with
+its ranks.
 """
 
 import heapq
@@ -79,7 +80,7 @@ class Trace:
 
     def seconds_on(self, ranks: int, network: Network, growth: dict[str, float]) -> float:
         """A pass that `growth` names has so many times its batches."""
-        hops = math.ceil(math.log2(ranks)) * network.hop_seconds
+        hops = 2 * math.ceil(math.log2(ranks)) * network.hop_seconds
         total = self.seconds
         for span in self.spans:
             if span.kind == "batches":

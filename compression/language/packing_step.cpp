@@ -60,8 +60,8 @@ class PackingStep : public Step {
     const std::string with_data = plan_own_text(model, true, request_.own_text);
     const std::string without_data = plan_own_text(model, false, request_.own_text);
     if (request_.budget) {
-      StepPlan sized = plan_sized_packing(model, std::move(plan), *request_.budget, target, with_data,
-                                without_data);
+      StepPlan sized = plan_sized_packing(model, std::move(plan), *request_.budget, target,
+                                          with_data, without_data);
       sized.packs = true;
       return sized;
     }

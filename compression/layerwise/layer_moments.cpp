@@ -7,11 +7,11 @@
 #include "core/base/arithmetic.h"
 #include "core/base/random.h"
 #include "core/runtime/layer_matrix.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -48,8 +48,7 @@ Tensor probe(const Comparison& comparison, const Tensor& output, const Tensor& v
     weights = weights * map(MapOp::kSqrt, shares);
     weights = weights - shares * reduce(ReduceOp::kSum, weights, {axis});
   } else if (comparison.options.relative) {
-    const Tensor energy =
-        sum_of_squares(detach(values));
+    const Tensor energy = sum_of_squares(detach(values));
     weights = weights / map(MapOp::kSqrt, energy + 1e-30);
   }
   if (valid.defined()) weights = weights * cast(valid, DType::kFloat32);

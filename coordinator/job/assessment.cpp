@@ -16,15 +16,15 @@
 #include "core/base/log.h"
 #include "core/data/pieces.h"
 #include "core/data/subset.h"
+#include "core/files/language/architecture.h"
 #include "core/runtime/executor.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/idle_memory.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
 #include "worker/pass/padding.h"
-#include "core/tensor/finite.h"
-#include "core/files/language/architecture.h"
 
 namespace wring {
 namespace {

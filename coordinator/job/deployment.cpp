@@ -10,12 +10,12 @@
 #include "coordinator/runtime/processor.h"
 #include "coordinator/runtime/simulation_check.h"
 #include "coordinator/runtime/timing.h"
+#include "core/base/encoding.h"
 #include "core/base/log.h"
 #include "core/base/text.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
 #include "worker/pass/language_model.h"
-#include "core/base/encoding.h"
 
 namespace wring {
 namespace {
@@ -224,7 +224,8 @@ RuntimeAccount Deployment::conclude(int64_t multiply_adds) {
     if (team.rank() == team.size() - 1) span.time(0, [&] { account.check = check(multiply_adds); });
     if (team.is_coordinator() && job_.assessment.is_timed) span.time(1, [&] { time(account); });
   });
-  account.check = decoded<std::optional<SimulationCheck>>(team.all_gather(encode(account.check)).back());
+  account.check =
+      decoded<std::optional<SimulationCheck>>(team.all_gather(encode(account.check)).back());
   if (team.is_coordinator() && account.check && account.check->has_gap) {
     log_warning(describe_gap(*account.check, result_->engine().name));
   }

@@ -9,7 +9,8 @@ void share_finite_checks(Team& team, const Model& model) {
   constexpr int64_t kFewestElementsShared = int64_t{1} << 20U;
   Tensors weights;
   for (const auto& [name, value] : model.graph.constants) {
-    if (is_floating(value.dtype()) && value.size() >= kFewestElementsShared) weights.push_back(value);
+    if (is_floating(value.dtype()) && value.size() >= kFewestElementsShared)
+      weights.push_back(value);
   }
   std::vector<int64_t> are_finite(weights.size());
   team.guard([&] {
@@ -20,7 +21,8 @@ void share_finite_checks(Team& team, const Model& model) {
     }
   });
   team.max(are_finite);
-  for (size_t at = 0; at < weights.size(); ++at) remember_is_finite(weights[at], are_finite[at] != 0);
+  for (size_t at = 0; at < weights.size(); ++at)
+    remember_is_finite(weights[at], are_finite[at] != 0);
 }
 
 }  // namespace wring

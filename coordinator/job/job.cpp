@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "coordinator/job/classes.h"
+#include "coordinator/job/finite_weights.h"
 #include "coordinator/job/job_precision.h"
 #include "coordinator/job/model_writing.h"
 #include "coordinator/job/result_files.h"
@@ -18,7 +19,6 @@
 #include "core/tensor/device.h"
 #include "quant/target.h"
 #include "worker/comm/team.h"
-#include "coordinator/job/finite_weights.h"
 #include "worker/pass/language_model.h"
 
 namespace wring {

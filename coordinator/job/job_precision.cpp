@@ -48,9 +48,9 @@ Precision choose_precision(const Job& job) {
   if (const std::string& named = job.recipe.hardware.precision; named != "auto") {
     return named == "bfloat16" ? Precision::kBFloat16 : Precision::kFloat32;
   }
-  const bool is_of_use = std::ranges::any_of(job.plans, &StepPlan::trains) ||
-                         language::architecture_of(job.model) ||
-                         (is_language_model(job.model) && std::ranges::any_of(job.plans, &StepPlan::packs));
+  const bool is_of_use =
+      std::ranges::any_of(job.plans, &StepPlan::trains) || language::architecture_of(job.model) ||
+      (is_language_model(job.model) && std::ranges::any_of(job.plans, &StepPlan::packs));
   const bool gains = is_of_use && !job.plans.empty() && job.worker.device().has_bfloat16() &&
                      count_parameters(job.model) >= kFewestParametersThatGain;
   int64_t stays_exact = gains && bears_bfloat16(job) ? 0 : 1;

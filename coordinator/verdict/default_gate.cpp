@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "core/stats/metrics/classes.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layout.h"
 #include "quant/layer.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -11,10 +11,10 @@
 #include "core/graph/weight_bytes.h"
 #include "core/runtime/cost.h"
 #include "core/runtime/executor.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layout.h"
 #include "worker/pass/language_model.h"
 #include "worker/pass/padding.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {
@@ -121,7 +121,8 @@ std::optional<NamedTensors> first_rows(const Model& model, const Batch& batch, i
 
 Trial run_trial(const Model& model, Device& device, const Dataset& data) {
   const Batch batch = data.read(0);
-  const Executor executor(with_head_in_pieces(worth_trying(model)), device, {}, WeightCopies::kPerUse);
+  const Executor executor(with_head_in_pieces(worth_trying(model)), device, {},
+                          WeightCopies::kPerUse);
   const std::optional<NamedTensors> rows = first_rows(model, batch, kTrialRows);
   const std::optional<NamedTensors> starts = first_tokens(model, rows.value_or(batch.inputs));
   if (rows || starts) {
@@ -150,7 +151,8 @@ void require_same_outputs(const Model& other, const Model& original, Device& dev
                      join(original.graph.outputs), kRemedy);
   }
   const Tensors outputs =
-      Executor(with_head_in_pieces(worth_trying(other)), device, {}, WeightCopies::kPerUse).run(trial.inputs);
+      Executor(with_head_in_pieces(worth_trying(other)), device, {}, WeightCopies::kPerUse)
+          .run(trial.inputs);
   const std::string& first = original.graph.outputs.front();
   const Shape& own = outputs.at(std::ranges::find(names, first) - names.begin()).shape();
   const Shape& expected = trial.outputs.front().shape();

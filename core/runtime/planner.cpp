@@ -6,9 +6,9 @@
 #include "core/runtime/late_weights.h"
 #include "core/runtime/plan.h"
 #include "core/runtime/registry.h"
+#include "core/tensor/device.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
-#include "core/tensor/device.h"
 
 namespace wring {
 namespace {

@@ -1,11 +1,11 @@
 #include "core/runtime/segment.h"
 
-#include "core/runtime/limits.h"
-#include "core/runtime/narrow_matrices.h"
-#include "core/tensor/layout.h"
 #include "core/graph/edit.h"
 #include "core/graph/packed/unpack_node.h"
 #include "core/runtime/late_weights.h"
+#include "core/runtime/limits.h"
+#include "core/runtime/narrow_matrices.h"
+#include "core/tensor/layout.h"
 
 namespace wring {
 namespace {
@@ -23,7 +23,8 @@ Model with_stored_matrices_on(Device& device, Model model) {
   remove_unused(model);
   for (const Node& node : model.graph.nodes) {
     const auto stored = model.graph.constants.find(node.input(0));
-    if ((node.op != "Cast" && !is_unpacking(node)) || stored == model.graph.constants.end()) continue;
+    if ((node.op != "Cast" && !is_unpacking(node)) || stored == model.graph.constants.end())
+      continue;
     Tensor& matrix = stored->second;
     if (matrix.rank() == 2 && is_large_weight(matrix)) matrix = place(matrix, device);
   }
@@ -41,7 +42,8 @@ Segment::Segment(Model slice, int64_t weight_bytes, Device& device, Precision pr
     : device_(device),
       precision_(precision),
       inputs_(slice.graph.inputs),
-      plan_(prepare_plan(with_borrowed_constants(with_matrices_in(precision, with_stored_matrices_on(device, std::move(slice)))),
+      plan_(prepare_plan(with_borrowed_constants(with_matrices_in(
+                             precision, with_stored_matrices_on(device, std::move(slice)))),
                          device, {}, weight_bytes)) {}
 
 Values Segment::run(const Fetch& fetch, BatchOrigin origin) const {

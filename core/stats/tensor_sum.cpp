@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "core/base/error.h"
 #include "core/tensor/layout.h"
@@ -15,6 +16,8 @@ constexpr int kDigitBits = 32;
 constexpr double kBase = 0x1p32;
 constexpr int64_t kLowestPlace = -31;   // its unit's reciprocal is still a double
 constexpr int64_t kSpoiledPlace = 100;  // above any finite value's
+
+constexpr size_t kWordsOfBundle = size_t{1} << 18U;
 
 // The place of the leading digit of the greatest magnitude.
 template <typename T>
@@ -91,10 +94,30 @@ void merge_across_ranks(std::span<TensorSum> sums, const IntegerAllReduce& all_r
   std::vector<int64_t> places(sums.size());
   std::ranges::transform(sums, places.begin(), &TensorSum::place_);
   all_reduce.max(places);
+  // Small sums travel together, since each message waits for every rank.
+  std::vector<int64_t> bundle;
+  std::vector<TensorSum*> bundled;
+  const auto send_bundle = [&] {
+    if (!bundled.empty()) all_reduce.sum(bundle);
+    const int64_t* next = bundle.data();
+    for (TensorSum* sum : std::exchange(bundled, {})) {
+      std::copy_n(next, sum->digits_.size(), sum->digits_.begin());
+      next += sum->digits_.size();
+    }
+    bundle.clear();
+  };
   for (size_t index = 0; index < sums.size(); ++index) {
-    sums[index].raise_to(places[index]);
-    all_reduce.sum(sums[index].digits_);
+    TensorSum& sum = sums[index];
+    sum.raise_to(places[index]);
+    if (sum.digits_.size() >= kWordsOfBundle) {
+      all_reduce.sum(sum.digits_);
+      continue;
+    }
+    bundle.insert(bundle.end(), sum.digits_.begin(), sum.digits_.end());
+    bundled.push_back(&sum);
+    if (bundle.size() >= kWordsOfBundle) send_bundle();
   }
+  send_bundle();
 }
 
 }  // namespace wring

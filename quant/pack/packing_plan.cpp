@@ -8,10 +8,10 @@
 #include "core/graph/layer.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/row_rounding.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -9,8 +9,8 @@
 #include "core/graph/number_formats/small_floats.h"
 #include "core/graph/quantizer.h"
 #include "core/graph/row_rounding.h"
-#include "quant/place/fragile.h"
 #include "core/tensor/finite.h"
+#include "quant/place/fragile.h"
 
 namespace wring {
 namespace {

@@ -9,6 +9,7 @@
 #include "core/graph/row_rounding.h"
 #include "core/graph/selection.h"
 #include "core/runtime/preparation.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/place/given_forms.h"
@@ -16,7 +17,6 @@
 #include "quant/place/shared_weights.h"
 #include "quant/round/reconstruction.h"
 #include "quant/transform/smoothing.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -10,11 +10,11 @@
 #include "core/base/arithmetic.h"
 #include "core/graph/edit.h"
 #include "core/runtime/operators/recurrent.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/place/shared_weights.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {

@@ -212,8 +212,7 @@ class ErrorModel {
         per_channel ? weights / (reduce(ReduceOp::kAbsMax, weights, {2, 3}) + kSmallestScale)
                     : weights;
     const auto magnitudes = reduce(ReduceOp::kAbsMax, shares, {1, 3}).to_vector<float>();
-    const auto energies =
-        sum_of_squares(weights, {1, 3}).to_vector<float>();
+    const auto energies = sum_of_squares(weights, {1, 3}).to_vector<float>();
     for (size_t channel = 0; channel < magnitudes.size(); ++channel) {
       weight_magnitudes_[channel] = std::max(weight_magnitudes_[channel], magnitudes[channel]);
       weight_energies_[channel] += energies[channel];

@@ -3,11 +3,11 @@
 #include <atomic>
 
 #include "core/base/scratch_file.h"
+#include "core/tensor/device.h"
 #include "core/tensor/encoding.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/storage.h"
 #include "core/tensor/strides.h"
-#include "core/tensor/device.h"
 
 namespace wring {
 namespace {
@@ -34,11 +34,13 @@ class ActivationStore::Record {
         dtype_(dense.dtype()),
         shape_(dense.shape()),
         strides_(dense.strides()) {
-    if (Device& device = dense.device(); &device != &host() && device.has_room_for(dense.byte_count())) {
+    if (Device& device = dense.device();
+        &device != &host() && device.has_room_for(dense.byte_count())) {
       on_device_ = dense;
       if (dense.storage()->bytes() == static_cast<size_t>(dense.byte_count())) return;
       // As an upload would leave it: kernels are chosen by alignment too.
-      on_device_ = {std::make_shared<Storage>(device, dense.byte_count()), dtype_, shape_, strides_, 0};
+      on_device_ = {std::make_shared<Storage>(device, dense.byte_count()), dtype_, shape_, strides_,
+                    0};
       assign(on_device_, dense);
       return;
     }

@@ -6,8 +6,8 @@
 #include "core/graph/edit.h"
 #include "core/graph/packed/activation_rounding.h"
 #include "core/runtime/executor.h"
-#include "quant/layer.h"
 #include "core/tensor/finite.h"
+#include "quant/layer.h"
 
 namespace wring {
 

@@ -8,13 +8,13 @@
 #include "core/base/arithmetic.h"
 #include "core/graph/packed/packing.h"
 #include "core/graph/spill.h"
+#include "core/tensor/device.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/pack/strip_factor.h"
-#include "core/tensor/finite.h"
-#include "core/tensor/device.h"
 
 namespace wring {
 namespace {
@@ -73,8 +73,7 @@ struct Reader {
 // Threads may share it.
 class Holder {
  public:
-  explicit Holder(const Pass& pass)
-      : type_(operand_type(pass.precision)) {}
+  explicit Holder(const Pass& pass) : type_(operand_type(pass.precision)) {}
 
   Tensor hold(const Tensor& rows) {
     const Shape shape{round_up(rows.dim(0), kRowsAtOnce), rows.dim(1)};

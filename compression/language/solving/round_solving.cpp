@@ -5,6 +5,7 @@
 #include "compression/language/solving/shared_factoring.h"
 #include "core/base/arithmetic.h"
 #include "core/tensor/encoding.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
@@ -12,7 +13,6 @@
 #include "quant/pack/block_solver.h"
 #include "worker/comm/communicator.h"
 #include "worker/comm/team.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {
@@ -23,6 +23,22 @@ Tensor rows_of(const Tensor& all, Stretch rows) {
 
 PackedRows as_packed(const PackedFormat& format, const RoundedRows& rounded) {
   return {.bytes = format.pack(rounded.coded), .error = rounded.error, .energy = rounded.energy};
+}
+
+// A collective. Each of `parts` is filled in on every rank, from the one that is its `peer`.
+void spread(Team& team, const std::vector<Transfer>& parts, Device& device) {
+  std::vector<Transfer> sent;
+  std::vector<Transfer> received;
+  int64_t bytes = 0;
+  for (const auto& [owner, values] : parts) {
+    bytes += values.byte_count();
+    if (owner != team.rank()) received.push_back({owner, values});
+    for (int rank = 0; owner == team.rank() && rank < team.size(); ++rank) {
+      if (rank != owner) sent.push_back({rank, values});
+    }
+  }
+  const WorkTrace::Span span(team.trace(), WorkTrace::Kind::kAllGather, bytes);
+  team.exchange(sent, received, device);
 }
 
 class RoundSolver {
@@ -37,6 +53,8 @@ class RoundSolver {
         sums_(pass, seating_, batches) {
     for (size_t layer = 0; layer < layers.size(); ++layer) {
       const Tensor& weight = layers[layer].packed->weight;
+      const int64_t row_bytes = layers[layer].packed->settings.format->row_bytes(weight.dim(1));
+      bytes_.push_back(Tensor::empty({weight.dim(0), row_bytes}, DType::kUInt8));
       const int64_t count = outputs_of_task(weight.dim(0), pass.device);
       for (int64_t first = 0; first < weight.dim(0); first += count) {
         layer_of_task_.push_back(layer);
@@ -72,7 +90,9 @@ class RoundSolver {
     }
     std::vector<PackedRows> solved;
     solved.reserve(parts.size());
-    for (auto& own : parts) solved.push_back(join_rows(std::exchange(own, {})));
+    for (size_t layer = 0; layer < parts.size(); ++layer) {
+      solved.emplace_back(join_rows(parts[layer])).bytes = std::move(bytes_[layer]);
+    }
     return solved;
   }
 
@@ -123,32 +143,27 @@ class RoundSolver {
     Tensors sums = sums_.sum(bands);
     Tensor cross = Tensor::empty({columns, columns}, operand_type(pass_.precision), pass_.device);
     std::vector<size_t> own;
-    std::vector<Transfer> sent;
-    std::vector<Transfer> received;
+    std::vector<Transfer> parts;
     for (size_t at = 0; at < bands.size(); ++at) {
-      const Tensor rows = rows_of(cross, bands[at].columns);
-      if (bands[at].owner != pass_.team.rank()) {
-        received.push_back({bands[at].owner, rows});
-        continue;
-      }
-      own.push_back(at);
-      for (int rank = 0; rank < pass_.team.size(); ++rank) {
-        if (rank != pass_.team.rank()) sent.push_back({rank, rows});
-      }
+      parts.push_back({bands[at].owner, rows_of(cross, bands[at].columns)});
+      if (bands[at].owner == pass_.team.rank()) own.push_back(at);
     }
     pass_.run_own_tasks("solving for slopes", std::ssize(own), [&](int64_t task) {
       const Tensor debts = to_debts(place, std::exchange(sums[own[task]], {}));
       assign(rows_of(cross, bands[own[task]].columns), swap_axes(debts, 0, 1));
     });
-    const WorkTrace::Span span(pass_.team.trace(), WorkTrace::Kind::kAllGather, cross.byte_count());
-    pass_.team.exchange(sent, received, pass_.device);
+    spread(pass_.team, parts, pass_.device);
     return cross;
   }
 
+  // The results have no bytes: those go straight to their places in `bytes_`.
   Results solve_wave(Stretch wave, Tensors slopes) const {
     std::vector<std::pair<int64_t, Tensor>> own;
+    std::vector<Transfer> places;
     auto slope = slopes.begin();
     for (int64_t task = wave.first; task < wave.end; ++task) {
+      places.push_back(
+          {tasks_[task].owner, rows_of(bytes_[layer_of_task_[task]], tasks_[task].columns)});
       Tensor summed = has_own_slope(task) ? std::move(*slope++) : Tensor();
       if (tasks_[task].owner == pass_.team.rank()) own.emplace_back(task, std::move(summed));
     }
@@ -156,11 +171,13 @@ class RoundSolver {
     pass_.run_own_tasks("rounding", std::ssize(own), [&](int64_t at) {
       auto& [task, summed] = own[at];
       solved[at] = {task, solve_task(task, std::move(summed))};
+      assign(places[task - wave.first].values, std::exchange(solved[at].second.bytes, {}));
     });
     Results all;
     for (const std::string& message : pass_.team.all_gather(encode(solved))) {
       for (auto& result : decoded<decltype(solved)>(message)) all.insert(std::move(result));
     }
+    spread(pass_.team, places, host());
     return all;
   }
 
@@ -201,6 +218,7 @@ class RoundSolver {
   BandSums sums_;
   std::vector<Band> tasks_;  // each as its slope would be summed
   std::vector<size_t> layer_of_task_;
+  Tensors bytes_;  // by layer, on the host
   // By input.
   std::vector<StripFactor> factors_;
   Tensors crosses_;
@@ -213,12 +231,12 @@ PackedRows join_rows(std::span<const PackedRows> parts) {
   Tensors bytes;
   Tensors shifts;
   for (const PackedRows& part : parts) {
-    bytes.push_back(part.bytes);
+    if (part.bytes.defined()) bytes.push_back(part.bytes);
     if (part.bias_shift.defined()) shifts.push_back(part.bias_shift);
     whole.error += part.error;
     whole.energy += part.energy;
   }
-  whole.bytes = concatenate(bytes, 0);
+  if (!bytes.empty()) whole.bytes = concatenate(bytes, 0);
   if (!shifts.empty()) whole.bias_shift = concatenate(shifts, 0);
   return whole;
 }

@@ -28,9 +28,8 @@ class BlockReader {
       return unsqueeze(exponent.look_up(blocks_, read_power_of_two), 2);
     }
     const DType stored = type == FactorType::kFloat16 ? DType::kFloat16 : DType::kFloat32;
-    const Tensor bytes =
-        Tensor::empty({blocks_.dim(0), static_cast<int64_t>(size_of(stored))}, DType::kUInt8,
-                      blocks_.device());
+    const Tensor bytes = Tensor::empty({blocks_.dim(0), static_cast<int64_t>(size_of(stored))},
+                                       DType::kUInt8, blocks_.device());
     assign(bytes, slice(blocks_, 1, at, bytes.dim(1)));
     return cast({bytes.storage(), stored, {blocks_.dim(0), 1, 1}, {1, 1, 1}, 0}, DType::kFloat32);
   }

@@ -9,12 +9,12 @@
 #include "core/base/error.h"
 #include "core/graph/packed/bit_rows.h"
 #include "core/graph/packed/codebook.h"
+#include "core/graph/packed/device_decoding.h"
 #include "core/graph/pieces.h"
+#include "core/tensor/bit_fields.h"
 #include "core/tensor/convert.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "core/graph/packed/device_decoding.h"
-#include "core/tensor/bit_fields.h"
 
 namespace wring {
 namespace {
@@ -102,7 +102,8 @@ struct ScaleFields {
     for (float& factor : factors.mutable_values<float>()) {
       factor = read_factor(scheme.factor_type, bytes + factor_at);
       layout.read(bytes, stored.data());
-      for (uint8_t& value : stored) *multiple++ = read_multiple(scheme, least, std::exchange(value, 0));
+      for (uint8_t& value : stored)
+        *multiple++ = read_multiple(scheme, least, std::exchange(value, 0));
       bytes += format.block_bytes;
     }
   }
@@ -207,7 +208,8 @@ void BitLayout::write(const uint8_t* values, uint8_t* bytes) const {
   }
 }
 
-Tensor BitLayout::look_up(const Tensor& blocks, const std::function<float(uint8_t)>& meaning) const {
+Tensor BitLayout::look_up(const Tensor& blocks,
+                          const std::function<float(uint8_t)>& meaning) const {
   std::vector<ScatteredCode> codes(std::max<size_t>(bits_placed_.size(), paired_));
   const auto add = [&](int value, Place place, int bits, int lowest_bit) {
     auto& fields = codes[value].fields;
@@ -221,7 +223,8 @@ Tensor BitLayout::look_up(const Tensor& blocks, const std::function<float(uint8_
     add(value, {pairs_at_ + value / 2, 4 * (value % 2)}, 4, 0);
   }
   for (const auto& [first, count, place, bits, lowest_bit] : runs_) {
-    for (int at = 0; at < count; ++at) add(first + at, {place.byte + at, place.shift}, bits, lowest_bit);
+    for (int at = 0; at < count; ++at)
+      add(first + at, {place.byte + at, place.shift}, bits, lowest_bit);
   }
   CodeValues values{};
   for (size_t code = 0; code < values.size(); ++code) values[code] = meaning(code ^ flipped_);

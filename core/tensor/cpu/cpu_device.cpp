@@ -2,12 +2,12 @@
 
 #include <cstring>
 
+#include "core/tensor/bit_fields.h"
 #include "core/tensor/cpu/block_pool.h"
 #include "core/tensor/cpu/layers.h"
 #include "core/tensor/cpu/primitives.h"
 #include "core/tensor/device.h"
 #include "core/tensor/idle_memory.h"
-#include "core/tensor/bit_fields.h"
 
 namespace wring {
 namespace {

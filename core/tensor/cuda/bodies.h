@@ -2,10 +2,10 @@
 
 #include <variant>
 
+#include "core/tensor/bit_fields.h"
 #include "core/tensor/cuda/pool_bodies.h"
 #include "core/tensor/cuda/rounding_body.h"
 #include "core/tensor/cuda/walk.h"
-#include "core/tensor/bit_fields.h"
 
 // What one GPU thread does, given its index. No two indices of a launch write the same memory, so
 // they may run in any order, there are no atomics, and results depend on the shapes alone.

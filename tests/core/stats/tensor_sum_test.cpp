@@ -40,6 +40,27 @@ TEST(TensorSum, IsNearTheTrueSumAndTheSameInAnyOrder) {
   }
 }
 
+TEST(TensorSum, SmallOnesAreMergedInOneMessage) {
+  const std::vector<int64_t> sizes{3, 0, 200'000, 1, 5};
+  std::vector<TensorSum> sums;
+  for (const int64_t size : sizes) {
+    sums.emplace_back(Shape{size}).add(Tensor::of(std::vector<float>(size, 0.5F * sums.size())));
+  }
+  const std::vector<TensorSum> before = sums;
+  int messages = 0;
+  const auto with_a_twin = [&](std::span<int64_t> words) {
+    ++messages;
+    for (int64_t& word : words) word *= 2;
+  };
+  merge_across_ranks(sums, {.sum = with_a_twin, .max = [](std::span<int64_t>) {}});
+  EXPECT_EQ(messages, 2);
+  for (size_t at = 0; at < sums.size(); ++at) {
+    std::vector<float> expected = before[at].value(DType::kFloat32).to_vector<float>();
+    for (float& value : expected) value *= 2;
+    EXPECT_EQ(sums[at].value(DType::kFloat32).to_vector<float>(), expected);
+  }
+}
+
 TEST(TensorSum, IsSpoiledByAValueThatIsNotFinite) {
   const Tensor good = Tensor::of(std::vector{1.0F, 2.0F});
   const Tensor bad = Tensor::of(std::vector{1.0F, INFINITY});

@@ -6,13 +6,13 @@
 #include <random>
 
 #include "core/graph/packed/packed_format.h"
+#include "core/tensor/finite.h"
 #include "core/tensor/layers.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 #include "quant/layer.h"
 #include "quant/pack/codebook_rounding.h"
 #include "tests/support/devices.h"
-#include "core/tensor/finite.h"
 
 namespace wring {
 namespace {
