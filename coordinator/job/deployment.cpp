@@ -219,6 +219,7 @@ RuntimeAccount Deployment::conclude(int64_t multiply_adds) {
   account.layers = result_->kernels();
   account.layers_fused_ahead = result_->layers_fused_ahead();
   Team& team = worker_.pass().team;
+  team.max({&multiply_adds, 1});
   team.guard([&] {
     WorkTrace::Span span(team.trace(), WorkTrace::Kind::kDealtTasks, 2, "checking and timing");
     if (team.rank() == team.size() - 1) span.time(0, [&] { account.check = check(multiply_adds); });

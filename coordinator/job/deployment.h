@@ -24,7 +24,7 @@ class Deployment {
   void evaluate(const Measure& measure);
 
   // A collective, at the end, whose account is whole on rank 0. That rank times the models, while
-  // the last compares the runtime with wring's simulation.
+  // the last compares the runtime with wring's simulation. Only rank 0 need know `multiply_adds`.
   RuntimeAccount conclude(int64_t multiply_adds);
 
  private:

@@ -322,3 +322,16 @@ def test_no_gain_from_vnni_is_no_advice(wring, write_recipe, write_model, classi
 def test_without_vnni_that_target_is_simulated(quantize, resnet):
     result = quantize(*resnet, target="onnxruntime-vnni")
     assert "lacks the VNNI" in result.report["runtime"]["simulated"]
+
+
+def test_the_simulation_is_checked_alike_on_any_rank(quantize, write_model):
+    """It takes as many samples as the model's cost allows, which only the first rank counts."""
+    model = write_model(
+        "m (float[N, 2048, 256] x) => (float[N, 2048, 256] y) { y = MatMul(x, w) }",
+        {"w": normal(256, 256)},
+    )
+    data = {"x": normal(20, 2048, 256)}
+    alone, together = (
+        quantize(model, data, {}, ranks=ranks).report["runtime"]["check"] for ranks in (None, 2)
+    )
+    assert together == alone and alone["samples"] == 15
