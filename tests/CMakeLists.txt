@@ -45,7 +45,7 @@ target_link_libraries(dump_batches PRIVATE core_data)
 
 # Shows them a language model's logits and draws, a token at a time.
 add_executable(step_tokens support/step_tokens.cpp)
-target_link_libraries(step_tokens PRIVATE compression)
+target_link_libraries(step_tokens PRIVATE compression test_devices)
 
 # Writes a language model of any size, for check-gpu and the benchmarks.
 add_executable(seeded_llama support/seeded_llama.cpp)

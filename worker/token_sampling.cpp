@@ -27,25 +27,46 @@ bool has_bfloat16_matrices(const language::LanguageModel& model) {
   });
 }
 
+language::Products products_for(const Device& device) {
+  return &device == &host() ? language::Products::kInPieces : language::Products::kWhole;
+}
+
 }  // namespace
 
 TokenStepper::TokenStepper(const language::LanguageModel& model, int64_t sequence_length,
                            Device& device, Precision wanted)
     : architecture(model.architecture),
+      device(device),
       length(sequence_length),
       precision(has_bfloat16_matrices(model) ? wanted : Precision::kFloat32),
-      executor(with_matrices_in(precision, language::build_step_graph(model, length)), device, {},
-               WeightCopies::kPerUse) {}
+      executor(with_matrices_in(precision,
+                                language::build_step_graph(model, length, products_for(device))),
+               device, {}, WeightCopies::kPerUse) {}
 
-GrowingSequences::GrowingSequences(const TokenStepper& stepper, int64_t count)
-    : stepper_(stepper),
-      file_("cannot keep the keys and values of the model's own text in", "lower `threads`") {
+GrowingSequences::GrowingSequences(const TokenStepper& stepper, int64_t count) : stepper_(stepper) {
   const language::Architecture& model = stepper.architecture;
   // Positions come first in the file, so that each is appended to it.
   const Shape shape{stepper.length, std::ssize(model.blocks), 2,
                     count,          model.key_heads,          model.head_width};
-  const std::shared_ptr<const char> bytes = file_.map(0, element_count(shape) * sizeof(float));
-  cache_ = permute(Tensor::borrow(bytes, bytes.get(), shape, DType::kFloat32), {1, 2, 3, 4, 0, 5});
+  if (&stepper.device == &host()) {
+    file_.emplace("cannot keep the keys and values of the model's own text in", "lower `threads`");
+    const std::shared_ptr<const char> bytes = file_->map(0, element_count(shape) * sizeof(float));
+    cache_ = Tensor::borrow(bytes, bytes.get(), shape, DType::kFloat32);
+  } else {
+    cache_ = Tensor::empty(shape, DType::kFloat32, stepper.device);
+  }
+  cache_ = permute(cache_, {1, 2, 3, 4, 0, 5});
+}
+
+Tensor GrowingSequences::cached(int64_t block, int64_t first, int64_t count) const {
+  return slice(squeeze(slice(cache_, 0, block, 1), 0), 3, first, count);
+}
+
+void GrowingSequences::keep(int64_t block, const Tensor& entry) {
+  if (!file_) return assign(cached(block, position_, 1), entry);
+  const Tensor dense = row_major(entry);
+  file_->append(
+      {static_cast<const char*>(dense.address()), static_cast<size_t>(dense.byte_count())});
 }
 
 Tensor GrowingSequences::extend(const std::vector<int64_t>& tokens) {
@@ -55,16 +76,11 @@ Tensor GrowingSequences::extend(const std::vector<int64_t>& tokens) {
   for (int64_t block = 0; block < std::ssize(blocks); ++block) {
     const int64_t window = blocks[block].window;
     const int64_t seen = window > 0 ? std::min(position_, window - 1) : position_;
-    inputs[language::cache_input(block)] =
-        slice(squeeze(slice(cache_, 0, block, 1), 0), 3, position_ - seen, seen);
+    inputs[language::cache_input(block)] = cached(block, position_ - seen, seen);
   }
   const PrecisionScope products(stepper_.precision);
   const Tensors outputs = stepper_.executor.run(inputs);
-  for (size_t at = 1; at < outputs.size(); ++at) {
-    const Tensor entry = row_major(to_device(outputs[at], host()));
-    file_.append(
-        {static_cast<const char*>(entry.address()), static_cast<size_t>(entry.byte_count())});
-  }
+  for (int64_t block = 0; block < std::ssize(blocks); ++block) keep(block, outputs[block + 1]);
   ++position_;
   return squeeze(outputs.front(), 1);
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/base/scratch_file.h"
@@ -18,12 +19,13 @@ struct TokenStepper {
                Precision wanted = Precision::kFloat32);
 
   language::Architecture architecture;
+  Device& device;
   int64_t length;
   Precision precision;  // of its products
   Executor executor;
 };
 
-// Sequences that grow together. Their keys and values lie in a mapped file.
+// Sequences that grow together. Their keys and values lie in a mapped file, or on the GPU.
 class GrowingSequences {
  public:
   // `stepper` must outlive it.
@@ -34,8 +36,11 @@ class GrowingSequences {
   Tensor extend(const std::vector<int64_t>& tokens);
 
  private:
+  Tensor cached(int64_t block, int64_t first, int64_t count) const;
+  void keep(int64_t block, const Tensor& entry);
+
   const TokenStepper& stepper_;
-  ScratchFile file_;
+  std::optional<ScratchFile> file_;
   Tensor cache_;  // [blocks, 2, count, heads of keys, length, width of a head]
   int64_t position_ = 0;
 };

@@ -23,7 +23,7 @@ class Deployment {
   using Measure = std::function<void(const Candidate& baseline, const Candidate& compressed)>;
   void evaluate(const Measure& measure);
 
-  // A collective, at the end, whose account is whole on rank 0. That rank times the models, while
+  // A collective, at the end, whose account is whole on rank 0. That rank times the models, and
   // the last compares the runtime with wring's simulation. Only rank 0 need know `multiply_adds`.
   RuntimeAccount conclude(int64_t multiply_adds);
 

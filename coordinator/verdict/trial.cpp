@@ -90,7 +90,8 @@ Model worth_trying(const Model& model) {
   if (!language::architecture_of(model)) return model;
   try {
     language::LanguageModel parts = language::read_graph(model);
-    if (!std::ranges::all_of(parts.weights, is_sound)) return model;
+    // Packed weights hide their scales among their bytes.
+    if (!parts.packed.empty() || !std::ranges::all_of(parts.weights, is_sound)) return model;
     parts.architecture.blocks.clear();
     return language::build_graph(parts);
   } catch (const InputError&) {

@@ -15,6 +15,7 @@ namespace wring {
 namespace {
 
 thread_local Precision thread_precision = Precision::kFloat32;
+thread_local int scopes_without_tf32 = 0;
 
 Tensor converted_operand(const Tensor& x, Precision precision, Device& device) {
   // It travels in the narrower of its two types.
@@ -30,6 +31,12 @@ PrecisionScope::PrecisionScope(Precision precision)
     : outer_(std::exchange(thread_precision, precision)) {}
 
 PrecisionScope::~PrecisionScope() { thread_precision = outer_; }
+
+WithoutTf32::WithoutTf32() { ++scopes_without_tf32; }
+
+WithoutTf32::~WithoutTf32() { --scopes_without_tf32; }
+
+bool WithoutTf32::is_active() { return scopes_without_tf32 > 0; }
 
 DType product_type(const char* operation, const Tensor& a, const Tensor& b) {
   const auto stands_for = [](DType dtype) {

@@ -32,4 +32,16 @@ class PrecisionScope {
   Precision outer_;
 };
 
+// While it lives, the calling thread's float32 products keep all their bits, even on a GPU that was
+// told to use TF32.
+class WithoutTf32 {
+ public:
+  WithoutTf32();
+  ~WithoutTf32();
+  WithoutTf32(const WithoutTf32&) = delete;
+  WithoutTf32& operator=(const WithoutTf32&) = delete;
+
+  static bool is_active();
+};
+
 }  // namespace wring

@@ -15,7 +15,10 @@ namespace wring {
 namespace {
 
 // The factorization subtracts nearly equal numbers.
-constexpr Precision kExact = Precision::kFloat32;
+Tensor multiply_exactly(const Tensor& a, const Tensor& b) {
+  const WithoutTf32 exact;
+  return multiply(a, b, Precision::kFloat32);
+}
 
 // The three parts of a finished strip, which are views.
 struct FinishedParts {
@@ -38,7 +41,7 @@ struct FinishedParts {
 Tensor remaining_tile(const Tensor& strip, const Tensor& before) {
   const int64_t first = before.dim(1);
   return slice(strip, 1, first, before.dim(0)) -
-         multiply(slice(strip, 1, 0, first), swap_axes(before, 0, 1), kExact);
+         multiply_exactly(slice(strip, 1, 0, first), swap_axes(before, 0, 1));
 }
 
 }  // namespace
@@ -84,7 +87,7 @@ Tensor diagonal_of_strip(const Tensor& strip) {
 void eliminate(const Tensor& strip, const Tensor& finished) {
   const FinishedParts parts(finished);
   assign(slice(strip, 1, parts.first, parts.height),
-         multiply(remaining_tile(strip, parts.before), swap_axes(parts.inverse, 0, 1), kExact));
+         multiply_exactly(remaining_tile(strip, parts.before), swap_axes(parts.inverse, 0, 1)));
 }
 
 Shape finished_shape(const Shape& strip) { return {strip[0], strip[1] + strip[0]}; }
@@ -148,7 +151,7 @@ void solve_in_place(const StripFactor& factor, const Tensor& right) {
     };
     const Tensor known =
         multiply(strip.before, slice(solved, 0, 0, strip.first()), factor.precision);
-    const Tensor solution = multiply(strip.inverse, own(right) - known, kExact);
+    const Tensor solution = multiply_exactly(strip.inverse, own(right) - known);
     assign(own(right), solution);
     if (is_narrow) assign(own(solved), solution);
   }

@@ -23,9 +23,9 @@ def narrow(tmp_path):
 
 @pytest.fixture
 def step_logits(tmp_path):
-    def run(model, ids):
+    def run(model, ids, command="logits"):
         ids.T.tofile(tmp_path / "ids")
-        words = ["logits", model, *map(str, ids.shape), tmp_path / "logits", tmp_path / "ids"]
+        words = [command, model, *map(str, ids.shape), tmp_path / "logits", tmp_path / "ids"]
         subprocess.run([BUILD / "tests/step_tokens", *words], check=True)
         logits = np.fromfile(tmp_path / "logits", np.float32)
         return logits.reshape(*ids.T.shape, -1).swapaxes(0, 1)
@@ -51,8 +51,10 @@ def summary_of(packed):
     "case",
     [*tiny.FAMILIES, "llama-biases", "rope-dynamic", "phi3-long", "qwen3_moe-mixed", "gpt2-scales"],
 )
-def test_cached_steps_give_the_logits_of_transformers(tmp_path, step_logits, case):
-    logits = step_logits(tiny.write_folder(tmp_path / "tiny", case, "BF16"), tiny.token_ids())
+@pytest.mark.parametrize("command", ["logits", "gpu-logits"])
+def test_cached_steps_give_the_logits_of_transformers(tmp_path, step_logits, case, command):
+    folder = tiny.write_folder(tmp_path / "tiny", case, "BF16")
+    logits = step_logits(folder, tiny.token_ids(), command)
     assert sqnr(tiny.reference(case)["logits"], tiny.kept_logits(logits)) > 70
 
 

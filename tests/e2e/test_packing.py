@@ -353,3 +353,26 @@ def test_what_the_file_cannot_hold_is_refused_before_any_work(tmp_path, pack, cl
     assert "tokenizer.json" in pack(experts, status=2, data={})
     assert "Hugging Face folder" in pack("model.onnx", status=2, data={})
     assert not list(tmp_path.glob("packed*"))
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("name", ["blk.1.attn_norm.weight", "blk.1.ffn_up.weight"])
+def test_a_nan_within_a_block_is_refused(tmp_path, pack, name, ranks):
+    """The first trial leaves out the blocks only if their weights are known to be finite."""
+    file = pack(widened_folder(tmp_path / "tiny", "llama", 2), {"type": "q8_0"}, data={}).file
+    (tensor,) = (each for each in gguf.GGUFReader(file, "r+").tensors if each.name == name)
+    tensor.data.reshape(-1).view(np.uint8)[:4] = 0xFF
+    scoring = {"steps": [], "data": {"eval": {"path": "corpus.txt", "sequence_length": 64}}}
+    assert "only NaN or infinity" in pack(file, ranks=ranks, status=2, **scoring)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_nan_in_a_large_matrix_is_refused_whichever_rank_reads_it(tmp_path, pack, ranks):
+    folder = widened_folder(tmp_path / "wide", "llama", 32)
+    stored = bytearray((folder / "model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(stored[:8], "little")
+    first, end = json.loads(stored[8:start])["model.layers.1.mlp.up_proj.weight"]["data_offsets"]
+    assert end - first >= 2 << 20
+    stored[start + end - 2 : start + end] = b"\xff\xff"
+    (folder / "model.safetensors").write_bytes(stored)
+    assert "only NaN or infinity" in pack(folder, ranks=ranks, status=2)

@@ -1,6 +1,7 @@
 // Takes a language model through sequences a token at a time. Tokens are int64, in raw files.
 //   step_tokens logits MODEL SEQUENCES LENGTH RESULT TOKENS
-// reads [length, sequences], and writes float32 [length, sequences, vocabulary].
+// reads [length, sequences], and writes float32 [length, sequences, vocabulary]. `gpu-logits` does
+// the same on the emulated GPU.
 //   step_tokens sample MODEL SEQUENCES LENGTH RESULT
 // writes [sequences, length].
 #include <fstream>
@@ -10,6 +11,7 @@
 #include "core/files/file_format.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
+#include "tests/support/devices.h"
 #include "worker/token_sampling.h"
 
 int main(int count, char** words) {
@@ -19,7 +21,7 @@ int main(int count, char** words) {
   const ModelFile file = locate_model(arguments.at(1));
   const int64_t sequences = std::stoll(arguments.at(2));
   const TokenStepper stepper(file.format->read_language_model(file), std::stoll(arguments.at(3)),
-                             host());
+                             arguments[0] == "gpu-logits" ? test::emulated_gpu() : host());
   std::ofstream result(arguments.at(4), std::ios::binary);
   const auto write = [&](const Tensor& x) {
     result.write(static_cast<const char*>(row_major(x).address()), x.byte_count());
@@ -34,7 +36,7 @@ int main(int count, char** words) {
   GrowingSequences growing(stepper, sequences);
   std::vector<int64_t> tokens(sequences);
   while (given.read(reinterpret_cast<char*>(tokens.data()), sequences * sizeof(int64_t))) {
-    write(growing.extend(tokens));
+    write(to_device(growing.extend(tokens), host()));
   }
   return 0;
 }

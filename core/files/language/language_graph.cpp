@@ -22,12 +22,14 @@ constexpr const char* kLogits = "logits";
 class LanguageGraph {
  public:
   // With `stepped_length`, it is a step graph.
-  LanguageGraph(const LanguageModel& model, std::optional<int64_t> stepped_length)
+  LanguageGraph(const LanguageModel& model, std::optional<int64_t> stepped_length,
+                Products products)
       : model_(model.architecture),
         weights_(model.weights),
         packed_(model.packed),
         roundings_(model.roundings),
-        stepped_length_(stepped_length) {}
+        stepped_length_(stepped_length),
+        products_(products) {}
 
   Model build() && {
     result_.file_header = header_for(model_);
@@ -103,7 +105,7 @@ class LanguageGraph {
   // `bias` may be empty.
   std::string multiply(const GraphWriter& out, const std::string& x, const std::string& matrix,
                        const std::string& bias, bool is_turned) {
-    if (stepped_length_ && !is_turned) {
+    if (products_ == Products::kInPieces && !is_turned) {
       const std::string product = multiply_in_pieces(out, x, matrix);
       return bias.empty() ? product : out.node("Add", {product, constant(bias)});
     }
@@ -246,6 +248,7 @@ class LanguageGraph {
   const std::map<std::string, const PackedFormat*>& packed_;
   const std::map<std::string, ActivationRounding>& roundings_;
   std::optional<int64_t> stepped_length_;
+  Products products_;
   Model result_{.opset = kOpsetWithRmsNorm};
   NameMaker names_{Graph()};
   GraphWriter top_{result_.graph, names_, "model"};
@@ -260,10 +263,12 @@ class LanguageGraph {
 
 }  // namespace
 
-Model build_graph(const LanguageModel& model) { return LanguageGraph(model, std::nullopt).build(); }
+Model build_graph(const LanguageModel& model) {
+  return LanguageGraph(model, std::nullopt, Products::kWhole).build();
+}
 
-Model build_step_graph(const LanguageModel& model, int64_t length) {
-  return LanguageGraph(model, length).build();
+Model build_step_graph(const LanguageModel& model, int64_t length, Products products) {
+  return LanguageGraph(model, length, products).build();
 }
 
 }  // namespace wring::language

@@ -54,8 +54,7 @@ void Codebook::join(int count, const uint8_t* low, const uint8_t* high, const ui
     for (int k = 0; k < length_; k += kPiece) std::memcpy(codes + first + k, own + k, kPiece);
   }
   for (int first = 0; first < count; first += kSignsTogether) {
-    uint8_t negatives = *signs++;
-    if (has_even_signs()) negatives |= std::popcount(negatives) << 7U;
+    const uint8_t negatives = all_signs(*signs++);
     uint64_t together = 0;
     std::memcpy(&together, codes + first, sizeof(together));
     together |= bytes_of_bits(negatives);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,11 @@ class Codebook {
 
   // The codes of an entry's weights, if all are positive.
   const uint8_t* codes_of(int entry) const { return codes_.data() + entry * length_; }
+
+  // Bit k says whether weight k is negative.
+  uint8_t all_signs(uint8_t stored) const {
+    return has_even_signs() ? stored | std::popcount(stored) << 7U : stored;
+  }
 
   // Between the codes of `count` weights and what is stored: the low and high bytes of their
   // entries, and their bytes of signs. split() throws Error if the codes cannot be stored.

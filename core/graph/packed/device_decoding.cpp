@@ -1,5 +1,6 @@
 #include "core/graph/packed/device_decoding.h"
 
+#include "core/graph/packed/codebook.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
 
@@ -14,10 +15,14 @@ class BlockReader {
 
   Tensor levels() const {
     const BlockScheme& scheme = format_.scheme;
+    const Shape shape{blocks_.dim(0), -1, scheme.group};
+    if (scheme.codebook != nullptr) {
+      return reshape(magnitudes(*scheme.codebook), shape) * reshape(signs(*scheme.codebook), shape);
+    }
     const auto level_of = [&](size_t code) {
       return code < scheme.levels.size() ? scheme.levels[code] : 0.0F;
     };
-    return reshape(format_.codes.look_up(blocks_, level_of), {blocks_.dim(0), -1, scheme.group});
+    return reshape(format_.codes.look_up(blocks_, level_of), shape);
   }
 
   Tensor factors(int at) const {
@@ -41,6 +46,36 @@ class BlockReader {
   }
 
  private:
+  Tensor numbers_in(const BitLayout& layout) const {
+    return layout.look_up(blocks_, [](uint8_t code) { return static_cast<float>(code); });
+  }
+
+  static Tensor rows_of_table(const std::vector<float>& table, int64_t length, Tensor numbers) {
+    return take(Tensor::of({std::ssize(table) / length, length}, table),
+                cast(std::move(numbers), DType::kInt64), 0);
+  }
+
+  Tensor magnitudes(const Codebook& codebook) const {
+    std::vector<float> table;
+    for (const uint8_t code : std::span(codebook.codes_of(0), codebook.codes_of(codebook.size()))) {
+      table.push_back(format_.scheme.levels[code]);
+    }
+    Tensor entries = numbers_in(format_.codes);
+    if (!format_.high_bytes.is_empty())
+      entries = std::move(entries) + numbers_in(format_.high_bytes) * 256;
+    return rows_of_table(table, codebook.length(), std::move(entries));
+  }
+
+  Tensor signs(const Codebook& codebook) const {
+    std::vector<float> table;
+    for (int stored = 0; stored <= UINT8_MAX; ++stored) {
+      const unsigned negatives = codebook.all_signs(stored);
+      for (int k = 0; k < Codebook::kSignsTogether; ++k)
+        table.push_back(negatives >> k & 1U ? -1 : 1);
+    }
+    return rows_of_table(table, Codebook::kSignsTogether, numbers_in(format_.signs));
+  }
+
   const PackedFormat& format_;
   Tensor blocks_;
 };

@@ -290,7 +290,7 @@ Tensor PackedFormat::decode(const Tensor& bytes, DType dtype) const {
   const Tensor rows = reshape(bytes, {bytes.size() / bytes.dim(-1), bytes.dim(-1)});
   Shape shape = bytes.shape();
   shape.back() = columns_in(rows.dim(1));
-  if (&bytes.device() != &host() && scheme.codebook == nullptr && rows.size() > 0) {
+  if (&bytes.device() != &host() && rows.size() > 0) {
     return reshape(cast(decode_on_device(*this, rows), dtype), shape);
   }
   const Tensor weights = Tensor::empty({rows.dim(0), shape.back()}, dtype);

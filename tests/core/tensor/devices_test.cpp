@@ -6,6 +6,7 @@
 #include "core/base/error.h"
 #include "core/tensor/cuda/gpu.h"
 #include "core/tensor/functors.h"
+#include "core/tensor/precision.h"
 #include "tests/support/tensors.h"
 
 namespace wring {
@@ -175,6 +176,8 @@ TEST(Gpu, Tf32IsUsedOnlyWhenAskedFor) {
     EXPECT_LT(worst_error(false), 5e-5) << size;
     EXPECT_GT(worst_error(true), 2e-4) << "which needs a GPU with TF32; kernel size " << size;
     EXPECT_LT(worst_error(true), 2e-2) << size;
+    const WithoutTf32 exact_products;
+    EXPECT_EQ(worst_error(true) < 5e-5, size == 1);
   }
 }
 
