@@ -67,9 +67,11 @@ class PackingStep : public Step {
     }
 
     const int passes = count_packing_rounds(model, plan.layers) + serving.count_passes();
-    const auto forecast = [model, layers = plan.layers, whole_passes = serving.count_passes(),
+    const auto forecast = [model, layers = plan.layers, serving,
                            own_text = request_.own_text](const StepContext& context) {
-      return forecast_packing(model, layers, whole_passes, own_text, context);
+      Forecast total = forecast_packing(model, layers, serving.count_passes(), own_text, context);
+      total.temporary += serving.count_temporary_bytes(model);
+      return total;
     };
     apply_packing(model, plan.layers, placeholder_bytes(plan.layers));
     const auto summary = [&](const std::string& text) {

@@ -1,5 +1,6 @@
 """What `check` foretells of a language model's job, and the refusal of one that cannot fit."""
 
+import json
 import re
 import resource
 import subprocess
@@ -47,6 +48,24 @@ def test_memory_follows_the_threads_and_disk_the_result(tmp_path, wring, write_r
     foretold = amounts(wring("check", path).stdout, "disk")[0]
     wring("run", path)
     assert foretold == pytest.approx((tmp_path / "out/model.gguf").stat().st_size, rel=0.1)
+
+
+def test_smoothed_weights_count_as_temporary_files(tmp_path, wring, write_recipe, recipe):
+    """Every matrix of a block is changed once, and those that make values or gated inputs twice."""
+    config = json.loads((tmp_path / "llama/config.json").read_text())
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    of_keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    copied = 2 * config["num_hidden_layers"] * width * (2 * width + 3 * of_keys + 4 * inner)
+    recipe["data"]["calibration"]["sequence_length"] = 64
+
+    def temporary(smooth):
+        keys = {
+            "format": "safetensors",
+            "steps": [{"quantize": {"smooth": smooth, "own_text": False}}],
+        }
+        return amounts(wring("check", write_recipe(recipe | keys)).stdout, "disk")[1]
+
+    assert temporary(True) - temporary(False) == pytest.approx(copied, rel=0.05)
 
 
 @pytest.mark.skipif(bool(SANITIZER), reason="a sanitizer reserves terabytes")

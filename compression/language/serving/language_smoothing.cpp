@@ -215,4 +215,18 @@ void smooth_language_model(Model& model, const std::map<std::string, ActivationR
   model = build_graph(read);
 }
 
+int64_t count_smoothed_bytes(const Model& model,
+                             const std::map<std::string, ActivationRounding>& layers) {
+  const LanguageModel read = language::read_graph(model);
+  const auto bytes_of = [&](const std::string& module) {
+    return read.weights.at(module + ".weight").byte_count();
+  };
+  int64_t bytes = 0;
+  for (const ChannelSite& site : find_channel_sites(read, layers)) {
+    bytes += bytes_of(site.source);
+    for (const std::string& reader : site.readers) bytes += bytes_of(reader);
+  }
+  return bytes;
+}
+
 }  // namespace wring

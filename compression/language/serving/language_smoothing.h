@@ -15,4 +15,8 @@ namespace wring {
 void smooth_language_model(Model& model, const std::map<std::string, ActivationRounding>& layers,
                            std::optional<double> alpha, const Dataset& text, Worker& worker);
 
+// Of the changed weights that it puts in the temporary folder.
+int64_t count_smoothed_bytes(const Model& model,
+                             const std::map<std::string, ActivationRounding>& layers);
+
 }  // namespace wring

@@ -48,6 +48,10 @@ Serving::Serving(const Model& model, const std::vector<LayerToPack>& layers,
   }
 }
 
+int64_t Serving::count_temporary_bytes(const Model& model) const {
+  return smoothed_.empty() ? 0 : count_smoothed_bytes(model, smoothed_);
+}
+
 bool Serving::needs_text() const {
   return options_.rounds_cache || std::ranges::any_of(roundings_, [](const auto& each) {
            return each.second.needs_calibration();

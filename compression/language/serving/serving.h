@@ -19,6 +19,7 @@ class Serving {
           const ServingOptions& options);
 
   int count_passes() const { return (smoothed_.empty() ? 0 : 1) + (needs_text() ? 1 : 0); }
+  int64_t count_temporary_bytes(const Model& model) const;
   bool needs_text() const;
   bool changes_graph() const {
     return was_rounded_ || !roundings_.empty() || options_.rounds_cache;
