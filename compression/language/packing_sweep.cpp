@@ -87,6 +87,7 @@ class Packer {
           each->set(node.input(2), shifted);
       }
     }
+    forget_generated_kernels();  // each strip had shapes of its own
   }
 
   void finish() && { apply_packing(model_, plan_.layers, bytes_); }

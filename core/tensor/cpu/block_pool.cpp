@@ -24,9 +24,9 @@ constexpr std::align_val_t kAlignment{64};
 constexpr size_t kLeastPooledBytes = size_t{64} << 10U;
 constexpr size_t kAllowanceBytes = size_t{32} << 20U;
 constexpr size_t kLeastHugePagedBytes = size_t{4} << 20U;
-// A block this many times too large is not taken, or each tensor of bytes that is made from floats
-// would go on holding the room of the floats before it.
-constexpr size_t kWastefulOversize = 4;
+// A block this many times too large is not taken, or each result that is made with a larger
+// temporary would go on holding the room of that.
+constexpr size_t kWastefulOversize = 2;
 
 // Eight sizes an octave, so that shapes which grow a little find the same blocks.
 size_t rounded_size(size_t bytes) {

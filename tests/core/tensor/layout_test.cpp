@@ -181,17 +181,18 @@ TEST(BlockPool, SecondPassTakesNoNewMemory) {
   EXPECT_EQ(pool.held_bytes(), held);
 }
 
-TEST(BlockPool, BytesDoNotKeepTheRoomOfFloats) {
-  constexpr size_t kValues = size_t{1} << 18U;
-  cpu::BlockPool pool;
-  std::vector<void*> codes(16);
-  for (void*& kept : codes) {
-    void* floats = pool.allocate(kValues * sizeof(float));
-    pool.release(floats, kValues * sizeof(float));
-    kept = pool.allocate(kValues);
+TEST(BlockPool, ResultsDoNotKeepTheRoomOfLargerTemporaries) {
+  constexpr size_t kBytes = size_t{1} << 18U;
+  for (const size_t times : {2, 4}) {
+    cpu::BlockPool pool;
+    std::vector<void*> results(16);
+    for (void*& kept : results) {
+      pool.release(pool.allocate(kBytes * times), kBytes * times);
+      kept = pool.allocate(kBytes);
+    }
+    EXPECT_EQ(pool.held_bytes(), kBytes * (results.size() + times));
+    for (void* kept : results) pool.release(kept, kBytes);
   }
-  EXPECT_EQ(pool.held_bytes(), kValues * (codes.size() + sizeof(float)));
-  for (void* kept : codes) pool.release(kept, kValues);
 }
 
 TEST(BlockPool, StaysBoundedAsShapesGrow) {
