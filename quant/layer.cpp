@@ -12,7 +12,6 @@
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
 #include "core/tensor/math.h"
-#include "core/tensor/storage.h"
 
 namespace wring {
 namespace {

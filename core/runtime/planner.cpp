@@ -8,7 +8,6 @@
 #include "core/runtime/registry.h"
 #include "core/tensor/device.h"
 #include "core/tensor/layout.h"
-#include "core/tensor/storage.h"
 
 namespace wring {
 namespace {
